@@ -10,7 +10,7 @@ from unittest.mock import patch
 import genloop
 import real_sizes
 from genloop.bench.columns import Row
-from genloop.speculation.policy import DraftPolicy, TrackRecord
+from genloop.speculation.policy import DraftPolicy, DraftStats
 from genloop.text.passage import random_prompt
 from peers import THREADS
 
@@ -63,5 +63,5 @@ def _three_drafts():
     return patch.multiple(
         DraftPolicy,
         best_length=lambda policy, record, longest: 3,
-        record_of=lambda policy, proposer: TrackRecord(),
+        record_of=lambda policy, proposer: DraftStats(),
     )

@@ -170,7 +170,7 @@ def write_float_gguf(folder: Path, path: Path) -> Path:
     import gguf
 
     config, checkpoint = read_json(folder, "config.json"), Checkpoint(folder)
-    model, writer = families.describe(config), gguf.GGUFWriter(path, "llama")
+    model, writer = families.read_architecture(config), gguf.GGUFWriter(path, "llama")
     layer = model.layers[0]
     writer.add_block_count(len(model.layers))
     writer.add_context_length(model.context_length)

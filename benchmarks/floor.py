@@ -15,14 +15,14 @@ from genloop.bench.columns import Row
 from genloop.providers.table import PROVIDERS
 from genloop_kv import STORAGE_TYPES
 from genloop_models.package.package import read_package
-from genloop_models.planning.cache import prepare
+from genloop_models.planning.cache import prepare_model
 from genloop_models.planning.prepared import PlanOptions
 
 _FLOATS = 1 << 28
 
 
 def distance(folder: Path, provider: str, length: int, step_ms: float) -> Row:
-    plan = prepare(read_package(folder), PlanOptions(PROVIDERS[provider].capabilities)).plan
+    plan = prepare_model(read_package(folder), PlanOptions(PROVIDERS[provider].capabilities)).plan
     size = workloads.weight_bytes_per_step(folder) + sum(
         min(group.window or length, length)
         * t.heads

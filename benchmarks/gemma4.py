@@ -14,7 +14,7 @@ import floor
 import real_sizes
 from genloop.bench import gpu_memory
 from genloop.bench.columns import Row
-from genloop.processes.calls import run_watched
+from genloop.processes.calls import run_monitored
 from genloop.providers.table import PROVIDERS
 from genloop_models.files import cache_dir
 from peers import THREADS
@@ -90,8 +90,8 @@ def _for_oga(package: Path, provider: str) -> Path:
         os.link(package / name, folder / name)
     config = json.loads((package / "genai_config.json").read_text())
     session = config["model"]["decoder"]["session_options"]
-    session |= entry.session_entries | entry.tuned_matmuls
-    if entry.tuned_matmuls:
+    session |= entry.session_entries | entry.tuned_matmul_entries
+    if entry.tuned_matmul_entries:
         session[entry.tuning_folder_entry] = str(cache_dir() / "kernels")
     if entry.capture:
         session["provider_options"] = [{provider: {entry.capture.option: "1", **entry.options}}]
@@ -103,8 +103,8 @@ def _for_oga(package: Path, provider: str) -> Path:
 
 def run(folder: Path, job: dict) -> dict:
     (exchange := folder / "job.json").write_text(json.dumps(job))
-    with gpu_memory.metering(job["provider"], 0, {}) as meter:
-        status = run_watched([sys.executable, str(_WORKER), str(exchange)], meter)
+    with gpu_memory.open_meter(job["provider"], 0, {}) as meter:
+        status = run_monitored([sys.executable, str(_WORKER), str(exchange)], meter)
     if status:
         raise SystemExit(f"{job['runtime']} ended with status {status}")
     outcome = json.loads(exchange.read_text())

@@ -52,7 +52,7 @@ def write_file(path: Path, kind: str) -> Path:
     config = real_sizes.config_of(_SIZE)
     types = {
         "Q4_0": real_sizes.q4_0_type,
-        "Q4_K_M": partial(_q4_k_m_type, families.describe(config)),
+        "Q4_K_M": partial(_q4_k_m_type, families.read_architecture(config)),
     }
     return real_sizes.write_gguf(config, path, types[kind])
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import real_sizes
 from genloop.bench.columns import Row
-from genloop.cli.inspect import describe
+from genloop.cli.inspect import describe_model
 from genloop_models import families
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert.package import build_graphs
@@ -36,7 +36,7 @@ def gemma4(work: Path) -> Iterator[Row]:
 
 
 def _row(name: str, source: Path, download: int, loading: dict) -> Row:
-    facts = {p: describe(str(source), _TOKENS, loading | {"provider": p}) for p in _PROVIDERS}
+    facts = {p: describe_model(str(source), _TOKENS, loading | {"provider": p}) for p in _PROVIDERS}
     sizes = {"Download": download, "Disk": download + max(f["disk_bytes"] for f in facts.values())}
     sizes |= {f"Memory: {provider}": own["memory_bytes"] for provider, own in facts.items()}
     return {"Model": name} | {f"{key}, GiB": f"{n / 2**30:.1f}" for key, n in sizes.items()}
@@ -44,8 +44,8 @@ def _row(name: str, source: Path, download: int, loading: dict) -> Row:
 
 def _checkpoint_bytes(config: dict) -> int:
     """In bfloat16."""
-    recipe = Recipe.choose("fp16", Capabilities("any", experts="geglu"))
-    shapes = build_graphs(families.describe(config), recipe)[1].needed
+    recipe = Recipe.choose("fp16", Capabilities("any", expert_kernel="geglu"))
+    shapes = build_graphs(families.read_architecture(config), recipe)[1].required_shapes
     return 2 * sum(map(math.prod, shapes.values()))
 
 

@@ -13,9 +13,9 @@ import psutil
 
 import floor
 import workloads
-from genloop.bench.columns import Row, row
+from genloop.bench.columns import Row, result_row
 from genloop.bench.job import BenchJob
-from genloop.bench.rounds import interleave
+from genloop.bench.rounds import run_interleaved
 from genloop.processes.calls import WorkerProcesses
 
 THREADS = psutil.cpu_count(logical=False) or 1
@@ -33,11 +33,11 @@ def measure(
     )
     common = replace(common, max_length=common.prompt_length + common.generation_length)
     jobs = [replace(common, runtime=runtime, source=str(path)) for runtime, path in arms.values()]
-    measurements = interleave(jobs, min(rounds, common.repetitions), WorkerProcesses())
+    measurements = run_interleaved(jobs, min(rounds, common.repetitions), WorkerProcesses())
     for name, measurement in zip(arms, measurements, strict=True):
         if measurement.error:
             raise SystemExit(f"{name} failed. {measurement.error}")
-    measured = [row(measurement, statistics.fmean) for measurement in measurements]
+    measured = [result_row(measurement, statistics.fmean) for measurement in measurements]
     ours = measured[0]
     return [
         {

@@ -18,11 +18,11 @@ from genloop_models import families
 from genloop_models.checkpoint.safetensors import TOKEN_ORDERING
 from genloop_models.convert.graphs.assistant import build_assistant
 from genloop_models.convert.graphs.graph import WEIGHT_FILE
-from genloop_models.convert.graphs.residual import with_residual_scales, without_scalars
-from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.graphs.residual import fold_layer_scalars, with_residual_scales
+from genloop_models.convert.package import build_graphs, write_graphs_and_configs
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
-from genloop_models.families.assistant import describe_assistant
+from genloop_models.families.assistant import read_assistant
 from genloop_models.package import assistant
 
 SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_sizes.json"
@@ -52,12 +52,12 @@ def config_of(size: str, text_only: bool = False) -> dict:
 
 def write_package(config: dict, folder: Path, provider: str, precision: str = "int4") -> Path:
     """What `genloop convert` would make of a checkpoint with this configuration."""
-    model, source = families.describe(config), folder / "checkpoint"
+    model, source = families.read_architecture(config), folder / "checkpoint"
     source.mkdir(parents=True, exist_ok=True)
     (source / "config.json").write_text(json.dumps(config))
     recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
     graphs, weights = build_graphs(model, with_residual_scales(recipe, model, _Vectors()))
-    write_graphs(source, folder, model, graphs)
+    write_graphs_and_configs(source, folder, model, graphs)
     _write_weights(weights, folder)
     return folder
 
@@ -92,9 +92,9 @@ def write_drafter(size: str, folder: Path, provider: str, precision: str = "int4
     """What `genloop convert` would make of this size's assistant. Give the folder as `drafter`."""
     config = drafter_config_of(size)
     recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
-    described = describe_assistant(config)
+    described = read_assistant(config)
     graph, weights = build_assistant(
-        described, without_scalars(recipe, described.model, _Vectors())
+        described, fold_layer_scalars(recipe, described.model, _Vectors())
     )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -105,19 +105,25 @@ def write_drafter(size: str, folder: Path, provider: str, precision: str = "int4
 
 def _write_weights(weights: WeightFile, folder: Path) -> None:
     # Converting these would mean reading the matrices that they feed.
-    balanced = {matrix.name for matrix in weights.input_gains.values()}
+    balanced = {matrix.name for matrix in weights.input_norm_weights.values()}
     with (folder / WEIGHT_FILE).open("wb") as file:
-        for stored in weights.stored.values():
+        for stored in weights.layouts.values():
             matrix, (first, *scales) = stored.matrix, stored.regions
             if scales:
-                bits = 8 * first.nbytes // (matrix.rows * matrix.columns)
+                bits = 8 * first.nbytes // (matrix.num_rows * matrix.num_columns)
                 pools = _codes(bits), np.full(1 << 18, _LARGEST / (1 << bits), scales[0].dtype)
             elif matrix.name == TOKEN_ORDERING:
-                pools = (np.random.default_rng(0).permutation(matrix.columns).astype(first.dtype),)
+                pools = (
+                    np.random.default_rng(0).permutation(matrix.num_columns).astype(first.dtype),
+                )
             elif matrix.name in balanced:
-                pools = (np.ones(matrix.columns, first.dtype),)
-            elif matrix.rows == 1 or matrix.name.startswith("rope"):
-                pools = (matrix.read(_Vectors(weights.needed), 0, matrix.rows).astype(first.dtype),)
+                pools = (np.ones(matrix.num_columns, first.dtype),)
+            elif matrix.num_rows == 1 or matrix.name.startswith("rope"):
+                pools = (
+                    matrix.read(_Vectors(weights.required_shapes), 0, matrix.num_rows).astype(
+                        first.dtype
+                    ),
+                )
             else:
                 pools = (_floats(first.dtype),)
             for region, pool in zip(stored.regions, pools, strict=True):
@@ -142,7 +148,7 @@ def write_gguf(config: dict, path: Path, type_of: Callable[..., str] | None = No
     """The language model of the same geometry, by default in the types of `q4_0_type`."""
     import gguf
 
-    model = families.describe(config)
+    model = families.read_architecture(config)
     writer = gguf.GGUFWriter(path, "gemma4")
     _describe(writer, model)
     shapes, type_of = _gguf_tensors(model), type_of or q4_0_type

@@ -32,7 +32,7 @@ def answers(work: Path) -> Iterator[Row]:
 
 def _within(gib: int, package: Path, requests: int, length: int) -> Row:
     """The model runs in another process, so that its CUDA context counts too."""
-    context = cuda_driver.context(0)
+    context = cuda_driver.primary_context(0)
     taken = context.allocate(max(context.free_bytes() - (gib << 30), 1))
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -43,7 +43,7 @@ def _within(gib: int, package: Path, requests: int, length: int) -> Row:
 
 def _answer(package: Path, requests: int, length: int) -> Row:
     with genloop.load(package, provider="cuda", fused_decode=True) as model:
-        free_bytes = cuda_driver.context(0).free_bytes()
+        free_bytes = cuda_driver.primary_context(0).free_bytes()
         prompts = [random_prompt(model.vocab_size, length, seed) for seed in range(requests)]
         started = time.perf_counter()
         results = model.generate_batch(

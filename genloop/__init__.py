@@ -65,7 +65,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # These names are imported on first use, so that the CLI starts without NumPy or onnxruntime.
-_MODULES = {
+_LAZY_IMPORTS = {
     "AsyncStream": "genloop.api.streams",
     "CacheStats": "genloop_kv",
     "Chat": "genloop.api.chat",
@@ -81,9 +81,9 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
+        if name not in _LAZY_IMPORTS:
             raise AttributeError(f"module 'genloop' has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+        return getattr(import_module(_LAZY_IMPORTS[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

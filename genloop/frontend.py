@@ -10,28 +10,28 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from genloop.api.chat import Chat, is_kept, restore_chat
+from genloop.api.chat import Chat, belongs_in_history, restore_chat
 from genloop.api.model import Model, runtime_of
-from genloop.api.streams import AsyncStream, Stream, afinish, finish
-from genloop.runtime.media import NOUNS, load_media
-from genloop.runtime.prompts import token_ids
+from genloop.api.streams import AsyncStream, Stream, aread_to_end, read_to_end
+from genloop.runtime.media import MEDIA_NOUNS, load_media
+from genloop.runtime.prompts import checked_token_ids
 from genloop.runtime.saved import is_saved_file
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from genloop.scheduler.driver import AsyncAnswer, OnEnd
 from genloop.scheduler.request import Request
-from genloop.text.codec import Codec
+from genloop.text.codec import TextCodec
 from genloop.text.messages import Media
 from genloop_models.package.media import MediaKind
 
 __all__ = [
-    "NOUNS",
+    "MEDIA_NOUNS",
     "ModelHandle",
     "PreparedAnswer",
-    "afinish",
-    "finish",
-    "is_kept",
+    "aread_to_end",
+    "belongs_in_history",
+    "checked_token_ids",
     "is_saved_file",
-    "token_ids",
+    "read_to_end",
 ]
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ T = TypeVar("T")
 class PreparedAnswer(NamedTuple):
     """A generation request that is ready to start, with its prompt tokenized and validated."""
 
-    prompt_tokens: int
+    num_prompt_tokens: int
     # Call this once, in an event loop. The stream does not pause however slowly it is read.
     start: Callable[[OnEnd], AsyncStream]
 
@@ -48,8 +48,8 @@ class PreparedAnswer(NamedTuple):
 class Workload(NamedTuple):
     """A snapshot of a model's load: the running and queued requests, and the KV cache sizes."""
 
-    running: int
-    waiting: int
+    num_running: int
+    num_waiting: int
     active_cache_bytes: int
     prefix_cache_bytes: int
 
@@ -76,13 +76,13 @@ class ModelHandle:
         return self._runtime.stop_ids
 
     @property
-    def longest_sequence(self) -> int:
+    def max_sequence_length(self) -> int:
         """The most tokens that one sequence may have.
 
         The sequence must fit in the model's context, and its KV cache must fit in
         `max_cache_bytes`.
         """
-        return self._runtime.longest_sequence
+        return self._runtime.max_sequence_length
 
     @property
     def max_batch(self) -> int:
@@ -101,32 +101,32 @@ class ModelHandle:
             len(scheduler.running), len(scheduler.waiting), active, self._runtime.prefixes.nbytes
         )
 
-    def require_codec(self, needed_for: str) -> Codec:
+    def require_codec(self, feature: str) -> TextCodec:
         """Return the model's `Codec`, which holds its tokenizer and chat template.
 
-        Raise an error if the model has no tokenizer. `needed_for` names the feature that needs the
+        Raise an error if the model has no tokenizer. `feature` names the feature that needs the
         tokenizer, such as "a chat", for the error message.
         """
-        return self._runtime.require_codec(needed_for)
+        return self._runtime.require_codec(feature)
 
-    def checked_options(self, given: Mapping[str, Any]) -> Options:
+    def validate_options(self, options: Mapping[str, Any]) -> RequestOptions:
         """Validate the given generation options.
 
         In the returned `Options`, every option that was not given has the model's default.
         """
-        return self._runtime.options(given)
+        return self._runtime.resolve_options(options)
 
-    def takes(self, kind: MediaKind) -> bool:
+    def supports_media(self, kind: MediaKind) -> bool:
         """Return whether the model can read this kind of media."""
-        return self._runtime.prompter.takes(kind)
+        return self._runtime.prompt_encoder.supports_media(kind)
 
-    def load_attachment(self, media: Media, earlier: Sequence[Media]) -> Media:
+    def load_attachment(self, media: Media, already_attached: Sequence[Media]) -> Media:
         """Decode an image or an audio clip that is to be attached to a prompt.
 
-        `earlier` is the media that the prompt already has. Raise an error if the model cannot read
+        `already_attached` is the media that the prompt already has. Raise an error if the model cannot read
         this kind of media, or if the prompt would exceed the limit on attachments.
         """
-        self._runtime.prompter.require_encoders([*earlier, media])
+        self._runtime.prompt_encoder.require_encoders([*already_attached, media])
         return Media(media.kind, load_media(media))
 
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
@@ -135,30 +135,30 @@ class ModelHandle:
         Unlike `Model.encode`, this refuses a huge prompt without tokenizing it. That check is
         rough, so the returned ids may still exceed the context length.
         """
-        runtime, chosen = self._runtime, self.checked_options(options)
-        return runtime.prompter.encode(prompt, chosen, longest=runtime.context_length)[0]
+        runtime, chosen = self._runtime, self.validate_options(options)
+        return runtime.prompt_encoder.encode(prompt, chosen, max_length=runtime.context_length)[0]
 
     def prepare(
         self,
         prompts: Sequence[object],
         options: Mapping[str, Any],
-        choices: int = 1,
+        num_choices: int = 1,
         max_prompt_tokens: int | None = None,
     ) -> list[PreparedAnswer]:
         """Build generation requests for the prompts, without starting the requests.
 
-        Each prompt is tokenized and validated, and gets `choices` requests. This method blocks, so
-        an event loop should call it through `submit`.
+        Each prompt is tokenized and validated, and gets `num_choices` requests. This method blocks, so
+        an event loop should call it through `run_in_thread`.
         """
-        runtime, chosen = self._runtime, self.checked_options(options)
+        runtime, chosen = self._runtime, self.validate_options(options)
 
         def start(request: Request, on_end: OnEnd) -> AsyncStream:
             stream = AsyncStream(answer := AsyncAnswer(runtime.driver))
             answer.start(request, on_end)
             return stream
 
-        requests = runtime.requests(prompts, chosen, choices, None, max_prompt_tokens)
-        return [PreparedAnswer(r.prompt_tokens, partial(start, r)) for r in requests]
+        requests = runtime.new_requests(prompts, chosen, num_choices, None, max_prompt_tokens)
+        return [PreparedAnswer(r.num_prompt_tokens, partial(start, r)) for r in requests]
 
     def enqueue(self, prompt: object, options: Mapping[str, Any]) -> Stream:
         """Queue a generation request, and return its stream.
@@ -166,19 +166,19 @@ class ModelHandle:
         Unlike with `Model.stream`, generation does not pause when chunks go unread. Time in the
         queue does not count toward the request's timeout.
         """
-        request = self._runtime.request(prompt, self.checked_options(options))
-        request.spare_waiting()
+        request = self._runtime.new_request(prompt, self.validate_options(options))
+        request.defer_timeout()
         return Stream(self._runtime.scheduler, request)
 
-    def submit(self, work: Callable[[], T], is_large: bool = False) -> Future[T]:
-        """Run the function `work` in one of the model's worker threads.
+    def run_in_thread(self, function: Callable[[], T], is_large: bool = False) -> Future[T]:
+        """Run the function `function` in one of the model's worker threads.
 
         `is_large` marks a function that handles a large request or reply. Such functions run one at
         a time.
         """
-        return self._runtime.workers.submit(work, "bodies" if is_large else None)
+        return self._runtime.workers.submit(function, "bodies" if is_large else None)
 
-    def restore_trimming_chat(self, path: str | os.PathLike[str]) -> Chat:
+    def restore_chat_with_trim(self, path: str | os.PathLike[str]) -> Chat:
         """Restore a saved chat, with `trim=True` whatever the saved setting was.
 
         The chat therefore drops its oldest turns when the context fills.

@@ -9,7 +9,7 @@ from typing import Any
 _SECONDS_BETWEEN_LINES = 10
 
 
-def announce(text: str) -> None:
+def print_notice(text: str) -> None:
     if sys.stderr is not None:
         print(text, file=sys.stderr, flush=True)
 

@@ -97,7 +97,7 @@ class Result:
         if self.reasoning:
             message["reasoning"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [_in_message(call) for call in self.tool_calls]
+            message["tool_calls"] = [_to_openai_tool_call(call) for call in self.tool_calls]
         return message
 
 
@@ -110,7 +110,7 @@ class Score:
     perplexity: float
 
 
-def _in_message(call: ToolCall) -> dict[str, Any]:
+def _to_openai_tool_call(call: ToolCall) -> dict[str, Any]:
     """Convert a tool call to an entry of `tool_calls` in an OpenAI message."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

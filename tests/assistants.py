@@ -13,7 +13,7 @@ from genloop.speculation.policy import DraftPolicy
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert.graphs.assistant import build_assistant
 from genloop_models.convert.recipe import Recipe
-from genloop_models.families.assistant import describe_assistant
+from genloop_models.families.assistant import read_assistant
 from support import DATA, cases, random_tokens, sequence_of
 
 ASSISTANTS = DATA / "assistants"
@@ -86,7 +86,7 @@ def random_assistant(folder, like, text=(), bits=None, **changes):
     config["text_config"].update(text)
     recipe, random = Recipe.choose("fp32", Capabilities("cpu")), np.random.default_rng(0)
     tensors = {}
-    for name, shape in build_assistant(describe_assistant(config), recipe)[1].needed.items():
+    for name, shape in build_assistant(read_assistant(config), recipe)[1].required_shapes.items():
         noise = random.standard_normal(shape, np.float32)
         values = 1 + 0.1 * noise if len(shape) < 2 else noise / np.float32(shape[-1] ** 0.5)
         if bits and len(shape) == 2:
@@ -177,7 +177,7 @@ class Reference:
     def caches(self, model, sequence):
         """Return the keys and values that each type of layer reads from the model's cache."""
         position = len(sequence.tokens) - 1
-        with runtime_of(model).engine.working():
+        with runtime_of(model).engine.locked():
             exported = {name: (start, rows) for name, start, rows in sequence.cache.export()}
         caches = {}
         for kind, index in self.donors.items():

@@ -99,8 +99,8 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def impatient(monkeypatch):
     """Do not wait for open files to be closed."""
-    monkeypatch.setattr(in_use, "PATIENCE", 0)
-    monkeypatch.setattr(files, "_PATIENCE_FOR_FOLDERS", 0)
+    monkeypatch.setattr(in_use, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(files, "_FOLDER_RETRY_SECONDS", 0)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def logits_in_steps_of(size, model, tokens):
 @contextmanager
 def recording_claims():
     """Yields a list that gets, for each step or draft that ran ahead, whether it was used."""
-    claims, claim = [], FusedRunner._claim
+    claims, claim = [], FusedRunner._claim_run_ahead
 
     def recorded(runner, tokens, is_draft):
         ran_ahead = runner._ahead and runner._ahead.is_draft == is_draft
@@ -51,5 +51,5 @@ def recording_claims():
             claims.append(submission is not None)
         return submission
 
-    with patch.object(FusedRunner, "_claim", recorded):
+    with patch.object(FusedRunner, "_claim_run_ahead", recorded):
         yield claims

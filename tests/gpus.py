@@ -31,12 +31,12 @@ def session_of(model):
 
 def captured(model):
     """Return the decoder's captured graphs."""
-    return runtime_of(model).decoder.runner().captured
+    return runtime_of(model).decoder.runner().captured_steps
 
 
 def captured_drafts(model):
     """Return the drafter's captured graphs."""
-    return runtime_of(model).decoder.drafter.captured
+    return runtime_of(model).decoder.drafter.captured_steps
 
 
 def drafter_has_tuned_matmuls(model):
@@ -61,7 +61,7 @@ def shared_weight_fractions(model):
     """Return, for each decoder graph, the share of its weights that the fused kernels hold."""
     decoder = runtime_of(model).decoder
     return [
-        sum(own.weight.nbytes for own in decoder._shared if own.graph == role)
+        sum(own.weight.nbytes for own in decoder._shared_weights if own.graph == role)
         / decoder._graphs[role].weight_bytes
         for role in decoder.plan.programs
     ]

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from genloop.bench import columns, records
-from genloop.bench.job import BenchJob, Measurement, Outcome, Sample
+from genloop.bench.job import BenchJob, Measurement, RunTimes, WorkerResult
 
 
 def noisy_times(rng, speeds, rounds, runs=1, between=0.02, within=0.01, drift=0.0, bursts=0.0):
@@ -29,11 +29,13 @@ def noisy_times(rng, speeds, rounds, runs=1, between=0.02, within=0.01, drift=0.
 def record(arm, times, length=16, error=None, rows=1):
     """Return a benchmark record. `times` lists each process's runs, each for prefill and a step."""
     outcomes = [
-        Outcome(1.0, [], [Sample(None, t, 0.0, [t], 2 * t) for t in runs], peak_host_bytes=1 << 30)
+        WorkerResult(
+            1.0, [], [RunTimes(None, t, 0.0, [t], 2 * t) for t in runs], peak_host_bytes=1 << 30
+        )
         for runs in times
     ]
     job = BenchJob("genloop", "model", {}, prompt_length=length, generation_length=2)
-    row = columns.row(Measurement(job, outcomes, error), statistics.fmean)
+    row = columns.result_row(Measurement(job, outcomes, error), statistics.fmean)
     return {
         "format_version": records.FORMAT_VERSION,
         "config": {"arm": arm, "aggregation": "mean", "measured_runs": sum(map(len, times))},

@@ -35,9 +35,9 @@ def drawn_checkpoint(folder, like, draw, changes):
     """
     config = json.loads((like / "config.json").read_text("utf-8"))
     config.get("text_config", config).update(changes)
-    model, random = families.describe(config), np.random.default_rng(0)
+    model, random = families.read_architecture(config), np.random.default_rng(0)
     with warnings.catch_warnings(action="ignore"):
-        shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].needed
+        shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].required_shapes
     tensors = {
         f"model.{name}": np.asarray(draw(name, shape, model, random), np.float32)
         for name, shape in shapes.items()

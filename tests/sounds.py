@@ -35,7 +35,7 @@ def expected_features(folder, name):
 
 
 def features(model, source):
-    return runtime_of(model).prompter._encoders["audio"].encode(source).features
+    return runtime_of(model).prompt_encoder._encoders["audio"].encode(source).features
 
 
 def written(samples, rate, format, subtype=None):

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any, Unpack
 
 from genloop.api.keywords import GenerationOptions
-from genloop.api.streams import RUN_AHEAD, AsyncStream, Stream, afinish, finish
+from genloop.api.streams import MAX_UNREAD_CHUNKS, AsyncStream, Stream, aread_to_end, read_to_end
 from genloop.engine.sequence import Sequence as CachedSequence
 from genloop.results import Result
 from genloop.runtime import saved_chat, trimming
 from genloop.runtime.media import load_media, map_media
 from genloop.runtime.runtime import Runtime
 from genloop.runtime.saved_chat import SavedChat
-from genloop.sampling.options import Options, flag
+from genloop.sampling.options import RequestOptions, validate_bool
 from genloop.scheduler.driver import AsyncAnswer, OnEnd
 from genloop.scheduler.request import Request
-from genloop.text.messages import Message, flatten, normalise, with_media
+from genloop.text.messages import Message, attach_media, flatten_content, normalise
 from genloop.text.tool_calls.tools import tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, TooLongError
 
@@ -51,26 +51,26 @@ class Chat:
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.dropped_turns = 0
         self._runtime = runtime
-        self._tools, self._trim = tool_schemas(tools or []), flag("trim", trim)
-        self._starting = threading.Lock()
+        self._tools, self._trim = tool_schemas(tools or []), validate_bool("trim", trim)
+        self._start_lock = threading.Lock()
         # During a turn: a function that says whether anybody may still read its stream.
-        self._answering: Callable[[], object] | None = None
+        self._has_reader: Callable[[], object] | None = None
         self._end_answer: Callable[[], None] = lambda: None
-        self._last_prompt = runtime.engine.new_sequence()
+        self._last_sequence = runtime.engine.new_sequence()
         # A restored KV cache stays private to this chat until the next turn gives its cache salt.
-        self._restored: Callable[[], CachedSequence | None] = lambda: None
+        self._restored_ref: Callable[[], CachedSequence | None] = lambda: None
         if restored:
-            self._last_prompt.extend(restored.tokens, restored.media)
-            restored.share_within(private := object())
-            self._last_prompt.share_within(private)
-            self._restored = weakref.ref(restored)
-            runtime.prefixes.keep(restored)
+            self._last_sequence.extend(restored.tokens, restored.media)
+            restored.set_cache_scope(private := object())
+            self._last_sequence.set_cache_scope(private)
+            self._restored_ref = weakref.ref(restored)
+            runtime.prefixes.store(restored)
 
     @property
     def messages(self) -> list[Message]:
         """The conversation so far, in the OpenAI form. It may be edited between turns."""
         # A dropped stream, as after a `break`, cannot wait for its answer to end. So wait here.
-        if self._answering and not self._answering():
+        if self._has_reader and not self._has_reader():
             self._end_answer()
         return self._messages
 
@@ -89,7 +89,7 @@ class Chat:
         model continues from there. If `message` is then empty, the model continues its previous
         completion.
         """
-        return finish(self.stream(message, **options))
+        return read_to_end(self.stream(message, **options))
 
     def stream(self, message: Turn, **options: Unpack[GenerationOptions]) -> Stream:
         """Send a message, and stream the model's completion.
@@ -98,16 +98,19 @@ class Chat:
         the completion are added to `messages`. Neither is added if the request was cancelled or
         timed out before its first token.
         """
-        with self._starting:
+        with self._start_lock:
             self._require_idle()
-            request, record = self._prepare(self.messages, message, options)
+            request, record_turn = self._prepare_turn(self.messages, message, options)
 
             def end_answer() -> None:
                 self._runtime.scheduler.cancel(request)
-                record(request.result)
+                record_turn(request.result)
 
-            stream, self._end_answer = Stream(self._runtime.scheduler, request, record), end_answer
-            self._answering = weakref.ref(stream)
+            stream, self._end_answer = (
+                Stream(self._runtime.scheduler, request, record_turn),
+                end_answer,
+            )
+            self._has_reader = weakref.ref(stream)
             return stream
 
     async def asend(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
@@ -115,21 +118,24 @@ class Chat:
 
         Cancelling the asyncio task stops generation. The partial completion stays in `messages`.
         """
-        return await afinish(self.astream(message, **options))
+        return await aread_to_end(self.astream(message, **options))
 
     def astream(self, message: Turn, **options: Unpack[GenerationOptions]) -> AsyncStream:
         """The asynchronous version of `stream`, for use with `async for`.
 
         `message` is not validated until the stream starts.
         """
-        with self._starting:
+        with self._start_lock:
             self._require_idle()
-            prepare = partial(self._prepare, [*self.messages], message, options)
+            prepare = partial(self._prepare_turn, [*self.messages], message, options)
             stream = AsyncStream(answer := AsyncAnswer(self._runtime.driver, prepare))
-            self._answering, self._end_answer = lambda: not answer.is_abandoned, answer.end
+            self._has_reader, self._end_answer = (
+                lambda: not answer.is_abandoned,
+                answer.deliver_result,
+            )
             return stream
 
-    def _prepare(
+    def _prepare_turn(
         self, history: list[Message], message: Turn, options: Mapping[str, Any]
     ) -> tuple[Request, OnEnd]:
         """Build the generation request for a new turn.
@@ -138,65 +144,67 @@ class Chat:
         add the turn to the chat's history.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        chosen = self._runtime.options({"tools": self._tools} | given)
+        chosen = self._runtime.resolve_options({"tools": self._tools} | given)
         continues = chosen.continue_final_message
         turn = [] if continues and message in ([], (), "") else _as_messages(message)
-        turn = with_media(turn, chosen.media)
-        self._runtime.prompter.require_encoders(normalise(turn)[1])
+        turn = attach_media(turn, chosen.media)
+        self._runtime.prompt_encoder.require_encoders(normalise(turn)[1])
         # The history holds decoded media, not paths, so that it does not change when files do.
         turn = map_media(turn, load_media)
         chosen = replace(chosen, images=(), audio=())
-        messages, dropped = self._fit([*history, *turn], chosen)
+        messages, dropped = self._trim_to_fit([*history, *turn], chosen)
         try:
-            request = self._runtime.request(messages, chosen, RUN_AHEAD)
+            request = self._runtime.new_request(messages, chosen, MAX_UNREAD_CHUNKS)
         except TooLongError as cause:
             advice = "" if self._trim else " A chat with trim=True drops its oldest turns."
             raise TooLongError(f"{cause}{advice}") from None
-        if restored := self._restored():
-            restored.share_within(request.sequence.scope)
-            self._last_prompt.share_within(request.sequence.scope)
-            self._restored = lambda: None
+        if restored := self._restored_ref():
+            restored.set_cache_scope(request.sequence.cache_scope)
+            self._last_sequence.set_cache_scope(request.sequence.cache_scope)
+            self._restored_ref = lambda: None
 
-        def record(result: Result | None) -> None:
-            self._answering = None
-            if result and is_kept(result):
+        def record_turn(result: Result | None) -> None:
+            self._has_reader = None
+            if result and belongs_in_history(result):
                 self._messages[:] = self._with_answer(messages, result, continues)
                 self.dropped_turns += dropped
-                self._last_prompt = self._runtime.engine.new_sequence()
-                self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
-                self._last_prompt.share_within(request.sequence.scope)
+                self._last_sequence = self._runtime.engine.new_sequence()
+                self._last_sequence.extend(request.sequence.tokens, request.sequence.media)
+                self._last_sequence.set_cache_scope(request.sequence.cache_scope)
 
-        return request, record
+        return request, record_turn
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the messages, their media and the KV cache to a file, for `Model.restore_chat`."""
         self._require_idle()
         chat = SavedChat(self.messages, self._tools, self._trim)
-        saved_chat.write(path, self._runtime, chat, self._last_prompt)
+        saved_chat.write(path, self._runtime, chat, self._last_sequence)
 
     def _with_answer(
-        self, messages: list[Message], result: Result, continues: bool
+        self, messages: list[Message], result: Result, is_continuation: bool
     ) -> list[Message]:
         """Return `messages` followed by `result` as an assistant message.
 
-        `continues` means that the model continued an unfinished last message. That message is then
+        `is_continuation` means that the model continued an unfinished last message. That message is then
         merged with `result`.
         """
-        if not continues:
+        if not is_continuation:
             return [*messages, result.message]
-        begun = flatten(normalise(messages[-1:])[0][0], {})
+        begun = flatten_content(normalise(messages[-1:])[0][0], {})
         text, reasoning = begun["content"], begun.get("reasoning", "")
-        style = self._runtime.require_codec("a chat").structure.reasoning
-        if (thought := style.open_thought(text)) is not None:
+        style = self._runtime.require_codec("a chat").chat_format.reasoning
+        if (thought := style.unclosed_reasoning(text)) is not None:
             text, reasoning = "", thought
         whole = replace(result, text=text + result.text, reasoning=reasoning + result.reasoning)
         return [*messages[:-1], whole.message]
 
     def _require_idle(self) -> None:
-        if self._answering and self._answering():
+        if self._has_reader and self._has_reader():
             raise BusyError("This chat is still answering. Finish or close its stream first.")
 
-    def _fit(self, messages: list[Message], options: Options) -> tuple[list[Message], int]:
+    def _trim_to_fit(
+        self, messages: list[Message], options: RequestOptions
+    ) -> tuple[list[Message], int]:
         """Drop the oldest turns to leave room in the context for a completion.
 
         Return the remaining messages and the number of dropped turns. System messages are never
@@ -204,12 +212,12 @@ class Chat:
         """
         if not self._trim:
             return messages, 0
-        context, prompter = self._runtime.longest_sequence, self._runtime.prompter
+        context, prompter = self._runtime.max_sequence_length, self._runtime.prompt_encoder
         limit = context - min(options.max_new_tokens or 1024, context // 4)
         # Going well below the limit lets the next few turns reuse this prefix.
-        target = min(limit, context * 2 // 3)
+        trimmed_length = min(limit, context * 2 // 3)
         return trimming.trim(
-            messages, lambda kept: len(prompter.encode(kept, options)[0]), limit, target
+            messages, lambda kept: len(prompter.encode(kept, options)[0]), limit, trimmed_length
         )
 
 
@@ -225,7 +233,7 @@ def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: boo
         return chat
 
 
-def is_kept(result: Result) -> bool:
+def belongs_in_history(result: Result) -> bool:
     """Return whether a turn that ended with this result belongs in the chat's history.
 
     A turn is left out only if its request was cancelled or timed out before the first token.

@@ -10,23 +10,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import Span
+from genloop.decoder.inputs import MediaSpan
 from genloop.engine import sequence as sequences
 from genloop.engine.direct import compute_pending, next_logits, take_step
 from genloop.results import FinishReason
 from genloop.runtime import saved
-from genloop.runtime.prompts import token_ids
+from genloop.runtime.prompts import checked_token_ids
 from genloop.runtime.runtime import Runtime
-from genloop.sampling.options import Options, whole_number
+from genloop.sampling.options import RequestOptions, validate_int
 from genloop.text.messages import Media
-from genloop_kv import Cache, CacheStats
+from genloop_kv import CacheStats, SequenceCache
 from genloop_models.errors import ArgumentError, BusyError, GenloopError
 
 
 class CacheView:
     """A read-only view of a generator's KV cache."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: SequenceCache) -> None:
         self._cache = cache
 
     def stats(self) -> CacheStats:
@@ -44,20 +44,22 @@ class Generator:
     thread may use a generator at a time.
     """
 
-    def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
+    def __init__(
+        self, runtime: Runtime, options: RequestOptions, sequence: sequences.Sequence
+    ) -> None:
         if options.timeout is not None:
             raise ArgumentError("A generator takes no timeout, since its caller takes each step.")
         self.cache = CacheView(sequence.cache)
         self._runtime = runtime
         self._engine = runtime.engine
-        self._prompter = runtime.prompter
+        self._prompter = runtime.prompt_encoder
         self._sequence = sequence
-        self._generation = runtime.generation(options, sequence)
-        self._unplaced = options.media  # The first `append` places these images and clips.
-        self._placed = list(sequence.media)
+        self._generation = runtime.new_generation(options, sequence)
+        self._pending_media = options.media  # The first `append` places these images and clips.
+        self._media_spans = list(sequence.media)
         # Media that a rewind removed, in case their placeholders are appended again.
-        self._rewound: list[Span] = []
-        self._in_use = threading.Lock()
+        self._rewound_spans: list[MediaSpan] = []
+        self._lock = threading.Lock()
         self._is_closed = False
         self._is_stale = False  # The tokens have changed, so the generation must be restarted.
 
@@ -72,8 +74,8 @@ class Generator:
 
         This is None while `step` can still generate tokens.
         """
-        if self._is_stale and not self._in_use.locked():
-            self._refresh()
+        if self._is_stale and not self._lock.locked():
+            self._restart_if_stale()
         return self._generation.finish_reason
 
     def append(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> None:
@@ -81,15 +83,17 @@ class Generator:
 
         If this call fails, the generator is left unchanged.
         """
-        with self._using():
+        with self._locked():
             sequence, prompter = self._sequence, self._prompter
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
             ids = _checked_ids(token_ids, self._runtime.vocab_size)
-            again = [span for span in self._rewound if prompter.placeholder(span.kind) in ids]
-            media = self._unplaced or [Media(span.kind, span) for span in again]
+            again = [
+                span for span in self._rewound_spans if prompter.placeholder_id(span.kind) in ids
+            ]
+            media = self._pending_media or [Media(span.kind, span) for span in again]
             ids, spans = prompter.place_media(ids, media, length)
-            prompter.require_apart([*self._placed[-1:], *spans])
-            prompter.require_fit(length + len(ids))
+            prompter.require_separate_images([*self._media_spans[-1:], *spans])
+            prompter.check_length(length + len(ids))
             self._engine.require_room(sequence, length + len(ids))
             self._is_stale = True
             try:
@@ -97,16 +101,18 @@ class Generator:
                 compute_pending(self._engine, [sequence])
             except BaseException:
                 sequence.truncate(length)
-                sequence.start_answer_at(prompt_length)
+                sequence.set_prompt_length(prompt_length)
                 raise
             if spans:
                 kinds = {span.kind for span in spans}
-                self._rewound = [span for span in self._rewound if span.kind not in kinds]
-                self._unplaced, self._placed = [], self._placed + spans
+                self._rewound_spans = [
+                    span for span in self._rewound_spans if span.kind not in kinds
+                ]
+                self._pending_media, self._media_spans = [], self._media_spans + spans
 
     def logits(self) -> NDArray[np.float32]:
         """Return the next token's logits, before any sampling option is applied."""
-        with self._using():
+        with self._locked():
             self._require_tokens()
             return next_logits(self._engine, self._sequence).copy()
 
@@ -115,17 +121,17 @@ class Generator:
 
         The token is also appended to `tokens`.
         """
-        with self._using():
+        with self._locked():
             self._require_tokens()
-            self._refresh()
+            self._restart_if_stale()
             if reason := self._generation.finish_reason:
                 raise GenloopError(
                     f"Generation has finished ({reason}). Append or rewind to go on."
                 )
             while self._sequence.prediction is None:
-                take_step(self._engine, [self._sequence], self._generation.propose())
+                take_step(self._engine, [self._sequence], self._generation.propose_draft())
             self._is_stale = True
-            token = self._generation.pick().token_ids[0]
+            token = self._generation.sample_and_append().token_ids[0]
             self._is_stale = False
             return token
 
@@ -135,30 +141,30 @@ class Generator:
         Sliding-window attention may have evicted KV cache entries that the remaining tokens need.
         Such entries are recomputed when they are next needed.
         """
-        with self._using():
-            length = whole_number("length", length, 0, len(self._sequence.tokens))
-            self._refresh()
+        with self._locked():
+            length = validate_int("length", length, 0, len(self._sequence.tokens))
+            self._restart_if_stale()
             # Rewinding to the very end takes a finished answer as the prompt of a new one.
             restarts = self._generation.finish_reason and length == len(self._sequence.tokens)
             self._is_stale = True
-            self._rewound[:0] = [span for span in self._placed if span.start >= length]
-            self._placed = [span for span in self._placed if span.start < length]
+            self._rewound_spans[:0] = [span for span in self._media_spans if span.start >= length]
+            self._media_spans = [span for span in self._media_spans if span.start < length]
             self._sequence.truncate(length)
             if restarts:
-                self._sequence.start_answer_at(length)
+                self._sequence.set_prompt_length(length)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the generator to a file that `Model.restore` can read.
 
         The file holds the tokens, the KV cache, the options and the sampler's random state.
         """
-        with self._using():
-            if self._unplaced:
+        with self._locked():
+            if self._pending_media:
                 raise ArgumentError(
                     "Images and audio are saved with their prompt. Append that first."
                 )
             generation = self._generation
-            state = saved.option_state(generation.options)
+            state = saved.serialize_options(generation.options)
             state["random"] = generation.random.bit_generator.state
             saved.write(path, "generator", self._runtime, self._sequence, state)
 
@@ -176,28 +182,28 @@ class Generator:
 
     @classmethod
     def _restore(
-        cls, runtime: Runtime, path: str | os.PathLike[str], given: dict[str, Any]
+        cls, runtime: Runtime, path: str | os.PathLike[str], overrides: dict[str, Any]
     ) -> Self:
         with saved.read(path, "generator", runtime) as (sequence, state, _):
-            options = runtime.options(saved.restored_options(state, given))
+            options = runtime.resolve_options(saved.restored_options(state, overrides))
             generator = cls(runtime, options, sequence or runtime.engine.new_sequence())
-            if given.get("seed") is None:
+            if overrides.get("seed") is None:
                 generator._generation.random.bit_generator.state = state["random"]
             return generator
 
     @contextmanager
-    def _using(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Lock the generator for the duration of a `with` block.
 
         Raise an error if the generator is closed or already in use.
         """
-        with sole_use(self._in_use):
+        with lock_or_raise(self._lock):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
             self._engine.require_open()
             yield
 
-    def _refresh(self) -> None:
+    def _restart_if_stale(self) -> None:
         """Rebuild the state of sampling and detokenization, if that state is stale.
 
         An append or a rewind makes the state stale.
@@ -212,7 +218,7 @@ class Generator:
 
 
 @contextmanager
-def sole_use(lock: threading.Lock) -> Iterator[None]:
+def lock_or_raise(lock: threading.Lock) -> Iterator[None]:
     """Hold a `Generator`'s lock for the duration of a `with` block.
 
     If the lock is already held, raise `BusyError` instead of waiting.
@@ -226,6 +232,6 @@ def sole_use(lock: threading.Lock) -> Iterator[None]:
 
 
 def _checked_ids(values: object, vocab_size: int) -> list[int]:
-    if not (ids := token_ids(values, vocab_size)):
+    if not (ids := checked_token_ids(values, vocab_size)):
         raise ArgumentError("There are no tokens to append.")
     return ids

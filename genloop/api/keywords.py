@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 class Flag(NamedTuple):
     """Overrides the type, the names or the help text of an option's command-line flag."""
 
-    kind: Any  # The type that the flag takes. A list's flag is repeated, and None means no flag.
+    value_type: (
+        Any  # The type that the flag takes. A list's flag is repeated, and None means no flag.
+    )
     names: str = ""  # Separated by spaces. A boolean flag that is named here has no --no- form.
-    hint: str = ""  # Follows the docstring in the flag's help.
+    extra_help: str = ""  # Follows the docstring in the flag's help.
 
 
-_JSON = Flag(str, hint="Give JSON, or a file that holds it.")
+_JSON_FLAG = Flag(str, extra_help="Give JSON, or a file that holds it.")
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -53,7 +55,8 @@ class GenerationOptions(TypedDict, total=False):
     frequency_penalty: float | None
     """Subtract this from a token's logit for each time that the token is in the answer."""
     logit_bias: Annotated[
-        Mapping[int, float] | Mapping[str, float] | None, Flag(list[str], hint="Give ID=AMOUNT.")
+        Mapping[int, float] | Mapping[str, float] | None,
+        Flag(list[str], extra_help="Give ID=AMOUNT."),
     ]
     """Amounts to add to the logits of token ids. Minus infinity bans a token."""
     seed: int | None
@@ -80,7 +83,7 @@ class GenerationOptions(TypedDict, total=False):
     """
     thinking: bool | None
     """Turn the model's reasoning on or off, through the chat template's `enable_thinking`."""
-    tools: Annotated[Sequence[Mapping[str, Any] | Callable[..., Any]] | None, _JSON]
+    tools: Annotated[Sequence[Mapping[str, Any] | Callable[..., Any]] | None, _JSON_FLAG]
     """A list of the tools that the model may call. genloop never runs them.
 
     Each is a JSON schema or a Python function.
@@ -92,14 +95,14 @@ class GenerationOptions(TypedDict, total=False):
     """
     parallel_tool_calls: bool | None
     """Allow several tool calls in one answer (the default), or end the answer at the first."""
-    json_schema: Annotated[Mapping[str, Any] | Any, _JSON]
+    json_schema: Annotated[Mapping[str, Any] | Any, _JSON_FLAG]
     """A JSON schema that the answer must follow.
 
     Any type that Pydantic can describe is accepted too.
     """
     regex: str | None
     """A regular expression that the answer must match."""
-    grammar: Annotated[str | None, Flag(str, hint="Give its text, or a file that holds it.")]
+    grammar: Annotated[str | None, Flag(str, extra_help="Give its text, or a file that holds it.")]
     """A grammar in llguidance's Lark syntax that the answer must follow."""
     images: Annotated[Any, Flag(list[str], "--image")]
     """An image to send with the prompt.
@@ -113,7 +116,7 @@ class GenerationOptions(TypedDict, total=False):
     16 kHz, or `(array, rate)`.
     """
     speculate: Annotated[
-        "Literal['ngram', False] | Model | None", Flag(str, hint="Give off for no drafts.")
+        "Literal['ngram', False] | Model | None", Flag(str, extra_help="Give off for no drafts.")
     ]
     """Where speculative decoding gets its drafts: "ngram" looks them up in the text so far, or a
     smaller model with the same vocabulary writes them. Default: the `drafter` or MTP head, if any.
@@ -131,7 +134,7 @@ class GenerationOptions(TypedDict, total=False):
     """Encode a special token that is spelt out in a message as that token, not as plain text."""
     continue_final_message: Annotated[bool | None, Flag(bool, "--continue-final-message")]
     """Continue the last message, which must be the assistant's, instead of starting a new one."""
-    chat_template_kwargs: Annotated[Mapping[str, Any] | None, _JSON]
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, _JSON_FLAG]
     """Variables for the chat template, such as `reasoning_effort` or `add_generation_prompt`."""
 
 

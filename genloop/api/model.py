@@ -12,15 +12,22 @@ from genloop import DEFAULT_MODEL
 from genloop.api.chat import Chat, restore_chat
 from genloop.api.generator import Generator
 from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
-from genloop.api.streams import RUN_AHEAD, AsyncStream, DeferredStream, Stream, afinish, finish
+from genloop.api.streams import (
+    MAX_UNREAD_CHUNKS,
+    AsyncStream,
+    DeferredStream,
+    Stream,
+    aread_to_end,
+    read_to_end,
+)
 from genloop.engine.direct import all_logits
 from genloop.providers.options import OptionValues
 from genloop.results import Result, Score
 from genloop.runtime.loading import LoadOptions
-from genloop.runtime.prompts import Prompt, token_ids
+from genloop.runtime.prompts import Prompt, checked_token_ids
 from genloop.runtime.runtime import Runtime
-from genloop.sampling.draw import log_normaliser
-from genloop.sampling.options import Options
+from genloop.sampling.draw import logsumexp
+from genloop.sampling.options import RequestOptions
 from genloop.scheduler.driver import AsyncAnswer
 from genloop_models.errors import ArgumentError
 from genloop_models.source.opening import Source
@@ -66,7 +73,7 @@ class Model:
             ArgumentError: The prompt or an option is not valid.
             OutOfMemoryError: The prompt's KV cache does not fit in memory.
         """
-        return finish(self.stream(prompt, **options))
+        return read_to_end(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
         """Generate a completion for one prompt, as a stream of chunks.
@@ -75,7 +82,8 @@ class Model:
         """
         runtime = self._runtime
         return Stream(
-            runtime.scheduler, runtime.request(prompt, runtime.options(options), RUN_AHEAD)
+            runtime.scheduler,
+            runtime.new_request(prompt, runtime.resolve_options(options), MAX_UNREAD_CHUNKS),
         )
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
@@ -83,7 +91,7 @@ class Model:
 
         Cancelling the asyncio task stops generation.
         """
-        return await afinish(self.astream(prompt, **options))
+        return await aread_to_end(self.astream(prompt, **options))
 
     def astream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> AsyncStream:
         """The asynchronous version of `stream`, for use with `async for`.
@@ -91,9 +99,12 @@ class Model:
         The options are validated immediately. The prompt is not validated until the stream starts.
         """
         runtime = self._runtime
-        chosen = runtime.options(options)
+        chosen = runtime.resolve_options(options)
         return AsyncStream(
-            AsyncAnswer(runtime.driver, lambda: (runtime.request(prompt, chosen, RUN_AHEAD), None))
+            AsyncAnswer(
+                runtime.driver,
+                lambda: (runtime.new_request(prompt, chosen, MAX_UNREAD_CHUNKS), None),
+            )
         )
 
     def generate_batch(
@@ -116,19 +127,23 @@ class Model:
             raise ArgumentError(f"prompts must be a list of prompts, not {prompts!r:.60}.")
         runtime, prompts, requests = self._runtime, list(prompts), []
         each = [{}] * len(prompts) if each is None else each
-        if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
+        if len(each) != len(prompts) or not all(
+            isinstance(overrides, Mapping) for overrides in each
+        ):
             raise ArgumentError(
                 f"each must have one mapping of options for each of {len(prompts)} prompts."
             )
-        runtime.options(options)
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        runtime.resolve_options(options)
+        for index, (prompt, overrides) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(runtime.request(prompt, runtime.options({**options, **own})))
+                requests.append(
+                    runtime.new_request(prompt, runtime.resolve_options({**options, **overrides}))
+                )
             except ArgumentError as cause:
                 raise ArgumentError(f"prompts[{index}]: {cause}") from None
         streams = [Stream(runtime.scheduler, request) for request in requests]
         try:
-            return [finish(stream) for stream in streams]
+            return [read_to_end(stream) for stream in streams]
         finally:
             for stream in streams:
                 stream.close()
@@ -140,9 +155,9 @@ class Model:
         prompt after them. The input needs at least two tokens.
         """
         runtime, logprobs = self._runtime, list[float]()
-        options = runtime.options({"raw": True})
-        ids, media = runtime.prompter.encode(text, options, add_generation_prompt=False)
-        runtime.prompter.require_fit(len(ids))
+        options = runtime.resolve_options({"raw": True})
+        ids, media = runtime.prompt_encoder.encode(text, options, add_generation_prompt=False)
+        runtime.prompt_encoder.check_length(len(ids))
         if len(ids) < 2:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")
         sequence = runtime.engine.new_sequence()
@@ -152,7 +167,7 @@ class Model:
             for logits in all_logits(runtime.engine, sequence):
                 following = ids[len(logprobs) + 1 :][: len(logits)]
                 rows = np.arange(len(following))
-                logprobs += (logits[rows, following] - log_normaliser(logits)[rows]).tolist()
+                logprobs += (logits[rows, following] - logsumexp(logits)[rows]).tolist()
         finally:
             runtime.engine.release(sequence)
         return Score(ids, logprobs, math.exp(min(-math.fsum(logprobs) / len(logprobs), 709)))
@@ -175,7 +190,7 @@ class Model:
         Append a prompt to the generator before taking the first step.
         """
         runtime = self._runtime
-        return Generator(runtime, runtime.options(options), runtime.engine.new_sequence())
+        return Generator(runtime, runtime.resolve_options(options), runtime.engine.new_sequence())
 
     def restore(
         self, path: str | os.PathLike[str], **options: Unpack[GenerationOptions]
@@ -192,12 +207,14 @@ class Model:
 
     def encode(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> list[int]:
         """Return the token ids that `generate` would use for this prompt and these options."""
-        return self._runtime.prompter.encode(prompt, self._runtime.options(options))[0]
+        return self._runtime.prompt_encoder.encode(prompt, self._runtime.resolve_options(options))[
+            0
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Convert token ids to text, leaving out special tokens."""
         tokenizer = self._runtime.require_codec("decoding").tokenizer
-        return tokenizer.decode(token_ids(ids, self.vocab_size))
+        return tokenizer.decode(checked_token_ids(ids, self.vocab_size))
 
     def close(self) -> None:
         """Free the model's weights and KV caches. Its `Generator`s and `Chat`s stop working."""
@@ -308,7 +325,7 @@ def generate(
         options: Any keyword arguments of `load` or of `Model.generate`.
     """
     with stream(prompt, model, **options) as answer:
-        return finish(answer)
+        return read_to_end(answer)
 
 
 def stream(
@@ -333,12 +350,12 @@ def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any])
     """
     if isinstance(model, Model):
         return model.stream(prompt, **options)
-    loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
-    Options().updated(options)  # A bad option is refused before any download.
-    loading.setdefault("prefix_cache_bytes", 0)
-    runtime = runtime_of(load(model, **loading))
+    load_args = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
+    RequestOptions().with_overrides(options)  # A bad option is refused before any download.
+    load_args.setdefault("prefix_cache_bytes", 0)
+    runtime = runtime_of(load(model, **load_args))
     try:
-        request = runtime.request(prompt, runtime.options(options), RUN_AHEAD)
+        request = runtime.new_request(prompt, runtime.resolve_options(options), MAX_UNREAD_CHUNKS)
     except BaseException:
         runtime.close()
         raise

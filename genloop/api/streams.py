@@ -11,7 +11,7 @@ from genloop.scheduler.scheduler import Scheduler
 
 # Any caller's step advances all running streams. A stream pauses once this many of its chunks are
 # unread, so that a stream that nobody reads does not slow the others.
-RUN_AHEAD = 64
+MAX_UNREAD_CHUNKS = 64
 
 
 class Stream:
@@ -56,7 +56,7 @@ class Stream:
         """
         self._scheduler.cancel(self._request)
         self._request.unread.clear()
-        self._end()
+        self._call_on_end()
 
     def __iter__(self) -> Self:
         return self
@@ -68,13 +68,13 @@ class Stream:
             if request.unread:
                 chunk = request.unread.popleft()
                 if chunk.finish_reason:
-                    self._scheduler.run_until(lambda: request.is_over)
-                    self._end()
+                    self._scheduler.run_until(lambda: request.is_finished)
+                    self._call_on_end()
                 return chunk
         except BaseException:
             self.close()
             raise
-        self._end()
+        self._call_on_end()
         raise request.error or StopIteration
 
     def __enter__(self) -> Self:
@@ -88,7 +88,7 @@ class Stream:
         if hasattr(self, "_request"):  # Ctrl-C may have interrupted `__init__`.
             self._request.is_cancelled = True
 
-    def _end(self) -> None:
+    def _call_on_end(self) -> None:
         on_end, self._on_end = self._on_end, None
         if on_end:
             on_end(self.result)
@@ -101,37 +101,37 @@ class DeferredStream(Stream):
     """
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
-        self._open: Callable[[], Stream] | None = open_stream
-        self._opened: Stream | None = None
+        self._open_stream: Callable[[], Stream] | None = open_stream
+        self._stream: Stream | None = None
         self._is_cancelled = False
 
     @property
     def result(self) -> Result | None:
-        return self._opened.result if self._opened else None
+        return self._stream.result if self._stream else None
 
     @property
     def prefill_progress(self) -> tuple[int, int]:
-        return self._opened.prefill_progress if self._opened else (0, 0)
+        return self._stream.prefill_progress if self._stream else (0, 0)
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        if self._opened:
-            self._opened.cancel()
+        if self._stream:
+            self._stream.cancel()
 
     def close(self) -> None:
-        self._open = None
-        if self._opened:
-            self._opened.close()
+        self._open_stream = None
+        if self._stream:
+            self._stream.close()
 
     def __next__(self) -> Chunk:
-        open_stream, self._open = self._open, None
+        open_stream, self._open_stream = self._open_stream, None
         if open_stream:
-            self._opened = open_stream()
-        if self._opened is None:
+            self._stream = open_stream()
+        if self._stream is None:
             raise StopIteration
         if self._is_cancelled:
-            self._opened.cancel()
-        return next(self._opened)
+            self._stream.cancel()
+        return next(self._stream)
 
 
 class AsyncStream:
@@ -193,7 +193,7 @@ class AsyncStream:
             self._answer.abandon()
 
 
-def finish(stream: Stream) -> Result:
+def read_to_end(stream: Stream) -> Result:
     """Read a stream to its end, and return the whole completion."""
     for _ in stream:
         pass
@@ -201,6 +201,6 @@ def finish(stream: Stream) -> Result:
     return stream.result
 
 
-async def afinish(stream: AsyncStream) -> Result:
+async def aread_to_end(stream: AsyncStream) -> Result:
     """Await a stream's whole result, without waking the event loop for each token."""
-    return await stream._answer.finish()
+    return await stream._answer.wait_for_result()

@@ -50,7 +50,7 @@ COLUMNS = (
 )
 
 
-def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
+def result_row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
     """Return a benchmark measurement's results, keyed by CSV column name.
 
     `aggregate` combines the runs, by mean or median. `image_tokens` is the number of tokens that an
@@ -69,22 +69,24 @@ def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -
         "Image Tokens": image_tokens or None,
     }
     if not measurement.error:
-        columns |= _figures(measurement, aggregate, prompt)
+        columns |= _measured_columns(measurement, aggregate, prompt)
     # Only a run with an image has the image's columns.
     present = (c for c in COLUMNS if job.image or not c.startswith(("Vision", "Image")))
     return {column: columns.get(column) for column in present}
 
 
-def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row:
+def _measured_columns(
+    measurement: Measurement, aggregate: Aggregate, num_prompt_tokens: int
+) -> Row:
     """Aggregate a measurement's runs into its time, throughput and memory columns.
 
-    `prompt` is the number of tokens in each prompt, including those of an image.
+    `num_prompt_tokens` is the number of tokens in each prompt, including those of an image.
     """
     outcomes, batch = measurement.outcomes, measurement.job.batch_size
     samples = [sample for outcome in outcomes for sample in outcome.samples]
     first_uses = [outcome.first_use for outcome in outcomes]
 
-    def of(times: Iterable[float | None]) -> float | None:
+    def aggregate_known(times: Iterable[float | None]) -> float | None:
         known = [time for time in times if time is not None]
         return aggregate(known) if known else None
 
@@ -94,22 +96,22 @@ def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row
     def ms(seconds: float | None, per: int = 1) -> float | None:
         return None if seconds is None else seconds * 1000 / per
 
-    tokenize = of(sample.tokenize for sample in samples)
-    prefill = of(sample.prefill for sample in samples)
-    sampling = of(sample.first_step for sample in samples)
-    step = of(step for sample in samples for step in sample.steps)
-    wall = of(sample.wall for sample in samples)
+    tokenize = aggregate_known(sample.tokenize for sample in samples)
+    prefill = aggregate_known(sample.prefill for sample in samples)
+    sampling = aggregate_known(sample.first_step for sample in samples)
+    step = aggregate_known(step for sample in samples for step in sample.steps)
+    wall = aggregate_known(sample.wall for sample in samples)
     encoder = aggregate([sample.encoder for sample in samples])
     first_tokens = [sample.first_token for sample in samples]
     steps_by_run = [aggregate(sample.steps) for sample in samples if sample.steps]
     first_steps = [step for sample in first_uses for step in sample.steps]
     device_peak = max(outcome.peak_device_bytes or 0 for outcome in outcomes)
-    total = prompt + measurement.job.generation_length
+    total = num_prompt_tokens + measurement.job.generation_length
     return {
         "Tokenization Throughput (tps)": rate(batch * measurement.job.prompt_length, tokenize),
         "Tokenization Latency (ms)": ms(tokenize),
-        "Prompt Processing Throughput (tps)": rate(batch * prompt, prefill),
-        "Prompt Processing Latency (ms)": ms(prefill, prompt),
+        "Prompt Processing Throughput (tps)": rate(batch * num_prompt_tokens, prefill),
+        "Prompt Processing Latency (ms)": ms(prefill, num_prompt_tokens),
         "Time to First Token (ms)": ms(aggregate(first_tokens)),
         "Time to First Token StdDev (ms)": ms(statistics.pstdev(first_tokens)),
         "Token Generation Throughput (tps)": rate(batch, step),
@@ -123,11 +125,13 @@ def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row
         "Cache Bytes": outcomes[0].cache_bytes,
         "Token Generation Latency Min (ms)": ms(min(steps_by_run, default=None)),
         "Token Generation Latency Max (ms)": ms(max(steps_by_run, default=None)),
-        "Load Time (s)": of(outcome.load_seconds for outcome in outcomes),
+        "Load Time (s)": aggregate_known(outcome.load_seconds for outcome in outcomes),
         "Vision Encoder (ms)": ms(encoder),
         "Vision Encoder Share of First Token": encoder / aggregate(first_tokens),
-        "First Use Time to First Token (ms)": ms(of(use.first_token for use in first_uses)),
-        "First Use Token Generation Latency (ms)": ms(of(first_steps)),
-        "Drafted Tokens": of(sample.drafted for sample in samples),
-        "Accepted Tokens": of(sample.accepted for sample in samples),
+        "First Use Time to First Token (ms)": ms(
+            aggregate_known(use.first_token for use in first_uses)
+        ),
+        "First Use Token Generation Latency (ms)": ms(aggregate_known(first_steps)),
+        "Drafted Tokens": aggregate_known(sample.drafted for sample in samples),
+        "Accepted Tokens": aggregate_known(sample.accepted for sample in samples),
     }

@@ -13,28 +13,36 @@ from typing import Literal, NamedTuple
 
 from genloop.bench import intervals
 from genloop.bench.columns import AGGREGATES
-from genloop.bench.figures import DECODE, METRICS, ArmResult, Figure, Metric, RowKey, result_of
 from genloop.bench.intervals import RatioEstimate
+from genloop.bench.metrics import (
+    DECODE,
+    METRICS,
+    ArmResult,
+    Metric,
+    MetricValues,
+    RowKey,
+    parse_record,
+)
 from genloop.bench.records import Record
 from genloop_models.errors import ArgumentError
 
 CONFIDENCE = 0.95
 
 # How a ratio was bounded: by paired or independent processes, by runs' ranges, or not at all.
-Basis = Literal["paired", "independent", "ranges", "none"]
-Verdict = Literal["regression", "worse", "better", "within noise", "untested"]
+IntervalMethod = Literal["paired", "independent", "ranges", "none"]
+ChangeVerdict = Literal["regression", "worse", "better", "within noise", "untested"]
 
 
-class Results(NamedTuple):
+class LoadedResults(NamedTuple):
     """The benchmark records that were read from one file."""
 
-    name: str  # The file's name.
+    file_name: str  # The file's name.
     records: Sequence[Record]
-    gaps: Sequence[str] = ()  # Messages about sweeps that failed or did not run.
+    sweep_failures: Sequence[str] = ()  # Messages about sweeps that failed or did not run.
 
 
 @dataclass(frozen=True)
-class Change:
+class MetricChange:
     """The difference in one metric between an old and a new benchmark result.
 
     Both results have the same batch size and lengths. `verdict` classifies the difference, for
@@ -46,9 +54,9 @@ class Change:
     old: float
     new: float
     interval: tuple[float, float] | None  # The confidence interval of new/old.
-    basis: Basis
-    processes: tuple[int, int]
-    verdict: Verdict
+    basis: IntervalMethod
+    num_processes: tuple[int, int]
+    verdict: ChangeVerdict
 
     @property
     def ratio(self) -> float:
@@ -56,7 +64,7 @@ class Change:
 
 
 @dataclass
-class Contrast:
+class ArmComparison:
     """A comparison of two benchmark configurations, called the old arm and the new arm.
 
     `pairs` holds an (old, new) pair of results for each batch size, prompt length and generation
@@ -66,10 +74,10 @@ class Contrast:
     old_name: str
     new_name: str
     pairs: list[tuple[ArmResult, ArmResult]]
-    changes: list[Change] = field(default_factory=list)
+    changes: list[MetricChange] = field(default_factory=list)
 
     @property
-    def differences(self) -> dict[str, tuple[str | None, str | None]]:
+    def setting_differences(self) -> dict[str, tuple[str | None, str | None]]:
         """Return the settings and versions that differ between the two compared configurations.
 
         Each value is an (old, new) pair. Some results, such as those from a CSV file, have no run
@@ -77,10 +85,10 @@ class Contrast:
         sides record are compared.
         """
         old, new = self.pairs[0]
-        names = {**old.facts, **new.facts}
+        names = {**old.settings, **new.settings}
         if not (old.run_id and new.run_id):
-            names = {name: "" for name in old.facts if name in new.facts}
-        values = {name: (old.facts.get(name), new.facts.get(name)) for name in names}
+            names = {name: "" for name in old.settings if name in new.settings}
+        values = {name: (old.settings.get(name), new.settings.get(name)) for name in names}
         return {name: pair for name, pair in values.items() if pair[0] != pair[1]}
 
 
@@ -88,25 +96,25 @@ class Contrast:
 class BenchComparison:
     """The outcome of `genloop compare`.
 
-    It holds one `Contrast` for each pair of configurations that was compared. The comparison passes
+    It holds one `ArmComparison` for each pair of configurations that was compared. The comparison passes
     if there are no regressions and no entries in `failures`.
     """
 
-    limit: float  # The slowdown that is allowed, in percent.
-    contrasts: list[Contrast] = field(default_factory=list)
+    max_regression_percent: float  # The slowdown that is allowed, in percent.
+    arm_comparisons: list[ArmComparison] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # These fail the gate, as regressions do.
     notes: list[str] = field(default_factory=list)
 
     @property
-    def changes(self) -> list[Change]:
-        return [change for contrast in self.contrasts for change in contrast.changes]
+    def changes(self) -> list[MetricChange]:
+        return [change for contrast in self.arm_comparisons for change in contrast.changes]
 
     @property
-    def regressions(self) -> int:
+    def num_regressions(self) -> int:
         return sum(change.verdict == "regression" for change in self.changes)
 
     @property
-    def undecided(self) -> list[Change]:
+    def inconclusive_changes(self) -> list[MetricChange]:
         """Return the metric changes that are too noisy to rule out a regression.
 
         Such a change is not statistically significant, but its confidence interval reaches past the
@@ -119,72 +127,76 @@ class BenchComparison:
             if change.metric.is_gated
             and change.verdict == "within noise"
             and change.interval
-            and change.interval[1] > 1 + self.limit / 100
+            and change.interval[1] > 1 + self.max_regression_percent / 100
         ]
 
     @property
     def passes(self) -> bool:
-        return not self.regressions and not self.failures
+        return not self.num_regressions and not self.failures
 
 
-Arms = dict[str, list[ArmResult]]
+ResultsByArm = dict[str, list[ArmResult]]
 
 
-def compare_arms(results: Results, limit: float) -> BenchComparison:
+def compare_arms(results: LoadedResults, max_regression_percent: float) -> BenchComparison:
     """Compare the arms (benchmark configurations) within one results file.
 
     The first arm is the old side, and each later arm is compared with it. An onnxruntime-genai
-    baseline is the exception, and is always the old side. `limit` is the allowed slowdown, in
+    baseline is the exception, and is always the old side. `max_regression_percent` is the allowed slowdown, in
     percent.
     """
-    (arms,) = _read([results])
+    (arms,) = _parse_by_arm([results])
     first, *others = arms
     if not others:
-        raise ArgumentError(f"{results.name} has one arm. Give a second file to compare it with.")
-    comparison = BenchComparison(limit)
+        raise ArgumentError(
+            f"{results.file_name} has one arm. Give a second file to compare it with."
+        )
+    comparison = BenchComparison(max_regression_percent)
     _check_finished(results, arms, comparison)
     for name in others:
-        is_baseline = arms[name][0].facts.get("Runtime") == "oga"
+        is_baseline = arms[name][0].settings.get("Runtime") == "oga"
         old, new = (name, first) if is_baseline else (first, name)
-        _add_contrast(comparison, old, arms[old], new, arms[new])
-    return _judged(comparison, is_one_run=True)
+        _add_arm_comparison(comparison, old, arms[old], new, arms[new])
+    return _evaluate_changes(comparison, is_interleaved=True)
 
 
-def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
+def compare_files(
+    old: LoadedResults, new: LoadedResults, max_regression_percent: float
+) -> BenchComparison:
     """Compare the benchmark results of an old file and a new file.
 
-    `limit` is the allowed slowdown, in percent. The files' arms (benchmark configurations) are
+    `max_regression_percent` is the allowed slowdown, in percent. The files' arms (benchmark configurations) are
     matched by name. If no name matches and one file has a single arm, that arm is compared with
     each arm of the other file.
     """
-    old_arms, new_arms = _read([old, new])
+    old_arms, new_arms = _parse_by_arm([old, new])
     names = [(name, name) for name in old_arms if name in new_arms]
     if not names and 1 in (len(old_arms), len(new_arms)):
         names = [(before, after) for before in old_arms for after in new_arms]
     if not names:
         raise ArgumentError(
-            f"No arm is in both files: {old.name} has {', '.join(old_arms)}, and {new.name} has "
+            f"No arm is in both files: {old.file_name} has {', '.join(old_arms)}, and {new.file_name} has "
             f"{', '.join(new_arms)}."
         )
-    comparison = BenchComparison(limit)
+    comparison = BenchComparison(max_regression_percent)
     _check_finished(old, old_arms, comparison)
     _check_finished(new, new_arms, comparison)
     for before, after in names:
-        old_name = old.name if len(old_arms) == 1 else f"{before} in {old.name}"
-        new_name = new.name if len(new_arms) == 1 else f"{after} in {new.name}"
-        _add_contrast(comparison, old_name, old_arms[before], new_name, new_arms[after])
+        old_name = old.file_name if len(old_arms) == 1 else f"{before} in {old.file_name}"
+        new_name = new.file_name if len(new_arms) == 1 else f"{after} in {new.file_name}"
+        _add_arm_comparison(comparison, old_name, old_arms[before], new_name, new_arms[after])
     lost = (name for name in old_arms if all(name != before for before, _ in names))
     added = (name for name in new_arms if all(name != after for _, after in names))
-    comparison.failures += [f"{new.name} lacks the arm {name}." for name in lost]
-    comparison.notes += [f"The arm {name} is only in {new.name}." for name in added]
-    if not comparison.contrasts:
+    comparison.failures += [f"{new.file_name} lacks the arm {name}." for name in lost]
+    comparison.notes += [f"The arm {name} is only in {new.file_name}." for name in added]
+    if not comparison.arm_comparisons:
         raise ArgumentError(
-            f"No row is in both {old.name} and {new.name}. Run both with the same -b, -l and -g."
+            f"No row is in both {old.file_name} and {new.file_name}. Run both with the same -b, -l and -g."
         )
-    return _judged(comparison, is_one_run=False)
+    return _evaluate_changes(comparison, is_interleaved=False)
 
 
-def _read(files: Sequence[Results]) -> list[Arms]:
+def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
     """Parse each file's records into results, grouped by arm (benchmark configuration).
 
     All files use the same aggregate of their runs, either mean or median. That is normally the
@@ -200,60 +212,62 @@ def _read(files: Sequence[Results]) -> list[Arms]:
             if aggregation not in AGGREGATES:
                 raise KeyError(aggregation)
         for results in files:
-            arms: Arms = {}
+            arms: ResultsByArm = {}
             for record in results.records:
-                entry = result_of(record, aggregation)
+                entry = parse_record(record, aggregation)
                 arms.setdefault(entry.arm, []).append(entry)
             read.append(arms)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as cause:
         raise ArgumentError(
-            f"{results.name} holds no results of `genloop bench`, or is damaged ({cause!r:.100})."
+            f"{results.file_name} holds no results of `genloop bench`, or is damaged ({cause!r:.100})."
         ) from None
     return read
 
 
-def _check_finished(results: Results, arms: Arms, comparison: BenchComparison) -> None:
+def _check_finished(
+    results: LoadedResults, arms: ResultsByArm, comparison: BenchComparison
+) -> None:
     """Add a failure to `comparison` for each benchmark in the file that did not finish.
 
     A benchmark is unfinished if it has fewer result rows than it planned. A file from `genloop
     report` can hold two benchmarks, one for text and one for images. `arms` holds the file's parsed
     results, by configuration name.
     """
-    comparison.failures += results.gaps
-    sweeps = Counter((entry.run_id, entry.planned_rows) for entry in next(iter(arms.values())))
+    comparison.failures += results.sweep_failures
+    sweeps = Counter((entry.run_id, entry.num_planned_rows) for entry in next(iter(arms.values())))
     for (_, planned), count in sweeps.items():
         if count < planned:
             comparison.failures.append(
-                f"{results.name} has {count} of its {planned} rows: its sweep did not finish."
+                f"{results.file_name} has {count} of its {planned} rows: its sweep did not finish."
             )
 
 
-def _add_contrast(
+def _add_arm_comparison(
     comparison: BenchComparison,
     old_name: str,
     old: list[ArmResult],
     new_name: str,
     new: list[ArmResult],
 ) -> None:
-    """Add to `comparison` a `Contrast` that pairs up the results of two configurations.
+    """Add to `comparison` a `ArmComparison` that pairs up the results of two configurations.
 
     Results are paired by batch size and lengths. A failed result, or a result that `new` lacks, is
     recorded as a failure. A result that only `new` has is recorded as a note.
     """
-    before, after = _by_row(old), _by_row(new)
+    before, after = _index_by_shape(old), _index_by_shape(new)
     comparison.failures += [f"{new_name} lacks {key[0]}." for key in before if key not in after]
     comparison.notes += [f"Only in {new_name}: {key[0]}." for key in after if key not in before]
     for name, entries in ((new_name, new), (old_name, old)):
         for entry in entries:
             if entry.error:
                 comparison.failures.append(f"{name} failed at {entry.row}. {entry.error}")
-            elif entry.row.tokens_generated > 1 and DECODE not in entry.figures:
+            elif entry.row.tokens_generated > 1 and DECODE not in entry.metric_values:
                 comparison.failures.append(f"{name} has no decode time at {entry.row}.")
     if pairs := [(entry, after[key]) for key, entry in before.items() if key in after]:
-        comparison.contrasts.append(Contrast(old_name, new_name, pairs))
+        comparison.arm_comparisons.append(ArmComparison(old_name, new_name, pairs))
 
 
-def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
+def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
     """Index benchmark results by their `RowKey` (batch size and lengths) and occurrence number.
 
     Occurrences count from 1. They are needed because a benchmark may measure the same sizes twice.
@@ -265,77 +279,87 @@ def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
     return rows
 
 
-def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
+def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    `is_one_run` means that both sides come from one benchmark command, so their processes were
+    `is_interleaved` means that both sides come from one benchmark command, so their processes were
     interleaved and can be paired.
 
     Bonferroni's correction widens the intervals, so that comparing more results does not raise more
     false alarms. The intervals for decode time and time to first token, which decide pass or fail,
     hold jointly with probability CONFIDENCE. The other metrics are corrected as a separate group.
     """
-    tests = list(_tests(comparison))
+    tests = list(_metrics_to_test(comparison))
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
     for contrast, old, new, metric in tests:
         confidence = 1 - (1 - CONFIDENCE) / family_sizes[metric.is_gated]
-        before, after = old.figures[metric], new.figures[metric]
-        basis, estimate = _estimate(before, after, is_one_run, confidence)
+        before, after = old.metric_values[metric], new.metric_values[metric]
+        basis, estimate = _estimate_ratio(before, after, is_interleaved, confidence)
         has_interval = basis in ("paired", "independent")
         contrast.changes.append(
-            Change(
+            MetricChange(
                 row=new.row,
                 metric=metric,
                 old=estimate.old,
                 new=estimate.new,
                 interval=(estimate.low, estimate.high) if has_interval else None,
                 basis=basis,
-                processes=(len(before.by_process), len(after.by_process)),
-                verdict=_verdict(metric, basis, estimate, comparison.limit),
+                num_processes=(len(before.by_process), len(after.by_process)),
+                verdict=_classify_change(
+                    metric, basis, estimate, comparison.max_regression_percent
+                ),
             )
         )
     if not tests and not comparison.failures:
         comparison.failures.append("No row was measured on both sides, so nothing was compared.")
     comparison.failures = list(dict.fromkeys(comparison.failures))
-    comparison.notes = list(dict.fromkeys([*comparison.notes, *_cautions(comparison)]))
+    comparison.notes = list(dict.fromkeys([*comparison.notes, *_caveats(comparison)]))
     return comparison
 
 
-def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, ArmResult, Metric]]:
+def _metrics_to_test(
+    comparison: BenchComparison,
+) -> Iterator[tuple[ArmComparison, ArmResult, ArmResult, Metric]]:
     """Yield the inputs of each statistical test that a comparison needs.
 
-    There is one test for each metric that both results of a pair have. Each item is (the `Contrast`
+    There is one test for each metric that both results of a pair have. Each item is (the `ArmComparison`
     that holds the pair, old result, new result, metric).
     """
-    for contrast in comparison.contrasts:
+    for contrast in comparison.arm_comparisons:
         for old, new in contrast.pairs:
             for metric in METRICS:
-                if metric in old.figures and metric in new.figures:
+                if metric in old.metric_values and metric in new.metric_values:
                     yield contrast, old, new, metric
 
 
-def _estimate(
-    old: Figure, new: Figure, is_one_run: bool, confidence: float
-) -> tuple[Basis, RatioEstimate]:
+def _estimate_ratio(
+    old: MetricValues, new: MetricValues, is_interleaved: bool, confidence: float
+) -> tuple[IntervalMethod, RatioEstimate]:
     """Estimate the ratio new/old with the best statistical method that the data allows.
 
-    Return the method's name and the estimate. `is_one_run` means that both sides come from one
+    Return the method's name and the estimate. `is_interleaved` means that both sides come from one
     benchmark command, so their processes were interleaved and can be paired.
     """
     counts = len(old.by_process), len(new.by_process)
-    if is_one_run and counts[0] == counts[1] > 1:
-        return "paired", intervals.paired(old.by_process, new.by_process, confidence)
+    if is_interleaved and counts[0] == counts[1] > 1:
+        return "paired", intervals.paired_ratio(old.by_process, new.by_process, confidence)
     if max(counts) > 1:
-        return "independent", intervals.independent(old.by_process, new.by_process, confidence)
+        return "independent", intervals.independent_ratio(
+            old.by_process, new.by_process, confidence
+        )
     if old.run_range and new.run_range:
         (old_low, old_high), (new_low, new_high) = old.run_range, new.run_range
         highest = new_high / old_low if old_low > 0 else math.inf
-        return "ranges", RatioEstimate(old.typical, new.typical, new_low / old_high, highest)
-    return "none", RatioEstimate(old.typical, new.typical, 0, math.inf)
+        return "ranges", RatioEstimate(
+            old.geometric_mean, new.geometric_mean, new_low / old_high, highest
+        )
+    return "none", RatioEstimate(old.geometric_mean, new.geometric_mean, 0, math.inf)
 
 
-def _verdict(metric: Metric, basis: Basis, estimate: RatioEstimate, limit: float) -> Verdict:
-    allowed = 1 + limit / 100
+def _classify_change(
+    metric: Metric, basis: IntervalMethod, estimate: RatioEstimate, max_regression_percent: float
+) -> ChangeVerdict:
+    allowed = 1 + max_regression_percent / 100
     if basis in ("ranges", "none"):
         # Ranges say nothing of other processes, so only a gap wider than the limit counts.
         if estimate.low > allowed:
@@ -347,7 +371,7 @@ def _verdict(metric: Metric, basis: Basis, estimate: RatioEstimate, limit: float
     return "better" if estimate.high < 1 else "within noise"
 
 
-def _cautions(comparison: BenchComparison) -> Iterator[str]:
+def _caveats(comparison: BenchComparison) -> Iterator[str]:
     """Yield notes that tell the reader how far this comparison's statistics can be trusted."""
     gated = [change for change in comparison.changes if change.metric.is_gated]
     bases = {change.basis for change in gated}
@@ -362,7 +386,7 @@ def _cautions(comparison: BenchComparison) -> Iterator[str]:
             "there is no interval. A regression is then called only if every run is slower than "
             "every old one by more than the limit, which needs three runs on each side."
         )
-    if comparison.undecided:
+    if comparison.inconclusive_changes:
         yield (
             "The noise could hide a slowdown beyond the limit. More runs (-r) and more --rounds "
             "narrow the intervals, and --resident cancels much of a busy machine's noise."

@@ -20,12 +20,12 @@ from genloop.bench.variables import provider_variables
 from genloop.providers.wheels import onnxruntime_wheels, version_of
 from genloop_models.store.fingerprints import file_sha256
 
-_VERSIONS = ("numpy", "tokenizers", "hip-python", "onnxruntime-genai")
+_RECORDED_PACKAGES = ("numpy", "tokenizers", "hip-python", "onnxruntime-genai")
 _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
 
 
 @dataclass(frozen=True)
-class Setup:
+class ResolvedModel:
     """The provider and model files that a benchmark's untimed first load selected.
 
     Every timed process of the same configuration then uses this provider and these files.
@@ -40,36 +40,36 @@ class Setup:
     identity: dict[str, Any]  # Versions, hardware and hashes, for the results' metadata.
 
 
-def first_load(settings: dict[str, Any]) -> dict[str, Any]:
+def first_load(job_fields: dict[str, Any]) -> dict[str, Any]:
     """Load a benchmark's model once, to find out which provider and files it uses.
 
-    `settings` is a `BenchJob` as a dict, and the result is a `Setup` as a dict. This function runs
+    `job_fields` is a `BenchJob` as a dict, and the result is a `ResolvedModel` as a dict. This function runs
     in a worker process.
     """
     from genloop.bench.runtimes import TimedGenloop
-    from genloop.providers.plugins import library_of
+    from genloop.providers.plugins import plugin_path
     from genloop_models.planning import compiled
 
-    job, started = BenchJob(**settings), time.perf_counter()
+    job, started = BenchJob(**job_fields), time.perf_counter()
     timed = TimedGenloop(job)
     seconds = time.perf_counter() - started
     with closing(timed.runtime) as runtime:
         package, device = runtime.package, runtime.device
         is_compiled = compiled.is_compiled(package.folder)
-        plugin = library_of(device.ep_device) if device.ep_device else None
+        plugin = plugin_path(device.ep_device) if device.ep_device else None
         identity = {
             "device": f"{device.provider.name} ({device.description})",
             "platform": platform.platform(),
             "genloop": genloop.__version__,
             "versions": _versions(),
             "host": {"cores": psutil.cpu_count(logical=False), "cpu": _cpu_name()},
-            "family": package.family,
+            "family": package.model_type,
             "model_sha256": runtime.fingerprint,
             "precision": runtime.plan.precision,
             "int8_cache": runtime.plan.has_int8_cache,
             "library": plugin,
             "library_sha256": file_sha256(Path(plugin)) if plugin else None,
-            "libraries_beside": _loaded_beside(Path(plugin)) if plugin else {},
+            "libraries_beside": _hash_sibling_libraries(Path(plugin)) if plugin else {},
             "environment": provider_variables(os.environ),
             "first_load_s": seconds,
         }
@@ -79,13 +79,13 @@ def first_load(settings: dict[str, Any]) -> dict[str, Any]:
             "folder": str(package.folder),
             "context_length": runtime.context_length,
             "has_vision": bool(package.graphs.vision),
-            "image_tokens": timed.image_tokens(),
+            "image_tokens": timed.count_image_tokens(),
             "identity": identity,
         }
 
 
 def _versions() -> dict[str, str]:
-    installed = {name: version for name in _VERSIONS if (version := version_of(name))}
+    installed = {name: version for name in _RECORDED_PACKAGES if (version := version_of(name))}
     return {"python": platform.python_version(), **onnxruntime_wheels(), **installed}
 
 
@@ -99,7 +99,7 @@ def _cpu_name() -> str:
     return named[1] if named else platform.processor() or platform.machine()
 
 
-def _loaded_beside(plugin: Path) -> dict[str, str]:
+def _hash_sibling_libraries(plugin: Path) -> dict[str, str]:
     """Hash the other libraries that this process loaded from a provider plugin's folder.
 
     The result maps file names to SHA-256 digests. Two builds of AMD's plugin may have identical

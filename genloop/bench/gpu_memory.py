@@ -28,20 +28,22 @@ _VALID = (0, 1)  # PDH_CSTATUS_VALID_DATA and PDH_CSTATUS_NEW_DATA
 class PeakMeter:
     """Keeps the highest of the memory readings that are taken while a process runs."""
 
-    def __init__(self, source: str, used_by: Callable[[int], int], interval: float = 0.02) -> None:
-        self.source = source  # Describes how the figure is obtained, for the results.
+    def __init__(
+        self, description: str, read_used_bytes: Callable[[int], int], interval: float = 0.02
+    ) -> None:
+        self.description = description  # Describes how the figure is obtained, for the results.
         self.interval = interval  # Seconds between readings.
         self.peak_bytes = 0
-        self._used_by = used_by
+        self._read_used_bytes = read_used_bytes
 
     def read(self, pid: int) -> None:
         # The process may just have ended, or have taken the device down with it.
         with suppress(OSError, ProviderError, psutil.Error):
-            self.peak_bytes = max(self.peak_bytes, self._used_by(pid))
+            self.peak_bytes = max(self.peak_bytes, self._read_used_bytes(pid))
 
 
 @contextmanager
-def metering(
+def open_meter(
     provider: str, device_id: int, environment: Mapping[str, str]
 ) -> Iterator[PeakMeter | None]:
     """Yield a meter that tracks a process's peak GPU memory.
@@ -55,8 +57,10 @@ def metering(
     with ExitStack() as stack:
         try:
             if provider == "cuda" and sees_the_same:
-                free_bytes = cuda_driver.context(device_id).free_bytes
-                meter = _fall_of(free_bytes, "the fall in the device's free memory, by CUDA")
+                free_bytes = cuda_driver.primary_context(device_id).free_bytes
+                meter = _free_memory_meter(
+                    free_bytes, "the fall in the device's free memory, by CUDA"
+                )
             elif provider != "cpu" and _IS_WINDOWS:
                 meter = _windows_meter(stack)
             elif provider in _AMD_PROVIDERS:
@@ -66,13 +70,13 @@ def metering(
         yield meter
 
 
-def _fall_of(free_bytes: Callable[[], int], source: str) -> PeakMeter:
+def _free_memory_meter(read_free_bytes: Callable[[], int], description: str) -> PeakMeter:
     """Return a meter that measures memory use as the drop in free memory since this call.
 
-    `free_bytes` reads the free memory. `source` describes the method, for the benchmark's results.
+    `read_free_bytes` reads the free memory. `description` describes the method, for the benchmark's results.
     """
-    before = free_bytes()
-    return PeakMeter(source, lambda pid: before - free_bytes())
+    before = read_free_bytes()
+    return PeakMeter(description, lambda pid: before - read_free_bytes())
 
 
 def _windows_meter(stack: ExitStack) -> PeakMeter:
@@ -82,7 +86,7 @@ def _windows_meter(stack: ExitStack) -> PeakMeter:
     def used_by(pid: int) -> int:
         # A virtual environment's python.exe only starts the real one.
         family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-        return sum(count for owner, count in counters.by_process().items() if owner in family)
+        return sum(count for owner, count in counters.bytes_by_pid().items() if owner in family)
 
     source = "the process's dedicated and shared memory, by Windows' counters"
     return PeakMeter(source, used_by, interval=0.25)  # The counters are slow to read.
@@ -113,10 +117,10 @@ def _amdgpu_meter() -> PeakMeter | None:
 
 
 def _hip_meter(device_id: int) -> PeakMeter | None:
-    if not hip_memory.if_known(device_id):
+    if not hip_memory.try_memory_info(device_id):
         return None
     source = "the fall in the device's free memory, by HIP"
-    return _fall_of(lambda: hip_memory.of_device(device_id).free_bytes, source)
+    return _free_memory_meter(lambda: hip_memory.memory_info(device_id).free_bytes, source)
 
 
 class _CounterItem(ctypes.Structure):
@@ -147,7 +151,7 @@ class _WindowsCounters:
             self.close()
             raise
 
-    def by_process(self) -> Counter[int]:
+    def bytes_by_pid(self) -> Counter[int]:
         """Return the bytes of GPU memory in use, by process id.
 
         Each total covers dedicated and shared memory on all GPUs.

@@ -26,7 +26,7 @@ class RatioEstimate(NamedTuple):
     high: float
 
 
-def paired(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
+def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
     """Estimate the ratio new/old from two or more pairs of measurements.
 
     `old[i]` and `new[i]` were measured back to back, so any noise that they share cancels. Other
@@ -41,11 +41,13 @@ def paired(old: Sequence[float], new: Sequence[float], confidence: float) -> Rat
     # A trimmed round still counts towards the spread, as if it were the nearest one that is kept.
     spread = statistics.variance([changes[0]] * cut + changes + [changes[-1]] * cut)
     error = math.sqrt(spread * (count - 1) / (len(kept) * (len(kept) - 1)))
-    margin = t_quantile(confidence, len(kept) - 1) * error
-    return _estimate([before for before, _ in kept], [after for _, after in kept], margin)
+    margin = t_critical_value(confidence, len(kept) - 1) * error
+    return _ratio_estimate([before for before, _ in kept], [after for _, after in kept], margin)
 
 
-def independent(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
+def independent_ratio(
+    old: Sequence[float], new: Sequence[float], confidence: float
+) -> RatioEstimate:
     """Estimate the ratio new/old from unpaired measurements.
 
     At least one side must have two or more measurements.
@@ -57,41 +59,41 @@ def independent(old: Sequence[float], new: Sequence[float], confidence: float) -
     else:
         error = math.sqrt(sum(statistics.variance(side) / len(side) for side in (fewer, more)))
         degrees = len(fewer) - 1  # Welch's degrees give too narrow an interval for so few figures.
-    return _estimate(old, new, t_quantile(confidence, degrees) * error)
+    return _ratio_estimate(old, new, t_critical_value(confidence, degrees) * error)
 
 
 @cache
-def t_quantile(confidence: float, degrees: int) -> float:
+def t_critical_value(confidence: float, dof: int) -> float:
     """Return the two-sided critical value of Student's t distribution, found by bisection."""
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         angle = (low + high) / 2
-        if _probability_within(angle, degrees) < confidence:
+        if _probability_within(angle, dof) < confidence:
             low = angle
         else:
             high = angle
-    return math.sqrt(degrees) * math.tan(high)
+    return math.sqrt(dof) * math.tan(high)
 
 
-def _probability_within(angle: float, degrees: int) -> float:
+def _probability_within(angle: float, dof: int) -> float:
     """Return P(|T| < sqrt(degrees) * tan(angle)), where T follows Student's t distribution.
 
-    `degrees` is the number of degrees of freedom, and `angle` is in radians.
+    `dof` is the number of degrees of freedom, and `angle` is in radians.
     """
-    cosine, is_odd = math.cos(angle), degrees % 2 == 1
+    cosine, is_odd = math.cos(angle), dof % 2 == 1
     total, term = 0.0, cosine if is_odd else 1.0
-    for power in range(degrees % 2, degrees - 1, 2):
+    for power in range(dof % 2, dof - 1, 2):
         total += term
         term *= cosine**2 * (power + 1) / (power + 2)
     series = math.sin(angle) * total
     return 2 / math.pi * (angle + series) if is_odd else series
 
 
-def _estimate(old: Sequence[float], new: Sequence[float], margin: float) -> RatioEstimate:
+def _ratio_estimate(old: Sequence[float], new: Sequence[float], log_margin: float) -> RatioEstimate:
     """Estimate the ratio new/old from the geometric mean of each side.
 
-    `margin` is the half-width of the confidence interval, on the log scale.
+    `log_margin` is the half-width of the confidence interval, on the log scale.
     """
     before, after = statistics.geometric_mean(old), statistics.geometric_mean(new)
-    factor = math.exp(min(margin, 200))  # Two rounds at a high confidence could overflow it.
+    factor = math.exp(min(log_margin, 200))  # Two rounds at a high confidence could overflow it.
     return RatioEstimate(before, after, after / before / factor, after / before * factor)

@@ -28,7 +28,7 @@ class BenchJob:
     image: str | None = None
     environment: dict[str, str] = field(default_factory=dict)  # Extra variables for the worker.
 
-    def load_once_converted(self) -> dict[str, Any]:
+    def converted_load_args(self) -> dict[str, Any]:
         """Return the arguments for loading the model after it has been converted.
 
         They leave out `precision` and `adapter`, which conversion builds into the package.
@@ -37,7 +37,7 @@ class BenchJob:
 
 
 @dataclass(frozen=True)
-class Sample:
+class RunTimes:
     """The times of one benchmark run, in seconds. Each time covers the whole batch."""
 
     tokenize: float | None
@@ -55,18 +55,18 @@ class Sample:
 
 
 @dataclass
-class Outcome:
+class WorkerResult:
     """The times and peak memory that one worker process measured."""
 
     load_seconds: float
-    warmups: list[Sample] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    warmups: list[RunTimes] = field(default_factory=list)
+    samples: list[RunTimes] = field(default_factory=list)
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
     cache_bytes: int | None = None
 
     @property
-    def first_use(self) -> Sample:
+    def first_use(self) -> RunTimes:
         """Return the times of the first run after the model was loaded.
 
         That run is a warm-up, unless the benchmark has no warm-ups.
@@ -76,20 +76,20 @@ class Outcome:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         outcome = cls(**values)
-        outcome.warmups = [Sample(**run) for run in values["warmups"]]
-        outcome.samples = [Sample(**run) for run in values["samples"]]
+        outcome.warmups = [RunTimes(**run) for run in values["warmups"]]
+        outcome.samples = [RunTimes(**run) for run in values["samples"]]
         return outcome
 
 
 @dataclass
 class Measurement:
-    """The results of a `BenchJob`, with one `Outcome` for each worker process that ran it.
+    """The results of a `BenchJob`, with one `WorkerResult` for each worker process that ran it.
 
     Once a process fails, `error` is set and no more processes are started.
     """
 
     job: BenchJob
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[WorkerResult] = field(default_factory=list)
     error: str | None = None
     answer: str = ""  # The first answer of the last run's batch, as text or as token ids.
     gpu_memory_source: str | None = None

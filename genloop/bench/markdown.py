@@ -13,7 +13,7 @@ _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
 _MENTION = re.compile(r"@(?=\w)")
 
 
-def text(value: object) -> str:
+def escape(value: object) -> str:
     """Escape a value so that Markdown shows it literally, on one line.
 
     The result is safe in a table cell, a heading or a list item.
@@ -24,18 +24,18 @@ def text(value: object) -> str:
     return _MENTION.sub("@\u200b", line)
 
 
-def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
+def table(rows: Iterable[Sequence[object]], right_aligned: Sequence[int] = ()) -> str:
     """Format rows as a Markdown table.
 
-    The first row is the header. `right` holds the indices of the columns to right-align.
+    The first row is the header. `right_aligned` holds the indices of the columns to right-align.
     """
-    head, *body = ([text(cell) for cell in row] for row in rows)
-    rule = ["--:" if column in right else "---" for column in range(len(head))]
+    head, *body = ([escape(cell) for cell in row] for row in rows)
+    rule = ["--:" if column in right_aligned else "---" for column in range(len(head))]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
 
 
 def bullets(lines: Iterable[str]) -> str:
-    return "".join(f"- {text(line)}\n" for line in lines)
+    return "".join(f"- {escape(line)}\n" for line in lines)
 
 
 def code_block(content: str) -> str:

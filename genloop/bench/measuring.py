@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from genloop.bench import roctx
-from genloop.bench.job import BenchJob, Outcome
+from genloop.bench.job import BenchJob, WorkerResult
 from genloop.bench.runtimes import TimedGenloop, TimedOga, TimedRuntime, clock
 from genloop.processes.calls import wait_for_turn
 from genloop.text.passage import random_prompt, text_prompt
@@ -23,24 +23,24 @@ from genloop.text.passage import random_prompt, text_prompt
 _PROFILED_TOKENS = 33
 
 
-def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
+def measure(job_fields: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
     """Time a model's warm-ups and timed runs in this process.
 
-    `settings` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally replaces
+    `job_fields` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally replaces
     the default prompts, so that two runtimes can get the same token ids.
 
     The result holds the times and memory use ("outcome"), the prompts' token ids ("prompts") and
     one completion ("answer").
     """
-    job, started = BenchJob(**settings), clock()
+    job, started = BenchJob(**job_fields), clock()
     timed: TimedRuntime = TimedGenloop(job) if job.runtime == "genloop" else TimedOga(job)
-    outcome = Outcome(load_seconds=clock() - started)
-    prompts = prompts or _prompts(timed, job)
+    outcome = WorkerResult(load_seconds=clock() - started)
+    prompts = prompts or _make_prompts(timed, job)
     texts = [timed.decode(prompt) for prompt in prompts] if timed.decode else []
     for repetition in range(job.warmup + job.repetitions):
         wait_for_turn()
         is_warmup = repetition < job.warmup
-        with roctx.marked("warm-up" if is_warmup else "timed run"):
+        with roctx.profiler_range("warm-up" if is_warmup else "timed run"):
             sample, tokens = timed.run(prompts, _tokenizing_seconds(timed, texts))
         (outcome.warmups if is_warmup else outcome.samples).append(sample)
     wait_for_turn()  # Shutting down must not disturb another arm's last run.
@@ -52,16 +52,16 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
     return {"outcome": asdict(outcome), "prompts": prompts, "answer": answer or str(tokens)}
 
 
-def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
+def profile_decoding(job_fields: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each operator's time per decode step, as measured by onnxruntime's profiler.
 
-    `settings` is a `BenchJob` as a dict, and names the model to profile.
+    `job_fields` is a `BenchJob` as a dict, and names the model to profile.
     """
-    job = BenchJob(**settings)
+    job = BenchJob(**job_fields)
     job = replace(job, generation_length=min(job.generation_length, _PROFILED_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         timed = TimedGenloop(job, f"{folder}/run")
-        parts = _time_by_operator(timed, _prompts(timed, job))
+        parts = _time_by_operator(timed, _make_prompts(timed, job))
     return [{"name": name, "calls": calls, "seconds": seconds} for name, calls, seconds in parts]
 
 
@@ -79,7 +79,7 @@ def _time_by_operator(
     timed.runtime.close()
     if not sample.steps:
         return []
-    runs_per_step = 1 if timed.runtime.limits.batches else len(prompts)
+    runs_per_step = 1 if timed.runtime.limits.can_batch else len(prompts)
     runs = [event for event in events if event["name"] == "model_run"]
     runs = runs[-len(sample.steps) * runs_per_step :]
     # On a GPU, a node's time is only that of launching its kernels.
@@ -112,7 +112,7 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _prompts(timed: TimedRuntime, job: BenchJob) -> list[list[int]]:
+def _make_prompts(timed: TimedRuntime, job: BenchJob) -> list[list[int]]:
     length = job.prompt_length
     if timed.encode and not job.random_tokens:
         return [text_prompt(timed.encode, length, job.chat_template)] * job.batch_size

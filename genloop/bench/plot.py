@@ -9,14 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY, Metric, result_of
+from genloop.bench.metrics import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY, Metric, parse_record
 from genloop.bench.records import OutputFile, Record
 from genloop_models.errors import ArgumentError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def check(path: Path) -> None:
+def check_can_plot(path: Path) -> None:
     """Check that a plot can be written to `path`.
 
     Call this before the benchmark starts, so that a bad path or a missing matplotlib fails early.
@@ -41,7 +41,7 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
 
     has_gpu = any(record["metrics"][GPU_MEMORY.key] for record in records)
     metrics = DECODE, FIRST_TOKEN, GPU_MEMORY if has_gpu else HOST_MEMORY
-    figure, series = Figure(figsize=(12, 4), layout="constrained"), _series(records)
+    figure, series = Figure(figsize=(12, 4), layout="constrained"), _group_by_series(records)
     lengths = sorted({record["metrics"]["prompt_length"] for record in records})
     for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
         lines = [_draw_line(axes, metric, own) for own in series.values()]
@@ -59,7 +59,7 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
     return output.path
 
 
-def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
+def _group_by_series(records: Sequence[Record]) -> dict[str, list[Record]]:
     """Group benchmark records by the plot line that they belong to.
 
     The keys are legend labels. Each list is sorted by prompt length.
@@ -79,9 +79,9 @@ def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
 def _draw_line(axes: Any, metric: Metric, records: Sequence[Record]) -> Any:
     lengths, values, below, above = [], [], [], []
     for record in records:
-        if found := result_of(record, record["config"]["aggregation"]).figures.get(metric):
+        if found := parse_record(record, record["config"]["aggregation"]).metric_values.get(metric):
             lengths.append(record["metrics"]["prompt_length"])
-            values.append(found.typical)
-            below.append(max(found.typical - min(found.by_process), 0))
-            above.append(max(max(found.by_process) - found.typical, 0))
+            values.append(found.geometric_mean)
+            below.append(max(found.geometric_mean - min(found.by_process), 0))
+            above.append(max(max(found.by_process) - found.geometric_mean, 0))
     return axes.errorbar(lengths, values, [below, above], marker="o", capsize=3)

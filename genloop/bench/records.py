@@ -30,7 +30,7 @@ _NEEDED_COLUMNS = ("Batch Size", "Time to First Token (ms)", "Token Generation L
 _RUN_COLUMNS = ("Arm", "Error", "Format Version", "Planned Rows")
 _RECORD_KEYS = {"format_version", "config", "metadata", "metrics", "error", "profile", "processes"}
 _SWEEP_PARTS = ("text", "images")  # The parts of a report that hold records.
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, csv.Error)
+_PARSE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, csv.Error)
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
@@ -48,7 +48,7 @@ def columns_of(record: Record) -> Row:
     return {c: metrics[metric_key(c)] for c in COLUMNS if metric_key(c) in metrics}
 
 
-def may_replace(stem: Path) -> bool:
+def can_overwrite(stem: Path) -> bool:
     """Return whether a benchmark may overwrite `stem`.csv and `stem`.json.
 
     Each file must either be absent or hold only results that genloop wrote.
@@ -59,7 +59,7 @@ def may_replace(stem: Path) -> bool:
             not path.exists() or (path.is_file() and is_own(decode_text(path.read_bytes(), path)))
             for path, is_own in checks.items()
         )
-    except (GenloopError, *_DAMAGE):
+    except (GenloopError, *_PARSE_ERRORS):
         return False
 
 
@@ -71,12 +71,12 @@ class OutputFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._wanted = path
+        self._requested_path = path
         self.path = path  # Where the latest content is.
 
     def write(self, content: bytes) -> None:
         last = self.path
-        for path in dict.fromkeys([self._wanted, last]):
+        for path in dict.fromkeys([self._requested_path, last]):
             try:
                 write_atomically(path, content)
                 break
@@ -87,12 +87,15 @@ class OutputFile:
             write_atomically(path := self._unused_path(), content)
             warn(f"{last} is open in another program, or is read-only, so results go to {path}.")
         self.path = path
-        if last not in (self._wanted, path):
+        if last not in (self._requested_path, path):
             with suppress(OSError):  # The superseded file may be open too.
                 last.unlink()
 
     def _unused_path(self) -> Path:
-        paths = (self._wanted.with_stem(f"{self._wanted.stem}-{n}") for n in itertools.count(2))
+        paths = (
+            self._requested_path.with_stem(f"{self._requested_path.stem}-{n}")
+            for n in itertools.count(2)
+        )
         return next(path for path in paths if not path.exists())
 
 
@@ -111,8 +114,8 @@ def _as_csv(records: Sequence[Record]) -> str:
     rows = [
         columns_of(record)
         | {
-            "Arm": _as_cell(record["config"]["arm"]),
-            "Error": _as_cell(record["error"] or ""),
+            "Arm": _escape_formula(record["config"]["arm"]),
+            "Error": _escape_formula(record["error"] or ""),
             "Format Version": CSV_VERSION,
             "Planned Rows": record["metadata"]["run"]["rows"],
         }
@@ -137,7 +140,7 @@ def read(path: Path) -> list[Record]:
         records = _from_json(text) if is_json else _from_csv(text)
         versions = {record.get("format_version") or 0 for record in records}
         is_newer = max(versions) > newest
-    except _DAMAGE as cause:
+    except _PARSE_ERRORS as cause:
         why = f": {cause}" if isinstance(cause, json.JSONDecodeError | csv.Error) else ""
         raise ArgumentError(
             f"{path} holds no results of `genloop bench`, or is damaged{why}."
@@ -150,7 +153,7 @@ def read(path: Path) -> list[Record]:
     return records
 
 
-def missing_sweeps(path: Path) -> list[str]:
+def sweep_failures(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
     A benchmark that fails early leaves no records, so only its status in the report reveals the
@@ -184,7 +187,7 @@ def _is_own_csv(text: str) -> bool:
     return {*_NEEDED_COLUMNS, "Runtime"} <= header <= {*COLUMNS, *_RUN_COLUMNS}
 
 
-def _as_cell(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_START) else text
 
@@ -209,13 +212,13 @@ def _from_csv(text: str) -> list[Record]:
         if len(cells) < len(keys):
             raise csv.Error(f"line {table.line_num} has {len(cells)} of {len(keys)} cells")
         row = dict(zip(keys, cells, strict=False))
-        metrics = {key: _number(row[key]) for key in map(metric_key, COLUMNS) if key in row}
+        metrics = {key: _parse_cell(row[key]) for key in map(metric_key, COLUMNS) if key in row}
         planned = row.get("planned_rows", "").strip()
         records.append(
             {
-                "format_version": _number(row.get("format_version", "")),
+                "format_version": _parse_cell(row.get("format_version", "")),
                 "config": {"arm": row.get("arm", "").removeprefix("'")},
-                "metadata": {"run": {"rows": _number(planned)}} if planned else {},
+                "metadata": {"run": {"rows": _parse_cell(planned)}} if planned else {},
                 "metrics": metrics,
                 "error": row.get("error", "").removeprefix("'") or None,
             }
@@ -223,7 +226,7 @@ def _from_csv(text: str) -> list[Record]:
     return records
 
 
-def _number(cell: str) -> int | float | str | None:
+def _parse_cell(cell: str) -> int | float | str | None:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(cell)

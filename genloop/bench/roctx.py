@@ -30,7 +30,7 @@ def library_name() -> str | None:
 
 
 @contextmanager
-def marked(name: str) -> Iterator[None]:
+def profiler_range(name: str) -> Iterator[None]:
     """Mark the body of a `with` statement as a named range in AMD's profiler.
 
     Ranges may be nested, and each range belongs to the thread that opened it. Nothing is marked if

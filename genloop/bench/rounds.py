@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from genloop.bench import gpu_memory, measuring
-from genloop.bench.job import BenchJob, Measurement, Outcome
+from genloop.bench.job import BenchJob, Measurement, WorkerResult
 from genloop.processes.calls import WorkerError, WorkerProcesses
 
 Prompts = list[list[int]]
@@ -19,16 +19,16 @@ Round = list[
 ]  # In running order. Each job has this round's repetitions.
 
 
-def interleave(
+def run_interleaved(
     jobs: Sequence[BenchJob],
-    rounds: int,
+    num_rounds: int,
     workers: WorkerProcesses,
     on_round: Callable[[int, list[Measurement]], None] = lambda done, measurements: None,
     resident: bool = False,
 ) -> list[Measurement]:
     """Measure several benchmark configurations (`jobs`) in alternating order.
 
-    Each job's timed runs are split among `rounds` rounds, and each round starts a new process for
+    Each job's timed runs are split among `num_rounds` rounds, and each round starts a new process for
     each job. The order reverses every round (A B, then B A). This cancels a steady drift in the
     machine's speed, and any advantage of going first. Each job must name a provider in its `load`
     arguments.
@@ -39,57 +39,60 @@ def interleave(
     """
     measurements = [Measurement(job) for job in jobs]
     prompts = None
-    for number in range(rounds):
-        shares = [
-            (each, replace(each.job, repetitions=len(range(number, each.job.repetitions, rounds))))
+    for number in range(num_rounds):
+        round_jobs = [
+            (
+                each,
+                replace(each.job, repetitions=len(range(number, each.job.repetitions, num_rounds))),
+            )
             for each in (reversed(measurements) if number % 2 else measurements)
             if not each.error
         ]
-        if not shares:
+        if not round_jobs:
             break
         if resident:
-            _run_by_run(shares, workers)
+            _run_resident_round(round_jobs, workers)
         else:
-            prompts = _process_by_process(shares, workers, prompts)
+            prompts = _run_sequential_round(round_jobs, workers, prompts)
         on_round(number + 1, measurements)
     return measurements
 
 
-def _process_by_process(
-    shares: Round, workers: WorkerProcesses, prompts: Prompts | None
+def _run_sequential_round(
+    round_jobs: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
     """Run one benchmark round, with only one worker process alive at a time.
 
-    `shares` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
+    `round_jobs` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
 
     An onnxruntime-genai job must get the same prompt token ids as genloop. The ids are `prompts`,
     or if that is None, those of the first process that succeeds. Return the ids, for use as the
     next round's `prompts`.
     """
-    for measurement, job in shares:
+    for measurement, job in round_jobs:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
         arguments = asdict(job), prompts if job.runtime == "oga" else None
         device_id = job.load.get("device_id", 0)
         try:
-            with gpu_memory.metering(job.load["provider"], device_id, job.environment) as meter:
+            with gpu_memory.open_meter(job.load["provider"], device_id, job.environment) as meter:
                 reply = workers.call(
                     measuring.measure, *arguments, environment=job.environment, meter=meter
                 )
         except WorkerError as failure:
             measurement.error = str(failure)
             continue
-        outcome = _add(measurement, reply)
+        outcome = _record_reply(measurement, reply)
         if meter and meter.peak_bytes:
             outcome.peak_device_bytes = meter.peak_bytes
-            measurement.gpu_memory_source = meter.source
+            measurement.gpu_memory_source = meter.description
         prompts = prompts or reply["prompts"]
     return prompts
 
 
-def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
+def _run_resident_round(round_jobs: Round, workers: WorkerProcesses) -> None:
     """Run one benchmark round, with all worker processes loaded at once.
 
-    `shares` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
+    `round_jobs` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
 
     The processes take turns, one run at a time. The compared runs are then moments apart, so even
     quick changes in the machine's load cancel out. GPU memory is not measured, since all the
@@ -97,7 +100,7 @@ def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
     """
     with ExitStack() as stack:
         running = []
-        for measurement, job in shares:
+        for measurement, job in round_jobs:
             call = workers.call_in_turns(
                 measuring.measure, asdict(job), None, environment=job.environment
             )
@@ -108,18 +111,18 @@ def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
                     next(call)
                     continue
                 except StopIteration as ended:
-                    _add(measurement, ended.value)
+                    _record_reply(measurement, ended.value)
                 except WorkerError as failure:
                     measurement.error = str(failure)
                 running = [entry for entry in running if entry[1] is not call]
             running.reverse()
 
 
-def _add(measurement: Measurement, reply: dict[str, Any]) -> Outcome:
+def _record_reply(measurement: Measurement, reply: dict[str, Any]) -> WorkerResult:
     """Store a worker process's reply in `measurement`.
 
     Return the `Outcome` (times and memory use) that the reply contains.
     """
-    measurement.outcomes.append(Outcome.from_json(reply["outcome"]))
+    measurement.outcomes.append(WorkerResult.from_json(reply["outcome"]))
     measurement.answer = reply["answer"]
     return measurement.outcomes[-1]

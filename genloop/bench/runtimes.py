@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from genloop.bench import roctx
-from genloop.bench.job import BenchJob, Sample
+from genloop.bench.job import BenchJob, RunTimes
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ class TimedRuntime(Protocol):
     encode: Callable[[str], list[int]] | None
     decode: Callable[[list[int]], str] | None
 
-    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]: ...
+    def run(
+        self, prompts: list[list[int]], tokenize_seconds: float | None
+    ) -> tuple[RunTimes, list[int]]: ...
 
 
 class TimedGenloop:
@@ -63,38 +65,42 @@ class TimedGenloop:
         fixed = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
         given: dict[str, Any] = job.options | fixed | {"images": job.image}
         if given.get("speculate") not in (None, False, "ngram"):
-            given["speculate"] = self._draft_model(given["speculate"])
-        self._options = self.runtime.options(given)
+            given["speculate"] = self._load_draft_model(given["speculate"])
+        self._options = self.runtime.resolve_options(given)
 
-    def image_tokens(self) -> int:
+    def count_image_tokens(self) -> int:
         """Return the number of tokens that the benchmark's image adds to a prompt."""
         if not self._job.image:
             return 0
-        prompter = self.runtime.prompter
-        return len(prompter.encode([prompter.placeholder("image") or 0], self._options)[0])
+        prompter = self.runtime.prompt_encoder
+        return len(prompter.encode([prompter.placeholder_id("image") or 0], self._options)[0])
 
-    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
+    def run(
+        self, prompts: list[list[int]], tokenize_seconds: float | None
+    ) -> tuple[RunTimes, list[int]]:
         from genloop.engine.direct import compute_pending
 
         runtime, job = self.runtime, self._job
         if job.image:
-            runtime.prompter.forget_media()
-            prompts = [[runtime.prompter.placeholder("image") or 0, *prompt] for prompt in prompts]
+            runtime.prompt_encoder.clear_media_cache()
+            prompts = [
+                [runtime.prompt_encoder.placeholder_id("image") or 0, *prompt] for prompt in prompts
+            ]
         started = clock()
-        with roctx.marked("vision encoder") if job.image else nullcontext():
-            requests = [runtime.request(prompt, self._options) for prompt in prompts]
+        with roctx.profiler_range("vision encoder") if job.image else nullcontext():
+            requests = [runtime.new_request(prompt, self._options) for prompt in prompts]
         encoded = clock()
-        with roctx.marked("prefill"):
+        with roctx.profiler_range("prefill"):
             compute_pending(runtime.engine, [request.sequence for request in requests])
-        with roctx.marked("decode"):
+        with roctx.profiler_range("decode"):
             times = self._decode(requests)
         runtime.prefixes.clear()
         encoder = encoded - started if job.image else 0.0
-        tokens = requests[0].sequence.tokens[requests[0].prompt_tokens :]
-        sample = _sample(tokenize, started, started, times, encoder)
+        tokens = requests[0].sequence.tokens[requests[0].num_prompt_tokens :]
+        sample = _make_run_times(tokenize_seconds, started, started, times, encoder)
         if self._options.speculate:
-            drafted = sum(request.drafted_tokens for request in requests)
-            accepted = sum(request.accepted_tokens for request in requests)
+            drafted = sum(request.num_drafted_tokens for request in requests)
+            accepted = sum(request.num_accepted_tokens for request in requests)
             sample = replace(sample, drafted=drafted, accepted=accepted)
         return sample, tokens
 
@@ -118,7 +124,7 @@ class TimedGenloop:
             if len(times) >= could_end_from:
                 self.cache_bytes = sum(r.sequence.cache.stats().nbytes for r in requests)
             scheduler.run_until(
-                lambda: all(len(r.unread) >= len(times) or r.is_over for r in requests)
+                lambda: all(len(r.unread) >= len(times) or r.is_finished for r in requests)
             )
             now, last = clock(), times[-1]
             arrived = max(min(len(r.unread) for r in requests) + 1 - len(times), 1)
@@ -126,14 +132,14 @@ class TimedGenloop:
         for request in requests:
             if request.error:
                 raise request.error
-            if (count := len(request.sequence.tokens) - request.prompt_tokens) < wanted:
+            if (count := len(request.sequence.tokens) - request.num_prompt_tokens) < wanted:
                 raise ArgumentError(
                     f"The answer ended after {count:,} of {wanted:,} tokens, at a stop string, the "
                     "end of a constraint or the end of the context."
                 )
         return times
 
-    def _draft_model(self, source: str) -> object:
+    def _load_draft_model(self, source: str) -> object:
         import genloop
 
         device = {
@@ -182,7 +188,9 @@ class TimedOga:
             )
         self._generator: Any = None
 
-    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
+    def run(
+        self, prompts: list[list[int]], tokenize_seconds: float | None
+    ) -> tuple[RunTimes, list[int]]:
         job, length = self._job, len(prompts[0]) + self._job.generation_length
         started = clock()
         if self._generator:
@@ -198,9 +206,9 @@ class TimedOga:
         )
         generator = self._generator or self._og.Generator(self._model, params)
         created = clock()
-        with roctx.marked("prefill"):
+        with roctx.profiler_range("prefill"):
             generator.append_tokens(np.array(prompts, np.int32))
-        with roctx.marked("decode"):
+        with roctx.profiler_range("decode"):
             times = [clock()]
             for _ in range(job.generation_length):
                 generator.generate_next_token()
@@ -208,18 +216,24 @@ class TimedOga:
                 times.append(clock())
         self._generator = generator if job.reuse_generator else None
         tokens = generator.get_sequence(0)[len(prompts[0]) :].tolist()
-        return _sample(tokenize, started, created, times, 0.0), tokens
+        return _make_run_times(tokenize_seconds, started, created, times, 0.0), tokens
 
 
-def _sample(
-    tokenize: float | None, started: float, created: float, times: list[float], encoder: float
-) -> Sample:
+def _make_run_times(
+    tokenize_seconds: float | None,
+    run_start: float,
+    prefill_start: float,
+    timestamps: list[float],
+    encoder_seconds: float,
+) -> RunTimes:
     """Convert the timestamps of one benchmark run into a `Sample` of durations.
 
-    `started` is when the run began, and `created` is when the prefill began. `times` holds the end
-    of the prefill, followed by a timestamp for each generated token. `tokenize` and `encoder` are
+    `run_start` is when the run began, and `prefill_start` is when the prefill began. `timestamps` holds the end
+    of the prefill, followed by a timestamp for each generated token. `tokenize_seconds` and `encoder_seconds` are
     the seconds spent in the tokenizer and in the vision encoder.
     """
-    first, *steps = np.diff(times).tolist()
-    wall = times[-1] - started + (tokenize or 0)
-    return Sample(tokenize, times[0] - created, first, steps, wall, encoder)
+    first, *steps = np.diff(timestamps).tolist()
+    wall = timestamps[-1] - run_start + (tokenize_seconds or 0)
+    return RunTimes(
+        tokenize_seconds, timestamps[0] - prefill_start, first, steps, wall, encoder_seconds
+    )

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from genloop.bench import columns, measuring
-from genloop.bench.first_load import Setup, first_load
+from genloop.bench.first_load import ResolvedModel, first_load
 from genloop.bench.job import BenchJob, Measurement
 from genloop.bench.records import FORMAT_VERSION, Record, metric_key
-from genloop.bench.rounds import interleave
+from genloop.bench.rounds import run_interleaved
 from genloop.bench.variables import provider_variables
 from genloop.processes.calls import WorkerError, WorkerProcesses
 from genloop_models.errors import ArgumentError, warn
@@ -50,20 +50,20 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class ReadyArm:
+class PreparedArm:
     """A benchmark configuration (`Arm`) whose model has already been loaded once.
 
-    That first load selected the provider and the model files, which `setup` records.
+    That first load selected the provider and the model files, which `resolved` records.
     """
 
     arm: Arm
-    setup: Setup
+    resolved: ResolvedModel
 
-    def job(self, shape: RowShape) -> BenchJob:
+    def make_job(self, shape: RowShape) -> BenchJob:
         """Return this configuration's settings, with the batch size and lengths of `shape`."""
-        job, setup = self.arm.job, self.setup
+        job, setup = self.arm.job, self.resolved
         # Both runtimes get the very same files, provider and threads.
-        load = job.load_once_converted()
+        load = job.converted_load_args()
         load["provider"] = setup.provider
         load.setdefault("threads", psutil.cpu_count(logical=False) or 1)
         source = setup.folder if job.runtime == "oga" else setup.source
@@ -74,13 +74,13 @@ class ReadyArm:
 
         Return None if they fit.
         """
-        prompt = shape.prompt_length + self.setup.image_tokens
-        if prompt + shape.generation_length <= self.setup.context_length:
+        prompt = shape.prompt_length + self.resolved.image_tokens
+        if prompt + shape.generation_length <= self.resolved.context_length:
             return None
-        image = f", {self.setup.image_tokens:,} of them the image's," * bool(self.arm.job.image)
+        image = f", {self.resolved.image_tokens:,} of them the image's," * bool(self.arm.job.image)
         return (
             f"{prompt:,} prompt tokens{image} and {shape.generation_length:,} new ones exceed the "
-            f"model's context of {self.setup.context_length:,}."
+            f"model's context of {self.resolved.context_length:,}."
         )
 
 
@@ -99,26 +99,30 @@ def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
     }
 
 
-def make_ready(arm: Arm, workers: WorkerProcesses) -> ReadyArm:
+def prepare_arm(arm: Arm, workers: WorkerProcesses) -> PreparedArm:
     """Prepare a benchmark configuration by loading its model once in a worker process.
 
     The load downloads and converts the model if necessary.
     """
     found = workers.call(first_load, asdict(arm.job), environment=arm.job.environment)
-    return ReadyArm(arm, Setup(**found))
+    return PreparedArm(arm, ResolvedModel(**found))
 
 
-def oga_beside(ours: ReadyArm) -> ReadyArm:
+def make_oga_baseline(genloop_arm: PreparedArm) -> PreparedArm:
     """Return a baseline configuration that runs onnxruntime-genai in place of genloop.
 
-    The baseline uses the same model files, device and thread count as `ours`.
+    The baseline uses the same model files, device and thread count as `genloop_arm`.
     """
-    job = ours.arm.job
+    job = genloop_arm.arm.job
     load = {name: value for name, value in job.load.items() if name in ("threads", "ep_library")}
     options = {name: job.options[name] for name in ("temperature", "top_k", "top_p")}
-    arm = replace(ours.arm, name="oga", job=replace(job, runtime="oga", load=load, options=options))
+    arm = replace(
+        genloop_arm.arm, name="oga", job=replace(job, runtime="oga", load=load, options=options)
+    )
     own = {"first_load_s": None, "environment": provider_variables(os.environ | job.environment)}
-    return ReadyArm(arm, replace(ours.setup, identity=ours.setup.identity | own))
+    return PreparedArm(
+        arm, replace(genloop_arm.resolved, identity=genloop_arm.resolved.identity | own)
+    )
 
 
 @dataclass(frozen=True)
@@ -129,17 +133,17 @@ class Sweep:
     length.
     """
 
-    arms: Sequence[ReadyArm]
+    arms: Sequence[PreparedArm]
     shapes: Sequence[RowShape]
-    rounds: int
+    num_rounds: int
     aggregation: str
     workers: WorkerProcesses
-    say: Callable[[str], None]  # Shows a line of progress.
-    profiles: bool = False
-    says_answers: bool = False
+    log: Callable[[str], None]  # Shows a line of progress.
+    should_profile: bool = False
+    should_log_answers: bool = False
     resident: bool = False  # Whether a round's processes are loaded together.
 
-    def rows(self) -> Iterator[list[Record]]:
+    def run(self) -> Iterator[list[Record]]:
         """Run the benchmark, yielding a list of records for each entry of `shapes`.
 
         Each list has one record for each arm (configuration). An arm that failed gets a record with
@@ -152,18 +156,18 @@ class Sweep:
             "rows": len(self.shapes),
         }
         for number, shape in enumerate(self.shapes, 1):
-            self.say(f"Row {number} of {len(self.shapes)}: {shape}")
-            jobs = [ready.job(shape) for ready in self.arms]
-            measurements = interleave(
-                jobs, self.rounds, self.workers, self._say_round, self.resident
+            self.log(f"Row {number} of {len(self.shapes)}: {shape}")
+            jobs = [ready.make_job(shape) for ready in self.arms]
+            measurements = run_interleaved(
+                jobs, self.num_rounds, self.workers, self._log_round, self.resident
             )
             records = []
             for ready, measurement in zip(self.arms, measurements, strict=True):
                 if measurement.error:
-                    self.say(f"  {ready.arm.name} failed. {measurement.error}")
-                elif self.says_answers:
-                    self.say(f"{ready.arm.name}: {measurement.answer}")
-                records.append(self._record(ready, measurement, run))
+                    self.log(f"  {ready.arm.name} failed. {measurement.error}")
+                elif self.should_log_answers:
+                    self.log(f"{ready.arm.name}: {measurement.answer}")
+                records.append(self._make_record(ready, measurement, run))
             yield records
 
     def _check_lengths(self) -> None:
@@ -173,10 +177,10 @@ class Sweep:
                     where = f"In {ready.arm.name}, " if len(self.arms) > 1 else ""
                     raise ArgumentError(f"{where}{reason} Shorten -l or -g.")
 
-    def _say_round(self, done: int, measurements: list[Measurement]) -> None:
+    def _log_round(self, rounds_done: int, measurements: list[Measurement]) -> None:
         """Show each configuration's time per token in the benchmark round that has just ended.
 
-        `done` is the number of rounds that have finished.
+        `rounds_done` is the number of rounds that have finished.
         """
         figures = []
         for ready, measurement in zip(self.arms, measurements, strict=True):
@@ -186,12 +190,16 @@ class Sweep:
                 seconds = statistics.fmean(times or [sample.first_token for sample in samples])
                 figures.append(f"{ready.arm.name} {seconds * 1000:.4g}")
         if figures:
-            self.say(f"  Round {done} of {self.rounds}, ms per token: {', '.join(figures)}")
+            self.log(
+                f"  Round {rounds_done} of {self.num_rounds}, ms per token: {', '.join(figures)}"
+            )
 
-    def _record(self, ready: ReadyArm, measurement: Measurement, run: dict[str, Any]) -> Record:
-        arm, job, identity = ready.arm, measurement.job, ready.setup.identity
+    def _make_record(
+        self, prepared_arm: PreparedArm, measurement: Measurement, run_info: dict[str, Any]
+    ) -> Record:
+        arm, job, identity = prepared_arm.arm, measurement.job, prepared_arm.resolved.identity
         aggregate = columns.AGGREGATES[self.aggregation]
-        row = columns.row(measurement, aggregate, ready.setup.image_tokens)
+        row = columns.result_row(measurement, aggregate, prepared_arm.resolved.image_tokens)
         config = {
             "arm": arm.name,
             "model_name": arm.model_label,
@@ -199,7 +207,7 @@ class Sweep:
             "aggregation": self.aggregation,
             "warmup_runs": job.warmup,
             "measured_runs": job.repetitions,
-            "rounds": self.rounds,
+            "rounds": self.num_rounds,
             "resident": self.resident,
             "ep_library": None,
             **job.load,
@@ -214,7 +222,8 @@ class Sweep:
         return {
             "format_version": FORMAT_VERSION,
             "config": config,
-            "metadata": identity | {"gpu_memory_source": measurement.gpu_memory_source, "run": run},
+            "metadata": identity
+            | {"gpu_memory_source": measurement.gpu_memory_source, "run": run_info},
             "metrics": {metric_key(column): value for column, value in row.items()},
             "error": measurement.error,
             "profile": self._profile(measurement),
@@ -228,7 +237,7 @@ class Sweep:
         is off, if the runtime is not genloop, or if the measurement or the profiling failed.
         """
         job = measurement.job
-        if not self.profiles or measurement.error or job.runtime != "genloop":
+        if not self.should_profile or measurement.error or job.runtime != "genloop":
             return None
         try:
             call = self.workers.call

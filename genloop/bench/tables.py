@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from genloop.bench import markdown
-from genloop.bench.comparison import CONFIDENCE, BenchComparison, Change, Contrast
-from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY
+from genloop.bench.comparison import CONFIDENCE, ArmComparison, BenchComparison, MetricChange
+from genloop.bench.metrics import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY
 from genloop.bench.records import Record, columns_of
 
 COMPARISON_VERSION = 1  # The format version of `compare --json`.
@@ -13,7 +13,7 @@ COMPARISON_VERSION = 1  # The format version of `compare --json`.
 Rows = list[list[str]]
 
 
-def number(value: object) -> str:
+def format_cell(value: object) -> str:
     """Format a value for a table cell.
 
     A float is rounded to about four significant digits. None becomes a dash.
@@ -32,20 +32,20 @@ def result_rows(records: Sequence[Record]) -> Rows:
     lines = [["Arm", *(record["config"]["arm"] for record in records)]]
     for column in results[0]:
         if column != "Runtime" and any(result[column] is not None for result in results):
-            lines.append([column, *(number(result[column]) for result in results)])
+            lines.append([column, *(format_cell(result[column]) for result in results)])
     return lines
 
 
-def profile_rows(parts: Sequence[dict[str, Any]]) -> Rows:
-    total = sum(part["seconds"] for part in parts)
+def profile_rows(operator_times: Sequence[dict[str, Any]]) -> Rows:
+    total = sum(part["seconds"] for part in operator_times)
     lines = [["Per decode step", "Calls", "ms", "Share"]]
-    for part in parts:
+    for part in operator_times:
         calls, seconds = f"{part['calls']:.0f}" if part["calls"] else "", part["seconds"]
         lines.append([part["name"], calls, f"{seconds * 1000:.3f}", f"{seconds / total:.1%}"])
     return lines
 
 
-def against_oga(records: Sequence[Record]) -> list[str]:
+def oga_comparison_lines(records: Sequence[Record]) -> list[str]:
     """Return sentences that compare genloop's speed and memory with onnxruntime-genai's.
 
     Only the benchmark's first genloop configuration is compared. Each combination of batch size and
@@ -67,38 +67,48 @@ def against_oga(records: Sequence[Record]) -> list[str]:
     return lines
 
 
-def title(contrast: Contrast) -> str:
-    return f"{contrast.new_name} against {contrast.old_name}"
+def title(arm_comparison: ArmComparison) -> str:
+    return f"{arm_comparison.new_name} against {arm_comparison.old_name}"
 
 
-def change_rows(contrast: Contrast) -> Rows:
+def change_rows(arm_comparison: ArmComparison) -> Rows:
     lines = [["Row", "Metric", "Old", "New", "New/old", f"{CONFIDENCE:.0%} interval", "Verdict"]]
-    for change in contrast.changes:
+    for change in arm_comparison.changes:
         label = f"{change.metric.label} ({change.metric.unit})"
-        interval = " to ".join(map(_ratio, change.interval)) if change.interval else "-"
-        figures = number(change.old), number(change.new), _ratio(change.ratio), interval
-        lines.append([str(change.row), label, *figures, _verdict(change)])
+        interval = " to ".join(map(_format_ratio, change.interval)) if change.interval else "-"
+        figures = (
+            format_cell(change.old),
+            format_cell(change.new),
+            _format_ratio(change.ratio),
+            interval,
+        )
+        lines.append([str(change.row), label, *figures, _format_verdict(change)])
     return lines
 
 
-def difference_rows(contrast: Contrast) -> Rows:
+def difference_rows(arm_comparison: ArmComparison) -> Rows:
     """Return a table of the settings that differ between two benchmark configurations.
 
     The list is empty if no setting differs.
     """
-    lines = [[name, old or "-", new or "-"] for name, (old, new) in contrast.differences.items()]
+    lines = [
+        [name, old or "-", new or "-"]
+        for name, (old, new) in arm_comparison.setting_differences.items()
+    ]
     return [["They differ in", "Old", "New"], *lines] if lines else []
 
 
 def summary(comparison: BenchComparison) -> str:
     """Return a comparison's one-line verdict: PASS, FAIL or INCONCLUSIVE, with the reasons."""
-    count = comparison.regressions
+    count = comparison.num_regressions
     plural = "s" if count > 1 else ""
-    parts = [f"{count or 'no'} regression{plural} of more than {comparison.limit:g}%"]
+    parts = [
+        f"{count or 'no'} regression{plural} of more than {comparison.max_regression_percent:g}%"
+    ]
     untested = sum(c.metric.is_gated and c.verdict == "untested" for c in comparison.changes)
     if untested:
         parts.append(f"{untested} untested")
-    if comparison.undecided and not count:
+    if comparison.inconclusive_changes and not count:
         parts.append("the noise could hide one")
     if comparison.failures:
         parts.append("results are missing")
@@ -107,11 +117,11 @@ def summary(comparison: BenchComparison) -> str:
 
 
 def as_markdown(comparison: BenchComparison) -> str:
-    parts = [f"**{markdown.text(summary(comparison))}**\n", markdown.bullets(comparison.failures)]
-    for contrast in comparison.contrasts:
-        parts.append(f"### {markdown.text(title(contrast))}\n")
+    parts = [f"**{markdown.escape(summary(comparison))}**\n", markdown.bullets(comparison.failures)]
+    for contrast in comparison.arm_comparisons:
+        parts.append(f"### {markdown.escape(title(contrast))}\n")
         if contrast.changes:
-            parts.append(markdown.table(change_rows(contrast), right=(2, 3, 4)))
+            parts.append(markdown.table(change_rows(contrast), right_aligned=(2, 3, 4)))
         if differences := difference_rows(contrast):
             parts.append(markdown.table(differences))
     parts.append(markdown.bullets(comparison.notes))
@@ -122,24 +132,24 @@ def as_json(comparison: BenchComparison) -> dict[str, Any]:
     return {
         "format_version": COMPARISON_VERSION,
         "passes": comparison.passes,
-        "max_regression_percent": comparison.limit,
+        "max_regression_percent": comparison.max_regression_percent,
         "confidence": CONFIDENCE,
-        "regressions": comparison.regressions,
+        "regressions": comparison.num_regressions,
         "failures": comparison.failures,
         "notes": comparison.notes,
         "comparisons": [
             {
                 "old": contrast.old_name,
                 "new": contrast.new_name,
-                "differences": contrast.differences,
+                "differences": contrast.setting_differences,
                 "changes": [_change_as_json(change) for change in contrast.changes],
             }
-            for contrast in comparison.contrasts
+            for contrast in comparison.arm_comparisons
         ],
     }
 
 
-def _change_as_json(change: Change) -> dict[str, Any]:
+def _change_as_json(change: MetricChange) -> dict[str, Any]:
     return change.row._asdict() | {
         "metric": change.metric.key,
         "is_gated": change.metric.is_gated,
@@ -148,14 +158,14 @@ def _change_as_json(change: Change) -> dict[str, Any]:
         "ratio": change.ratio,
         "interval": change.interval,
         "basis": change.basis,
-        "processes": change.processes,
+        "processes": change.num_processes,
         "verdict": change.verdict,
     }
 
 
-def _ratio(value: float) -> str:
+def _format_ratio(value: float) -> str:
     return f"{value:.3f}" if value < 100 else "over 100"
 
 
-def _verdict(change: Change) -> str:
+def _format_verdict(change: MetricChange) -> str:
     return "REGRESSION" if change.verdict == "regression" else change.verdict

@@ -7,7 +7,7 @@ evidence: `HIPAA_DB` and `CUDA_LICENSE` look like provider settings, but are pri
 import re
 from collections.abc import Mapping
 
-_KNOWN = frozenset(
+_PROVIDER_VARIABLES = frozenset(
     """AMD_SERIALIZE_COPY AMD_SERIALIZE_KERNEL CUDA_CACHE_DISABLE CUDA_DEVICE_MAX_CONNECTIONS
     CUDA_DEVICE_ORDER CUDA_FORCE_PTX_JIT CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING
     CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL GPU_MAX_HW_QUEUES HIP_FORCE_DEV_KERNARG
@@ -32,15 +32,15 @@ def provider_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(environment.items())
-        if name in _KNOWN or _is_toggle(name, value)
+        if name in _PROVIDER_VARIABLES or _is_toggle(name, value)
     }
 
 
-def names_a_secret(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     """Return whether a name suggests a secret, as `DB_PASSWORD` and `apikey` do."""
     return bool(_SECRET_NAME.search(name))
 
 
 def _is_toggle(name: str, value: str) -> bool:
     has_form = _TOGGLE_NAME.fullmatch(name) and _TOGGLE_VALUE.fullmatch(value)
-    return bool(has_form) and not names_a_secret(name)
+    return bool(has_form) and not is_secret_name(name)

@@ -27,7 +27,7 @@ from genloop.cli import (
     store,
     verify,
 )
-from genloop.cli.terminal import discard_the_rest, note, set_up_outputs
+from genloop.cli.terminal import note, redirect_to_devnull, set_up_outputs
 
 app = typer.Typer(
     add_completion=False,
@@ -38,7 +38,7 @@ app = typer.Typer(
 )
 
 
-def _with_home_in_paths(command: Callable[..., None]) -> Callable[..., None]:
+def _expand_user_paths(command: Callable[..., None]) -> Callable[..., None]:
     """Wrap a command so that a leading `~` in its path arguments is expanded.
 
     Shells on Windows do not expand `~` themselves.
@@ -74,7 +74,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_with_home_in_paths(_command))
+    app.command(_name)(_expand_user_paths(_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -112,7 +112,7 @@ def main() -> None:
             for output in outputs:  # A closed pipe then raises here, not as Python exits.
                 output.flush()
     except BrokenPipeError:
-        discard_the_rest(outputs)
+        redirect_to_devnull(outputs)
         sys.exit(1)
     except (genloop.GenloopError, OSError) as error:
         note(f"error: {error}")

@@ -17,14 +17,22 @@ from genloop_models.errors import ArgumentError
 
 # A comma begins a new setting only before KEY=, so a value may be a list such as 0,1.
 _SEPARATOR = re.compile(r",\s*(?=[A-Za-z_][\w.-]*=)")
-_VARIABLE = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
+_ENV_VAR_KEY = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
 # A benchmark gives every arm the same prompt, and an answer of the same length.
-_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "system", "images", "audio")
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_FIXED_OPTIONS = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "ignore_eos",
+    "raw",
+    "system",
+    "images",
+    "audio",
+)
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass
-class ArmChanges:
+class ArmOverrides:
     """The overrides that define one benchmark configuration, which is called an arm.
 
     They are applied on top of the command-line flags that all arms share.
@@ -32,52 +40,52 @@ class ArmChanges:
 
     name: str
     model: str | None = None
-    load: flags.Given = field(default_factory=dict)
-    options: flags.Given = field(default_factory=dict)
+    load_args: flags.FlagValues = field(default_factory=dict)
+    options: flags.FlagValues = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def read_arms(specs: Sequence[str], libraries: Sequence[str]) -> list[ArmChanges]:
+def parse_arms(specs: Sequence[str], ep_libraries: Sequence[str]) -> list[ArmOverrides]:
     """Return the configurations (arms) that a benchmark's command line asks for.
 
-    `specs` holds the values of --arm, and `libraries` holds the provider plugins from -epl. If
+    `specs` holds the values of --arm, and `ep_libraries` holds the provider plugins from -epl. If
     there are several plugins, each plugin becomes an arm. A single plugin is the default for every
     arm. With no --arm and at most one plugin, there is one arm.
     """
-    if len(libraries) > 1 and specs:
+    if len(ep_libraries) > 1 and specs:
         raise ArgumentError(
             "Give several -epl or --arm, not both. An arm names its library as ep_library=PATH."
         )
-    if len(libraries) > 1:
-        named = zip(_names_for(libraries), libraries, strict=True)
-        return [ArmChanges(name, load={"ep_library": library}) for name, library in named]
-    arms = [parse(spec) for spec in specs] or [ArmChanges("genloop")]
-    for arm in arms if libraries else ():
-        arm.load.setdefault("ep_library", libraries[0])
+    if len(ep_libraries) > 1:
+        named = zip(_name_libraries(ep_libraries), ep_libraries, strict=True)
+        return [ArmOverrides(name, load_args={"ep_library": library}) for name, library in named]
+    arms = [parse_arm(spec) for spec in specs] or [ArmOverrides("genloop")]
+    for arm in arms if ep_libraries else ():
+        arm.load_args.setdefault("ep_library", ep_libraries[0])
     return arms
 
 
-def parse(spec: str) -> ArmChanges:
+def parse_arm(spec: str) -> ArmOverrides:
     """Parse the value of one --arm flag, `NAME:KEY=VALUE,...`."""
     name, _, settings = spec.partition(":")
     if not name or "=" in name:
         raise ArgumentError(
             f"--arm takes NAME:KEY=VALUE,... such as one:threads=1, or a name alone, not {spec!r}."
         )
-    arm = ArmChanges(name)
+    arm = ArmOverrides(name)
     try:
         for setting in _SEPARATOR.split(settings.strip()) if settings.strip() else ():
             key, equals, value = setting.partition("=")
             if not equals:
                 raise ArgumentError(f"{setting!r} is not KEY=VALUE.")
-            _apply(arm, key, value)
-        arm.options = flags.read_options(arm.options)
+            _apply_setting(arm, key, value)
+        arm.options = flags.parse_options(arm.options)
     except ArgumentError as cause:
         raise ArgumentError(f"In --arm {name}: {cause}") from None
     return arm
 
 
-def _apply(arm: ArmChanges, key: str, value: str) -> None:
+def _apply_setting(arm: ArmOverrides, key: str, value: str) -> None:
     """Store one KEY=VALUE setting from an --arm flag in `arm`.
 
     The key is `model`, an environment variable, an argument of `genloop.load`, or a generation
@@ -85,27 +93,29 @@ def _apply(arm: ArmChanges, key: str, value: str) -> None:
     """
     head, dot, entry = key.partition(".")
     name = head.replace("-", "_")
-    keyed = next((known for known in flags.KEYED if name in (known, known[:-1])), None)
-    if variable := _VARIABLE.fullmatch(key):
+    keyed = next((known for known in flags.DICT_OPTIONS if name in (known, known[:-1])), None)
+    if variable := _ENV_VAR_KEY.fullmatch(key):
         arm.environment[variable[1] or variable[2]] = value
     elif keyed and entry:
-        arm.load.setdefault(keyed, {})[entry] = value
+        arm.load_args.setdefault(keyed, {})[entry] = value
     elif keyed:
         raise ArgumentError(f"Write {keyed}.KEY=VALUE.")
     elif key == "model":
         arm.model = os.path.expanduser(value)  # noqa: PTH111  It may be a Hub id.
-    elif name in _FIXED:
+    elif name in _FIXED_OPTIONS:
         raise ArgumentError(f"{name} is the same for every arm, and bench sets it.")
-    elif name in flags.LOADING and not dot:
-        arm.load[name] = _typed(name, flags.LOADING[name].kind, value)
-    elif name in flags.GENERATING and not dot:
-        kind = flags.GENERATING[name].kind
+    elif name in flags.LOAD_FLAGS and not dot:
+        arm.load_args[name] = _parse_value(name, flags.LOAD_FLAGS[name].value_type, value)
+    elif name in flags.GENERATION_FLAGS and not dot:
+        kind = flags.GENERATION_FLAGS[name].value_type
         if item_kinds := get_args(kind):
-            arm.options.setdefault(name, []).append(_typed(name, item_kinds[0], value))
+            arm.options.setdefault(name, []).append(_parse_value(name, item_kinds[0], value))
         else:
-            arm.options[name] = _typed(name, kind, value)
+            arm.options[name] = _parse_value(name, kind, value)
     else:
-        close = difflib.get_close_matches(name, ["model", *flags.LOADING, *flags.GENERATING], 1)
+        close = difflib.get_close_matches(
+            name, ["model", *flags.LOAD_FLAGS, *flags.GENERATION_FLAGS], 1
+        )
         advice = f" Did you mean {close[0]}?" if close else ""
         raise ArgumentError(
             f"{key!r} is not model, a load argument, a generation option, provider_options.KEY, "
@@ -113,21 +123,21 @@ def _apply(arm: ArmChanges, key: str, value: str) -> None:
         )
 
 
-def _typed(name: str, kind: type, text: str) -> Any:
-    """Convert a setting's text to the type `kind`.
+def _parse_value(name: str, value_type: type, text: str) -> Any:
+    """Convert a setting's text to the type `value_type`.
 
     Invalid text raises an error that mentions the setting's `name`.
     """
     if name == "ep_library":
         return os.path.expanduser(text)  # noqa: PTH111  A shell leaves ~ alone after NAME:KEY=.
     try:
-        return _TRUTHS[text.lower()] if kind is bool else kind(text)
+        return _BOOLEANS[text.lower()] if value_type is bool else value_type(text)
     except (KeyError, ValueError):
-        expected = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+        expected = {bool: "true or false", int: "a whole number"}.get(value_type, "a number")
         raise ArgumentError(f"{name} takes {expected}, not {text!r:.60}.") from None
 
 
-def _names_for(libraries: Sequence[str]) -> list[str]:
+def _name_libraries(libraries: Sequence[str]) -> list[str]:
     """Name each library by the part of its path that differs from the other paths.
 
     For example, old/ep.so and new/ep.so become "old" and "new". If the names would not be distinct,

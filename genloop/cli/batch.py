@@ -12,8 +12,8 @@ from genloop.cli import flags
 from genloop.cli.terminal import note
 
 
-@flags.load_flags()
-@flags.generation_flags("images", "audio", "system")
+@flags.add_load_flags()
+@flags.add_generation_flags("images", "audio", "system")
 def batch(
     source: Annotated[
         Path,
@@ -30,52 +30,56 @@ def batch(
         int | None, Option(min=1, help="The number of Ray workers. Default: one per GPU or node.")
     ] = None,
     *,
-    options: flags.Given,
-    loading: flags.Given,
+    options: flags.FlagValues,
+    loading: flags.FlagValues,
 ) -> None:
     """Generate a completion for each line of a JSONL file."""
     from genloop.jobs import journal, lines
     from genloop.progress import progress_bar
 
-    options = flags.read_options(options)
-    deciding = {name: value for name, value in options.items() if name != "speculate"}
+    options = flags.parse_options(options)
+    output_options = {name: value for name, value in options.items() if name != "speculate"}
     model_name = Path(model).absolute().name  # Not its path, so that a job can move.
-    job = [model_name, loading.get("precision"), deciding, *_adapter_digest(model, loading)]
+    job = [model_name, loading.get("precision"), output_options, *_adapter_digest(model, loading)]
     job += [loading["kv_precision"]] if "kv_precision" in loading else []
-    items, strays = lines.read(source, job)
-    if strays:
+    items, ignored_keys = lines.read_input(source, job)
+    if ignored_keys:
         note(
-            f"warning: these keys of {source} are not options and are ignored: {', '.join(strays)}"
+            f"warning: these keys of {source} are not options and are ignored: {', '.join(ignored_keys)}"
         )
-    identify = partial(_identity, model, loading, on_ray=bool(ray))
+    identify = partial(_model_digest, model, loading, on_ray=bool(ray))
     with (
-        journal.Journal(output, source, items, identify) as record,
+        journal.JobOutputFile(output, source, items, identify) as output_file,
         progress_bar("Answering") as report,
     ):
-        remaining = items[record.done :]
-        if record.done:
-            note(f"Resuming: {record.done:,} of {len(items):,} lines are done.")
-        if remaining and not record.knows_its_model:
+        remaining = items[output_file.num_done :]
+        if output_file.num_done:
+            note(f"Resuming: {output_file.num_done:,} of {len(items):,} lines are done.")
+        if remaining and not output_file.has_model_digest:
             note(f"An earlier genloop began {output}, so only its model's name can be checked.")
         if not remaining:
-            answers = iter(list[lines.Record]())
+            answers = iter(list[lines.OutputRecord]())
         elif ray:
-            from genloop.jobs.cluster import answer_on_ray
+            from genloop.jobs.cluster import generate_on_ray
 
-            answers = answer_on_ray(remaining, ray, workers, model, loading, options)
+            answers = generate_on_ray(remaining, ray, workers, model, loading, options)
         else:
             loaded = flags.open_model(model, loading)
-            answers = lines.answer(remaining, loaded, flags.with_draft_model(options, loading))
+            answers = lines.generate_records(
+                remaining, loaded, flags.load_draft_model(options, loading)
+            )
         for answer in answers:
-            record.append(answer)
+            output_file.append(answer)
             if "error" in answer:
                 note(f"{source}, line {answer['line']}: {answer['error']}")
-            report(record.done, len(items))
-    note(f"Wrote {output}: {record.done - record.failed:,} answered, {record.failed:,} failed.")
-    raise typer.Exit(int(record.failed > 0))
+            report(output_file.num_done, len(items))
+    note(
+        f"Wrote {output}: {output_file.num_done - output_file.num_failed:,} answered, {output_file.num_failed:,} failed."
+    )
+    raise typer.Exit(int(output_file.num_failed > 0))
 
 
-def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
+def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
     """Return the digest of the LoRA adapter in use, as a one-item list.
 
     The list is empty if there is no adapter. A path would not identify the adapter, since further
@@ -84,12 +88,12 @@ def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
     from genloop_models.package.variants import has_adapter
     from genloop_models.source.opening import list_files, open_adapter
 
-    if "adapter" in loading:
-        return [open_adapter(loading["adapter"]).digest]
+    if "adapter" in load_args:
+        return [open_adapter(load_args["adapter"]).digest]
     return [open_adapter(model).digest] if has_adapter(list_files(Path(model).expanduser())) else []
 
 
-def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
+def _model_digest(model: str, load_args: flags.FlagValues, on_ray: bool) -> str:
     """Return a short hash that identifies the model.
 
     The hash prevents `genloop batch` from resuming an output file with a different model. `on_ray`
@@ -101,6 +105,6 @@ def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
 
     if on_ray and not (Path(model).expanduser().exists() or hub.HUB_ID.fullmatch(model)):
         return digest(model)[:12]  # The model is only on the Ray workers' disks.
-    options = LoadOptions(**loading).checked()
-    target = options.target().provider.capabilities
-    return identity.identify(model, options.precision, target)[:12]
+    options = LoadOptions(**load_args).checked()
+    capabilities = options.planning_device().provider.capabilities
+    return identity.model_identity(model, options.precision, capabilities)[:12]

@@ -12,37 +12,42 @@ from genloop.cli.terminal import note
 _QUOTES = '"""'
 
 
-@flags.takes_model(DEFAULT_MODEL)
-@flags.load_flags()
-@flags.generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
-def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
+@flags.add_model_argument(DEFAULT_MODEL)
+@flags.add_load_flags()
+@flags.add_generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
+def chat(model: str, options: flags.FlagValues, loading: flags.FlagValues) -> None:
     """Chat with a model.
 
     Type /help in the chat to list its commands.
     """
     from genloop.cli.conversation import COMMANDS, TerminalChat
 
-    options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
+    options, is_interactive = (
+        flags.parse_options(options),
+        sys.stdin.isatty() and sys.stdout.isatty(),
+    )
     system, failures = options.pop("system", None), 0
     with flags.open_model(model, loading) as loaded:
-        conversation = TerminalChat(loaded, system, flags.with_draft_model(options, loading))
-        if is_typed:
+        conversation = TerminalChat(loaded, system, flags.load_draft_model(options, loading))
+        if is_interactive:
             note("Send a message, or /help. Ctrl-C stops an answer and Ctrl-D leaves.")
-        for entry in _entries(_typed_lines(list(COMMANDS)) if is_typed else _piped_lines()):
+        for entry in _group_lines(
+            _interactive_lines(list(COMMANDS)) if is_interactive else _piped_lines()
+        ):
             try:
-                conversation.handle(entry)
+                conversation.handle_input(entry)
             except GenloopError as error:
                 note(f"error: {error}")
                 failures += 1
             except KeyboardInterrupt:
-                if not is_typed:
+                if not is_interactive:
                     raise
             except EOFError:
                 break
-    raise typer.Exit(int(failures > 0 and not is_typed))
+    raise typer.Exit(int(failures > 0 and not is_interactive))
 
 
-def _entries(lines: Iterator[str]) -> Iterator[str]:
+def _group_lines(lines: Iterator[str]) -> Iterator[str]:
     """Group input lines into chat messages and slash commands.
 
     Each line is normally one entry. Lines between triple quotes are joined into a single entry.
@@ -79,7 +84,7 @@ def _piped_lines() -> Iterator[str]:
         ) from None
 
 
-def _typed_lines(commands: list[str]) -> Iterator[str]:
+def _interactive_lines(commands: list[str]) -> Iterator[str]:
     """Yield each input that the user types at the interactive prompt.
 
     The prompt keeps a history, and offers tab completion for the slash commands in `commands`.

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from genloop.cli import flags
-from genloop.cli.terminal import table, write
+from genloop.cli.terminal import format_table, write
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
     from genloop.bench.comparison import BenchComparison
 
-DEFAULT_LIMIT = 5.0
+DEFAULT_MAX_REGRESSION = 5.0
 
 
 def compare(
@@ -25,7 +25,7 @@ def compare(
     max_regression: Annotated[
         str,
         typer.Option(metavar="PERCENT", help="Fail on a significant slowdown of more than this."),
-    ] = f"{DEFAULT_LIMIT:g}",
+    ] = f"{DEFAULT_MAX_REGRESSION:g}",
     as_json: flags.AsJson = False,
     as_markdown: Annotated[
         bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
@@ -33,19 +33,19 @@ def compare(
 ) -> None:
     """Compare benchmark results, and fail on a regression."""
     from genloop.bench import records, tables
-    from genloop.bench.comparison import Results, compare_arms, compare_runs
+    from genloop.bench.comparison import LoadedResults, compare_arms, compare_files
 
     if as_json and as_markdown:
         raise ArgumentError("Give --json or --markdown, not both.")
 
-    def results(path: Path) -> Results:
-        return Results(str(path), records.read(path), records.missing_sweeps(path))
+    def results(path: Path) -> LoadedResults:
+        return LoadedResults(str(path), records.read(path), records.sweep_failures(path))
 
-    limit, before = _percent(max_regression), results(old)
+    limit, before = _parse_percent(max_regression), results(old)
     if new is None:
         comparison = compare_arms(before, limit)
     else:
-        comparison = compare_runs(before, results(new), limit)
+        comparison = compare_files(before, results(new), limit)
     if as_json:
         write(json.dumps(tables.as_json(comparison), indent=2) + "\n")
     elif as_markdown:
@@ -60,16 +60,16 @@ def as_text(comparison: "BenchComparison") -> str:
     from genloop.bench import tables
 
     parts = []
-    for contrast in comparison.contrasts:
-        parts.append(table([[tables.title(contrast)]]))
-        parts.append(table(tables.change_rows(contrast)) if contrast.changes else "")
-        parts.append(table(tables.difference_rows(contrast)))
+    for contrast in comparison.arm_comparisons:
+        parts.append(format_table([[tables.title(contrast)]]))
+        parts.append(format_table(tables.change_rows(contrast)) if contrast.changes else "")
+        parts.append(format_table(tables.difference_rows(contrast)))
     remarks = [[f"note: {text}"] for text in comparison.notes]
     remarks += [[f"problem: {text}"] for text in comparison.failures]
-    return "\n".join(filter(None, [*parts, table(remarks)]))
+    return "\n".join(filter(None, [*parts, format_table(remarks)]))
 
 
-def _percent(text: str) -> float:
+def _parse_percent(text: str) -> float:
     try:
         percent = float(text.removesuffix("%"))
     except ValueError:

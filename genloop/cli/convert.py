@@ -14,8 +14,8 @@ OutputFolder = Annotated[
 ]
 
 
-@flags.takes_model(
-    text="A safetensors checkpoint, a model in GGUF or an adapter: its path or Hub id."
+@flags.add_model_argument(
+    help_text="A safetensors checkpoint, a model in GGUF or an adapter: its path or Hub id."
 )
 def convert(
     model: str,
@@ -32,46 +32,50 @@ def convert(
     adapter: Annotated[str | None, typer.Option(help=flags.help_for("adapter"))] = None,
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
-    from genloop.progress import announce, progress_bar
+    from genloop.progress import print_notice, progress_bar
     from genloop.runtime.loading import LoadOptions
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
     from genloop_models.source import hub
     from genloop_models.source.needs import download_gate
-    from genloop_models.source.opening import open_with_adapter
+    from genloop_models.source.opening import open_checkpoint_and_adapter
 
     if precision not in (None, *PRECISIONS):
         raise ArgumentError(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
-    device = LoadOptions(provider).checked().target()
-    target = device.provider.capabilities
+    device = LoadOptions(provider).checked().planning_device()
+    capabilities = device.provider.capabilities
     # The package may be for another machine, so check for disk space but not for memory.
-    with hub.gated_by(
-        download_gate(precision, target, device.total_bytes, output, announce, for_here=False)
+    with hub.use_download_gate(
+        download_gate(
+            precision, capabilities, device.total_bytes, output, print_notice, runs_locally=False
+        )
     ):
-        checkpoint, merged = open_with_adapter(model, adapter)
+        checkpoint, lora = open_checkpoint_and_adapter(model, adapter)
     chosen, reason = conversion.choose_precision(
-        checkpoint, precision, target, device.total_bytes, merged
+        checkpoint, precision, capabilities, device.total_bytes, lora
     )
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
-        conversion.convert(checkpoint, output, chosen, target, report, merged, device.total_bytes)
-    if remark := conversion.note_on(output):
+        conversion.convert(
+            checkpoint, output, chosen, capabilities, report, lora, device.total_bytes
+        )
+    if remark := conversion.conversion_note(output):
         note(remark)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
-    tuned = f" with the adapter {merged.name}" if merged else ""
-    note(f"Wrote {output}: {chosen} for {target.name}{tuned}, {format_bytes(size)}.")
+    tuned = f" with the adapter {lora.name}" if lora else ""
+    note(f"Wrote {output}: {chosen} for {capabilities.name}{tuned}, {format_bytes(size)}.")
 
 
-@flags.takes_model()
-@flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
-def compile_package(model: str, output: OutputFolder, loading: flags.Given) -> None:
+@flags.add_model_argument()
+@flags.add_load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
+def compile_package(model: str, output: OutputFolder, loading: flags.FlagValues) -> None:
     """Save a package in its provider's compiled form (EPContext), which loads faster."""
-    from genloop.runtime.compiling import compile_to
+    from genloop.runtime.compiling import compile_model
     from genloop.runtime.loading import LoadOptions
 
-    provider, before, after = compile_to(model, output, LoadOptions(**loading).checked())
+    provider, before, after = compile_model(model, output, LoadOptions(**loading).checked())
     note(f"Wrote {output}. Load it with --provider {provider}.")
     print(f"Session creation: {before:.2f} s from the original, {after:.2f} s compiled.")

@@ -23,7 +23,7 @@ def show_plain(stream: "Stream") -> Result:
     The text goes to stdout, and any reasoning goes to stderr. Return the stream's final result.
     """
     last, is_reasoning = "\n", False
-    with stopped_by_interrupt(stream):
+    with cancel_on_ctrl_c(stream):
         for chunk in stream:
             if is_reasoning and (chunk.text or chunk.tool_calls):
                 note("")
@@ -31,7 +31,7 @@ def show_plain(stream: "Stream") -> Result:
                 is_reasoning and not (chunk.text or chunk.tool_calls)
             )
             note(chunk.reasoning, end="")
-            text = chunk.text + "".join(f"{call_text(call)}\n" for call in chunk.tool_calls)
+            text = chunk.text + "".join(f"{format_tool_call(call)}\n" for call in chunk.tool_calls)
             write(text)
             last = text or last
     write("" if last.endswith("\n") else "\n")
@@ -40,7 +40,7 @@ def show_plain(stream: "Stream") -> Result:
     return stream.result
 
 
-def statistics(result: Result, context_length: int) -> str:
+def format_statistics(result: Result, context_length: int) -> str:
     """Return a one-line summary of a completion's speed, context use and finish reason."""
     usage, timings = result.usage, result.timings
     used = usage.prompt_tokens + usage.generated_tokens
@@ -60,12 +60,12 @@ def statistics(result: Result, context_length: int) -> str:
     return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
 
 
-def call_text(call: ToolCall) -> str:
+def format_tool_call(call: ToolCall) -> str:
     return json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
 
 
 @contextmanager
-def stopped_by_interrupt(stream: "Stream") -> Iterator[None]:
+def cancel_on_ctrl_c(stream: "Stream") -> Iterator[None]:
     """Make Ctrl-C cancel the stream after the current step, keeping all that was generated.
 
     A second Ctrl-C raises KeyboardInterrupt at once. The stream is closed on exit.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from genloop.cli import flags
-from genloop.cli.terminal import table, write
+from genloop.cli.terminal import format_table, write
 from genloop_models.errors import format_bytes
 
 
@@ -48,7 +48,7 @@ def _as_text(facts: dict[str, Any]) -> str:
     providers.append(("ROCTx", facts["roctx"] or "not found, so `bench` marks no phases"))
 
     problems = "".join(f"\nproblem: {problem}\n" for problem in facts["problems"])
-    return f"{table(versions)}\n{table(providers)}{problems}"
+    return f"{format_table(versions)}\n{format_table(providers)}{problems}"
 
 
 def _describe(device: dict[str, Any]) -> str:

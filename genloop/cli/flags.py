@@ -22,25 +22,25 @@ if TYPE_CHECKING:
     from genloop import Model
 
 Command = Callable[..., None]
-Given = dict[str, Any]  # The values of the flags that the user gave, by their options' names.
+FlagValues = dict[str, Any]  # The values of the flags that the user gave, by their options' names.
 
 _MODEL_HELP = "A folder, a .gguf or .onnx file, a Hugging Face Hub id, or ollama:NAME."
-# For a command whose positional argument is not the model. The others use `takes_model`.
+# For a command whose positional argument is not the model. The others use `add_model_argument`.
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _flags_of(options: type) -> dict[str, Flag]:
-    """Return the command-line `Flag` for each key of the TypedDict `options`.
+def _flags_of(typed_dict: type) -> dict[str, Flag]:
+    """Return the command-line `Flag` for each key of the TypedDict `typed_dict`.
 
     A key's annotation may hold an explicit `Flag`. Otherwise the flag is derived from the key's
     type, so `int | None` gives an int flag.
     """
     flags = {}
-    for name, hint in options.__annotations__.items():
+    for name, hint in typed_dict.__annotations__.items():
         parts = get_args(hint) or (hint,)
         flags[name] = parts[-1] if isinstance(parts[-1], Flag) else Flag(parts[0])
-    return {name: flag for name, flag in flags.items() if flag.kind}
+    return {name: flag for name, flag in flags.items() if flag.value_type}
 
 
 def _docstrings() -> Iterator[tuple[str, str]]:
@@ -55,60 +55,62 @@ def _docstrings() -> Iterator[tuple[str, str]]:
                     yield name, text
 
 
-LOADING = _flags_of(keywords.LoadArguments)
-GENERATING = _flags_of(keywords.GenerationOptions)
-KEYED = ("provider_options", "session_options")  # Dicts, whose flags give one entry each.
-_FLAGS, _DOCSTRINGS = LOADING | GENERATING, dict(_docstrings())
+LOAD_FLAGS = _flags_of(keywords.LoadArguments)
+GENERATION_FLAGS = _flags_of(keywords.GenerationOptions)
+DICT_OPTIONS = ("provider_options", "session_options")  # Dicts, whose flags give one entry each.
+_FLAGS, _DOCSTRINGS = LOAD_FLAGS | GENERATION_FLAGS, dict(_docstrings())
 
 
-def help_for(name: str) -> str:
+def help_for(option_name: str) -> str:
     """Return the --help text for an option in `api/keywords.py`.
 
     The text is the first paragraph of the option's docstring. Option names in that paragraph are
     rewritten as flags, so `top_k` becomes --top-k.
     """
-    flag, summary = _FLAGS[name], _DOCSTRINGS[name].partition("\n\n")[0]
+    flag, summary = _FLAGS[option_name], _DOCSTRINGS[option_name].partition("\n\n")[0]
     summary = re.sub(r"`(\w+)`", _as_flag, summary)
-    repeats = "May be repeated." if get_origin(flag.kind) is list else ""
-    return " ".join(f"{summary} {flag.hint} {repeats}".split())
+    repeats = "May be repeated." if get_origin(flag.value_type) is list else ""
+    return " ".join(f"{summary} {flag.extra_help} {repeats}".split())
 
 
 def _as_flag(quoted: re.Match[str]) -> str:
     return "--" + quoted[1].replace("_", "-") if quoted[1] in _FLAGS else quoted[1]
 
 
-def _shared(target: str, names: Collection[str]) -> Callable[[Command], Command]:
-    """Return a decorator that adds a flag to a command for each option in `names`.
+def _add_flags(parameter_name: str, option_names: Collection[str]) -> Callable[[Command], Command]:
+    """Return a decorator that adds a flag to a command for each option in `option_names`.
 
-    The command receives the flags that the user gave as one dict, in its parameter named `target`.
+    The command receives the flags that the user gave as one dict, in its parameter named `parameter_name`.
     """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
-            given = {name: arguments.pop(name) for name in names}
+            given = {name: arguments.pop(name) for name in option_names}
             given = {name: value for name, value in given.items() if value not in (None, [])}
-            given |= {name: _entries(name, given[name]) for name in KEYED if name in given}
-            command(**arguments, **{target: given})
+            given |= {
+                name: _parse_key_values(name, given[name]) for name in DICT_OPTIONS if name in given
+            }
+            command(**arguments, **{parameter_name: given})
 
-        parameters = _parameters_but(command, target)
-        for name in names:
+        parameters = _parameters_except(command, parameter_name)
+        for name in option_names:
             flag = _FLAGS[name]
             option = typer.Option(*flag.names.split(), help=help_for(name), show_default=False)
-            parameters.append(_optional(name, flag.kind, option))
-        return _with_parameters(gather, parameters)
+            parameters.append(_optional_parameter(name, flag.value_type, option))
+        return _set_signature(gather, parameters)
 
     return decorate
 
 
-def takes_model(
+def add_model_argument(
     default: str | None = None,
-    spellings: Sequence[str] = ("--model", "-m"),
-    text: str = _MODEL_HELP,
+    flag_names: Sequence[str] = ("--model", "-m"),
+    help_text: str = _MODEL_HELP,
 ) -> Callable[[Command], Command]:
     """Return a decorator that lets a command take `model` as a positional argument or as a flag.
 
-    `spellings` are the flag's names, and `text` is the help text. Without a `default`, the user
+    `flag_names` are the flag's names, and `help_text` is the help text. Without a `default`, the user
     must give a model.
     """
 
@@ -119,31 +121,34 @@ def takes_model(
             if len(given) > 1:
                 raise ArgumentError(f"Give one model, not both {model_argument} and {model}.")
             if not given and default is None:
-                raise typer.BadParameter(f"Give a model, as an argument or with {spellings[0]}.")
+                raise typer.BadParameter(f"Give a model, as an argument or with {flag_names[0]}.")
             command(model=given.pop() if given else default, **arguments)
 
-        full_text = f"{text} Default: {default}." if default else text
+        full_text = f"{help_text} Default: {default}." if default else help_text
         argument = typer.Argument(metavar="MODEL", help=full_text, show_default=False)
-        option = typer.Option(*spellings, help="The same as MODEL.", show_default=False)
-        both = [_optional("model_argument", str, argument), _optional("model", str, option)]
-        return _with_parameters(choose, [*both, *_parameters_but(command, "model")])
+        option = typer.Option(*flag_names, help="The same as MODEL.", show_default=False)
+        both = [
+            _optional_parameter("model_argument", str, argument),
+            _optional_parameter("model", str, option),
+        ]
+        return _set_signature(choose, [*both, *_parameters_except(command, "model")])
 
     return decorate
 
 
-def _parameters_but(command: Command, name: str) -> list[inspect.Parameter]:
+def _parameters_except(command: Command, name: str) -> list[inspect.Parameter]:
     own = inspect.signature(command).parameters.values()
     return [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != name]
 
 
-def _optional(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
-    annotation = cast(Any, Annotated)[kind | None, declaration]
+def _optional_parameter(name: str, value_type: Any, declaration: Any) -> inspect.Parameter:
+    annotation = cast(Any, Annotated)[value_type | None, declaration]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+def _set_signature(command: Command, parameters: list[inspect.Parameter]) -> Command:
     """Replace a command's signature with `parameters`.
 
     Typer builds the command's flags from that signature.
@@ -153,57 +158,59 @@ def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> C
     return command
 
 
-def _entries(name: str, texts: list[str]) -> dict[str, str]:
+def _parse_key_values(option_name: str, arguments: list[str]) -> dict[str, str]:
     """Parse the KEY=VALUE arguments of a repeated flag into a dict.
 
-    `name` is the option's name, for the error message.
+    `option_name` is the option's name, for the error message.
     """
     entries = {}
-    for text in texts:
+    for text in arguments:
         key, equals, value = text.partition("=")
         if not (key and equals):
-            raise ArgumentError(f"{LOADING[name].names} takes KEY=VALUE, not {text!r:.60}.")
+            raise ArgumentError(
+                f"{LOAD_FLAGS[option_name].names} takes KEY=VALUE, not {text!r:.60}."
+            )
         entries[key] = value
     return entries
 
 
-def load_flags(*omit: str) -> Callable[[Command], Command]:
+def add_load_flags(*omit: str) -> Callable[[Command], Command]:
     """Return a decorator that adds the arguments of `genloop.load` to a command as flags.
 
     The arguments named in `omit` get no flag. The command receives the user's values as one dict,
     in its `loading` parameter.
     """
-    return _shared("loading", [name for name in LOADING if name not in omit])
+    return _add_flags("loading", [name for name in LOAD_FLAGS if name not in omit])
 
 
-def generation_flags(*omit: str) -> Callable[[Command], Command]:
+def add_generation_flags(*omit: str) -> Callable[[Command], Command]:
     """Return a decorator that adds the generation options to a command as flags.
 
     The options named in `omit` get no flag. The command receives the user's values as one dict, in
     its `options` parameter.
     """
-    return _shared("options", [name for name in GENERATING if name not in omit])
+    return _add_flags("options", [name for name in GENERATION_FLAGS if name not in omit])
 
 
-def read_options(given: Given) -> Given:
+def parse_options(flag_values: FlagValues) -> FlagValues:
     """Convert the values of command-line flags to validated generation options.
 
     Some values need parsing: inline JSON, the name of a file to read, or the ID=AMOUNT pairs of
     --logit-bias.
     """
-    from genloop.sampling.options import Options
+    from genloop.sampling.options import RequestOptions
 
-    options = dict(given)
+    options = dict(flag_values)
     for name in options.keys() & {"tools", "json_schema", "grammar", "chat_template_kwargs"}:
         options[name] = text = _text_or_file(options[name], name)
         if name != "grammar":
             try:
                 options[name] = json.loads(text)
             except (ValueError, RecursionError) as cause:
-                if text == given[name]:
+                if text == flag_values[name]:
                     fault = f"{name} is neither a file nor valid JSON"
                 else:
-                    fault = f"The {name} file {given[name]} is not valid JSON"
+                    fault = f"The {name} file {flag_values[name]} is not valid JSON"
                 raise ArgumentError(f"{fault}: {cause}.") from None
     if options.get("speculate") == "off":
         options["speculate"] = False
@@ -213,23 +220,23 @@ def read_options(given: Given) -> Given:
             options["logit_bias"] = {int(token): float(amount) for token, amount in pairs}
         except ValueError:
             raise ArgumentError("--logit-bias takes ID=AMOUNT, such as 198=-5.") from None
-    Options().updated(options)
+    RequestOptions().with_overrides(options)
     return options
 
 
-def open_model(source: str, loading: Given) -> "Model":
+def open_model(source: str, load_args: FlagValues) -> "Model":
     """Load a model for a command.
 
-    `loading` holds the arguments for `genloop.load`. The provider, device and precision are printed
+    `load_args` holds the arguments for `genloop.load`. The provider, device and precision are printed
     to stderr.
     """
     from genloop import load
     from genloop.frontend import ModelHandle
 
-    model = load(source, **loading)
+    model = load(source, **load_args)
     handle = ModelHandle(model)
     precision = handle.precision + (" with an int8 cache" if handle.has_int8_cache else "")
-    if (adapter := handle.package.adapter) and "adapter" in loading:
+    if (adapter := handle.package.adapter) and "adapter" in load_args:
         source += f" with the adapter {adapter.name}"
     elif adapter:
         source += " with its adapter merged"
@@ -237,18 +244,18 @@ def open_model(source: str, loading: Given) -> "Model":
     return model
 
 
-def with_draft_model(options: Given, loading: Given) -> Given:
+def load_draft_model(options: FlagValues, load_args: FlagValues) -> FlagValues:
     """Load the draft model that --speculate names, if there is one.
 
-    Return `options` with the loaded model in place of its name. `loading` holds the main model's
+    Return `options` with the loaded model in place of its name. `load_args` holds the main model's
     load arguments, so that the draft model runs on the same device.
     """
     from genloop import load
 
     if options.get("speculate") in (None, False, "ngram"):
         return options
-    shared = ("provider", "threads", "device_id", "ep_library", *KEYED)
-    device = {name: value for name, value in loading.items() if name in shared}
+    shared = ("provider", "threads", "device_id", "ep_library", *DICT_OPTIONS)
+    device = {name: value for name, value in load_args.items() if name in shared}
     try:
         return options | {"speculate": load(options["speculate"], **device)}
     except ModelError as cause:
@@ -258,10 +265,10 @@ def with_draft_model(options: Given, loading: Given) -> Given:
         ) from None
 
 
-def _text_or_file(value: str, name: str) -> str:
+def _text_or_file(value: str, option_name: str) -> str:
     """Return the text of an option that takes either a file name or literal text.
 
-    If `value` is the path of a file, the file is read. `name` is the option's name, for error
+    If `value` is the path of a file, the file is read. `option_name` is the option's name, for error
     messages.
     """
     from genloop_models.files import decode_text
@@ -269,7 +276,9 @@ def _text_or_file(value: str, name: str) -> str:
     # A grammar may begin with a "//" comment, which Windows would look up as a network path.
     # os.path is used because Path raises on text that is too long for a name.
     if "\n" not in value and os.path.isfile(value):  # noqa: PTH113
-        return decode_text(Path(value).read_bytes(), f"The {name} file {value}", ArgumentError)
+        return decode_text(
+            Path(value).read_bytes(), f"The {option_name} file {value}", ArgumentError
+        )
     if re.fullmatch(r"[^\s\"]+\.(json|lark|txt)", value):
-        raise ArgumentError(f"The {name} file {value} does not exist.")
+        raise ArgumentError(f"The {option_name} file {value} does not exist.")
     return value

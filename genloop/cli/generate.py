@@ -10,13 +10,13 @@ import typer
 
 from genloop import DEFAULT_MODEL
 from genloop.cli import flags
-from genloop.cli.display import show_plain, statistics
+from genloop.cli.display import format_statistics, show_plain
 from genloop.cli.terminal import note
 from genloop_models.errors import ArgumentError
 
 
-@flags.load_flags("prefix_cache_bytes")
-@flags.generation_flags("continue_final_message")
+@flags.add_load_flags("prefix_cache_bytes")
+@flags.add_generation_flags("continue_final_message")
 def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="The prompt. If omitted, it is read from standard input.")
@@ -26,22 +26,22 @@ def generate(
         bool, typer.Option("--json", help="Print the whole result as JSON.")
     ] = False,
     *,
-    options: flags.Given,
-    loading: flags.Given,
+    options: flags.FlagValues,
+    loading: flags.FlagValues,
 ) -> None:
     """Generate a completion for one prompt."""
-    options = flags.read_options(options)
+    options = flags.parse_options(options)
     text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if _is_model_folder(text):
         note(f"warning: {text} is taken as the prompt. Give a model with -m.")
     with flags.open_model(model, loading | {"prefix_cache_bytes": 0}) as loaded:
-        options = flags.with_draft_model(options, loading)
+        options = flags.load_draft_model(options, loading)
         if as_json or options.keys() & {"logprobs", "prompt_logprobs"}:
             result = loaded.generate(text, **options)
             print(json.dumps(asdict(result)))
         else:
             result = show_plain(loaded.stream(text, **options))
-    note(statistics(result, loaded.context_length))
+    note(format_statistics(result, loaded.context_length))
     if result.finish_reason == "cancelled":
         raise typer.Exit(130)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from genloop.cli import flags
-from genloop.cli.terminal import table, write
+from genloop.cli.terminal import format_table, write
 from genloop_models.errors import ArgumentError, format_bytes, warn
 
 if TYPE_CHECKING:
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 _WORKSPACE_BYTES = 1 << 30  # About what a prefill step and the provider's libraries take.
 
 
-@flags.takes_model(text="A folder, a .onnx file, a Hub id, or a checkpoint's config.json.")
-@flags.load_flags("drafter", "threads", "prefix_cache_bytes", *flags.KEYED)
+@flags.add_model_argument(
+    help_text="A folder, a .onnx file, a Hub id, or a checkpoint's config.json."
+)
+@flags.add_load_flags("drafter", "threads", "prefix_cache_bytes", *flags.DICT_OPTIONS)
 def inspect(
     model: str,
     length: Annotated[
@@ -33,105 +35,111 @@ def inspect(
     ] = None,
     as_json: flags.AsJson = False,
     *,
-    loading: flags.Given,
+    loading: flags.FlagValues,
 ) -> None:
     """Show a model's memory needs and the details of its layers.
 
     The details include each layer's attention window, and the rewrites that genloop would apply to
     the ONNX graph. No weights are downloaded.
     """
-    facts = describe(model, length, loading)
+    facts = describe_model(model, length, loading)
     write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
 
 
-def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
+def describe_model(
+    source: str, num_tokens: int | None, load_args: flags.FlagValues
+) -> dict[str, Any]:
     """Return the description of a model that `genloop inspect --json` prints.
 
-    `length` is the number of tokens for which the KV cache's size is computed. `loading` holds the
+    `num_tokens` is the number of tokens for which the KV cache's size is computed. `load_args` holds the
     arguments for `genloop.load`.
     """
     from genloop.runtime.loading import LoadOptions
 
-    options = LoadOptions(**loading).checked()
-    device = options.target()
+    options = LoadOptions(**load_args).checked()
+    device = options.planning_device()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         # The weights decide which layers of an int8 cache stay in floats.
         converts = options.kv_precision is not None
-        package, needs = options.finder(source, device).preview(scratch, converts)
-        facts: dict[str, Any] = {"model": source, "weight_bytes": needs.weights or None}
+        package, needs = options.make_finder(source, device).preview(scratch, converts)
+        facts: dict[str, Any] = {"model": source, "weight_bytes": needs.weight_bytes or None}
         if package:
-            if package.why_this_precision:
-                warn(package.why_this_precision)
-            facts = _planned(package, length, options, device)
+            if package.precision_reason:
+                warn(package.precision_reason)
+            facts = _describe_package(package, num_tokens, options, device)
     is_unconverted = package is not None and package.folder == scratch
-    conversion = facts["weight_bytes"] if is_unconverted else needs.conversion
+    conversion = facts["weight_bytes"] if is_unconverted else needs.conversion_bytes
     return facts | {
         **({"model": source} if is_unconverted else {}),
-        "sizes_are_least": needs.is_least,
-        "download_bytes": needs.download,
-        "disk_bytes": needs.download + (conversion or 0),
+        "sizes_are_least": needs.is_lower_bound,
+        "download_bytes": needs.download_bytes,
+        "disk_bytes": needs.download_bytes + (conversion or 0),
         "device": {"total_bytes": device.total_bytes, "free_bytes": _free_bytes(device)},
     }
 
 
-def _planned(
-    package: "Package", length: int | None, options: "LoadOptions", device: "Device"
+def _describe_package(
+    package: "Package", num_tokens: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
     """Describe how an ONNX model package would run on `device`.
 
-    The result holds the memory sizes, the layers and the graph rewrites. `length` is the number of
+    The result holds the memory sizes, the layers and the graph rewrites. `num_tokens` is the number of
     tokens for which the KV cache's size is computed. It defaults to the context length, up to 4096.
     """
-    from genloop.decoder.ort.workspace import has_room_for_scales
+    from genloop.decoder.ort.arena import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
-    from genloop.kernels.records import CANDIDATES
     from genloop.kernels.schedule import Schedule
-    from genloop.providers.table import PLUGIN, PROVIDERS
-    from genloop.runtime.runtime import limits_for
-    from genloop_kv import bytes_needed, longest_within
-    from genloop_models.package.media import ENCODERS
+    from genloop.kernels.structs import NUM_CANDIDATES
+    from genloop.providers.table import PROVIDERS, UNKNOWN_PLUGIN
+    from genloop.runtime.runtime import model_limits
+    from genloop_kv import bytes_needed, max_length_within
+    from genloop_models.package.media import ENCODER_FIELDS
     from genloop_models.planning import compiled
     from genloop_models.planning.planner import make_plan
     from genloop_models.planning.step_program import Lowering
 
     provider = device.provider
-    made = compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
-    if made:
-        if options.provider not in ("auto", made["provider"]):
+    compile_info = (
+        compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
+    )
+    if compile_info:
+        if options.provider not in ("auto", compile_info["provider"]):
             raise ArgumentError(
-                f"{package.folder} was compiled for {made['provider']}, not {options.provider}. "
+                f"{package.folder} was compiled for {compile_info['provider']}, not {options.provider}. "
                 "Leave the provider out, or inspect the original package."
             )
-        if made["provider"] != provider.name:
-            provider = PROVIDERS.get(made["provider"], PLUGIN)
-        plan = compiled.stored_plan(package.folder)
+        if compile_info["provider"] != provider.name:
+            provider = PROVIDERS.get(compile_info["provider"], UNKNOWN_PLUGIN)
+        plan = compiled.read_stored_plan(package.folder)
         lowering = Lowering(why_not="the package is compiled")
         stored = (path for path in package.folder.rglob("*") if path.suffix != ".json")
-        weight_bytes = held = sum(path.stat().st_size for path in stored if path.is_file())
-        compiled.require_kv_precision(package.folder, plan, options.settings(provider))
+        weight_bytes = resident_bytes = sum(
+            path.stat().st_size for path in stored if path.is_file()
+        )
+        compiled.require_kv_precision(package.folder, plan, options.plan_options(provider))
     else:
-        settings = options.settings(provider)
-        prepared = make_plan(package, settings, weights=False)
+        settings = options.plan_options(provider)
+        prepared = make_plan(package, settings, has_weights=False)
         has_weights = all((package.folder / data.name).exists() for data in prepared.data_files)
         if settings.int8_cache and has_weights:  # Weights decide which layers stay in floats.
             prepared = make_plan(package, settings)
         plan, lowering = prepared.plan, prepared.lowering
         # Several graphs may share a data file, so count each file once, at its largest extent.
         ends = {data.name: data.size for data in sorted(prepared.data_files, key=lambda d: d.size)}
-        weight_bytes = held = sum(ends.values())
+        weight_bytes = resident_bytes = sum(ends.values())
         if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
-            held = max(held, prepared.graphs["decoder"].weight_bytes)
+            resident_bytes = max(resident_bytes, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program
-    limits = limits_for(package, plan, provider, options.prefill_chunk, program is not None)
+    limits = model_limits(package, plan, provider, options.prefill_chunk, program is not None)
     groups = cache_specs(plan, limits, provider)
-    length = length or min(limits.context_length, 4096)
+    num_tokens = num_tokens or min(limits.context_length, 4096)
 
     room = options.max_cache_bytes
     if (free := _free_bytes(device)) is not None:
-        is_roomy = has_room_for_scales(free - held, held)
-        copied = _copied_scales(program) if program and is_roomy else 0
-        room = min(free - held - copied - _WORKSPACE_BYTES, room or free)
+        is_roomy = has_room_for_scales(free - resident_bytes, resident_bytes)
+        copied = _qmoe_scale_bytes(program) if program and is_roomy else 0
+        room = min(free - resident_bytes - copied - _WORKSPACE_BYTES, room or free)
     layers = [
         {
             "index": layer.index,
@@ -150,29 +158,29 @@ def _planned(
     ]
     return {
         "model": str(package.folder),
-        "family": package.family,
-        "provider": made["provider"] if made else provider.name,
-        "compiled": made,
+        "family": package.model_type,
+        "provider": compile_info["provider"] if compile_info else provider.name,
+        "compiled": compile_info,
         "precision": plan.precision,
         "dtype": plan.activation_dtype,
         "vocab_size": plan.vocab_size,
         "context_length": limits.context_length,
-        "media": [kind for kind, role in ENCODERS.items() if getattr(package.graphs, role)],
+        "media": [kind for kind, role in ENCODER_FIELDS.items() if getattr(package.graphs, role)],
         "mtp_head": bool(package.graphs.mtp and options.rewrite),
         "switches": list(plan.rope_thresholds),
-        "prefill_chunk": limits.chunk,
+        "prefill_chunk": limits.chunk_size,
         "max_cache_bytes": options.max_cache_bytes,
         "weight_bytes": weight_bytes,
-        "memory_bytes": held + _WORKSPACE_BYTES + bytes_needed(groups, length),
+        "memory_bytes": resident_bytes + _WORKSPACE_BYTES + bytes_needed(groups, num_tokens),
         "fitting_context": None
         if room is None
-        else longest_within(groups, room, limits.context_length),
+        else max_length_within(groups, room, limits.context_length),
         # Each step also has one launch before those of its schedule.
-        "fused_decode_launches": len(Schedule(program, 1, CANDIDATES).launches) + 1
+        "fused_decode_launches": len(Schedule(program, 1, NUM_CANDIDATES).launches) + 1
         if program
         else None,
         "why_unfused": options.why_unfused(provider) or lowering.why_not,
-        "batching": limits.batches,
+        "batching": limits.can_batch,
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
         "why_uncaptured": plan.programs["decoder"].why_uncaptured,
         "layers": layers,
@@ -184,9 +192,11 @@ def _planned(
         ],
         "rewrites": list(plan.rewrites),
         "cache": {
-            "length": length,
-            "bytes": sum(group.nbytes(length) for group in groups),
-            "unbounded_bytes": sum(g.row_bytes * (1 if g.is_state else length) for g in groups),
+            "length": num_tokens,
+            "bytes": sum(group.bytes_to_allocate(num_tokens) for group in groups),
+            "unbounded_bytes": sum(
+                g.row_bytes * (1 if g.is_recurrent else num_tokens) for g in groups
+            ),
         },
         "warnings": list(plan.warnings),
         "problems": list(plan.problems),
@@ -203,7 +213,7 @@ def _free_bytes(device: "Device") -> int | None:
     return device.room_for_weights() if device.total_bytes else None
 
 
-def _copied_scales(program: "StepProgram") -> int:
+def _qmoe_scale_bytes(program: "StepProgram") -> int:
     """Return the size in bytes of the quantization scales that CUDA's QMoE operator copies.
 
     That mixture-of-experts operator keeps its own copy of the experts' scales. There is one
@@ -214,7 +224,7 @@ def _copied_scales(program: "StepProgram") -> int:
     return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16
 
 
-def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
+def _size_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """Return table rows for a model's download size, disk space and weight size.
 
     A size is left out if it is zero or unknown.
@@ -225,7 +235,7 @@ def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, least.get(label, "") + format_bytes(size)) for label, size in known]
 
 
-def _fit(facts: dict[str, Any]) -> str:
+def _describe_fit(facts: dict[str, Any]) -> str:
     """Describe the longest context that fits in the device's memory."""
     if (tokens := facts["fitting_context"]) is None:
         return "not known, since the device is not here or does not tell its memory"
@@ -241,14 +251,14 @@ def _fit(facts: dict[str, Any]) -> str:
     )
 
 
-def _rope_thresholds(lengths: list[int]) -> list[tuple[str, str]]:
-    return [("Recomputed", f"whole, when a sequence passes {at:,} tokens") for at in lengths]
+def _rope_threshold_rows(thresholds: list[int]) -> list[tuple[str, str]]:
+    return [("Recomputed", f"whole, when a sequence passes {at:,} tokens") for at in thresholds]
 
 
 def _as_text(facts: dict[str, Any]) -> str:
     if "layers" not in facts:
         rest = "Layers", "not known until it is downloaded"
-        return table([("Model", facts["model"]), *_sizes(facts), rest])
+        return format_table([("Model", facts["model"]), *_size_rows(facts), rest])
     rows = [("Layer", "KV heads", "Window", "Update", "Type", "Keeps", "Rewrites")]
     keeps = {"full": "everything", "window": "its window", "graph": "its window (by the graph)"}
     for layer in facts["layers"]:
@@ -273,15 +283,15 @@ def _as_text(facts: dict[str, Any]) -> str:
         ("Provider", facts["provider"]),
         ("Input", ", ".join(["text", *facts["media"]])),
         ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
-        *_sizes(facts),
+        *_size_rows(facts),
         (
             "Cache",
             f"{format_bytes(cache['bytes'])} at {cache['length']:,} tokens "
             f"({format_bytes(cache['unbounded_bytes'])} with no window and no spare rows)",
         ),
         ("Memory", f"about {format_bytes(facts['memory_bytes'])}, with that cache"),
-        ("Fits", _fit(facts)),
-        *_rope_thresholds(facts["switches"]),
+        ("Fits", _describe_fit(facts)),
+        *_rope_threshold_rows(facts["switches"]),
         *([("MTP head", "drafts, unless --speculate says otherwise")] if facts["mtp_head"] else []),
         (
             "Fused decoding",
@@ -295,13 +305,13 @@ def _as_text(facts: dict[str, Any]) -> str:
         ("Other rewrites", "; ".join(facts["rewrites"]) or "none"),
         ("Preflight", "fails, for the reasons below" if facts["problems"] else "passes"),
     ]
-    if made := facts["compiled"]:
-        what = f"{', '.join(made['graphs'])}, for {made['provider']} only"
-        summary.insert(2, ("Compiled", f"{what} (format version {made['version']})"))
+    if compile_info := facts["compiled"]:
+        what = f"{', '.join(compile_info['graphs'])}, for {compile_info['provider']} only"
+        summary.insert(2, ("Compiled", f"{what} (format version {compile_info['version']})"))
         summary[-1] = ("Preflight", "was run when it was compiled")
     kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
     kinds["audio_problems"] = "the audio encoder runs on the CPU"
     notes = "".join(f"{label}: {text}\n" for key, label in kinds.items() for text in facts[key])
     state = [(s["name"], " x ".join(map(str, s["shape"])), s["update"]) for s in facts["state"]]
-    states = table([("State", "Shape", "Update"), *state]) if state else ""
-    return "\n".join(filter(None, (table(summary), table(rows), states, notes)))
+    states = format_table([("State", "Shape", "Update"), *state]) if state else ""
+    return "\n".join(filter(None, (format_table(summary), format_table(rows), states, notes)))

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from genloop.api.streams import Stream
-from genloop.cli.display import call_text, stopped_by_interrupt
-from genloop.cli.terminal import visible
+from genloop.cli.display import cancel_on_ctrl_c, format_tool_call
+from genloop.cli.terminal import escape_controls
 from genloop.results import Result
 
-_LITERAL = {"html_inline": "text", "html_block": "code_block", "softbreak": "hardbreak"}
+_LITERAL_TOKEN_TYPES = {"html_inline": "text", "html_block": "code_block", "softbreak": "hardbreak"}
 _FENCE = re.compile(r"^ {0,3}(```|~~~)", re.M)
 # A blank line ends a block, unless what follows is indented and so continues it.
 _BLOCK_END = re.compile(r"\n\n+(?=\S)")
@@ -26,22 +26,22 @@ def show_markdown(stream: Stream, console: Console) -> Result:
 
     Return the stream's final result.
     """
-    view = _View(stream, console)
+    view = _LiveMarkdown(stream, console)
     with (
-        stopped_by_interrupt(stream),
+        cancel_on_ctrl_c(stream),
         Live(console=console, transient=True, refresh_per_second=12, get_renderable=view.render),
     ):
         for chunk in stream:
             view.add(chunk.reasoning, is_reasoning=True)
             view.add(chunk.text, is_reasoning=False)
             for call in chunk.tool_calls:
-                view.add(f"\n\n```json\n{call_text(call)}\n```\n\n", is_reasoning=False)
+                view.add(f"\n\n```json\n{format_tool_call(call)}\n```\n\n", is_reasoning=False)
         view.flush()
     assert stream.result is not None
     return stream.result
 
 
-class _View:
+class _LiveMarkdown:
     """The live terminal display of one streaming completion.
 
     Each finished Markdown block, such as a paragraph, is printed once. Only the unfinished last
@@ -60,7 +60,7 @@ class _View:
         if text and is_reasoning != self._is_reasoning:
             self.flush()
             self._is_reasoning = is_reasoning
-        self._text += visible(text)
+        self._text += escape_controls(text)
         ends = (
             m.end()
             for m in _BLOCK_END.finditer(self._text)
@@ -76,7 +76,7 @@ class _View:
         """
         done, self._text = self._text[:end], self._text[end:] if end else ""
         if done.strip():
-            self._console.print(SegmentLines(self._lines(done), new_lines=True))
+            self._console.print(SegmentLines(self._render_lines(done), new_lines=True))
             self._has_printed = True
 
     def render(self) -> RenderableType:
@@ -96,10 +96,10 @@ class _View:
             )
             return bar
         return SegmentLines(
-            self._lines(self._text)[-max(self._console.height - 2, 1) :], new_lines=True
+            self._render_lines(self._text)[-max(self._console.height - 2, 1) :], new_lines=True
         )
 
-    def _lines(self, text: str) -> list[list[Segment]]:
+    def _render_lines(self, text: str) -> list[list[Segment]]:
         """Render text as styled terminal lines.
 
         If earlier text has been printed, the result starts with a blank line as a separator.
@@ -110,7 +110,7 @@ class _View:
             body = Markdown(text, hyperlinks=False)
             # Rich would drop anything that looks like an HTML tag, and join a poem's lines.
             for token in (t for block in body.parsed for t in (block, *(block.children or ()))):
-                token.type = _LITERAL.get(token.type, token.type)
+                token.type = _LITERAL_TOKEN_TYPES.get(token.type, token.type)
         lines = self._console.render_lines(body, pad=False)
         filled = [i for i, line in enumerate(lines) if any(part.text.strip() for part in line)]
         return [[]] * self._has_printed + lines[filled[0] : filled[-1] + 1] if filled else []

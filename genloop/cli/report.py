@@ -8,13 +8,13 @@ from typing import Annotated
 from typer import Exit, Option
 
 from genloop.cli import flags
-from genloop.cli.bench import read_shapes
-from genloop.cli.terminal import note, table, write
+from genloop.cli.bench import parse_shapes
+from genloop.cli.terminal import format_table, note, write
 from genloop_models.errors import ArgumentError
 
 
-@flags.takes_model()
-@flags.load_flags("ep_library", "prefix_cache_bytes")
+@flags.add_model_argument()
+@flags.add_load_flags("ep_library", "prefix_cache_bytes")
 def report(
     model: str,
     output: Annotated[
@@ -53,7 +53,7 @@ def report(
         int, Option(min=1, help="Seconds after which a process counts as hung.")
     ] = 3600,
     *,
-    loading: flags.Given,
+    loading: flags.FlagValues,
 ) -> None:
     """Write a shareable report on how a model runs on this machine.
 
@@ -63,8 +63,8 @@ def report(
     from genloop.bench.job import BenchJob
     from genloop.bench.sweep import sampling_options
     from genloop.report.files import ReportFolder
-    from genloop.report.parts import PartRunner, ReportRequest
-    from genloop.report.privacy import redactor_for
+    from genloop.report.parts import ReportRequest, ReportRunner
+    from genloop.report.privacy import make_redactor
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source.hub import HUB_ID
 
@@ -72,7 +72,7 @@ def report(
         raise ArgumentError("A report is of one library. `genloop bench` compares several.")
     if rounds > repetitions:
         raise ArgumentError(f"--rounds shares out the {repetitions} runs. Raise -r.")
-    shapes = read_shapes("1", prompts, lengths, None)
+    shapes = parse_shapes("1", prompts, lengths, None)
     LoadOptions(**loading).checked()
 
     # Paths are made absolute, so that the redactor recognizes them in any message.
@@ -85,11 +85,11 @@ def report(
     loading |= {"ep_library": _absolute(libraries[0])} if libraries else {}
     image_file = _absolute(image) if image else None
     sources = [model, *(loading[name] for name in ("adapter", "drafter") if name in loading)]
-    settings = [value for name in flags.KEYED for value in loading.get(name, {}).values()]
+    settings = [value for name in flags.DICT_OPTIONS for value in loading.get(name, {}).values()]
     paths = [value for value in settings if "/" in value or "\\" in value]
     paths += [image_file] if image_file else []
     paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
-    redactor = partial(redactor_for, sources, paths, model_name)
+    redactor = partial(make_redactor, sources, paths, model_name)
 
     job = BenchJob(
         "genloop",
@@ -102,8 +102,8 @@ def report(
     )
     request = ReportRequest(job, model_name or model, shapes, rounds, timeout)
     folder = ReportFolder(output, redactor, {"model": request.model_label, "load": loading})
-    parts = PartRunner(request, note, folder.write).run()
-    write(table((name, part.status) for name, part in parts.items()))
+    parts = ReportRunner(request, note, folder.write).run()
+    write(format_table((name, part.status) for name, part in parts.items()))
     note(f"Wrote {folder.markdown.path} and {folder.json.path}.")
     raise Exit(1 if any(part.status == "failed" for part in parts.values()) else 0)
 

@@ -10,8 +10,8 @@ from genloop.cli.terminal import note
 from genloop.server.settings import ServerSettings
 
 
-@flags.takes_model(DEFAULT_MODEL)
-@flags.load_flags()
+@flags.add_model_argument(DEFAULT_MODEL)
+@flags.add_load_flags()
 def serve(
     model: str,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -53,7 +53,7 @@ def serve(
     ] = None,
     speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     *,
-    loading: flags.Given,
+    loading: flags.FlagValues,
 ) -> None:
     """Serve a model with OpenAI's and Anthropic's APIs."""
     import ipaddress
@@ -64,14 +64,14 @@ def serve(
 
     try:
         from genloop.server.running import Server
-        from genloop.server.sites import checked_origin
+        from genloop.server.sites import normalise_origin
     except ImportError as cause:
         raise GenloopError(
             f"The server needs {cause.name}. Install genloop's `server` extra: in its "
             'clone, pip install ".[server]".'
         ) from None
-    origins = [checked_origin(origin) for origin in allow_origin or ()]
-    options = flags.read_options({"speculate": speculate or None, "timeout": timeout})
+    origins = [normalise_origin(origin) for origin in allow_origin or ()]
+    options = flags.parse_options({"speculate": speculate or None, "timeout": timeout})
     try:
         # Listen before loading the model, so that a port in use fails at once.
         listener = socket.create_server(
@@ -84,8 +84,8 @@ def serve(
     # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, flags.open_model(model, loading) as loaded:
-        options = flags.with_draft_model(options, loading)
-        ModelHandle(loaded).checked_options(options)
+        options = flags.load_draft_model(options, loading)
+        ModelHandle(loaded).validate_options(options)
         bound_address, bound_port, *_ = listener.getsockname()
         settings = ServerSettings(
             name=name or (Path(model).absolute().name if Path(model).exists() else model),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from genloop.cli import flags
-from genloop.cli.terminal import note, table, write
+from genloop.cli.terminal import format_table, note, write
 from genloop_models.errors import ArgumentError, GenloopError, format_bytes
 
 if TYPE_CHECKING:
@@ -31,39 +31,39 @@ def list_models(
         write(json.dumps(listing, indent=2) + "\n")
         return
     header = "NAME", "ID", "KIND", "PRECISION", "SIZE", "LAST USED", "STATUS"
-    write(table([header, *map(_as_row, entries)]))
+    write(format_table([header, *map(_as_row, entries)]))
     if not entries:
         note("No models are stored yet. `genloop pull MODEL` fetches one.")
 
 
-@flags.takes_model(text="A Hub id, or a checkpoint's folder.")
-@flags.load_flags(*(name for name in flags.LOADING if name not in _PULL_FLAGS))
+@flags.add_model_argument(help_text="A Hub id, or a checkpoint's folder.")
+@flags.add_load_flags(*(name for name in flags.LOAD_FLAGS if name not in _PULL_FLAGS))
 def pull(
     model: str,
     precision: Annotated[
         str | None, typer.Option("--precision", "-p", help=flags.help_for("precision"))
     ] = None,
     *,
-    loading: flags.Given,
+    loading: flags.FlagValues,
 ) -> None:
     """Download or update a model, and convert it.
 
     If you give --precision, it becomes the default for later loads of this model.
     """
-    from genloop.runtime.loading import LoadOptions, plan_on
+    from genloop.runtime.loading import LoadOptions, plan_model
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
 
     options = LoadOptions(precision=precision, **loading).checked()
-    device = options.target()
+    device = options.planning_device()
     named = [name for name in (model, options.adapter, options.drafter) if name is not None]
     hub_ids = [str(name) for name in named if local_path(name) is None]
     replaced = [old for hub_id in hub_ids if (old := hub.update(hub_id))]
-    finder = options.finder(model, device)
+    finder = options.make_finder(model, device)
     finder.look_for_update()
-    planned = plan_on(device, model, options)
+    planned = plan_model(device, model, options)
     planned.files.close()
-    finder.keep_precision(planned.package)
+    finder.save_default_precision(planned.package)
     note(f"{model} is ready, in {planned.prepared.plan.precision} for {device.provider.name}.")
     for name in replaced:
         note(f"The version before is still stored. To remove it: genloop rm {name}")
@@ -100,11 +100,11 @@ def remove(
         raise ArgumentError("Give --yes or --keep-download, not both.")
     # Every name is checked and every question asked before anything is deleted.
     inventory = Inventory()
-    found = {e.path: e for name in names for e in _stored_for(inventory, name, precision)}
+    found = {e.path: e for name in names for e in _find_stored(inventory, name, precision)}
     kept = [
         entry
         for entry in found.values()
-        if entry.kind == "download" and not yes and (keep_download or not _agrees_to_remove(entry))
+        if entry.kind == "download" and not yes and (keep_download or not _confirm_removal(entry))
     ]
     unwanted = [entry for entry in found.values() if entry not in kept]
     try:
@@ -126,7 +126,7 @@ def remove(
     raise typer.Exit(int(failed or len(kept) == len(found)))
 
 
-def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> list["StoredModel"]:
+def _find_stored(inventory: "Inventory", name: str, precision: str | None) -> list["StoredModel"]:
     """Return the stored downloads, conversions and rewritten graphs that match a model's name.
 
     If `precision` is given, only conversions to that precision match. If nothing matches, raise an
@@ -145,7 +145,7 @@ def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> lis
     raise ArgumentError(f"Nothing is stored for {what}, so nothing was removed. {advice}")
 
 
-def _agrees_to_remove(download: "StoredModel") -> bool:
+def _confirm_removal(download: "StoredModel") -> bool:
     """Ask the user whether to remove a downloaded model.
 
     Return False if there is no input to read, as in a script.

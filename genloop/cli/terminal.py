@@ -12,38 +12,38 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 # Control characters map to Unicode's Control Pictures. Tabs and newlines are harmless, and stay.
-_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
-_VISIBLE |= {0x7F: 0x2421} | dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
+_CONTROL_SYMBOLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+_CONTROL_SYMBOLS |= {0x7F: 0x2421} | dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
 # A newline in a cell could make the rest of the cell look like another row.
-_ON_ONE_LINE = str.maketrans("\t\n\r", "   ")
+_BREAKS_TO_SPACES = str.maketrans("\t\n\r", "   ")
 
 
-def visible(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Replace control characters with visible symbols, and drop carriage returns."""
-    return text.replace("\r", "").translate(_VISIBLE)
+    return text.replace("\r", "").translate(_CONTROL_SYMBOLS)
 
 
 def write(text: str) -> None:
     """Print a command's result to stdout at once, adding no newline."""
-    print(visible(text), end="", flush=True)
+    print(escape_controls(text), end="", flush=True)
 
 
 def note(text: str, end: str = "\n") -> None:
     """Print progress, statistics or an error to stderr."""
-    print(visible(text), end=end, file=sys.stderr, flush=True)
+    print(escape_controls(text), end=end, file=sys.stderr, flush=True)
 
 
-def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> str:
+def format_table(rows: Iterable[Sequence[object]], right_align_from: int | None = None) -> str:
     """Format rows as a plain-text table whose lines never wrap.
 
-    Columns are left-aligned by default. The columns from index `right_from` onward are
+    Columns are left-aligned by default. The columns from index `right_align_from` onward are
     right-aligned.
     """
-    cells = [[str(cell).translate(_ON_ONE_LINE) for cell in row] for row in rows]
+    cells = [[str(cell).translate(_BREAKS_TO_SPACES) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
     def aligned(column: int, cell: str) -> str:
-        is_right = right_from is not None and column >= right_from
+        is_right = right_align_from is not None and column >= right_align_from
         return cell.rjust(widths[column]) if is_right else cell.ljust(widths[column])
 
     return "".join("  ".join(aligned(*c) for c in enumerate(row)).rstrip() + "\n" for row in cells)
@@ -70,18 +70,18 @@ def set_up_outputs() -> list[TextIO]:
     Return the streams, leaving out any stream that is None. The caller should flush the returned
     streams, because Typer may replace `sys.stdout` and `sys.stderr` with wrappers that hide errors.
     """
-    sys.stdout = _prepared(sys.stdout, sys.__stdout__)
-    sys.stderr = _prepared(sys.stderr, sys.__stderr__)
+    sys.stdout = _configure_stream(sys.stdout, sys.__stdout__)
+    sys.stderr = _configure_stream(sys.stderr, sys.__stderr__)
     return [stream for stream in (sys.stdout, sys.stderr) if stream]
 
 
-def discard_the_rest(outputs: list[TextIO]) -> None:
+def redirect_to_devnull(outputs: list[TextIO]) -> None:
     """Redirect streams to the null device, so that a closed pipe cannot fail again on exit."""
     for output in outputs:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 
 
-def _prepared(stream: TextIO, original: TextIO | None) -> TextIO:
+def _configure_stream(stream: TextIO, original: TextIO | None) -> TextIO:
     if not isinstance(stream, io.TextIOWrapper):
         return stream
     if sys.platform == "win32" and stream is original and not stream.isatty():

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from genloop.cli import flags
-from genloop.cli.terminal import table, write
+from genloop.cli.terminal import format_table, write
 
 if TYPE_CHECKING:
     from genloop.verify.comparison import LogitComparison
-    from genloop.verify.paths import Verification
+    from genloop.verify.verification import Verification
 
 
-@flags.takes_model()
-@flags.load_flags("prefix_cache_bytes")
+@flags.add_model_argument()
+@flags.add_load_flags("prefix_cache_bytes")
 def verify(
     model: str,
     reference: Annotated[
@@ -29,16 +29,16 @@ def verify(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     *,
-    loading: flags.Given,
+    loading: flags.FlagValues,
 ) -> None:
     """Check a provider's logits against those of the unmodified graph on the CPU.
 
     The checks cover text, media, batching and speculative decoding.
     """
     from genloop.runtime.loading import LoadOptions
-    from genloop.verify import paths
+    from genloop.verify import verification
 
-    result = paths.verify(model, LoadOptions(**loading), reference, length)
+    result = verification.verify(model, LoadOptions(**loading), reference, length)
     write(json.dumps(result.as_json(), indent=2) + "\n" if as_json else _as_text(result))
     raise typer.Exit(0 if result.passes else 1)
 
@@ -51,30 +51,37 @@ def _as_text(result: "Verification") -> str:
     ]
     if result.verdict:
         summary.append(("The fused kernels' trial", str(result.verdict)))
-    parts = [table(summary)]
-    parts += [table(_rows(path, found)) for path, found in result.comparisons.items()]
-    parts += [f"{path.capitalize()}: FAIL. {error}\n" for path, error in result.errors.items()]
-    if any(found.rerouted and not found.passes for found in result.comparisons.values()):
+    parts = [format_table(summary)]
+    parts += [
+        format_table(_comparison_rows(check_name, comparison))
+        for check_name, comparison in result.comparisons.items()
+    ]
+    parts += [
+        f"{check_name.capitalize()}: FAIL. {error}\n" for check_name, error in result.errors.items()
+    ]
+    if any(
+        comparison.rerouted and not comparison.passes for comparison in result.comparisons.values()
+    ):
         parts += ["Near ties between experts may have caused this. Verify in fp32 to tell.\n"]
     if result.unchecked:
         parts += ["".join(f"Not checked: {k}, as {why}.\n" for k, why in result.unchecked.items())]
-    return "\n".join([*parts, table([("Result", "PASS" if result.passes else "FAIL")])])
+    return "\n".join([*parts, format_table([("Result", "PASS" if result.passes else "FAIL")])])
 
 
-def _rows(path: str, found: "LogitComparison") -> list[tuple[str, str]]:
-    past = f", past the window of {found.window}" if found.window else ""
+def _comparison_rows(check_name: str, comparison: "LogitComparison") -> list[tuple[str, str]]:
+    past = f", past the window of {comparison.window}" if comparison.window else ""
     rows = [
-        (path.capitalize(), "PASS" if found.passes else "FAIL"),
-        ("Positions", f"{found.positions}{past}"),
-        ("L2", f"{found.l2:.3g}"),
-        ("Relative L2", f"{found.relative_l2:.3g} (limit {found.limit:g})"),
-        ("At the median position", f"{found.median_l2:.3g}"),
-        ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
+        (check_name.capitalize(), "PASS" if comparison.passes else "FAIL"),
+        ("Positions", f"{comparison.positions}{past}"),
+        ("L2", f"{comparison.l2:.3g}"),
+        ("Relative L2", f"{comparison.relative_l2:.3g} (limit {comparison.tolerance:g})"),
+        ("At the median position", f"{comparison.median_l2:.3g}"),
+        ("Top-1 agreement", f"{comparison.top1_agreement:.1%}"),
     ]
-    if found.rerouted:
-        rerouted = f"{found.rerouted}; after the first, only the median error must pass"
+    if comparison.rerouted:
+        rerouted = f"{comparison.rerouted}; after the first, only the median error must pass"
         rows.insert(4, ("Rerouted positions", rerouted))
-    if found.features_l2 is not None:
-        encoder = "Audio encoder" if path == "audio" else "Vision encoder"
-        rows.append((encoder, f"{found.features_l2:.3g} (limit {found.limit:g})"))
+    if comparison.features_l2 is not None:
+        encoder = "Audio encoder" if check_name == "audio" else "Vision encoder"
+        rows.append((encoder, f"{comparison.features_l2:.3g} (limit {comparison.tolerance:g})"))
     return rows

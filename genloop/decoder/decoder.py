@@ -11,24 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
-from genloop.decoder.fused.runner import FusedRunner, SettlingMemory
-from genloop.decoder.inputs import LONGEST_FUSED_STEP, ForwardBatch
+from genloop.decoder.fused.runner import FusedRunner, SynchronizingMemory
+from genloop.decoder.inputs import MAX_FUSED_STEP_TOKENS, ForwardBatch
+from genloop.decoder.ort.arena import ArenaShrinker, prefill_session_config
 from genloop.decoder.ort.drafter import Drafter
-from genloop.decoder.ort.encoders import Embedder, Encoder
-from genloop.decoder.ort.runner import Runner
-from genloop.decoder.ort.workspace import Workspace, prompt_session_config
+from genloop.decoder.ort.encoders import Embedder, EncoderSession
+from genloop.decoder.ort.runner import OrtRunner
 from genloop.decoder.prediction import Prediction
 from genloop.kernels.gpu import KernelError
 from genloop.providers.device import (
     HOST,
     Device,
     SessionConfig,
-    describe_failure,
-    free_host_bytes,
-    return_freed_memory,
+    available_host_bytes,
+    convert_ort_error,
+    trim_heap,
 )
 from genloop.providers.memory import DeviceTensor
-from genloop_kv import Cache, CacheTooLargeError
+from genloop_kv import CacheTooLargeError, SequenceCache
 from genloop_models.errors import (
     GenloopError,
     ModelError,
@@ -37,33 +37,33 @@ from genloop_models.errors import (
     format_bytes,
     warn,
 )
-from genloop_models.package.media import ENCODERS, MediaKind
+from genloop_models.package.media import ENCODER_FIELDS, MediaKind
 from genloop_models.package.weights import HeldGraph
-from genloop_models.planning.draft_plan import DraftStep, Fit
-from genloop_models.planning.plan import CACHE_ONLY, EMBEDDED
-from genloop_models.planning.prepared import Prepared
+from genloop_models.planning.draft_plan import DraftStep, TargetTensors
+from genloop_models.planning.plan import CACHE_ONLY_GRAPH, EMBEDDING_ROLES
+from genloop_models.planning.prepared import PreparedModel
 from genloop_models.planning.step_program import StepProgram
 
 # A second copy of the weights is loaded only if it leaves as much again free, for caches.
 _ROOM_FOR_BOTH_GRAPHS = 2
 _FREE_IF_UNKNOWN = 2 << 30
 _ALL = slice(None)
-UNFUSED_WARNING = (
+FUSED_FALLBACK_WARNING = (
     "Decoding on onnxruntime's kernels, which is slower, because genloop's own failed:"
 )
 
 
-def explain(cause: Exception, doing: str) -> GenloopError:
+def to_genloop_error(cause: Exception, when: str) -> GenloopError:
     """Convert an error from onnxruntime or an allocator into a GenloopError.
 
-    `doing` is a phrase for the message that says when it happened, such as "in a step".
+    `when` is a phrase for the message that says when it happened, such as "in a step".
     """
     if isinstance(cause, CacheTooLargeError):
         return OutOfMemoryError(
-            f"The KV cache needs {format_bytes(cause.needed)} more {doing}, and "
-            f"{format_bytes(cause.free)} is free. Use fewer tokens, or free some memory."
+            f"The KV cache needs {format_bytes(cause.needed_bytes)} more {when}, and "
+            f"{format_bytes(cause.free_bytes)} is free. Use fewer tokens, or free some memory."
         )
-    return describe_failure(cause, doing, ProviderError)
+    return convert_ort_error(cause, when, ProviderError)
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
@@ -81,7 +81,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
         )
 
 
-def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
+def audio_fallback_warning(problems: tuple[str, ...], device: Device) -> str:
     """Return the text of the warning that the audio encoder falls back to the CPU.
 
     `problems` describes the ONNX nodes that the device's execution provider would reject or
@@ -93,12 +93,14 @@ def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
     )
 
 
-def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
+def _pad_step(step: ForwardBatch, padding: int) -> ForwardBatch:
     """Return the step with its last token repeated `padding` times.
 
     Later steps overwrite the padding's cache rows before anything attends to them.
     """
-    return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
+    return replace(
+        step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding_to_add=0
+    )
 
 
 class Decoder:
@@ -112,44 +114,46 @@ class Decoder:
 
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: PreparedModel,
         device: Device,
         session_config: SessionConfig,
-        placeholders: Mapping[MediaKind, int],
-        assistant: tuple[DraftStep, Fit] | None = None,
+        placeholder_ids: Mapping[MediaKind, int],
+        assistant: tuple[DraftStep, TargetTensors] | None = None,
         must_fuse: bool = False,
     ) -> None:
         """Load the weights and open the onnxruntime sessions.
 
-        `placeholders` has the token id that stands for each kind of media. `assistant` describes
+        `placeholder_ids` has the token id that stands for each kind of media. `assistant` describes
         Gemma's assistant draft model, if one is used.
 
         Raise KernelError if the fused kernels fail during loading. If the kernels fail later,
         decoding falls back to onnxruntime. With `must_fuse`, that later failure is raised too.
         """
         self.plan, self.device = prepared.plan, device
-        self._shared, self._must_fuse = prepared.lowering.shared, must_fuse
+        self._shared_weights, self._must_fuse = prepared.lowering.shared, must_fuse
         self._graphs, self._session_config = prepared.graphs, session_config
         self.lock = threading.RLock()  # Whoever uses the sessions or the memory holds it.
         refuse_problems(self.plan.problems, device)
-        self._refuse_oversize()
+        self._check_weights_fit()
         if any(group.exact_rows for group in self.plan.groups):
             for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
         program, draft_step = prepared.lowering.program, assistant[0] if assistant else None
         self.fused = self._load_fused(program, draft_step) if program else None
         self._weights = self.fused.model.weights if self.fused else None
-        self._has_donors = any(layer.donor is not None for layer in self.plan.layers)
-        self._runners: dict[str, Runner] = {}
+        self._has_kv_shared_layers = any(layer.donor is not None for layer in self.plan.layers)
+        self._runners: dict[str, OrtRunner] = {}
         self._text_role = "decoder"  # The program that runs steps with no image.
-        self._encoders: dict[MediaKind, Encoder] = {}
-        self._embedder = self._load_embedder(placeholders)
+        self._encoders: dict[MediaKind, EncoderSession] = {}
+        self._embedder = self._load_embedder(placeholder_ids)
         # With a graph for the cache alone, only scoring and media need the whole decoder.
-        for role in {CACHE_ONLY} & self._graphs.keys() or self.plan.programs.keys() - {"images"}:
+        for role in {CACHE_ONLY_GRAPH} & self._graphs.keys() or self.plan.programs.keys() - {
+            "images"
+        }:
             self.runner(role)
         self.memory = device.make_memory(device)
         if self.fused:
-            self.memory = SettlingMemory(self.memory, self.fused)
+            self.memory = SynchronizingMemory(self.memory, self.fused)
         self.has_assistant = assistant is not None
         self.drafter: Drafter | None = None  # It runs an assistant that the fused kernels cannot.
         if assistant and not (self.fused and self.fused.model.has_assistant):
@@ -159,34 +163,36 @@ class Decoder:
     @property
     def media_kinds(self) -> list[MediaKind]:
         """Return the kinds of media for which the model has an encoder."""
-        return [kind for kind, role in ENCODERS.items() if role in self._graphs]
+        return [kind for kind, role in ENCODER_FIELDS.items() if role in self._graphs]
 
-    def runner(self, role: str | None = None) -> Runner:
+    def runner(self, graph_role: str | None = None) -> OrtRunner:
         """Return the `Runner` (an onnxruntime session) for one of the model's ONNX graphs.
 
-        `role` names the graph, such as "prefill" or "images". The default is the graph for ordinary
+        `graph_role` names the graph, such as "prefill" or "images". The default is the graph for ordinary
         text steps. The session is opened on first use.
         """
-        role = role or self._text_role
-        if role not in self._runners:
-            program = self.plan.programs["decoder" if role == CACHE_ONLY else role]
-            if role == CACHE_ONLY:
+        graph_role = graph_role or self._text_role
+        if graph_role not in self._runners:
+            program = self.plan.programs[
+                "decoder" if graph_role == CACHE_ONLY_GRAPH else graph_role
+            ]
+            if graph_role == CACHE_ONLY_GRAPH:
                 program = replace(program, outputs=(), aliased_outputs=())
-            config, workspace = self._session_config, None
-            if self._weights and (arena := self.device.provider.arena):
-                workspace = Workspace(f"{arena}:{self.device.location.index}")
-                config = prompt_session_config(config, self.device, self._weights.nbytes)
-            self._runners[role] = Runner(
+            config, arena_shrinker = self._session_config, None
+            if self._weights and (arena := self.device.provider.arena_name):
+                arena_shrinker = ArenaShrinker(f"{arena}:{self.device.location.index}")
+                config = prefill_session_config(config, self.device, self._weights.nbytes)
+            self._runners[graph_role] = OrtRunner(
                 self.plan,
                 program,
-                self._graphs[role],
+                self._graphs[graph_role],
                 self.device,
                 config,
                 self.lock,
-                self._shared_with(role),
-                workspace,
+                self._shared_initializers(graph_role),
+                arena_shrinker,
             )
-        return self._runners[role]
+        return self._runners[graph_role]
 
     def causes_of_nan(self) -> str:
         """Return the likely causes of logits that are not finite, for an error message."""
@@ -208,31 +214,35 @@ class Decoder:
             if self.fused and (predictions := self._forward_fused(step, self.fused)):
                 return predictions
         except KernelError as failure:
-            self._stop_fusing(failure)
+            self._disable_fused_kernels(failure)
             if len(step.caches) > 1:  # They are not laid out for a batch on onnxruntime.
                 raise
         if self.fused:
-            self.fused.settle()
+            self.fused.synchronize()
         if step.tokens.item(-1) < 0:  # No device will make this pending draft, so verify zeros.
             step = replace(step, tokens=np.maximum(step.tokens, 0))
-        new = step.tokens.shape[1]
-        if new > (limit := self.device.provider.longest_step or new):
+        num_new = step.tokens.shape[1]
+        if num_new > (limit := self.device.provider.max_step_tokens or num_new):
             raise ProviderError(
                 f"{self.device.description} miscomputes steps of over {limit} tokens, and this one "
-                f"needs {new}. Use another device."
+                f"needs {num_new}. Use another device."
             )
         if step.images and "images" in self.plan.programs:
             runner = self._image_runner()
         else:
-            runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
+            runner = self.runner(
+                "prefill" if num_new > 1 and "prefill" in self.plan.programs else None
+            )
         # A KV-shared layer would take the padding for the prompt's end, unless it was rewritten.
-        if step.padding and (self.device.provider.capabilities.pads_steps or not self._has_donors):
+        if step.padding_to_add and (
+            self.device.provider.capabilities.pads_steps or not self._has_kv_shared_layers
+        ):
             return self._forward_padded(step, runner)
-        if padding := max((runner.program.tokens or 0) - new, 0):
-            step = _padded(step, padding)
+        if padding := max((runner.program.tokens or 0) - num_new, 0):
+            step = _pad_step(step, padding)
         # Only a step with one cache can give more rows than are wanted.
         gives_more = runner.program.logit_rows == "all" and len(step.caches) == 1
-        kept = slice(new - step.num_logits, new) if gives_more else _ALL
+        kept = slice(num_new - step.num_logits, num_new) if gives_more else _ALL
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
@@ -243,11 +253,11 @@ class Decoder:
         """
         if step.media:
             return None
-        if len(step.caches) > 1 or step.tokens.size <= LONGEST_FUSED_STEP:
+        if len(step.caches) > 1 or step.tokens.size <= MAX_FUSED_STEP_TOKENS:
             return fused.run(step)
-        if CACHE_ONLY in self._graphs and step.num_logits == 1:
+        if CACHE_ONLY_GRAPH in self._graphs and step.num_logits == 1:
             self._write_cache(step)
-            return fused.run(step, skipped=step.tokens.size - 1)
+            return fused.run(step, num_cached=step.tokens.size - 1)
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
@@ -256,29 +266,31 @@ class Decoder:
         The step skips as much other work as possible, and returns no logits.
         """
         if self.fused:
-            self.fused.settle()
-        step = replace(_padded(step, step.padding), num_logits=1)
-        if CACHE_ONLY in self._graphs:
-            self.runner(CACHE_ONLY).write_cache(step, self.memory)
+            self.fused.synchronize()
+        step = replace(_pad_step(step, step.padding_to_add), num_logits=1)
+        if CACHE_ONLY_GRAPH in self._graphs:
+            self.runner(CACHE_ONLY_GRAPH).write_cache(step, self.memory)
         else:
             runner = self.runner()
             runner.run(step, self._embed(step, runner), self.memory, slice(0))
 
     def draft(
-        self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
+        self, cache: SequenceCache, position: int, token: int, hidden: NDArray[Any], num_drafts: int
     ) -> list[int]:
-        """Return up to `count` tokens from Gemma's assistant draft model.
+        """Return up to `num_drafts` tokens from Gemma's assistant draft model.
 
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
         hidden state from which `token` was sampled. The draft model runs on either onnxruntime or
         the fused kernels. See `Drafter.draft` for the requirements on `cache`.
         """
         if self.drafter:
-            return self.drafter.draft(cache, position, token, hidden, count)
+            return self.drafter.draft(cache, position, token, hidden, num_drafts)
         try:
-            return self.fused.draft(cache, position, token, hidden, count) if self.fused else []
+            return (
+                self.fused.draft(cache, position, token, hidden, num_drafts) if self.fused else []
+            )
         except KernelError as failure:
-            self._stop_fusing(failure)
+            self._disable_fused_kernels(failure)
             return []
 
     def encode(self, kind: MediaKind, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -293,7 +305,7 @@ class Decoder:
             drafter.close()
         if self.fused:
             with suppress(KernelError):
-                self.fused.settle()
+                self.fused.synchronize()
         while self._runners:
             self._runners.popitem()[1].close()
         self.fused = self._weights = None  # The sessions read these weights, so they go last.
@@ -302,18 +314,21 @@ class Decoder:
 
     def _load_fused(self, program: StepProgram, assistant: DraftStep | None) -> FusedRunner:
         assert self.device.make_gpu is not None
-        drafting = assistant.lowering.program if assistant else None
-        graphs = self._graphs["decoder"], *([assistant.graph] if assistant and drafting else [])
+        draft_program = assistant.lowering.program if assistant else None
+        graphs = (
+            self._graphs["decoder"],
+            *([assistant.graph] if assistant and draft_program else []),
+        )
         files = {
             f for graph in graphs if isinstance(graph, HeldGraph) for f in graph.files.values()
         }
         try:
-            model = FusedModel(self.device.make_gpu(), self.plan, program, drafting, files)
+            model = FusedModel(self.device.make_gpu(), self.plan, program, draft_program, files)
             return FusedRunner(model, self.plan.vocab_size, self.lock)
         except MemoryError as cause:
-            raise explain(cause, "for the weights") from cause
+            raise to_genloop_error(cause, "for the weights") from cause
 
-    def _stop_fusing(self, failure: KernelError) -> None:
+    def _disable_fused_kernels(self, failure: KernelError) -> None:
         """Switch permanently from the fused kernels to onnxruntime after a kernel failure.
 
         If the user required the fused kernels, raise `failure` instead.
@@ -321,36 +336,36 @@ class Decoder:
         if self._must_fuse or not self.fused:
             raise failure
         fused, self.fused = self.fused, None
-        fused.settle()  # If the device itself has failed, this says so.
-        warn(f"{UNFUSED_WARNING} {failure}.")
+        fused.synchronize()  # If the device itself has failed, this says so.
+        warn(f"{FUSED_FALLBACK_WARNING} {failure}.")
 
-    def _shared_with(self, role: str) -> dict[str, DeviceTensor]:
+    def _shared_initializers(self, graph_role: str) -> dict[str, DeviceTensor]:
         """Return the GPU weights that an ONNX graph can share with the fused kernels.
 
-        `role` names the graph, such as "decoder". The result is keyed by initializer name.
+        `graph_role` names the graph, such as "decoder". The result is keyed by initializer name.
         """
         addresses = self._weights.addresses if self._weights else {}
         return {
             own.name: DeviceTensor(addresses[own.weight], own.weight.dtype, own.weight.shape)
-            for own in self._shared
-            if own.graph == role
+            for own in self._shared_weights
+            if own.graph == graph_role
         }
 
-    def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
+    def _forward_padded(self, step: ForwardBatch, runner: OrtRunner) -> list[Prediction]:
         """Run a step with padding tokens added, and return only the real tokens' predictions.
 
         Padding keeps the number of distinct tensor shapes small. For the same reason, logits are
         computed either for one token or for every token.
         """
-        new, padded = step.tokens.shape[1], _padded(step, step.padding)
+        num_new, padded = step.tokens.shape[1], _pad_step(step, step.padding_to_add)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
-            padded = replace(padded, trailing=step.padding)
+            padded = replace(padded, padding_added=step.padding_to_add)
             return runner.run(padded, self._embed(padded, runner), self.memory, _ALL)
-        padded = replace(padded, num_logits=new + step.padding)
-        kept = slice(new - step.num_logits, new)
+        padded = replace(padded, num_logits=num_new + step.padding_to_add)
+        kept = slice(num_new - step.num_logits, num_new)
         return runner.run(padded, self._embed(padded, runner), self.memory, kept)
 
-    def _image_runner(self) -> Runner:
+    def _image_runner(self) -> OrtRunner:
         """Return the `Runner` (an onnxruntime session) for steps that contain images.
 
         Images and text use separate ONNX graphs. If the device has no room for the weights of both
@@ -358,7 +373,7 @@ class Decoder:
         """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)
-            shared = sum(own.weight.nbytes for own in self._shared if own.graph == "images")
+            shared = sum(own.weight.nbytes for own in self._shared_weights if own.graph == "images")
             weights = self._graphs["images"].weight_bytes - shared
             free = self.device.room_for_weights()
             if (_FREE_IF_UNKNOWN if free is None else free) < _ROOM_FOR_BOTH_GRAPHS * weights:
@@ -368,29 +383,29 @@ class Decoder:
                     "until the model is closed. It runs text too, somewhat more slowly."
                 )
                 if isinstance(graph := self._graphs["images"], HeldGraph):
-                    graph.mappings_if_moved()  # If this raises, the text graph must still be open.
+                    graph.map_weights_if_moved()  # If this raises, the text graph must still be open.
                 self._text_role = "images"
                 if runner := self._runners.pop("decoder", None):
                     runner.close()
-                return_freed_memory()
+                trim_heap()
         return self.runner("images")
 
-    def _embed(self, step: ForwardBatch, runner: Runner) -> dict[str, NDArray[Any]]:
+    def _embed(self, step: ForwardBatch, runner: OrtRunner) -> dict[str, NDArray[Any]]:
         return self._embedder.embed(step, runner.program.feeds) if self._embedder else {}
 
-    def _load_encoder(self, kind: MediaKind) -> Encoder:
-        graph = self._graphs[ENCODERS[kind]]
+    def _load_encoder(self, kind: MediaKind) -> EncoderSession:
+        graph = self._graphs[ENCODER_FIELDS[kind]]
         device, session_config = self.device, self._session_config
         if kind == "image":
             refuse_problems(self.plan.image_problems, device)
         elif self.plan.audio_problems:
-            warn(audio_on_cpu(self.plan.audio_problems, device))
+            warn(audio_fallback_warning(self.plan.audio_problems, device))
             device, session_config = HOST, SessionConfig(session_config.threads)
-        return Encoder(device.session(graph, session_config), graph.name, kind)
+        return EncoderSession(device.create_session(graph, session_config), graph.name, kind)
 
-    def _load_embedder(self, placeholders: Mapping[MediaKind, int]) -> Embedder | None:
+    def _load_embedder(self, placeholder_ids: Mapping[MediaKind, int]) -> Embedder | None:
         """Open the embedding graph, if the decoder takes embeddings instead of token ids."""
-        needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDED)
+        needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDING_ROLES)
         graph, embedder = self._graphs.get("embedding"), None
         if graph and needed:
             # On the host, a second pool of threads would fight the decoder's for the cores.
@@ -398,7 +413,9 @@ class Decoder:
             device, session_config = (
                 (HOST, SessionConfig(1)) if on_host else (self.device, self._session_config)
             )
-            embedder = Embedder(device.session(graph, session_config), graph.name, placeholders)
+            embedder = Embedder(
+                device.create_session(graph, session_config), graph.name, placeholder_ids
+            )
         if missing := needed - set(embedder.outputs if embedder else ()):
             raise ModelError(
                 f"{self._graphs['decoder'].name} takes {' and '.join(sorted(missing))}, which no "
@@ -406,7 +423,7 @@ class Decoder:
             )
         return embedder
 
-    def _refuse_oversize(self) -> None:
+    def _check_weights_fit(self) -> None:
         """Raise OutOfMemoryError if the weights cannot fit in memory.
 
         On the CPU, weights are memory-mapped, so only those that loading must copy are counted.
@@ -420,7 +437,7 @@ class Decoder:
                 f"The weights take {format_bytes(needed)}, and {format_bytes(free)} is free on "
                 f"{self.device.description}. Use a lower precision, or free some memory."
             )
-        if self.plan.copied_bytes and self.plan.copied_bytes > (on_host := free_host_bytes()):
+        if self.plan.copied_bytes and self.plan.copied_bytes > (on_host := available_host_bytes()):
             raise OutOfMemoryError(
                 f"Loading copies {format_bytes(self.plan.copied_bytes)} of transposed weights, and "
                 f"{format_bytes(on_host)} of the host's memory is free. Leave rewrites on."

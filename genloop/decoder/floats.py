@@ -16,7 +16,7 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
-def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+def to_storage_dtype(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     """Convert the values to a C-contiguous array of type `dtype`.
 
     For "bfloat16", the result is a uint16 array of the raw bits.

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.kernels.records import MOST_TOKENS
-from genloop_kv import Cache
+from genloop.kernels.structs import MAX_PASS_TOKENS
+from genloop_kv import SequenceCache
 from genloop_models.package.media import MediaKind
 
-LONGEST_FUSED_STEP = 2 * MOST_TOKENS  # For longer steps, onnxruntime's matmuls are as quick.
+MAX_FUSED_STEP_TOKENS = 2 * MAX_PASS_TOKENS  # For longer steps, onnxruntime's matmuls are as quick.
 
 
 @dataclass(frozen=True)
-class Span:
+class MediaSpan:
     """One image or audio clip within a token sequence.
 
     The span covers a run of placeholder tokens. Its `features` come from an encoder, and replace
@@ -39,14 +39,14 @@ class Span:
         """
         return self.kind == "image"
 
-    def within(self, start: int, end: int) -> "Span":
+    def intersect(self, start: int, end: int) -> "MediaSpan":
         """Return the part of the span that lies between these two positions."""
         first = max(start, self.start)
         rows = self.features[first - self.start : end - self.start]
         return replace(self, start=first, features=rows)
 
 
-class Guess(NamedTuple):
+class GpuSamplingParams(NamedTuple):
     """The sampling settings with which the GPU guesses the token that the host will sample.
 
     The guess lets the GPU start the next step without waiting for the host.
@@ -61,16 +61,16 @@ class Guess(NamedTuple):
     uniforms: ArrayLike  # The random numbers that the host will use next.
 
 
-def pending_draft(count: int) -> range:
-    """Return placeholder ids for `count` draft tokens that are not yet known.
+def pending_draft(num_drafts: int) -> range:
+    """Return placeholder ids for `num_drafts` draft tokens that are not yet known.
 
     The ids are -1, -2 and so on. Gemma's assistant draft model produces the real tokens on the GPU
     during the step, and the step's result reports them.
     """
-    return range(-1, -1 - count, -1)
+    return range(-1, -1 - num_drafts, -1)
 
 
-def is_pending(draft: Sequence[int]) -> bool:
+def is_pending_draft(draft: Sequence[int]) -> bool:
     """Return whether a draft has placeholder ids, for tokens that the GPU has yet to draft.
 
     See `pending_draft`.
@@ -88,18 +88,22 @@ class ForwardBatch:
     `Block`), in the order listed.
     """
 
-    caches: Sequence[Cache]
+    caches: Sequence[SequenceCache]
     tokens: NDArray[np.int64]  # [caches, new tokens]
     num_logits: int  # Logits are returned for this many of the last tokens.
-    media: Sequence[Span] = ()  # The spans that lie within the tokens.
-    padding: int = 0  # Padding tokens that are still to be added. The caches have room for them.
-    trailing: int = 0  # Padding tokens that were added, and for which no logits are wanted.
+    media: Sequence[MediaSpan] = ()  # The spans that lie within the tokens.
+    padding_to_add: int = (
+        0  # Padding tokens that are still to be added. The caches have room for them.
+    )
+    padding_added: int = 0  # Padding tokens that were added, and for which no logits are wanted.
     # The target model's hidden states. An MTP head takes one for each token. A pending draft takes
     # the one from which the step's first token was chosen.
     target_hidden: NDArray[Any] | None = None
     sequence_length: int = 0  # The whole sequence's length. This step may be only a chunk of it.
-    guesses: Sequence[Guess] = ()  # With one for each cache, the device can run ahead.
+    gpu_sampling: Sequence[
+        GpuSamplingParams
+    ] = ()  # With one for each cache, the device can run ahead.
 
     @property
-    def images(self) -> list[Span]:
+    def images(self) -> list[MediaSpan]:
         return [span for span in self.media if span.kind == "image"]

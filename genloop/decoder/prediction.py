@@ -32,16 +32,18 @@ class StepOutputs:
     """
 
     def __init__(
-        self, logits: Logits | Callable[[], Logits], others: Mapping[OutputRole, NDArray[Any]]
+        self,
+        logits: Logits | Callable[[], Logits],
+        other_outputs: Mapping[OutputRole, NDArray[Any]],
     ) -> None:
-        self.others = others
-        self.every_hidden: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
+        self.other_outputs = other_outputs
+        self.all_hidden_states: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
         # Only the fused kernels set the next three.
         # For each row, how many candidates are valid.
         self.candidate_counts: list[int] | None = None
         # The step's input ids, with any pending draft filled in.
-        self.tokens: list[int] | None = None
-        self.seconds: float | None = None  # The device's time for the step.
+        self.input_ids: list[int] | None = None
+        self.device_seconds: float | None = None  # The device's time for the step.
         self._logits = logits
         self._best_ids: list[int] | None = None
 
@@ -67,7 +69,7 @@ class Prediction(NamedTuple):
     row: int
 
     @classmethod
-    def of(cls, logits: Logits) -> "Prediction":
+    def from_logits(cls, logits: Logits) -> "Prediction":
         """Wrap a vector of logits as a prediction."""
         return cls(StepOutputs(logits[None], {}), 0)
 
@@ -78,7 +80,7 @@ class Prediction(NamedTuple):
 
     @property
     def candidates(self) -> Candidates | None:
-        others = self.outputs.others
+        others = self.outputs.other_outputs
         if "candidate_ids" not in others:
             return None
         counts = self.outputs.candidate_counts
@@ -91,7 +93,7 @@ class Prediction(NamedTuple):
 
         Return None if the model does not output hidden states.
         """
-        hidden = self.outputs.others.get("hidden")
+        hidden = self.outputs.other_outputs.get("hidden")
         return None if hidden is None else hidden[self.row]
 
     @property
@@ -100,7 +102,7 @@ class Prediction(NamedTuple):
 
         No logit may be NaN or plus infinity, and at least one logit must be finite.
         """
-        others, row = self.outputs.others, self.row
+        others, row = self.outputs.other_outputs, self.row
         if "logit_sum" not in others:
             return math.isfinite(self.outputs.logits().item(row, self.outputs.best_ids()[row]))
         best, total = others["candidate_logits"].item(row, 0), others["logit_sum"].item(row, 0)

@@ -2,7 +2,15 @@
 
 from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
-from genloop_kv import Full, GraphWindow, GroupSpec, RecurrentState, Retention, TensorSpec, Window
+from genloop_kv import (
+    FullRetention,
+    GraphWindowRetention,
+    GroupSpec,
+    Retention,
+    StateRetention,
+    TensorSpec,
+    WindowRetention,
+)
 from genloop_models.planning.plan import CacheGroup, Plan
 
 _GROWTH_ROWS = 256  # Each new size costs a copy, and perhaps the capture of a graph.
@@ -10,10 +18,10 @@ _FUSED_GROWTH_ROWS = 128
 
 
 def cache_specs(plan: Plan, limits: StepLimits, provider: Provider) -> tuple[GroupSpec, ...]:
-    return tuple(_spec(group, limits, provider) for group in plan.groups)
+    return tuple(_group_spec(group, limits, provider) for group in plan.groups)
 
 
-def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpec:
+def _group_spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpec:
     # Static caches leave it to the operator whether unused rows are read.
     read_whole = group.read_whole or group.fixed_rows is not None
     slows_decoding = read_whole and not limits.is_fused
@@ -26,26 +34,34 @@ def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpe
         group.update == "swap",
         group.exact_rows,
         read_whole,
-        ahead=0 if slows_decoding else GroupSpec.ahead,
-        joins_tensors=provider.binds_at_offsets,
+        lookahead_rows=0 if slows_decoding else GroupSpec.lookahead_rows,
+        packs_tensors=provider.binds_at_offsets,
     )
 
 
-def _retention(group: CacheGroup, context_length: int, growth: int, multiple: int) -> Retention:
+def _retention(
+    group: CacheGroup, context_length: int, growth_rows: int, row_multiple: int
+) -> Retention:
     """Return the policy for what a group of cache tensors keeps.
 
     A group keeps every position, a sliding window, or only recurrent state. Buffers grow by
-    `growth` rows at a time. A sliding window's row count is rounded up to a multiple of `multiple`.
+    `growth_rows` rows at a time. A sliding window's row count is rounded up to a multiple of `row_multiple`.
     """
     if group.retention == "state":
-        return RecurrentState()
+        return StateRetention()
     if group.window and group.retention == "graph":
-        return GraphWindow(group.window, group.fixed_rows or group.window)
+        return GraphWindowRetention(group.window, group.fixed_rows or group.window)
     if group.window:
         size = min(group.window, context_length)
         slack = window_slack(size)
         margin = slack // 4
-        return Window(
-            size, slack + -(size - 1 + margin + slack) % multiple, margin, growth, multiple
+        return WindowRetention(
+            size,
+            slack + -(size - 1 + margin + slack) % row_multiple,
+            margin,
+            growth_rows,
+            row_multiple,
         )
-    return Full(growth, group.fixed_rows or context_length, fixed=group.fixed_rows is not None)
+    return FullRetention(
+        growth_rows, group.fixed_rows or context_length, is_fixed_size=group.fixed_rows is not None
+    )

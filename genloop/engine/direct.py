@@ -6,8 +6,8 @@ from collections.abc import Sequence as Items
 from genloop.decoder.prediction import Logits, stacked_logits
 from genloop.engine.engine import Engine
 from genloop.engine.scheduling import (
-    schedule_batch,
-    schedule_prompts,
+    schedule_decode_batch,
+    schedule_prefill_batch,
     schedule_scoring,
     schedule_step,
 )
@@ -28,17 +28,17 @@ def next_logits(engine: Engine, sequence: Sequence) -> Logits:
 
 
 def all_logits(
-    engine: Engine, sequence: Sequence, most_rows: int | None = None
+    engine: Engine, sequence: Sequence, max_positions: int | None = None
 ) -> Iterator[Logits]:
     """Compute the sequence's remaining tokens, yielding the next-token logits at every position.
 
-    The logits come in arrays of shape [positions, vocabulary], with at most `most_rows` positions
+    The logits come in arrays of shape [positions, vocabulary], with at most `max_positions` positions
     in each array.
     """
-    most_rows = most_rows or engine.limits.scored_rows
+    max_positions = max_positions or engine.limits.max_logit_rows
     done = sequence.num_computed
     while done < len(sequence.tokens):
-        (result,) = engine.run([schedule_scoring(sequence, engine.limits, most_rows)])
+        (result,) = engine.run([schedule_scoring(sequence, engine.limits, max_positions)])
         sequence.commit(result)
         # A step that had to go back further recomputes tokens whose logits are not wanted.
         if result.predictions and result.work.end > done:
@@ -52,8 +52,10 @@ def take_step(engine: Engine, sequences: Items[Sequence], draft: Items[int] = ()
     The results are recorded in the sequences. `draft` has speculative tokens for the step to
     verify, and may be given only for a single sequence.
     """
-    batch = schedule_batch(sequences, engine.limits)
-    if prompts := schedule_prompts([one for one in sequences if one not in batch], engine.limits):
+    batch = schedule_decode_batch(sequences, engine.limits)
+    if prompts := schedule_prefill_batch(
+        [one for one in sequences if one not in batch], engine.limits
+    ):
         batch, sequences = prompts, list(prompts)
     works = [batch.get(one) or schedule_step(one, engine.limits, draft) for one in sequences]
     for sequence, result in zip(sequences, engine.run(works), strict=True):

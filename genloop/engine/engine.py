@@ -11,23 +11,32 @@ from typing import TypeVar
 
 import numpy as np
 
-from genloop.decoder.decoder import Decoder, explain
-from genloop.decoder.inputs import ForwardBatch, is_pending
+from genloop.decoder.decoder import Decoder, to_genloop_error
+from genloop.decoder.inputs import ForwardBatch, is_pending_draft
 from genloop.decoder.prediction import Prediction
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
-from genloop.engine.step import StepResult, Work
-from genloop_kv import Cache, GroupSpec, Pool, bytes_needed, gather_batch, longest_within
+from genloop.engine.step import StepResult, StepWork
+from genloop_kv import (
+    BlockPool,
+    GroupSpec,
+    SequenceCache,
+    bytes_needed,
+    gather_batch,
+    max_length_within,
+)
 from genloop_models.errors import GenloopError, OutOfMemoryError, ProviderError, format_bytes
-from genloop_models.store.held import HeldFiles
+from genloop_models.store.held import HeldFileSet
 
 logger = logging.getLogger("genloop")
 
 T = TypeVar("T")
 
-_IDLE_IF_UNKNOWN = 1 << 30
-_KEPT_CHAT = 16_384  # The tokens of a chat that the prefix cache should have room for by default.
+_FALLBACK_IDLE_BYTES = 1 << 30
+_CACHED_CHAT_TOKENS = (
+    16_384  # The tokens of a chat that the prefix cache should have room for by default.
+)
 
 
 class Engine:
@@ -43,66 +52,68 @@ class Engine:
         decoder: Decoder,
         groups: Items[GroupSpec],
         limits: StepLimits,
-        files: HeldFiles,
-        idle_bytes: int | None,
+        weight_files: HeldFileSet,
+        max_idle_bytes: int | None,
         max_bytes: int | None = None,
     ) -> None:
         """Create the engine and its KV cache pool.
 
-        `groups` describes the cache tensors, and `files` has the memory-mapped weight files.
+        `groups` describes the cache tensors, and `weight_files` has the memory-mapped weight files.
 
-        `idle_bytes` (the load option `prefix_cache_bytes`) limits the memory that is kept for
+        `max_idle_bytes` (the load option `prefix_cache_bytes`) limits the memory that is kept for
         reuse, such as the prefix cache. If it is None, a default applies. `max_bytes` (the load
         option `max_cache_bytes`) limits the whole pool.
         """
         self.limits = limits
-        self.pool = Pool(groups, decoder.memory, limit=max_bytes)
+        self.pool = BlockPool(groups, decoder.memory, max_bytes=max_bytes)
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
         # so may one sequence's checkpoints.
-        self.idle_bytes = self._usual_idle_bytes() if idle_bytes is None else idle_bytes
-        self.pool.spare_limit = self.idle_bytes // 2
+        self.max_idle_bytes = (
+            self._default_max_idle_bytes() if max_idle_bytes is None else max_idle_bytes
+        )
+        self.pool.max_spare_bytes = self.max_idle_bytes // 2
         self.lock = decoder.lock
         self.step_times = timing.StepTimes()
         self.closed = False
         self._decoder = decoder
-        self._files = files  # The files that the weights are mapped from.
-        self._process = os.getpid()
+        self._weight_files = weight_files  # The files that the weights are mapped from.
+        self._pid = os.getpid()
         self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
         self._last_batch_failed = False
 
     @property
-    def is_inherited(self) -> bool:
+    def is_in_fork(self) -> bool:
         """Return whether this process is a fork of the one that loaded the model.
 
         Using the engine in a fork could deadlock, on a lock that another thread held at the time.
         """
-        return os.getpid() != self._process
+        return os.getpid() != self._pid
 
     @property
     def is_fused(self) -> bool:
         """Return whether steps of a few tokens run on genloop's own kernels."""
         return self._decoder.fused is not None
 
-    def run(self, works: Items[Work]) -> list[StepResult]:
+    def run(self, works: Items[StepWork]) -> list[StepResult]:
         """Run one model step, and return a result for each item of `works`, in order.
 
         Each `Work` says what to compute for one sequence. A failure in one item does not stop the
         other items.
         """
-        self.require_own_process()
+        self.require_not_forked()
         with self.lock:
             batched = [work for work in works if work.batched]
-            together = self._run_together([work for work in batched if not work.num_logits])
-            together |= self._run_together([work for work in batched if work.num_logits])
+            together = self._run_batched([work for work in batched if not work.num_logits])
+            together |= self._run_batched([work for work in batched if work.num_logits])
             return [together.get(work.cache) or self._run_alone(work) for work in works]
 
     def new_sequence(self) -> Sequence:
         self.require_open()
-        return Sequence(Cache(self.pool), self.limits.rope_thresholds)
+        return Sequence(SequenceCache(self.pool), self.limits.rope_thresholds)
 
     def release(self, sequence: Sequence) -> None:
         """Free a sequence's cache. Its tokens stay, and can be computed again."""
-        if not self.is_inherited:
+        if not self.is_in_fork:
             with self.lock:
                 sequence.cache.clear()
 
@@ -112,14 +123,16 @@ class Engine:
         Memory held by the sequences in `others` counts as free. Return the bytes that would be left
         for `others` after that growth, or infinity if the free memory is unknown.
         """
-        with self.working(f"for {length:,} tokens"):
-            room = self.pool.room_for([own.cache for own in (sequence, *others)])
+        with self.locked(f"for {length:,} tokens"):
+            room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
             if room is None:
                 return math.inf
             if (needed := bytes_needed(self.pool.groups, length)) <= room:
                 return room - needed
-            longest = longest_within(self.pool.groups, room, length)
-            remedy = "raise max_cache_bytes" if self._is_at_its_limit() else "free some memory"
+            longest = max_length_within(self.pool.groups, room, length)
+            remedy = (
+                "raise max_cache_bytes" if self._is_bound_by_pool_limit() else "free some memory"
+            )
             error = OutOfMemoryError(
                 f"The KV cache needs {format_bytes(needed)} for {length:,} tokens, and has room "
                 f"for {format_bytes(room)}, which is {longest:,} tokens of prompt and answer. Use "
@@ -128,55 +141,55 @@ class Engine:
             error.is_too_long = True
             raise error
 
-    def making_room(self, work: Callable[[], T], doing: str) -> T:
-        """Call the function `work`, retrying once if memory runs out.
+    def call_with_oom_retry(self, function: Callable[[], T], activity: str) -> T:
+        """Call the function `function`, retrying once if memory runs out.
 
         This is for functions that allocate outside the KV cache pool. Before the retry, the pool
         frees its unused buffers, cache checkpoints and cached prefixes. Return the function's
         result.
 
-        `doing` is a phrase for error messages, such as "in a step".
+        `activity` is a phrase for error messages, such as "in a step".
         """
         with self.lock:
-            with suppress(OutOfMemoryError), self.working(doing):
-                return work()
-            self.pool.give_way_wholly()
-            with self.working(doing):
-                return work()
+            with suppress(OutOfMemoryError), self.locked(activity):
+                return function()
+            self.pool.evict_all()
+            with self.locked(activity):
+                return function()
 
     @contextmanager
-    def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
+    def locked(self, activity: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
         """Hold the engine's lock for the duration of a `with` block.
 
         Wrap every use of the KV cache pool or the decoder in this. Any error in the block is
-        converted into a GenloopError. `doing` is a phrase for that error's message. If
+        converted into a GenloopError. `activity` is a phrase for that error's message. If
         `uses_weights` is true, a change to a memory-mapped weight file also raises an error.
         """
-        self.require_own_process()
+        self.require_not_forked()
         with self.lock:
             self.require_open()
             try:
                 # Check before, since reading a truncated mapping kills the process, and after, in
                 # case a file was written to meanwhile.
                 if uses_weights:
-                    self._files.require_mapped_unchanged()
+                    self._weight_files.require_mapped_unchanged()
                 yield
                 if uses_weights:
-                    self._files.require_mapped_unchanged()
+                    self._weight_files.require_mapped_unchanged()
             except GenloopError:
                 raise
             except Exception as cause:
-                raise explain(cause, doing) from cause
+                raise to_genloop_error(cause, activity) from cause
 
-    def require_own_process(self) -> None:
-        if self.is_inherited:
+    def require_not_forked(self) -> None:
+        if self.is_in_fork:
             raise GenloopError(
                 "This model was loaded before a fork, and its threads and device exist only in the "
                 "parent. Load it in the child, or start processes with the 'spawn' method."
             )
 
     def require_open(self) -> None:
-        self.require_own_process()
+        self.require_not_forked()
         if self.closed:
             raise GenloopError("The model is closed. Load it again.")
 
@@ -187,41 +200,45 @@ class Engine:
                 self._decoder.close()
                 self.pool.close()
 
-    def _usual_idle_bytes(self) -> int:
+    def _default_max_idle_bytes(self) -> int:
         """Return the default memory limit for the prefix cache and unused KV cache buffers.
 
         The limit is an eighth of the free memory. It is raised if a long chat would not fit.
         """
         if (free := self.pool.free_bytes()) is None:
-            return _IDLE_IF_UNKNOWN
-        chat = self.pool.nbytes(min(self.limits.context_length, _KEPT_CHAT), self.limits.chunk)
+            return _FALLBACK_IDLE_BYTES
+        chat = self.pool.bytes_to_allocate(
+            min(self.limits.context_length, _CACHED_CHAT_TOKENS), self.limits.chunk_size
+        )
         return max(free // 8, min(2 * chat, 3 * free // 4))
 
-    def _is_at_its_limit(self) -> bool:
+    def _is_bound_by_pool_limit(self) -> bool:
         """Return whether `max_cache_bytes`, rather than the device's memory, limits the pool."""
-        limit = self.pool.limit
+        limit = self.pool.max_bytes
         return limit is not None and self.pool.free_bytes() == limit - self.pool.held_bytes
 
-    def _run_alone(self, work: Work) -> StepResult:
+    def _run_alone(self, work: StepWork) -> StepResult:
         try:
-            with self.working():
+            with self.locked():
                 if not _rewind_for(work):
                     return StepResult(work)
                 if work.checkpoint_before:
                     self._checkpoint(work)
-                result = self._checked(work, self._forward_alone(work))
-                if len(work.tokens) > 1 and not (work.to_come or result.error):
+                result = self._build_result(work, self._forward_alone(work))
+                if len(work.tokens) > 1 and not (work.num_upcoming or result.error):
                     with suppress(MemoryError):  # Its next step will try again.
-                        work.cache.narrow(self.idle_bytes // 2, work.likely_resumes)
+                        work.cache.shrink_windows(
+                            self.max_idle_bytes // 2, work.likely_resume_points
+                        )
                 if work.checkpoint_after and not result.error:
                     self._checkpoint(work)
                 return result
         except OutOfMemoryError as error:
-            return self._with_less_memory(work, error)
+            return self._handle_out_of_memory(work, error)
         except GenloopError as error:
             return StepResult(work, error=error)
 
-    def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
+    def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
         """Handle a step that ran out of memory.
 
         The KV cache pool evicts everything evictable. The returned result asks for a retry with a
@@ -229,19 +246,19 @@ class Engine:
         `error` instead.
         """
         _release_frames(error)
-        self.pool.give_way_wholly()  # The provider's own allocations do not ask the pool.
-        limit, least = work.step_limit, self.limits.lean_step
+        self.pool.evict_all()  # The provider's own allocations do not ask the pool.
+        limit, least = work.max_step_tokens, self.limits.low_memory_step
         if limit and limit <= least:
             return StepResult(work, error=error)
         tried = min(len(work.tokens), limit) if limit else len(work.tokens)
-        return StepResult(work, step_limit=max(tried // 2, least))
+        return StepResult(work, max_step_tokens=max(tried // 2, least))
 
-    def _forward_alone(self, work: Work) -> list[Prediction]:
+    def _forward_alone(self, work: StepWork) -> list[Prediction]:
         cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
-        self._before_long_step(tokens.size + work.padding, cache)
-        to_come = max(work.to_come - work.padding, 0)
-        cache.reserve(tokens.size + work.padding, to_come, bool(work.draft))
+        self._shrink_other_windows(tokens.size + work.padding, cache)
+        num_upcoming = max(work.num_upcoming - work.padding, 0)
+        cache.reserve(tokens.size + work.padding, num_upcoming, bool(work.draft))
         batch = ForwardBatch(
             [cache],
             tokens,
@@ -250,27 +267,29 @@ class Engine:
             work.padding,
             target_hidden=work.target_hidden,
             sequence_length=work.expected_length,
-            guesses=[work.guess] if work.guess else [],
+            gpu_sampling=[work.gpu_sampling] if work.gpu_sampling else [],
         )
         predictions = self._forward(batch, [tokens.size])
         if len(work.tokens) == 1:
             # A step that ran ahead was partly done before it was asked for.
-            seconds = predictions[0].outputs.seconds or timing.clock() - started
+            seconds = predictions[0].outputs.device_seconds or timing.clock() - started
             self.step_times.record(tokens.size, seconds)
         return predictions
 
-    def _before_long_step(self, tokens: int, own: Cache | None = None) -> None:
+    def _shrink_other_windows(
+        self, num_tokens: int, step_cache: SequenceCache | None = None
+    ) -> None:
         """Free memory for a long step by shrinking other sequences' sliding-window buffers.
 
-        An earlier prefill may have left those buffers enlarged. `tokens` is the coming step's
-        length, and nothing is done for a short step. `own` is that step's own KV cache, which is
+        An earlier prefill may have left those buffers enlarged. `num_tokens` is the coming step's
+        length, and nothing is done for a short step. `step_cache` is that step's own KV cache, which is
         not shrunk.
         """
-        for cache in list(self.pool.caches) if tokens > self.limits.lean_step else ():
-            if cache is not own and cache.idle_since is None:
-                cache.narrow()
+        for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
+            if cache is not step_cache and cache.idle_since is None:
+                cache.shrink_windows()
 
-    def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
+    def _run_batched(self, works: Items[StepWork]) -> dict[SequenceCache, StepResult]:
         """Run several sequences' steps as one batch.
 
         Return the results, keyed by each sequence's KV cache. If the batch fails, return `{}`. The
@@ -279,8 +298,8 @@ class Engine:
         if not works:
             return {}
         try:
-            with self.working():
-                results = self._forward_together([work for work in works if _rewind_for(work)])
+            with self.locked():
+                results = self._forward_batched([work for work in works if _rewind_for(work)])
         except GenloopError as error:
             _release_frames(error)
             # A fault that persists would otherwise be reported for every token.
@@ -295,7 +314,7 @@ class Engine:
         self._last_batch_failed = False
         return results
 
-    def _forward_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
+    def _forward_batched(self, works: Items[StepWork]) -> dict[SequenceCache, StepResult]:
         """Make one batched forward call for several sequences.
 
         Return the results, keyed by each sequence's KV cache. Return `{}` if batching is not
@@ -303,43 +322,43 @@ class Engine:
         """
         decoder = self._decoder
         # Once the fused kernels have failed, the provider may be unable to take their batches.
-        if len(works) < 2 or not (self.is_fused or decoder.device.provider.batches(decoder.plan)):
+        if len(works) < 2 or not (self.is_fused or decoder.device.provider.can_batch(decoder.plan)):
             return {}
         by_cache = {work.cache: work for work in works}
         for work in (work for work in works if work.checkpoint_before):
             self._checkpoint(work)
-        caches, new = list(by_cache), len(works[0].tokens) + works[0].padding
-        if self.is_fused and new == 1:  # Its kernels read each sequence where it lies.
+        caches, num_new = list(by_cache), len(works[0].tokens) + works[0].padding
+        if self.is_fused and num_new == 1:  # Its kernels read each sequence where it lies.
             for cache in caches:
                 cache.reserve(1)
         else:
-            self._before_long_step(new)
-            caches = gather_batch(caches, new)
+            self._shrink_other_windows(num_new)
+            caches = gather_batch(caches, num_new)
         works = [by_cache[cache] for cache in caches]
         tokens = np.array([[*w.tokens, *[w.tokens[-1]] * w.padding] for w in works], np.int64)
-        guesses = [work.guess for work in works if work.guess]
-        guesses = guesses if len(guesses) == len(works) else []
-        batch = ForwardBatch(caches, tokens, works[0].num_logits, guesses=guesses)
+        gpu_sampling = [work.gpu_sampling for work in works if work.gpu_sampling]
+        gpu_sampling = gpu_sampling if len(gpu_sampling) == len(works) else []
+        batch = ForwardBatch(caches, tokens, works[0].num_logits, gpu_sampling=gpu_sampling)
         predictions = self._forward(batch, [len(work.tokens) for work in works])
-        return {w.cache: self._checked(w, predictions[i : i + 1]) for i, w in enumerate(works)}
+        return {w.cache: self._build_result(w, predictions[i : i + 1]) for i, w in enumerate(works)}
 
-    def _forward(self, batch: ForwardBatch, counts: Items[int]) -> list[Prediction]:
+    def _forward(self, batch: ForwardBatch, token_counts: Items[int]) -> list[Prediction]:
         """Run the decoder on a batch, and advance the length of each KV cache.
 
-        `counts` has the number of new tokens for each cache, excluding padding.
+        `token_counts` has the number of new tokens for each cache, excluding padding.
         """
         try:
             predictions = self._decoder.forward(batch)
-            for cache, count in zip(batch.caches, counts, strict=True):
+            for cache, count in zip(batch.caches, token_counts, strict=True):
                 cache.advance(count)
             return predictions
         except BaseException:
             # Rows or state that were there before the step may already be gone.
             for cache in batch.caches if self._steps_overwrite_rows else ():
-                cache.fall_back()
+                cache.recover_from_failed_step()
             raise
 
-    def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
+    def _build_result(self, work: StepWork, predictions: list[Prediction]) -> StepResult:
         """Build one sequence's step result from the model's predictions.
 
         If the logits are not finite, the KV cache is cleared and the result carries an error. If
@@ -347,8 +366,8 @@ class Engine:
         their place.
         """
         if all(prediction.is_finite for prediction in predictions):
-            if is_pending(work.draft):
-                computed = predictions[0].outputs.tokens
+            if is_pending_draft(work.draft):
+                computed = predictions[0].outputs.input_ids
                 work = work._replace(draft=computed[1:] if computed else [0] * len(work.draft))
             return StepResult(work, predictions)
         work.cache.clear(poisoned=True)
@@ -358,9 +377,9 @@ class Engine:
         )
         return StepResult(work, error=error)
 
-    def _checkpoint(self, work: Work) -> None:
+    def _checkpoint(self, work: StepWork) -> None:
         with suppress(MemoryError):  # A checkpoint only saves time.
-            work.cache.checkpoint(self.idle_bytes // 2, work.likely_resumes)
+            work.cache.checkpoint(self.max_idle_bytes // 2, work.likely_resume_points)
 
 
 def _release_frames(error: BaseException | None) -> None:
@@ -373,7 +392,7 @@ def _release_frames(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def _rewind_for(work: Work) -> bool:
+def _rewind_for(work: StepWork) -> bool:
     """Rewind a sequence's KV cache to `work.start`, where the coming step begins.
 
     Return False if the cache could only resume from an earlier position.

@@ -12,76 +12,82 @@ resume.
 from collections.abc import Sequence as Items
 from statistics import fmean
 
-from genloop.decoder.inputs import LONGEST_FUSED_STEP, is_pending
+from genloop.decoder.inputs import MAX_FUSED_STEP_TOKENS, is_pending_draft
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
-from genloop.engine.step import Work
+from genloop.engine.step import StepWork
 
 # Up to this length, a batch's unused rows cost less than a separate forward call would.
-_ALWAYS_BATCHED = 2048
+_ALWAYS_BATCHED_LENGTH = 2048
 # Beyond it, a batch may hold this many times the rows that its sequences use.
-_MOST_BATCH_WASTE = 3
+_MAX_BATCH_ROWS_RATIO = 3
 # Prompts that share a step are padded to the longest, which may be this many times their mean.
-_MOST_PADDING = 1.5
+_MAX_PADDING_RATIO = 1.5
 # Prompts that share a step all start at 0, so a reused prefix shorter than this is computed again.
-_RECOMPUTED_PREFIX = 16
+_MIN_REUSED_PREFIX = 16
 # Recomputing this many tokens of a prompt costs about as much as one more step to spare them.
 _CHEAP_TOKENS = 32
 
 
 def schedule_step(
-    sequence: Sequence, limits: StepLimits, draft: Items[int] = (), is_kept: bool = False
-) -> Work:
+    sequence: Sequence, limits: StepLimits, draft: Items[int] = (), for_prefix_cache: bool = False
+) -> StepWork:
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
     `draft` has speculative tokens to verify, and is used only if a single token is left to compute.
 
-    `is_kept` says that the sequence will go into the prefix cache. In that case even a one-token
+    `for_prefix_cache` says that the sequence will go into the prefix cache. In that case even a one-token
     prefill step is padded, so that its KV cache rows get the same floating-point rounding as in any
     other prefill step.
     """
-    start, length = first_pending(sequence), len(sequence.tokens)
-    longest_draft = 0 if sequence.step_limit else limits.longest_draft(start)
+    start, length = next_step_start(sequence), len(sequence.tokens)
+    longest_draft = 0 if sequence.max_step_tokens else limits.longest_draft(start)
     if start + 1 == length:
         end = length
         draft = draft[:longest_draft] if len(draft) > longest_draft else draft
         num_logits = 1 + len(draft)
-    elif limits.has_state and sequence.is_decoding and length - start <= longest_draft + 1:
+    elif (
+        limits.has_recurrent_state and sequence.is_decoding and length - start <= longest_draft + 1
+    ):
         # Recurrent state is recomputed from before a rejected draft. Asking for all logits gives
         # the step a draft's shape, so it shares that binding and captured graph.
         end, draft, num_logits = length, (), length - start
     else:
-        stop = _next_stop(sequence, limits, start)
-        count = limits.next_chunk(start, stop, length, most=sequence.step_limit)
+        stop = _next_prefill_stop(sequence, limits, start)
+        count = limits.next_chunk_size(start, stop, length, max_tokens=sequence.max_step_tokens)
         if limits.is_fused and start >= sequence.prompt_length > 0:
             # An answer is recomputed on the kernels that generated it, and so gets the same rows.
-            count = min(stop - start, LONGEST_FUSED_STEP)
-        end, draft, num_logits = _whole_media(sequence, start, start + count), (), 1
-    work = _work(sequence, limits, start, end, draft, num_logits)
-    if end <= sequence.prompt_length and not draft and (is_kept or length - start > 1):
+            count = min(stop - start, MAX_FUSED_STEP_TOKENS)
+        end, draft, num_logits = _align_chunk_to_images(sequence, start, start + count), (), 1
+    work = _build_work(sequence, limits, start, end, draft, num_logits)
+    if end <= sequence.prompt_length and not draft and (for_prefix_cache or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
-    if sequence.step_limit == limits.lean_step and end + work.padding > length:
+    if sequence.max_step_tokens == limits.low_memory_step and end + work.padding > length:
         work = work._replace(padding=0)  # Memory is short, and may suffice without padding.
-    return _with_checkpoints(work, sequence, limits)
+    return _with_checkpoint_flags(work, sequence, limits)
 
 
 def schedule_scoring(
-    sequence: Sequence, limits: StepLimits, most_logits: int, is_kept: bool = False
-) -> Work:
+    sequence: Sequence, limits: StepLimits, max_positions: int, for_prefix_cache: bool = False
+) -> StepWork:
     """Plan a sequence's next prefill chunk, with logits for every position.
 
-    `most_logits` limits the number of positions in the chunk. `is_kept` says that the sequence will
+    `max_positions` limits the number of positions in the chunk. `for_prefix_cache` says that the sequence will
     go into the prefix cache. The step then takes cache checkpoints, as any other prefill does.
     """
-    start, length = first_pending(sequence), len(sequence.tokens)
-    stop = _next_stop(sequence, limits, start) if is_kept else length
-    count = min(limits.next_chunk(start, stop, length, True, sequence.step_limit), most_logits)
-    end = _whole_media(sequence, start, start + count)
-    work = _work(sequence, limits, start, end, (), num_logits=end - start)
-    return _with_checkpoints(work, sequence, limits) if is_kept else work
+    start, length = next_step_start(sequence), len(sequence.tokens)
+    stop = _next_prefill_stop(sequence, limits, start) if for_prefix_cache else length
+    count = min(
+        limits.next_chunk_size(start, stop, length, True, sequence.max_step_tokens), max_positions
+    )
+    end = _align_chunk_to_images(sequence, start, start + count)
+    work = _build_work(sequence, limits, start, end, (), num_logits=end - start)
+    return _with_checkpoint_flags(work, sequence, limits) if for_prefix_cache else work
 
 
-def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+def schedule_decode_batch(
+    sequences: Items[Sequence], limits: StepLimits
+) -> dict[Sequence, StepWork]:
     """Plan a batched forward call with one token for each sequence.
 
     Sequences that cannot join the batch are left out. The result is empty unless at least two can
@@ -90,7 +96,7 @@ def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Seque
     A prompt can join when only its last token is left to compute. That happens when a request asks
     for several completions of one prompt.
     """
-    if not limits.batches or len(sequences) < 2:
+    if not limits.can_batch or len(sequences) < 2:
         return {}
     members = [sequence for sequence in sequences if _can_be_batched(sequence, limits)]
     members.sort(key=lambda sequence: len(sequence.tokens))
@@ -100,13 +106,17 @@ def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Seque
         return {}
     works = {}
     for sequence in members:
-        work = Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
-        work = work._replace(step_limit=sequence.step_limit)
-        works[sequence] = _with_checkpoints(work, sequence, limits)
+        work = StepWork(
+            sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True
+        )
+        work = work._replace(max_step_tokens=sequence.max_step_tokens)
+        works[sequence] = _with_checkpoint_flags(work, sequence, limits)
     return works
 
 
-def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+def schedule_prefill_batch(
+    sequences: Items[Sequence], limits: StepLimits
+) -> dict[Sequence, StepWork]:
     """Plan one batched prefill step for several short prompts.
 
     The batch must include the first of `sequences`. The result is empty if no such batch is
@@ -115,34 +125,43 @@ def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Seq
 
     def is_short(sequence: Sequence) -> bool:
         length = len(sequence.tokens)
-        is_plain = not (sequence.media or sequence.step_limit) and length == sequence.prompt_length
+        is_plain = (
+            not (sequence.media or sequence.max_step_tokens) and length == sequence.prompt_length
+        )
         # The shortest prompts go to the fused kernels, whose rounding no batch changes.
-        is_worthwhile = (LONGEST_FUSED_STEP if limits.is_fused else 2) < length <= limits.chunk // 2
-        start = first_pending(sequence)
-        is_new = start < min(_RECOMPUTED_PREFIX, length // 2)
+        is_worthwhile = (
+            (MAX_FUSED_STEP_TOKENS if limits.is_fused else 2) < length <= limits.chunk_size // 2
+        )
+        start = next_step_start(sequence)
+        is_new = start < min(_MIN_REUSED_PREFIX, length // 2)
         return (
-            is_plain and is_worthwhile and is_new and _next_stop(sequence, limits, start) == length
+            is_plain
+            and is_worthwhile
+            and is_new
+            and _next_prefill_stop(sequence, limits, start) == length
         )
 
-    if not (limits.batches_prompts and len(sequences) > 1 and is_short(sequences[0])):
+    if not (limits.can_batch_prompts and len(sequences) > 1 and is_short(sequences[0])):
         return {}
     members: dict[Sequence, int] = {}
     for sequence in filter(is_short, sequences):
         counts = [*members.values(), len(sequence.tokens) - 1]
         size = max(counts) + limits.prompt_padding(0, max(counts))
-        if size * len(counts) <= limits.chunk and max(counts) <= _MOST_PADDING * fmean(counts):
+        if size * len(counts) <= limits.chunk_size and max(counts) <= _MAX_PADDING_RATIO * fmean(
+            counts
+        ):
             members[sequence], shared_size = counts[-1], size
     if len(members) < 2:
         return {}
     return {
-        sequence: Work(
+        sequence: StepWork(
             sequence.cache, 0, sequence.tokens[:-1], (), (), 0, shared_size - count, batched=True
         )
         for sequence, count in members.items()
     }
 
 
-def first_pending(sequence: Sequence) -> int:
+def next_step_start(sequence: Sequence) -> int:
     """Return the position at which the sequence's next step must start.
 
     If every token is already computed, the last token is run again to get logits.
@@ -151,30 +170,32 @@ def first_pending(sequence: Sequence) -> int:
     return start if start == sequence.cache.length else sequence.resume_point(start)
 
 
-def _work(
+def _build_work(
     sequence: Sequence, limits: StepLimits, start: int, end: int, draft: Items[int], num_logits: int
-) -> Work:
-    return Work(
+) -> StepWork:
+    return StepWork(
         sequence.cache,
         start,
         sequence.tokens[start:end],
         draft,
         [
-            span.within(start, end)
+            span.intersect(start, end)
             for span in sequence.media
             if span.start < end and start < span.end
         ],
         num_logits,
         padding=limits.padding(start, end - start + len(draft)),
         expected_length=len(sequence.tokens),
-        to_come=(sequence.prompt_length if end <= sequence.prompt_length else len(sequence.tokens))
+        num_upcoming=(
+            sequence.prompt_length if end <= sequence.prompt_length else len(sequence.tokens)
+        )
         - end,
-        step_limit=sequence.step_limit,
-        target_hidden=sequence.last_hidden if is_pending(draft) else None,
+        max_step_tokens=sequence.max_step_tokens,
+        target_hidden=sequence.last_hidden if is_pending_draft(draft) else None,
     )
 
 
-def _whole_media(sequence: Sequence, start: int, end: int) -> int:
+def _align_chunk_to_images(sequence: Sequence, start: int, end: int) -> int:
     """Return a prefill chunk's `end`, adjusted so that the chunk does not split an image.
 
     The end moves back to the image's start. If the chunk begins with that image, the end moves
@@ -186,18 +207,24 @@ def _whole_media(sequence: Sequence, start: int, end: int) -> int:
     return end
 
 
-def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Work:
+def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimits) -> StepWork:
     """Return a planned step with its flags for cache checkpoints set.
 
     A checkpoint is a saved copy of the sliding windows and recurrent state, to rewind to. A
     checkpoint may be due before the step or after the step.
     """
-    new = len(work.tokens) + len(work.draft)
+    num_new = len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
-    loses_end = sequence.cache.would_lose(sequence.prompt_ends, work.start, new + work.padding)
-    if limits.has_state:
-        if loses_end or _state_checkpoint_is_due(sequence, limits, work.start, work.start + new):
-            return work._replace(checkpoint_before=True, likely_resumes=sequence.likely_resumes)
+    loses_end = sequence.cache.would_lose_resume_point(
+        sequence.prompt_results, work.start, num_new + work.padding
+    )
+    if limits.has_recurrent_state:
+        if loses_end or _is_state_checkpoint_due(
+            sequence, limits, work.start, work.start + num_new
+        ):
+            return work._replace(
+                checkpoint_before=True, likely_resume_points=sequence.likely_resume_points
+            )
         return work
     # Decoding takes no other checkpoints of windows, because allocating would slow it.
     is_prefill = len(work.tokens) > 1 or work.end <= sequence.prompt_length
@@ -213,10 +240,10 @@ def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
     sequence cannot join if its sliding windows are due to be checkpointed at that token.
     """
     last = len(sequence.tokens) - 1
-    if not 0 < last == first_pending(sequence) or any(span.end > last for span in sequence.media):
+    if not 0 < last == next_step_start(sequence) or any(span.end > last for span in sequence.media):
         return False
     is_prompt = last < sequence.prompt_length
-    return limits.has_state or not (
+    return limits.has_recurrent_state or not (
         is_prompt and any(_window_checkpoints_due(sequence, limits, last, last + 1))
     )
 
@@ -227,32 +254,36 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
     In a batch, every sequence gets as many cache rows as the longest one.
     """
     longest = max(lengths, default=0)
-    return longest <= _ALWAYS_BATCHED or longest * len(lengths) <= _MOST_BATCH_WASTE * sum(lengths)
+    return longest <= _ALWAYS_BATCHED_LENGTH or longest * len(
+        lengths
+    ) <= _MAX_BATCH_ROWS_RATIO * sum(lengths)
 
 
-def _next_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
+def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
     """Return the next position after `start` at which prefill must pause for a cache checkpoint.
 
     If no pause is needed, return the sequence's length.
     """
     length, stops = len(sequence.tokens), list(sequence.branch_points)
-    if limits.prompt_tail:
-        is_due = _state_checkpoint_is_due(sequence, limits, start, start + 1)
-        last = start if is_due else sequence.cache.last_checkpoint(start)
+    if limits.prompt_tail_tokens:
+        is_due = _is_state_checkpoint_due(sequence, limits, start, start + 1)
+        last = start if is_due else sequence.cache.last_checkpoint_length(start)
         if _is_far_from_prompt_end(sequence, limits, last):
-            stops.append(sequence.prompt_length - limits.prompt_tail)
+            stops.append(sequence.prompt_length - limits.prompt_tail_tokens)
     return min((stop for stop in stops if start < stop < length), default=length)
 
 
-def _state_checkpoint_is_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
+def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
     """Return whether to checkpoint recurrent state before a step from `start` to `end`."""
-    last, points = sequence.cache.last_checkpoint(start), sequence.branch_points
+    last, points = sequence.cache.last_checkpoint_length(start), sequence.branch_points
     if start == last:
         return False
-    serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail)
+    serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail_tokens)
     if serves_retry and _is_far_from_prompt_end(sequence, limits, last):
         return True
-    return end - last > limits.chunk or (start in points[1:] and start != sequence.prompt_length)
+    return end - last > limits.chunk_size or (
+        start in points[1:] and start != sequence.prompt_length
+    )
 
 
 def _window_checkpoints_due(
@@ -271,13 +302,13 @@ def _window_checkpoints_due(
     starts_prompt = bool(points) and 0 < start == points[0]
     if not starts_prompt and end is None:
         return False, False
-    last = sequence.cache.last_checkpoint(start)
-    before = starts_prompt and start - last >= limits.chunk
+    last = sequence.cache.last_checkpoint_length(start)
+    before = starts_prompt and start - last >= limits.chunk_size
     if before:
         last = start
-    spacing = limits.chunk if end in points else limits.checkpoint_interval
+    spacing = limits.chunk_size if end in points else limits.checkpoint_interval
     return before, end is not None and end - last >= spacing
 
 
-def _is_far_from_prompt_end(sequence: Sequence, limits: StepLimits, checkpoint: int) -> bool:
-    return sequence.prompt_length - checkpoint > min(limits.chunk, _CHEAP_TOKENS)
+def _is_far_from_prompt_end(sequence: Sequence, limits: StepLimits, position: int) -> bool:
+    return sequence.prompt_length - position > min(limits.chunk_size, _CHEAP_TOKENS)

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import Span
+from genloop.decoder.inputs import MediaSpan
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.engine.step import StepResult
-from genloop_kv import Cache, SavedRows
+from genloop_kv import SavedRows, SequenceCache
 
-_KEPT_PROMPT_ENDS = 4  # Each holds a whole vocabulary's logits.
+_MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
-class PromptEnd(NamedTuple):
+class PromptResult(NamedTuple):
     """The model's results at the end of a prompt, kept in case the prompt is repeated.
 
     The results are the first token's prediction and the speculative drafts that followed. With
@@ -56,7 +56,7 @@ class HiddenStates:
             self.rows = grown
         self.rows[start:end] = rows
 
-    def prefix(self, length: int) -> "HiddenStates":
+    def copy_prefix(self, length: int) -> "HiddenStates":
         return HiddenStates(self.rows[:length].copy())
 
 
@@ -75,11 +75,11 @@ class Sequence:
     such a length, in either direction, invalidates the whole cache.
     """
 
-    def __init__(self, cache: Cache, rope_thresholds: Items[int] = ()) -> None:
+    def __init__(self, cache: SequenceCache, rope_thresholds: Items[int] = ()) -> None:
         self.cache = cache
         self.rope_thresholds = rope_thresholds
         self.tokens: list[int] = []
-        self.media: list[Span] = []
+        self.media: list[MediaSpan] = []
         self.prompt_length = 0  # The tokens after it were generated.
         self.num_computed = 0
         self.prediction: Prediction | None = None  # Of the next token, once all are computed.
@@ -93,10 +93,10 @@ class Sequence:
         # Prefill stops at each, and takes a cache checkpoint.
         self.branch_points: list[int] = []
         # While memory is short, its steps have at most so many tokens, and no draft.
-        self.step_limit: int | None = None
-        self.scope: Hashable = None  # Only sequences with equal scopes share a prefix.
+        self.max_step_tokens: int | None = None
+        self.cache_scope: Hashable = None  # Only sequences with equal scopes share a prefix.
         # Keyed by length: the end of its prompt, and of earlier prompts that it begins with.
-        self.prompt_ends: dict[int, PromptEnd] = {}
+        self.prompt_results: dict[int, PromptResult] = {}
 
     @property
     def is_decoding(self) -> bool:
@@ -109,31 +109,33 @@ class Sequence:
         return computed + 1 == len(self.tokens) > self.prompt_length
 
     @property
-    def likely_resumes(self) -> list[int]:
+    def likely_resume_points(self) -> list[int]:
         """Return the prefix lengths that a later prompt is most likely to reuse.
 
         They include the positions where later prompts are expected to diverge (`branch_points`).
         They also include the end of this prompt, where a repeated request would resume.
         """
         points = (point for point in self.branch_points if point != self.prompt_length)
-        own_end = self.prompt_ends.keys() & {self.prompt_length}
+        own_end = self.prompt_results.keys() & {self.prompt_length}
         return [*points, self.prompt_length - 1, *own_end]
 
     def resume_point(self, length: int) -> int:
         """Return the length of the longest prefix, up to `length`, that needs no recomputing."""
         length = min(length, self.num_computed)
-        while (point := self.cache.resume_point(self._outside_media(length))) != length:
+        while (point := self.cache.resume_point(self._snap_to_image_start(length))) != length:
             length = point
         return length
 
-    def keys(self) -> NDArray[np.int64]:
+    def prefix_keys(self) -> NDArray[np.int64]:
         """Return a prefix-matching key for each position.
 
         Two sequences can share cache rows for as long as their keys match. A key depends on the
         token id, or on the content of the image or audio clip there. If the model's RoPE scaling
         changes with the sequence's length, a text token's key also depends on the current scaling.
         """
-        keys = np.array(self.tokens, np.int64) + (self._thresholds_passed(len(self.tokens)) << 32)
+        keys = np.array(self.tokens, np.int64) + (
+            self._num_thresholds_passed(len(self.tokens)) << 32
+        )
         for span in self.media:
             keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
@@ -150,10 +152,10 @@ class Sequence:
 
     # Changing the tokens
 
-    def extend(self, tokens: Items[int], media: Items[Span] = ()) -> None:
+    def extend(self, tokens: Items[int], media: Items[MediaSpan] = ()) -> None:
         """Add to the prompt. Everything generated so far becomes part of the prompt too."""
         self.forget_predictions()
-        self._before_resizing(len(self.tokens) + len(tokens))
+        self._invalidate_on_rope_change(len(self.tokens) + len(tokens))
         self.branch_points = [self.num_computed, len(self.tokens) + len(tokens)]
         self.media = [*self.media, *media]
         self.tokens += tokens
@@ -169,7 +171,7 @@ class Sequence:
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
         self.forget_predictions()
-        self._before_resizing(len(self.tokens) + 1)
+        self._invalidate_on_rope_change(len(self.tokens) + 1)
         self.tokens.append(token)
         self.last_hidden = hidden
         if drafted and drafted[0][0] == token:
@@ -181,28 +183,28 @@ class Sequence:
         """Keep the first `length` tokens. The cache is rewound at the next step."""
         if length < len(self.tokens):
             self.forget_predictions()
-            self._before_resizing(length)
-            self.num_computed = min(self.num_computed, self._outside_media(length))
+            self._invalidate_on_rope_change(length)
+            self.num_computed = min(self.num_computed, self._snap_to_image_start(length))
             self.prompt_length = min(self.prompt_length, length)
             del self.tokens[length:]
-        self.media = [span.within(0, length) for span in self.media if span.start < length]
+        self.media = [span.intersect(0, length) for span in self.media if span.start < length]
 
-    def start_answer_at(self, length: int) -> None:
+    def set_prompt_length(self, length: int) -> None:
         """Mark position `length` as the end of the prompt and the start of the completion.
 
         Later tokens then count as generated, for length limits and sampling penalties.
         """
         self.prompt_length = length
 
-    def expect_branches_at(self, lengths: Items[int]) -> None:
+    def set_branch_points(self, lengths: Items[int]) -> None:
         self.branch_points = sorted(lengths)
 
-    def limit_steps(self, tokens: int | None) -> None:
-        self.step_limit = tokens
+    def set_max_step_tokens(self, num_tokens: int | None) -> None:
+        self.max_step_tokens = num_tokens
 
-    def share_within(self, scope: Hashable) -> None:
-        """Restrict prefix sharing to sequences that have the same `scope`."""
-        self.scope = scope
+    def set_cache_scope(self, scope: Hashable) -> None:
+        """Restrict prefix sharing to sequences that have the same `cache_scope`."""
+        self.cache_scope = scope
 
     # Recording what is computed
 
@@ -212,46 +214,46 @@ class Sequence:
             raise result.error
         work, predictions = result.work, result.predictions
         if predictions is None:
-            self.step_limit = result.step_limit or self.step_limit
+            self.max_step_tokens = result.max_step_tokens or self.max_step_tokens
             return
-        if predictions and (hidden := predictions[0].outputs.every_hidden) is not None:
+        if predictions and (hidden := predictions[0].outputs.all_hidden_states) is not None:
             self.hidden.record(work.start, hidden[predictions[0].row if work.batched else 0])
-        self.prompt_ends = self._prompt_ends_within(work.start)
+        self.prompt_results = self._prompt_results_within(work.start)
         self.num_computed, self.last_draft = work.end, work.draft
         if work.end == len(self.tokens):
             first = len(predictions) - len(work.draft)
             if work.draft:
                 self.draft_predictions = deque(zip(work.draft, predictions[first:], strict=True))
-            self.prediction, self.step_limit = predictions[first - 1], None
+            self.prediction, self.max_step_tokens = predictions[first - 1], None
 
-    def remember_prompt_end(self, prediction: Prediction) -> None:
+    def save_prompt_result(self, prediction: Prediction) -> None:
         """Save the prediction of the first token after the prompt.
 
         A later request with the same prompt can reuse the prediction.
         """
-        earlier = list(self.prompt_ends.items())[1 - _KEPT_PROMPT_ENDS :]
-        self.prompt_ends = dict([*earlier, (self.prompt_length, PromptEnd(prediction, {}))])
+        earlier = list(self.prompt_results.items())[1 - _MAX_PROMPT_RESULTS :]
+        self.prompt_results = dict([*earlier, (self.prompt_length, PromptResult(prediction, {}))])
 
-    def recall_prompt_end(self) -> None:
+    def restore_prompt_result(self) -> None:
         """Restore the saved prediction of the first token after the prompt.
 
         This does nothing unless the whole prompt came from the prefix cache.
         """
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
-            self.prediction = self.prompt_ends[length].prediction
+            self.prediction = self.prompt_results[length].prediction
 
-    def adopt(self, other: "Sequence", length: int) -> None:
+    def adopt_cache(self, other: "Sequence", length: int) -> None:
         """Take over the KV cache of `other`, without copying it.
 
         The two sequences must have the same first `length` tokens.
         """
-        self.prompt_ends = other._prompt_ends_within(length)
+        self.prompt_results = other._prompt_results_within(length)
         self.num_computed = other.num_computed = 0
         self.cache, other.cache = other.cache, self.cache
         self.cache.idle_since = None
         self.hidden, other.hidden = other.hidden, self.hidden
-        passed = {self._thresholds_passed(len(sequence.tokens)) for sequence in (self, other)}
+        passed = {self._num_thresholds_passed(len(sequence.tokens)) for sequence in (self, other)}
         self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
@@ -261,11 +263,11 @@ class Sequence:
         """
         self.num_computed = 0
         self.cache.copy_from(other.cache, length)
-        self.hidden = other.hidden.prefix(self.cache.length)
-        self.prompt_ends = other._prompt_ends_within(self.cache.length)
+        self.hidden = other.hidden.copy_prefix(self.cache.length)
+        self.prompt_results = other._prompt_results_within(self.cache.length)
         self.num_computed = self.cache.length
 
-    def load_rows(
+    def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
         """Restore the KV cache from exported rows.
@@ -285,24 +287,24 @@ class Sequence:
 
     def replace_logits(self, logits: Logits) -> None:
         """Replace the model's next-token logits with these, for the sampler to use."""
-        self.prediction = Prediction.of(logits)
+        self.prediction = Prediction.from_logits(logits)
 
     def forget_predictions(self) -> None:
         self.prediction = self.last_hidden = None
         self.draft_predictions = deque()
 
-    def _prompt_ends_within(self, length: int) -> dict[int, PromptEnd]:
-        return {at: end for at, end in self.prompt_ends.items() if at <= length}
+    def _prompt_results_within(self, length: int) -> dict[int, PromptResult]:
+        return {at: end for at, end in self.prompt_results.items() if at <= length}
 
-    def _thresholds_passed(self, length: int) -> int:
+    def _num_thresholds_passed(self, length: int) -> int:
         return bisect_left(self.rope_thresholds, length)
 
-    def _before_resizing(self, length: int) -> None:
-        """Invalidate the cache if changing to `length` tokens crosses a RoPE scaling threshold."""
-        if self._thresholds_passed(length) != self._thresholds_passed(len(self.tokens)):
+    def _invalidate_on_rope_change(self, new_length: int) -> None:
+        """Invalidate the cache if changing to `new_length` tokens crosses a RoPE scaling threshold."""
+        if self._num_thresholds_passed(new_length) != self._num_thresholds_passed(len(self.tokens)):
             self.num_computed = 0
 
-    def _outside_media(self, length: int) -> int:
+    def _snap_to_image_start(self, length: int) -> int:
         """Move the position `length` back to the start of any image that it would split.
 
         Any other position is returned unchanged. An image's tokens attend to each other, so their
@@ -312,7 +314,7 @@ class Sequence:
         return next((span.start for span in images if span.start < length < span.end), length)
 
 
-def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+def common_prefix_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

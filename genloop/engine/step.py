@@ -1,38 +1,38 @@
-"""The input (`Work`) and the output (`StepResult`) of one engine step, for one sequence."""
+"""The input (`StepWork`) and the output (`StepResult`) of one engine step, for one sequence."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import Guess, Span
+from genloop.decoder.inputs import GpuSamplingParams, MediaSpan
 from genloop.decoder.prediction import Prediction
-from genloop_kv import Cache
+from genloop_kv import SequenceCache
 from genloop_models.errors import GenloopError
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """What to compute for one sequence in one step, as decided by the `scheduling` module."""
 
-    cache: Cache
+    cache: SequenceCache
     start: int  # The position of the first token. The cache is rewound to here.
     tokens: Sequence[int]  # The sequence's own tokens from `start` on, or a chunk of them.
     draft: Sequence[int] = ()  # Proposed tokens to verify after them, or a `pending_draft`.
-    media: Sequence[Span] = ()  # The images and audio clips that lie within the tokens.
+    media: Sequence[MediaSpan] = ()  # The images and audio clips that lie within the tokens.
     num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
     padding: int = 0  # Tokens to add, which bring the step to one of the provider's step sizes.
     expected_length: int = 0  # The whole sequence's length.
     # Prompt tokens in later steps. With it, a long prompt's cache grows only once.
-    to_come: int = 0
+    num_upcoming: int = 0
     # Whether it shares a forward call with the step's other batched work. That is either one token
     # for each sequence, or short prompts that are padded to one length and give no logits.
     batched: bool = False
-    step_limit: int | None = None  # The sequence's `step_limit` when this was scheduled.
+    max_step_tokens: int | None = None  # The sequence's `max_step_tokens` when this was scheduled.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
-    likely_resumes: Sequence[int] = ()  # Lengths whose cache checkpoints are dropped last.
+    likely_resume_points: Sequence[int] = ()  # Lengths whose cache checkpoints are dropped last.
     target_hidden: NDArray[Any] | None = None  # See `ForwardBatch.target_hidden`.
-    guess: Guess | None = None
+    gpu_sampling: GpuSamplingParams | None = None
 
     @property
     def end(self) -> int:
@@ -48,7 +48,7 @@ class StepResult(NamedTuple):
     the step was scheduled. A cache can lose rows when another sequence in the same batch fails.
     """
 
-    work: Work  # With any pending draft filled in.
+    work: StepWork  # With any pending draft filled in.
     predictions: Sequence[Prediction] | None = None  # As many as `work.num_logits`.
     error: GenloopError | None = None
-    step_limit: int | None = None  # If memory was short: the most tokens to try in a step.
+    max_step_tokens: int | None = None  # If memory was short: the most tokens to try in a step.

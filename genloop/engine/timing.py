@@ -8,7 +8,9 @@ clock = time.perf_counter
 # The first steps of a shape are slow: they bind buffers, and may tune or be captured as a graph.
 _SAMPLES_NEEDED = 4
 _SAMPLES_KEPT = 6
-_STALE_AFTER = 512  # Steps. By then the context's length or the machine's load may have changed.
+_STALE_AFTER_STEPS = (
+    512  # Steps. By then the context's length or the machine's load may have changed.
+)
 
 
 class StepTimes:
@@ -23,23 +25,26 @@ class StepTimes:
         self._last_used: dict[int, int] = {}
         self._best: dict[int, float] = {}
 
-    def record(self, tokens: int, seconds: float) -> None:
+    def record(self, num_tokens: int, seconds: float) -> None:
         self._steps += 1
-        if not self._is_fresh(tokens):
-            self._best.pop(tokens, None)
-            self._samples[tokens] = deque(maxlen=_SAMPLES_KEPT)
-        self._last_used[tokens] = self._steps
-        samples = self._samples[tokens]
+        if not self._is_fresh(num_tokens):
+            self._best.pop(num_tokens, None)
+            self._samples[num_tokens] = deque(maxlen=_SAMPLES_KEPT)
+        self._last_used[num_tokens] = self._steps
+        samples = self._samples[num_tokens]
         samples.append(seconds)
         if len(samples) >= _SAMPLES_NEEDED:
-            self._best[tokens] = min(samples)  # Noise only ever adds time.
+            self._best[num_tokens] = min(samples)  # Noise only ever adds time.
 
-    def seconds(self, tokens: int) -> float | None:
+    def best_seconds(self, num_tokens: int) -> float | None:
         """Return the fastest recent time of a decode step that has this number of tokens.
 
         Return None if there are too few recent measurements.
         """
-        return self._best.get(tokens) if self._is_fresh(tokens) else None
+        return self._best.get(num_tokens) if self._is_fresh(num_tokens) else None
 
-    def _is_fresh(self, tokens: int) -> bool:
-        return tokens in self._last_used and self._steps - self._last_used[tokens] <= _STALE_AFTER
+    def _is_fresh(self, num_tokens: int) -> bool:
+        return (
+            num_tokens in self._last_used
+            and self._steps - self._last_used[num_tokens] <= _STALE_AFTER_STEPS
+        )

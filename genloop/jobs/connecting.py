@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from genloop import GenloopError
-from genloop.processes.environment import Variables, temporary_variables
+from genloop.processes.environment import EnvVars, temporary_env_vars
 
 
 @contextmanager
-def connected(address: str) -> Iterator[tuple[Any, Variables]]:
+def ray_connection(address: str) -> Iterator[tuple[Any, EnvVars]]:
     """Connect to a Ray cluster for the duration of a `with` block.
 
     Yield the `ray` module, and the environment variables that each worker must set.
@@ -24,8 +24,8 @@ def connected(address: str) -> Iterator[tuple[Any, Variables]]:
     a local cluster gets a temporary home folder with an empty configuration. The yielded variables
     restore the real home folder, so that workers can find the user's files.
     """
-    home = _home_for_ray() if address == "local" else None
-    with temporary_variables(_variables_for(home) if home else {}) as before:
+    home = _make_temporary_home() if address == "local" else None
+    with temporary_env_vars(_local_cluster_environment(home) if home else {}) as before:
         ray = _connect(address)
     try:
         yield ray, before
@@ -35,13 +35,13 @@ def connected(address: str) -> Iterator[tuple[Any, Variables]]:
             shutil.rmtree(home, ignore_errors=True)
 
 
-def _home_for_ray() -> str:
+def _make_temporary_home() -> str:
     home = tempfile.mkdtemp(prefix="genloop-ray-")
     Path(home, "ray_bootstrap_config.yaml").write_text("{}", "utf-8")
     return home
 
 
-def _variables_for(home: str) -> Variables:
+def _local_cluster_environment(home: str) -> EnvVars:
     return {
         "HOME": home,
         "USERPROFILE": home,

@@ -19,10 +19,10 @@ ALIASES = {
     "system_prompt": "system",
 }
 _OPTIONS = tuple(GenerationOptions.__annotations__)
-_OWN_KEYS = ("id", "prompt", "messages", "system", "response_format")
-_FORMATS = ("json_schema", "regex", "grammar")
+_NON_OPTION_KEYS = ("id", "prompt", "messages", "system", "response_format")
+_CONSTRAINT_OPTIONS = ("json_schema", "regex", "grammar")
 # These keys change the answer in a server's API, so they are refused, with this advice.
-_INSTEAD = {
+_ADVICE_BY_REFUSED_KEY = {
     "add_generation_prompt": "Put it in chat_template_kwargs",
     "documents": "Put them in the prompt",
     "functions": "Use tools",
@@ -38,35 +38,45 @@ _INSTEAD = {
 }
 
 
-def is_ignored(key: str) -> bool:
+def is_ignored_key(key: str) -> bool:
     """Return whether to ignore a key in a batch job's input line.
 
     Unknown keys are ignored. The exception is a key that looks like a misspelled option, which is
     kept so that it causes an error.
     """
-    is_known = key in (*_OWN_KEYS, *_INSTEAD, *_OPTIONS)
+    is_known = key in (*_NON_OPTION_KEYS, *_ADVICE_BY_REFUSED_KEY, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)
 
 
-def request_of(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any, Fields]:
+def prompt_and_options(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any, Fields]:
     """Return an input line's prompt and options. The line's options override `defaults`."""
     if ("prompt" in fields) == ("messages" in fields):
         raise ArgumentError('It needs exactly one of "prompt" and "messages".')
-    own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not is_ignored(k)}
-    if own.get("n") == 1:
-        del own["n"]
-    if refused := [key for key in own if key in _INSTEAD]:
-        raise ArgumentError(f'"{refused[0]}" is not an option. {_INSTEAD[refused[0]]}.')
-    has_format = not own.keys().isdisjoint(_FORMATS)
+    line_options = {
+        k: v for k, v in fields.items() if k not in _NON_OPTION_KEYS and not is_ignored_key(k)
+    }
+    if line_options.get("n") == 1:
+        del line_options["n"]
+    if refused := [key for key in line_options if key in _ADVICE_BY_REFUSED_KEY]:
+        raise ArgumentError(
+            f'"{refused[0]}" is not an option. {_ADVICE_BY_REFUSED_KEY[refused[0]]}.'
+        )
+    has_format = not line_options.keys().isdisjoint(_CONSTRAINT_OPTIONS)
     if "response_format" in fields and (schema := _schema_of(fields["response_format"])):
         if has_format:
-            raise ArgumentError(f"Give only one of response_format, {', '.join(_FORMATS)}.")
-        own |= schema
+            raise ArgumentError(
+                f"Give only one of response_format, {', '.join(_CONSTRAINT_OPTIONS)}."
+            )
+        line_options |= schema
     if has_format or "response_format" in fields:
-        defaults = {name: value for name, value in defaults.items() if name not in _FORMATS}
-    options = {**defaults, **own}
+        defaults = {
+            name: value for name, value in defaults.items() if name not in _CONSTRAINT_OPTIONS
+        }
+    options = {**defaults, **line_options}
     prompt = fields.get("prompt", fields.get("messages"))
-    return _with_system(prompt, fields.get("system", ""), bool(options.get("raw"))), options
+    return _prepend_system_prompt(
+        prompt, fields.get("system", ""), bool(options.get("raw"))
+    ), options
 
 
 def _schema_of(response_format: object) -> Fields:
@@ -82,7 +92,7 @@ def _schema_of(response_format: object) -> Fields:
     )
 
 
-def _with_system(prompt: Any, system: Any, is_raw: bool) -> Any:
+def _prepend_system_prompt(prompt: Any, system: Any, is_raw: bool) -> Any:
     if system == "":
         return prompt
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -19,15 +19,15 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from genloop import ArgumentError, BusyError, GenloopError
-from genloop.jobs.lines import Item, Record
+from genloop.jobs.lines import InputLine, OutputRecord
 
 VERSION = 2
-_OPENING = b'{"line": '
+_LINE_PREFIX = b'{"line": '
 # JSON allows these characters unescaped, but some control a terminal or are read as line ends.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-class Journal:
+class JobOutputFile:
     """A batch job's output file, locked and open for appending.
 
     Any existing lines are first checked against the job's input, so that an interrupted job can
@@ -35,21 +35,25 @@ class Journal:
     """
 
     def __init__(
-        self, path: Path, source: Path, items: Sequence[Item], identify_model: Callable[[], str]
+        self,
+        path: Path,
+        input_path: Path,
+        input_lines: Sequence[InputLine],
+        identify_model: Callable[[], str],
     ) -> None:
         self._identify_model = identify_model  # It may be slow, so it is called after other checks.
-        self._stamp: Record = {}  # The version and the model's digest, for each line.
-        self._path, self._source, self._items = path, source, items
+        self._stamp: OutputRecord = {}  # The version and the model's digest, for each line.
+        self._path, self._input_path, self._input_lines = path, input_path, input_lines
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._lock = FileLock(self._lock_path, timeout=0)
-        self.done = self.failed = 0
+        self.num_done = self.num_failed = 0
 
     def __enter__(self) -> Self:
         path = self._path
         is_special = str(path) == "-" or (path.exists() and not path.is_file())
         if is_special or not path.absolute().parent.is_dir():
             raise ArgumentError(f"The output, {path}, must be a file in a folder that exists.")
-        if path.exists() and self._source.exists() and path.samefile(self._source):
+        if path.exists() and self._input_path.exists() and path.samefile(self._input_path):
             raise ArgumentError(f"The output, {path}, is the input. Choose another.")
         with self._explained_write_errors():
             try:
@@ -59,23 +63,23 @@ class Journal:
         try:
             self._stamp = {"version": VERSION, "model": self._identify_model()}
             with self._explained_write_errors():
-                whole = self._resume() if self._path.exists() else 0
+                valid_bytes = self._check_existing_lines() if self._path.exists() else 0
                 self._file = self._path.open("ab")
-                self._file.truncate(whole)
+                self._file.truncate(valid_bytes)
         except BaseException:
             self._unlock()
             raise
         return self
 
     @property
-    def knows_its_model(self) -> bool:
+    def has_model_digest(self) -> bool:
         """Whether the output file identifies the model that generated its lines.
 
         This is False for a file in format version 1.
         """
         return bool(self._stamp)
 
-    def append(self, record: Record) -> None:
+    def append(self, record: OutputRecord) -> None:
         record = record | self._stamp
         text = _ESCAPED.sub(lambda m: f"\\u{ord(m[0]):04x}", json.dumps(record, ensure_ascii=False))
         with self._explained_write_errors():
@@ -110,44 +114,47 @@ class Journal:
         with suppress(OSError):
             self._lock_path.unlink()
 
-    def _count(self, record: Record) -> None:
-        self.done += 1
-        self.failed += "error" in record
+    def _count(self, record: OutputRecord) -> None:
+        self.num_done += 1
+        self.num_failed += "error" in record
 
-    def _resume(self) -> int:
+    def _check_existing_lines(self) -> int:
         """Check the existing output lines against the job's input.
 
         Return the total size in bytes of the complete lines. An incomplete last line is tolerated
         if it starts the way that genloop's output lines do. Any other mismatch raises an error, so
         that the caller never truncates an unrelated file.
         """
-        whole = 0
+        valid_bytes = 0
         with self._path.open("rb") as file:
             for line in file:
-                if not line.endswith(b"\n") and line[: len(_OPENING)] == _OPENING[: len(line)]:
+                if (
+                    not line.endswith(b"\n")
+                    and line[: len(_LINE_PREFIX)] == _LINE_PREFIX[: len(line)]
+                ):
                     break
                 try:
-                    record, item = json.loads(line), self._items[self.done]
-                    matches = (record["line"], record["input"]) == (item.line, item.digest)
+                    record, item = json.loads(line), self._input_lines[self.num_done]
+                    matches = (record["line"], record["input"]) == (item.number, item.digest)
                 except (ValueError, LookupError, TypeError):
                     matches = False
                 if not matches:
                     raise ArgumentError(
-                        f"Line {self.done + 1} of {self._path} is no answer to {self._source} as "
+                        f"Line {self.num_done + 1} of {self._path} is no answer to {self._input_path} as "
                         "it now is, with this model and these flags, so the job cannot resume. "
                         "Choose another output, or delete it."
                     )
                 self._check_stamp(record)
-                whole += len(line)
+                valid_bytes += len(line)
                 self._count(record)
-        return whole
+        return valid_bytes
 
-    def _check_stamp(self, record: Record) -> None:
-        if not self.done and "version" not in record:
+    def _check_stamp(self, record: OutputRecord) -> None:
+        if not self.num_done and "version" not in record:
             self._stamp = {}
         if record.get("version") != self._stamp.get("version"):
             raise ArgumentError(
-                f"Line {self.done + 1} of {self._path} was written by another version of genloop, "
+                f"Line {self.num_done + 1} of {self._path} was written by another version of genloop, "
                 "so the job cannot resume. Choose another output, or delete it."
             )
         if record.get("model") != self._stamp.get("model"):

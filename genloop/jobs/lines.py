@@ -11,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from genloop import ArgumentError, GenloopError, Model, ModelError, Stream
-from genloop.frontend import ModelHandle, finish
-from genloop.jobs.fields import ALIASES, is_ignored, request_of
-from genloop_models.files import json_number
+from genloop.frontend import ModelHandle, read_to_end
+from genloop.jobs.fields import ALIASES, is_ignored_key, prompt_and_options
+from genloop_models.files import parse_json_number
 
-Record = dict[str, Any]
+OutputRecord = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Item:
+class InputLine:
     """One line of a job's input, with its line number."""
 
-    line: int
+    number: int
     text: str
     digest: str  # Written with the answer, so that a changed job is never resumed.
 
 
-def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
+def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
     """Read a batch job's input file.
 
     Return the non-blank lines, and the JSON keys in those lines that will be ignored.
@@ -37,9 +37,9 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
     """
     job = json.dumps(settings, sort_keys=True)
 
-    def item_at(number: int, text: str) -> Item:
+    def item_at(number: int, text: str) -> InputLine:
         digest = hashlib.sha256(f"{job}{text}".encode(errors="surrogatepass")).hexdigest()
-        return Item(number, text, digest[:12])
+        return InputLine(number, text, digest[:12])
 
     try:
         content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
@@ -54,40 +54,44 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
     ignored = set[str]()
     for item in items:
         try:
-            ignored |= {key for key in _parse(item) if is_ignored(key)}
+            ignored |= {key for key in _parse(item) if is_ignored_key(key)}
         except ArgumentError:
-            continue  # `answer` reports the error, as this line's output.
+            continue  # `generate_records` reports the error, as this line's output.
     return items, sorted(ignored)
 
 
-def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
+def generate_records(
+    input_lines: Iterable[InputLine], model: Model, default_options: Mapping[str, Any]
+) -> Iterator[OutputRecord]:
     """Generate a completion for each input line of a batch job.
 
-    Yield the output records in input order. `defaults` has the generation options that apply unless
+    Yield the output records in input order. `default_options` has the generation options that apply unless
     a line overrides them. Enough lines are queued to fill the model's batch several times, so the
     batch stays full during the wait for one long completion.
     """
     handle = ModelHandle(model)
-    handle.prepare([[0]], defaults)  # A bad flag fails the whole job, rather than every line.
-    started: deque[tuple[Record, Stream | None]] = deque()
-    for item in items:
-        record: Record = {"line": item.line, "input": item.digest}
+    handle.prepare(
+        [[0]], default_options
+    )  # A bad flag fails the whole job, rather than every line.
+    started: deque[tuple[OutputRecord, Stream | None]] = deque()
+    for item in input_lines:
+        record: OutputRecord = {"line": item.number, "input": item.digest}
         try:
             fields = _parse(item)
             record |= {"id": fields["id"]} if "id" in fields else {}
-            started.append((record, handle.enqueue(*request_of(fields, defaults))))
+            started.append((record, handle.enqueue(*prompt_and_options(fields, default_options))))
         except (ArgumentError, ModelError) as error:  # A template may fail on one line alone.
             started.append((record | {"error": str(error)}, None))
         if len(started) >= 4 * handle.max_batch:
-            yield _completed(*started.popleft(), model)
+            yield _wait_for_record(*started.popleft(), model)
     while started:
-        yield _completed(*started.popleft(), model)
+        yield _wait_for_record(*started.popleft(), model)
 
 
-def _parse(item: Item) -> Record:
+def _parse(input_line: InputLine) -> OutputRecord:
     try:
-        item.text.encode()
-        fields = json.loads(item.text, parse_float=json_number)
+        input_line.text.encode()
+        fields = json.loads(input_line.text, parse_float=parse_json_number)
     except UnicodeError:
         raise ArgumentError("It is not UTF-8 text. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as cause:
@@ -97,7 +101,7 @@ def _parse(item: Item) -> Record:
     return {ALIASES.get(key, str(key)): value for key, value in fields.items() if value is not None}
 
 
-def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
+def _wait_for_record(record: OutputRecord, stream: Stream | None, model: Model) -> OutputRecord:
     """Wait for an input line's completion, and return the line's output record.
 
     The returned record is `record` plus the result or the error. `stream` is None if the line has
@@ -107,7 +111,7 @@ def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
     if stream is None:
         return record
     try:
-        result = finish(stream)
+        result = read_to_end(stream)
     except GenloopError as error:
         # If the device is at fault, this probe raises too and ends the job. A rerun retries.
         model.generate([0], max_new_tokens=1)

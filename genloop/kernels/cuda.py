@@ -11,8 +11,8 @@ import numpy as np
 from cuda.bindings import driver, nvrtc
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
-from genloop.kernels.placement import spreading_bytes
-from genloop.kernels.shapes import KernelSettings
+from genloop.kernels.launch_config import KernelSettings
+from genloop.kernels.placement import shared_memory_padding
 
 _HOPPER = 90  # From this architecture on, a kernel can start before the previous one has ended.
 _ATTRIBUTE = driver.CUfunction_attribute
@@ -29,7 +29,7 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def compile_for(architecture: int, source: str, *options: str) -> tuple[bytes, str]:
+def compile_cuda(architecture: int, source: str, *options: str) -> tuple[bytes, str]:
     """Compile CUDA C++ source with NVRTC.
 
     `architecture` is the compute capability, such as 90 for sm_90. No GPU is needed. Returns the
@@ -76,21 +76,23 @@ class CudaGpu:
         device = _checked(driver.cuDeviceGet(index))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
 
-        def fact(name: str) -> int:
+        def attribute(name: str) -> int:
             kind = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(driver.cuDeviceGetAttribute(kind, device)))
 
-        self._multiprocessors = fact("MULTIPROCESSOR_COUNT")
-        self._shared_capacity = fact("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
-        self._reserved_shared_bytes = fact("RESERVED_SHARED_MEMORY_PER_BLOCK")
-        most_shared_bytes = fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.shapes = {"default": KernelSettings(self._multiprocessors, most_shared_bytes)}
-        major, minor = fact("COMPUTE_CAPABILITY_MAJOR"), fact("COMPUTE_CAPABILITY_MINOR")
+        self._multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self._shared_capacity = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+        self._reserved_shared_bytes = attribute("RESERVED_SHARED_MEMORY_PER_BLOCK")
+        most_shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.settings_by_name = {
+            "default": KernelSettings(self._multiprocessors, most_shared_bytes)
+        }
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._stream = self._new_stream()
 
     @cached_property
-    def compiler(self) -> str:
+    def compiler_id(self) -> str:
         try:
             version = _checked(nvrtc.nvrtcVersion())
         except RuntimeError as cause:
@@ -100,21 +102,23 @@ class CudaGpu:
         return f"NVRTC {version} sm_{self._architecture} {_OPTIONS}"
 
     def compile(self, source: str) -> bytes:
-        return compile_for(self._architecture, source)[0]
+        return compile_cuda(self._architecture, source)[0]
 
     def load(self, image: bytes, names: Sequence[str]) -> list[Any]:
-        module = self._own(self._call(driver.cuModuleLoadData, image), driver.cuModuleUnload)
+        module = self._make_handle(
+            self._call(driver.cuModuleLoadData, image), driver.cuModuleUnload
+        )
         get = driver.cuModuleGetFunction
         return [(self._call(get, module.value, name.encode()), module) for name in names]
 
     def allocate(self, nbytes: int) -> Allocation:
         address = self._call(driver.cuMemAlloc, nbytes)
-        return Allocation(int(address), self._own(address, driver.cuMemFree))
+        return Allocation(int(address), self._make_handle(address, driver.cuMemFree))
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
         address = self._call(driver.cuMemHostAlloc, nbytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)
         raw: Any = (ctypes.c_uint8 * nbytes).from_address(address)
-        raw.owner = self._own(address, driver.cuMemFreeHost)
+        raw.owner = self._make_handle(address, driver.cuMemFreeHost)
         array = np.frombuffer(raw, np.uint8)
         array[:] = 0
         return array
@@ -125,9 +129,9 @@ class CudaGpu:
     def launch(self, launch: Launch) -> None:
         self._launch(launch, self._stream, starts_early=False)
 
-    def record(self, launches: Sequence[Launch]) -> Any:
+    def capture_graph(self, launches: Sequence[Launch]) -> Any:
         if starts_early := self._architecture >= _HOPPER:
-            launches = self._spread(launches)
+            launches = self._pad_shared_memory(launches)
         for function, nbytes in {(int(own.kernel[0]), own.shared_bytes) for own in launches}:
             self._allow_shared_memory(driver.CUfunction(function), nbytes)
         stream, mode = self._new_stream(), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -137,17 +141,17 @@ class CudaGpu:
                 self._launch(launch, stream, starts_early)
         finally:
             ended = driver.cuStreamEndCapture(stream.value)
-        graph = self._own(_checked(ended), driver.cuGraphDestroy)
+        graph = self._make_handle(_checked(ended), driver.cuGraphDestroy)
         executable = self._call(driver.cuGraphInstantiate, graph.value, 0)
-        return self._own(executable, driver.cuGraphExecDestroy)
+        return self._make_handle(executable, driver.cuGraphExecDestroy)
 
     def replay(self, graph: Any) -> None:
         self._call(driver.cuGraphLaunch, graph.value, self._stream.value)
 
     def new_event(self) -> Any:
-        return self._own(self._call(driver.cuEventCreate, 0), driver.cuEventDestroy)
+        return self._make_handle(self._call(driver.cuEventCreate, 0), driver.cuEventDestroy)
 
-    def mark(self, event: Any) -> None:
+    def record_event(self, event: Any) -> None:
         self._call(driver.cuEventRecord, event.value, self._stream.value)
 
     def wait(self, event: Any) -> None:
@@ -156,14 +160,14 @@ class CudaGpu:
     def seconds_between(self, first: Any, last: Any) -> float:
         return float(self._call(driver.cuEventElapsedTime, first.value, last.value)) / 1000
 
-    def _spread(self, launches: Sequence[Launch]) -> list[Launch]:
+    def _pad_shared_memory(self, launches: Sequence[Launch]) -> list[Launch]:
         """Pad the launches' shared memory, so that their blocks spread over the multiprocessors.
 
         `placement.py` explains why that is needed.
         """
         totals = [self._fixed_shared_bytes(own) + own.shared_bytes for own in launches]
         blocks = [own.blocks for own in launches]
-        extras = spreading_bytes(blocks, totals, self._multiprocessors, self._shared_capacity)
+        extras = shared_memory_padding(blocks, totals, self._multiprocessors, self._shared_capacity)
         return [
             own._replace(shared_bytes=own.shared_bytes + extra)
             for own, extra in zip(launches, extras, strict=True)
@@ -206,9 +210,9 @@ class CudaGpu:
 
     def _new_stream(self) -> _Handle:
         stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        return self._own(stream, driver.cuStreamDestroy)
+        return self._make_handle(stream, driver.cuStreamDestroy)
 
-    def _own(self, value: Any, release: Callable[[Any], object]) -> _Handle:
+    def _make_handle(self, value: Any, release: Callable[[Any], object]) -> _Handle:
         return _Handle(value, self._context, release)
 
     def _call(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:

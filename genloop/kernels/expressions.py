@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 from math import prod
 
-from genloop.kernels.records import C_TYPES
 from genloop.kernels.schedule import Expression, OutputRange, VectorRef, WorkBuffer
+from genloop.kernels.structs import C_TYPES
 from genloop_models.planning.step_program import (
     Apply,
     Constant,
@@ -22,10 +22,10 @@ from genloop_models.planning.step_program import (
 # What a kernel is given: an address that is found when the model is loaded, or a word as it is.
 Argument = Weight | VectorRef | WorkBuffer | int
 # Every kernel starts with two arguments: the addresses of the `Step` and of the `Carried` state.
-FIXED_ARGUMENTS = 2
+NUM_FIXED_ARGUMENTS = 2
 
 
-class Arguments:
+class ArgumentCollector:
     """Collects a kernel's arguments while its source is generated.
 
     Weights and scalars are passed as arguments, not compiled in, so that layers can share a kernel.
@@ -35,30 +35,30 @@ class Arguments:
         self.values: list[Argument] = []
         self._logits = logits
 
-    def word(self, value: Argument) -> int:
+    def add_word(self, value: Argument) -> int:
         self.values.append(value)
-        return FIXED_ARGUMENTS + len(self.values) - 1
+        return NUM_FIXED_ARGUMENTS + len(self.values) - 1
 
-    def pointer(self, value: Argument, kind: str = "float") -> str:
+    def add_pointer(self, value: Argument, c_type: str = "float") -> str:
         if isinstance(value, VectorRef) and value.buffer is self._logits:
             return f"(step->logits + {value.start})"
-        return f"arguments.pointer<{kind}>({self.word(value)})"
+        return f"arguments.pointer<{c_type}>({self.add_word(value)})"
 
-    def weight(self, weight: Weight | None) -> str:
+    def add_weight(self, weight: Weight | None) -> str:
         if weight is None:
             return "(const float*)nullptr"
-        return self.pointer(weight, f"const {C_TYPES[weight.dtype]}")
+        return self.add_pointer(weight, f"const {C_TYPES[weight.dtype]}")
 
-    def number(self, value: float) -> str:
+    def add_float(self, value: float) -> str:
         clamped = value if abs(value) < 3.4e38 else value * float("inf")
-        return f"arguments.number({self.word(int.from_bytes(struct.pack('>f', clamped)))})"
+        return f"arguments.number({self.add_word(int.from_bytes(struct.pack('>f', clamped)))})"
 
 
-def literal(value: float) -> str:
+def float_literal(value: float) -> str:
     return f"{float(value)!r}f"
 
 
-def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
+def count_full_norms(expression: Expression, nodes: Sequence[Node]) -> int:
     """Count the norm operations in `expression` that reduce over the whole vector.
 
     Each such norm needs a barrier across the thread block.
@@ -68,7 +68,7 @@ def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
 
 
 def write_expression(
-    expression: Expression, nodes: Sequence[Node], arguments: Arguments
+    expression: Expression, nodes: Sequence[Node], arguments: ArgumentCollector
 ) -> tuple[list[str], str]:
     """Generate the C++ that computes a vector expression.
 
@@ -79,72 +79,77 @@ def write_expression(
     constants, loads, others, norms = list[str](), list[str](), list[str](), 0
     places = {}
     for index, place in expression.reads.items():
-        places[index] = row = f"{arguments.pointer(place)} + span.token * {place.pitch}"
+        places[index] = row = f"{arguments.add_pointer(place)} + span.token * {place.pitch}"
         width = nodes[index].width
         value = f"*({row})" if width == 1 else f"span.template read<{width}>({row})"
         loads.append(f"[[maybe_unused]] const auto {names[index]} = {value};")
     for index in expression.computes:
         match node := nodes[index]:
             case Number():
-                value = arguments.number(node.value)
+                value = arguments.add_float(node.value)
             case Input(name="hidden"):
                 value = f"span.template read<{node.width}>(carried->drafters_hidden)"
             case Input():
                 value = f"(float)step->tokens[span.token].{node.name}"
             case Constant(width=1):
-                value = f"widen(*{arguments.weight(node.weight)})"
+                value = f"widen(*{arguments.add_weight(node.weight)})"
             case Constant():
                 period = prod(node.weight.shape)
-                value = f"span.template read<{period}>({arguments.weight(node.weight)})"
+                value = f"span.template read<{period}>({arguments.add_weight(node.weight)})"
             case Lookup():
                 is_vector = nodes[node.index].width > 1
                 row = f"({places[node.index]})[n]" if is_vector else names[node.index]
-                value = _look_up(node, row, arguments)
+                value = _write_lookup(node, row, arguments)
             case Apply(width=1):
                 value = f"{node.function}({', '.join(names[i] for i in node.arguments)})"
             case Apply():
                 operands = ", ".join(names[i] for i in node.arguments)
                 value = f"span.template apply<{node.function}>({operands})"
             case Norm():
-                operands = f"{names[node.source]}, {literal(node.epsilon)}, norms.of_warps[{norms}]"
+                operands = (
+                    f"{names[node.source]}, {float_literal(node.epsilon)}, norms.of_warps[{norms}]"
+                )
                 value = f"span.template normalise<{node.size}>({operands})"
                 norms += node.size == node.width
         kinds: dict[type, list[str]] = {Constant: constants, Input: loads}
         kinds.get(type(node), others).append(f"const auto {names[index]} = {value};")
-        if index in expression.keeps:
-            others.append(_keep(expression.keeps[index], names[index], arguments))
+        if index in expression.stores:
+            others.append(_write_store(expression.stores[index], names[index], arguments))
     return [*constants, "wait_for_previous(span.lets_next_start);", *loads, *others], names[
         expression.root
     ]
 
 
-def _keep(place: VectorRef, name: str, arguments: Arguments) -> str:
-    row = f"{arguments.pointer(place)} + span.token * {place.pitch}"
+def _write_store(destination: VectorRef, name: str, arguments: ArgumentCollector) -> str:
+    row = f"{arguments.add_pointer(destination)} + span.token * {destination.pitch}"
     return f"if (span.keeps) span.write({row}, {name});"
 
 
-def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
+def _write_lookup(node: Lookup, row: str, arguments: ArgumentCollector) -> str:
     table = node.table
-    values = arguments.weight(table.values)
+    values = arguments.add_weight(table.values)
     if node.width == 1:
         return f"widen({values}[row_within({row}, {table.rows})])"
     sizes = f"{table.rows}, {table.columns}, {table.bits}, {table.block}, {table.offset_bits}"
-    scales, offsets = map(arguments.weight, (table.scales, table.offsets))
+    scales, offsets = map(arguments.add_weight, (table.scales, table.offsets))
     index = f"[&](int n) {{ return {row}; }}"
     return f"span.template look_up<{sizes}>({values}, {scales}, {offsets}, {index})"
 
 
 def write_epilogue(
-    root: int, parts: Sequence[OutputRange], nodes: Sequence[Node], arguments: Arguments
+    root: int,
+    matmul_outputs: Sequence[OutputRange],
+    nodes: Sequence[Node],
+    arguments: ArgumentCollector,
 ) -> list[str]:
     """Generate the C++ statements for the elementwise operations fused after a matmul.
 
-    `root` is the index in `nodes` of the final operation. `parts` lists the matmul outputs that the
+    `root` is the index in `nodes` of the final operation. `matmul_outputs` lists the matmul outputs that the
     operations read: normally one, but two for a gated MLP. In the C++, `a` and `b` are the dot
     products from those outputs, and `n` is the element's index.
     """
     lines: list[str] = []
-    names = dict(zip(parts, "ab", strict=False))
+    names = dict(zip(matmul_outputs, "ab", strict=False))
 
     def name_of(index: int, start: int) -> str:
         node = nodes[index]
@@ -153,10 +158,10 @@ def write_epilogue(
         if isinstance(node, Matmul) or OutputRange(index, start) in names:
             return names[OutputRange(index, start)]
         if isinstance(node, Number):
-            value = arguments.number(node.value)
+            value = arguments.add_float(node.value)
         elif isinstance(node, Constant):
             at = f"(n + {start}) % {prod(node.weight.shape)}"
-            value = f"widen({arguments.weight(node.weight)}[{at}])"
+            value = f"widen({arguments.add_weight(node.weight)}[{at}])"
         else:
             assert isinstance(node, Apply)
             value = f"{node.function}({', '.join(name_of(i, start) for i in node.arguments)})"

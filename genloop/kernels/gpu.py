@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.kernels.shapes import KernelSettings
+from genloop.kernels.launch_config import KernelSettings
 from genloop_models.errors import ProviderError
 
 Bytes = NDArray[np.uint8]
@@ -36,10 +36,10 @@ class Gpu(Protocol):
     """
 
     # Launch settings that suit the device, by name. The first is the default.
-    shapes: dict[str, KernelSettings]
+    settings_by_name: dict[str, KernelSettings]
 
     @property
-    def compiler(self) -> str:
+    def compiler_id(self) -> str:
         """The compiler's version and target architecture, for use in the kernel cache's key."""
 
     def compile(self, source: str) -> bytes:
@@ -60,7 +60,7 @@ class Gpu(Protocol):
 
     def launch(self, launch: Launch) -> None: ...
 
-    def record(self, launches: Sequence[Launch]) -> Any:
+    def capture_graph(self, launches: Sequence[Launch]) -> Any:
         """Capture the kernel launches as a graph, such as a CUDA graph, for `replay`.
 
         Each kernel may start before the previous kernel has ended: see `source/platform.cuh`.
@@ -70,7 +70,7 @@ class Gpu(Protocol):
 
     def new_event(self) -> Any: ...
 
-    def mark(self, event: Any) -> None:
+    def record_event(self, event: Any) -> None:
         """Record an event that fires when everything launched so far has finished."""
 
     def wait(self, event: Any) -> None: ...

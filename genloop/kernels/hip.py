@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
-from genloop.kernels.hip_library import INFERRED_DIRECTION, HipLibrary, open_compiler
-from genloop.kernels.shapes import KernelSettings
+from genloop.kernels.hip_library import MEMCPY_DEFAULT, HipLibrary, open_compiler
+from genloop.kernels.launch_config import KernelSettings
 
 # The compiler forms no FMAs by itself, so an expression rounds alike wherever it is inlined.
 _OPTIONS = "-std=c++17", "-O3", "-ffp-contract=off"
@@ -25,7 +25,7 @@ _NON_BLOCKING = 1  # A stream that neither waits for the default one nor delays 
 _MAPPED_AND_COHERENT = 0x2 | 0x40000000
 
 
-def has_kernels(architecture: str) -> bool:
+def supports_fused_kernels(architecture: str) -> bool:
     """Return whether the fused kernels can run on this AMD GPU architecture.
 
     The kernels need 32-lane wavefronts and dot-product instructions.
@@ -33,10 +33,10 @@ def has_kernels(architecture: str) -> bool:
     return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
 
 
-def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSettings]:
+def candidate_settings(multiprocessors: int, max_shared_bytes: int) -> dict[str, KernelSettings]:
     """Return the candidate kernel settings to benchmark on an AMD GPU, by name.
 
-    The best guess comes first. `shared_bytes` is the most shared memory that a thread block may
+    The best guess comes first. `max_shared_bytes` is the most shared memory that a thread block may
     have.
 
     The candidates differ mainly in the number of blocks per multiprocessor. RDNA has no
@@ -47,22 +47,22 @@ def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSe
     """
     one = KernelSettings(
         multiprocessors,
-        shared_bytes,
-        ring_bytes=0,
-        paired_bytes=shared_bytes,
-        most_lines=2,
-        long_lines=0,  # No kernel starts before the previous one has ended.
+        max_shared_bytes,
+        prefetch_bytes=0,
+        overlap_shared_bytes=max_shared_bytes,
+        max_unit_lines=2,
+        delayed_overlap_limit=0,  # No kernel starts before the previous one has ended.
         tile_elements=8192,
         expert_blocks=1,
     )
     return {
         "2 blocks": replace(one, multiprocessors=2 * multiprocessors),
-        "4 blocks": replace(one, multiprocessors=4 * multiprocessors, most_lines=1),
+        "4 blocks": replace(one, multiprocessors=4 * multiprocessors, max_unit_lines=1),
         "1 block": one,
     }
 
 
-def compile_for(
+def compile_hip(
     compiler: HipLibrary, architecture: str, source: str, *options: str
 ) -> tuple[bytes, str]:
     """Compile HIP C++ source with hipRTC.
@@ -95,7 +95,7 @@ def compile_for(
         compiler.call("hiprtcDestroyProgram", ctypes.addressof(handle))
 
 
-class Handle:
+class HipHandle:
     """Owns a HIP resource, and releases it when this object is collected."""
 
     def __init__(self, hip: HipLibrary, value: int, release: str) -> None:
@@ -111,7 +111,7 @@ def _release(hip: HipLibrary, value: int, release: str, process: int) -> None:
 
 def allocate(hip: HipLibrary, nbytes: int) -> Allocation:
     address = hip.call("hipMalloc", max(nbytes, 1))
-    return Allocation(address, Handle(hip, address, "hipFree"))
+    return Allocation(address, HipHandle(hip, address, "hipFree"))
 
 
 class HipGpu:
@@ -127,21 +127,23 @@ class HipGpu:
         self._hip, self._provider_folder = hip, provider_folder
         device = hip.describe(0)
         self._architecture = device.architecture
-        self.shapes = launch_shapes(device.multiprocessors, device.shared_bytes)
-        self._stream = self._new("hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING)
+        self.settings_by_name = candidate_settings(device.multiprocessors, device.max_shared_bytes)
+        self._stream = self._make_handle(
+            "hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING
+        )
 
     @cached_property
     def _compiler(self) -> HipLibrary:
         return open_compiler(self._provider_folder)
 
     @cached_property
-    def compiler(self) -> str:
+    def compiler_id(self) -> str:
         # hipRTC's own version stays the same from one release of ROCm to the next.
         versions = self._compiler.call("hiprtcVersion"), self._hip.call("hipRuntimeGetVersion")
         return f"hipRTC {versions} {self._architecture} {_OPTIONS}"
 
     @property
-    def driver(self) -> str:
+    def driver_fingerprint(self) -> str:
         """A fingerprint of the system's GPU driver, which changes when the driver is updated.
 
         HIP's own version is not enough, since it can stay the same across a driver update.
@@ -156,10 +158,10 @@ class HipGpu:
         return str(stamps)
 
     def compile(self, source: str) -> bytes:
-        return compile_for(self._compiler, self._architecture, source)[0]
+        return compile_hip(self._compiler, self._architecture, source)[0]
 
     def load(self, image: bytes, names: Sequence[str]) -> list[Any]:
-        module = self._new("hipModuleLoadData", "hipModuleUnload", image)
+        module = self._make_handle("hipModuleLoadData", "hipModuleUnload", image)
         found = (self._hip.call("hipModuleGetFunction", module.value, n.encode()) for n in names)
         return [(function, module, image) for function in found]  # HIP may read the image later.
 
@@ -167,7 +169,7 @@ class HipGpu:
         return allocate(self._hip, nbytes)
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        owner = self._new("hipHostMalloc", "hipHostFree", nbytes, _MAPPED_AND_COHERENT)
+        owner = self._make_handle("hipHostMalloc", "hipHostFree", nbytes, _MAPPED_AND_COHERENT)
         if self._hip.call("hipHostGetDevicePointer", owner.value, 0) != owner.value:
             raise KernelError("the GPU sees pinned memory at other addresses than the host does")
         raw: Any = (ctypes.c_uint8 * nbytes).from_address(owner.value)
@@ -177,12 +179,12 @@ class HipGpu:
         return array
 
     def read(self, address: int, into: Bytes) -> None:
-        self._hip.call("hipMemcpy", into.ctypes.data, address, into.nbytes, INFERRED_DIRECTION)
+        self._hip.call("hipMemcpy", into.ctypes.data, address, into.nbytes, MEMCPY_DEFAULT)
 
     def launch(self, launch: Launch) -> None:
-        self.replay(self.record([launch]))
+        self.replay(self.capture_graph([launch]))
 
-    def record(self, launches: Sequence[Launch]) -> Any:
+    def capture_graph(self, launches: Sequence[Launch]) -> Any:
         calls = []
         for launch in launches:
             # A kernel has one parameter, a struct of words.
@@ -200,9 +202,9 @@ class HipGpu:
                 self._hip.check("hipModuleLaunchKernel", status)
 
     def new_event(self) -> Any:
-        return self._new("hipEventCreate", "hipEventDestroy")
+        return self._make_handle("hipEventCreate", "hipEventDestroy")
 
-    def mark(self, event: Any) -> None:
+    def record_event(self, event: Any) -> None:
         self._hip.call("hipEventRecord", event.value, self._stream.value)
 
     def wait(self, event: Any) -> None:
@@ -211,5 +213,5 @@ class HipGpu:
     def seconds_between(self, first: Any, last: Any) -> float:
         return float(self._hip.call("hipEventElapsedTime", first.value, last.value)) / 1000
 
-    def _new(self, create: str, release: str, *arguments: object) -> Handle:
-        return Handle(self._hip, self._hip.call(create, *arguments), release)
+    def _make_handle(self, create: str, release: str, *arguments: object) -> HipHandle:
+        return HipHandle(self._hip, self._hip.call(create, *arguments), release)

@@ -20,10 +20,10 @@ from typing import Any, Literal
 
 from genloop.kernels.gpu import KernelError
 
-Name = Literal["amdhip64", "hiprtc"]
+LibraryName = Literal["amdhip64", "hiprtc"]
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-INFERRED_DIRECTION = 4  # hipMemcpyDefault
+MEMCPY_DEFAULT = 4  # hipMemcpyDefault
 _PROPERTIES_BYTES = 1472  # The size of hipDeviceProp_t, whose layout is fixed since ROCm 6.
 
 
@@ -69,7 +69,7 @@ _PARAMETERS: dict[str, list[Any]] = {
     "hiprtcGetProgramLogSize": [c_void_p, *_out(c_size_t)],
     "hiprtcVersion": _out(c_int, c_int),
 }
-_RESULTS = set(_out(c_float, c_int, c_size_t, c_void_p))
+_OUTPUT_TYPES = set(_out(c_float, c_int, c_size_t, c_void_p))
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class HipDevice:
     integrated: bool  # It shares the host's memory.
     total_bytes: int
     multiprocessors: int  # On RDNA, these are pairs of compute units.
-    shared_bytes: int  # The most shared memory that a block may have.
+    max_shared_bytes: int  # The most shared memory that a block may have.
 
 
 class HipLibrary:
@@ -95,7 +95,7 @@ class HipLibrary:
         parameters or none, returns a list of their values. Raises KernelError or MemoryError if the
         call fails.
         """
-        status, *results = self._attempt(function, *arguments)
+        status, *results = self._call_unchecked(function, *arguments)
         self.check(function, status)
         return results[0] if len(results) == 1 else results
 
@@ -105,13 +105,13 @@ class HipLibrary:
         if function.startswith("hiprtc"):
             raise KernelError(f"{function} failed with hipRTC's error {status}")
         # HIP keeps a thread's last error, and the provider would take this one for its own.
-        self._attempt("hipGetLastError")
+        self._call_unchecked("hipGetLastError")
         if status == _OUT_OF_MEMORY:
             raise MemoryError("the GPU is out of memory")
         raise KernelError(f"{function} failed with {self._error_name(status)} ({status})")
 
     def device_count(self) -> int:
-        status, count = self._attempt("hipGetDeviceCount")
+        status, count = self._call_unchecked("hipGetDeviceCount")
         self.check("hipGetDeviceCount", 0 if status == _NO_DEVICE else status)
         return 0 if status else int(count)
 
@@ -121,7 +121,7 @@ class HipLibrary:
         name, total, shared, count, integrated, architecture = unpack_from(
             "<256s 32x Q Q 84x i 4x i 760x 256s", raw
         )
-        return _device(name, architecture, integrated, total, count, shared)
+        return _make_device(name, architecture, integrated, total, count, shared)
 
     @cached_property
     def launch_kernel(self) -> Callable[..., int]:
@@ -135,24 +135,26 @@ class HipLibrary:
         return function
 
     @cached_property
-    def _loaded(self) -> Any:
+    def _dll(self) -> Any:
         return ctypes.CDLL(self.path)
 
-    def _attempt(self, function: str, *arguments: Any) -> tuple[Any, ...]:
+    def _call_unchecked(self, function: str, *arguments: Any) -> tuple[Any, ...]:
         """Call a function, and return its status followed by its output parameters."""
         kinds, given = _PARAMETERS[function], iter(arguments)
-        values = [kind._type_() if kind in _RESULTS else next(given) for kind in kinds]
+        values = [kind._type_() if kind in _OUTPUT_TYPES else next(given) for kind in kinds]
         try:
-            entry = getattr(self._loaded, function)
+            entry = getattr(self._dll, function)
         except AttributeError:
             raise KernelError(f"{self.path} lacks {function}: it is too old") from None
         entry.argtypes = kinds
-        results = [value for kind, value in zip(kinds, values, strict=True) if kind in _RESULTS]
+        results = [
+            value for kind, value in zip(kinds, values, strict=True) if kind in _OUTPUT_TYPES
+        ]
         return entry(*values), *(result.value or 0 for result in results)
 
     def _error_name(self, status: int) -> str:
-        self._loaded.hipGetErrorName.restype = c_char_p
-        return _text(self._loaded.hipGetErrorName(status))
+        self._dll.hipGetErrorName.restype = c_char_p
+        return _text(self._dll.hipGetErrorName(status))
 
 
 class _HipPython(HipLibrary):
@@ -168,9 +170,9 @@ class _HipPython(HipLibrary):
         except TypeError:  # 7.x fills a structure that the caller supplies.
             self.call("hipGetDeviceProperties", found := self._hip.hipDeviceProp_t(), device_id)
         sizes = found.totalGlobalMem, found.multiProcessorCount, found.sharedMemPerBlock
-        return _device(found.name, found.gcnArchName, found.integrated, *sizes)
+        return _make_device(found.name, found.gcnArchName, found.integrated, *sizes)
 
-    def _attempt(self, function: str, *arguments: Any) -> tuple[Any, ...]:
+    def _call_unchecked(self, function: str, *arguments: Any) -> tuple[Any, ...]:
         if function.startswith("hipMemcpy"):
             arguments = *arguments[:-1], self._hip.hipMemcpyKind(arguments[-1])
         try:
@@ -194,7 +196,7 @@ def open_runtime(provider_folder: Path | None) -> HipLibrary:
     A second copy of the runtime could not access the provider's GPU memory. `provider_folder` is
     searched for the library first.
     """
-    if not any(_files("amdhip64", provider_folder)):
+    if not any(_find_library_files("amdhip64", provider_folder)):
         # Without a ROCm that suits it, hip-python imports but cannot be called.
         with suppress(ImportError, KernelError):
             library = _HipPython(importlib.import_module("hip").hip)
@@ -207,22 +209,25 @@ def open_compiler(provider_folder: Path | None) -> HipLibrary:
     return _open("hiprtc", provider_folder)
 
 
-def _open(name: Name, provider_folder: Path | None) -> HipLibrary:
+def _open(name: LibraryName, provider_folder: Path | None) -> HipLibrary:
     if sys.platform == "win32":
         # Windows gives a library that is loaded already to whoever asks for it by name.
         folders = [Path(part) for part in os.environ.get("PATH", "").split(os.pathsep) if part]
-        others = [f"{name}_7.dll", *(path for folder in folders for path in _files(name, folder))]
+        others = [
+            f"{name}_7.dll",
+            *(path for folder in folders for path in _find_library_files(name, folder)),
+        ]
     else:
         # The plain name belongs to a whole ROCm. A runtime alone has only the numbered one.
         others = [f"lib{name}.so.7", f"lib{name}.so"]
-    for path in (*_files(name, provider_folder), *others):
+    for path in (*_find_library_files(name, provider_folder), *others):
         with suppress(OSError):
             ctypes.CDLL(path)
             return HipLibrary(path)
     raise KernelError(f"ROCm's library {name} was not found, or does not load")
 
 
-def _files(name: Name, folder: Path | None) -> Iterator[str]:
+def _find_library_files(name: LibraryName, folder: Path | None) -> Iterator[str]:
     """Yield the paths in `folder` of the shared library `name`, newest version first.
 
     An example on Windows is amdhip64_7.dll.
@@ -232,7 +237,7 @@ def _files(name: Name, folder: Path | None) -> Iterator[str]:
         yield from sorted(map(str, folder.absolute().glob(pattern) if folder else ()), reverse=True)
 
 
-def _device(
+def _make_device(
     name: bytes | str, architecture: bytes | str, integrated: int, *sizes: int
 ) -> HipDevice:
     # An architecture's name may be followed by feature flags.

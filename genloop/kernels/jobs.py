@@ -8,17 +8,17 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from genloop.kernels import shapes
+from genloop.kernels import launch_config
 from genloop.kernels.expressions import (
-    FIXED_ARGUMENTS,
+    NUM_FIXED_ARGUMENTS,
     Argument,
-    Arguments,
-    literal,
-    norms_in,
+    ArgumentCollector,
+    count_full_norms,
+    float_literal,
     write_epilogue,
     write_expression,
 )
-from genloop.kernels.records import C_TYPES, Records
+from genloop.kernels.launch_config import KernelSettings, ceil_div
 from genloop.kernels.schedule import (
     AttentionTask,
     Expression,
@@ -32,15 +32,15 @@ from genloop.kernels.schedule import (
     VectorTask,
     input_bytes,
 )
-from genloop.kernels.shapes import KernelSettings, ceiling
+from genloop.kernels.structs import C_TYPES, StructLayouts
 from genloop_models.planning.step_program import Heads, Matmul, Matrix
 
-_MOST_CHUNKS = 6  # A prologue holds this many chunks in registers, unless a norm needs more.
+_MAX_CHUNKS = 6  # A prologue holds this many chunks in registers, unless a norm needs more.
 _SMALL_MATRIX_BYTES = 20 << 20  # Smaller ones leave the L2 cache first: see `copy_ahead`.
 _INTERLEAVES = {"interleaved4": 4, "interleaved8": 2}
 
 
-class Kernel(NamedTuple):
+class GeneratedKernel(NamedTuple):
     name: str  # It ends in a hash of the source.
     source: str
     blocks: int
@@ -56,57 +56,67 @@ class _Job(NamedTuple):
     shared_bytes: int = 0
 
 
-def _members(types: Mapping[str, str] | None = None, **numbers: float) -> str:
+def _cpp_members(types: Mapping[str, str] | None = None, **numbers: float) -> str:
     lines = [f"typedef {kind} {name};" for name, kind in (types or {}).items()]
     for name, value in numbers.items():
-        kind, text = ("float", literal(value)) if isinstance(value, float) else ("int", int(value))
+        kind, text = (
+            ("float", float_literal(value)) if isinstance(value, float) else ("int", int(value))
+        )
         lines.append(f"static constexpr {kind} {name} = {text};")
     return " ".join(lines)
 
 
-def _lambda(parameters: str, statements: Sequence[str]) -> str:
+def _cpp_lambda(parameters: str, statements: Sequence[str]) -> str:
     return "\n      ".join([f"[&]({parameters}) {{", *statements]) + "\n    }"
 
 
-def _input_type(matrix: Matrix, tokens: int) -> str:
+def _input_type(matrix: Matrix, num_tokens: int) -> str:
     interleave = _INTERLEAVES.get(matrix.values.layout, 1)
-    return f"Inputs<{matrix.columns}, {matrix.bits}, {interleave}, {tokens}>"
+    return f"Inputs<{matrix.columns}, {matrix.bits}, {interleave}, {num_tokens}>"
 
 
 class KernelWriter:
-    def __init__(self, schedule: Schedule, settings: KernelSettings, records: Records) -> None:
-        self._schedule, self._settings, self._records = schedule, settings, records
-        self._nodes, self._tokens = schedule.nodes, schedule.tokens
-        self._arguments = Arguments(schedule.logits.buffer)
+    def __init__(
+        self, schedule: Schedule, settings: KernelSettings, layouts: StructLayouts
+    ) -> None:
+        self._schedule, self._settings, self._layouts = schedule, settings, layouts
+        self._nodes, self._num_tokens = schedule.nodes, schedule.num_tokens
+        self._arguments = ArgumentCollector(schedule.logits_ref.buffer)
 
-    def write(self, tasks: Sequence[Task]) -> Kernel:
+    def write(self, tasks: Sequence[Task]) -> GeneratedKernel:
         """Generate one kernel that runs several independent operations side by side.
 
         Each of `tasks` is one operation, such as a matmul or an attention, and gets its own thread
         blocks. Matmuls get blocks in proportion to the bytes of weights that they read.
         """
-        self._arguments = Arguments(self._schedule.logits.buffer)
-        jobs = [self._small_job(task) for task in tasks if not isinstance(task, MatmulTask)]
+        self._arguments = ArgumentCollector(self._schedule.logits_ref.buffer)
+        jobs = [self._non_matmul_job(task) for task in tasks if not isinstance(task, MatmulTask)]
         sizes = {task: self._bytes_read(task) for task in tasks if isinstance(task, MatmulTask)}
         settings = self._settings
-        is_routed = self._tokens > 1 and any(task.choices for task in sizes)
+        is_routed = self._num_tokens > 1 and any(task.choices for task in sizes)
         blocks = settings.multiprocessors * (settings.expert_blocks if is_routed else 1)
         blocks = max(blocks - sum(job.blocks for job in jobs), blocks * 3 // 4)
         # A small matmul gets more than its share, since its time is mostly latency.
-        weights = {task: max(size, sum(sizes.values()) // 10) for task, size in sizes.items()}
-        while weights:
-            total, (task, weight) = sum(weights.values()), weights.popitem()
+        priorities = {task: max(size, sum(sizes.values()) // 10) for task, size in sizes.items()}
+        while priorities:
+            total, (task, weight) = sum(priorities.values()), priorities.popitem()
             share = max(blocks * weight // total, 1)
             blocks -= share
-            jobs.append(self._matmul(task, share, is_paired=self._tokens == 1 or is_routed))
-        return self._kernel(jobs)
+            jobs.append(
+                self._matmul_job(task, share, overlaps_next=self._num_tokens == 1 or is_routed)
+            )
+        return self._combine_jobs(jobs)
 
     def _bytes_read(self, task: MatmulTask) -> int:
         node = self._matmul_node(task)
-        rows = self._nodes[task.root].width * len(task.parts) * self._slots(node)
-        return rows * shapes.row_bytes(node.matrix) * (self._tokens if task.choices else 1)
+        rows = (
+            self._nodes[task.root].width * len(task.matmul_outputs) * self._num_summed_experts(node)
+        )
+        return (
+            rows * launch_config.row_bytes(node.matrix) * (self._num_tokens if task.choices else 1)
+        )
 
-    def _kernel(self, jobs: Sequence[_Job]) -> Kernel:
+    def _combine_jobs(self, jobs: Sequence[_Job]) -> GeneratedKernel:
         structs, shared, calls, first = [], [], [], 0
         for index, job in enumerate(jobs):
             kind = f"{job.template}<Job{index}>"
@@ -115,7 +125,7 @@ class KernelWriter:
             call = f"{kind}::run(shared.job{index}, blockIdx.x - {first}, step, {job.arguments});"
             first += job.blocks
             calls.append(f"if (blockIdx.x < {first}) {{\n    {call}\n  }}")
-        count = FIXED_ARGUMENTS + len(self._arguments.values)
+        count = NUM_FIXED_ARGUMENTS + len(self._arguments.values)
         source = "\n".join(
             [
                 "namespace @_jobs {",
@@ -132,83 +142,98 @@ class KernelWriter:
         name = f"{kinds}_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
         source = source.replace("@", name)
         shared_bytes = max(job.shared_bytes for job in jobs)
-        return Kernel(name, source, first, shared_bytes, self._arguments.values)
+        return GeneratedKernel(name, source, first, shared_bytes, self._arguments.values)
 
-    def _small_job(self, task: Task) -> _Job:
+    def _non_matmul_job(self, task: Task) -> _Job:
         match task:
             case VectorTask():
-                return self._vector(task)
+                return self._vector_job(task)
             case AttentionTask():
-                return self._attention(task)
+                return self._attention_job(task)
             case MergeTask():
-                return self._merge(task)
+                return self._merge_job(task)
             case ShortlistTask():
-                return self._shortlist(task)
+                return self._shortlist_job(task)
         assert isinstance(task, RankingTask)
-        return self._ranking(task)
+        return self._ranking_job(task)
 
-    def _chunks(self, expression: Expression, otherwise: int) -> int:
+    def _num_chunks(self, expression: Expression, max_chunks: int) -> int:
         """Return how many chunks of a vector one thread block computes at once.
 
         In one chunk, each thread handles 8 elements. If `expression` normalises the whole vector,
-        the block needs every chunk at once. If not, the argument `otherwise` caps the result.
+        the block needs every chunk at once. If not, the argument `max_chunks` caps the result.
         """
-        whole = ceiling(self._nodes[expression.root].width, 8 * self._settings.threads)
-        return whole if norms_in(expression, self._nodes) else min(whole, otherwise)
+        whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
+        return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)
 
-    def _vector(self, task: VectorTask) -> _Job:
+    def _vector_job(self, task: VectorTask) -> _Job:
         expression, arguments = task.expression, self._arguments
-        width, chunks = self._nodes[expression.root].width, self._chunks(expression, 1)
+        width, chunks = self._nodes[expression.root].width, self._num_chunks(expression, 1)
         lines, result = write_expression(expression, self._nodes, arguments)
-        if task.target == "hidden":
+        if task.destination == "hidden":
             lines += [
                 f"span.write({to}->hidden[span.token], {result});" for to in ("carried", "step")
             ]
-        elif task.target == "drafters_hidden":
+        elif task.destination == "drafters_hidden":
             lines.append(f"span.write(carried->drafters_hidden, {result});")
-        elif task.target:
-            buffer, matrix, are_together = task.target
-            each = self._tokens if are_together else 1
-            inputs = f"{arguments.pointer(buffer, _input_type(matrix, each))}[span.token / {each}]"
+        elif task.destination:
+            buffer, matrix, are_together = task.destination
+            each = self._num_tokens if are_together else 1
+            inputs = (
+                f"{arguments.add_pointer(buffer, _input_type(matrix, each))}[span.token / {each}]"
+            )
             lines.append(f"{inputs}.write(span, span.token % {each}, {result});")
-        members = _members(WIDTH=width, CHUNKS=chunks, NORMS=norms_in(expression, self._nodes))
-        blocks = self._tokens * ceiling(width, 8 * self._settings.threads * chunks)
-        return _Job("VectorJob", members, blocks, _lambda("const auto& span, auto& norms", lines))
+        members = _cpp_members(
+            WIDTH=width, CHUNKS=chunks, NORMS=count_full_norms(expression, self._nodes)
+        )
+        blocks = self._num_tokens * ceil_div(width, 8 * self._settings.threads * chunks)
+        return _Job(
+            "VectorJob", members, blocks, _cpp_lambda("const auto& span, auto& norms", lines)
+        )
 
     def _matmul_node(self, task: MatmulTask, part: int = 0) -> Matmul:
-        node = self._nodes[task.parts[part].node]
+        node = self._nodes[task.matmul_outputs[part].node]
         assert isinstance(node, Matmul)
         return node
 
     @staticmethod
-    def _slots(node: Matmul) -> int:
+    def _num_summed_experts(node: Matmul) -> int:
         return node.routing.chosen if node.routing and node.routing.sums else 1
 
-    def _matmul(self, task: MatmulTask, blocks: int, is_paired: bool) -> _Job:
+    def _matmul_job(self, task: MatmulTask, num_blocks: int, overlaps_next: bool) -> _Job:
         halves, arguments = [self._matmul_node(task, part) for part in (0, -1)], self._arguments
-        node, outputs, is_gated = halves[0], self._nodes[task.root].width, len(task.parts) == 2
+        node, outputs, is_gated = (
+            halves[0],
+            self._nodes[task.root].width,
+            len(task.matmul_outputs) == 2,
+        )
         matrix, routing = node.matrix, node.routing
-        together, apart = (1, self._tokens) if task.choices else (self._tokens, 1)
-        tiles, slots = ceiling(outputs, 8 if is_gated else 16), self._slots(node)
-        shape = shapes.matmul_shape(
+        tokens_per_block, num_token_groups = (
+            (1, self._num_tokens) if task.choices else (self._num_tokens, 1)
+        )
+        tiles, slots = ceil_div(outputs, 8 if is_gated else 16), self._num_summed_experts(node)
+        tiling = launch_config.matmul_tiling(
             self._settings,
             matrix,
             tiles,
             slots,
-            together,
-            max(blocks // apart, 1),
+            tokens_per_block,
+            max(num_blocks // num_token_groups, 1),
             input_bytes(slots * matrix.columns, matrix),
             isinstance(task.source, Expression),
-            is_paired,
+            overlaps_next,
         )
         lines, inputs, chunks, norms = ["return 0.f;"], "nullptr", 1, 0
         if isinstance(source := task.source, Expression):
             lines, result = write_expression(source, self._nodes, arguments)
             lines.append(f"return {result};")
-            chunks, norms = self._chunks(source, _MOST_CHUNKS), norms_in(source, self._nodes)
+            chunks, norms = (
+                self._num_chunks(source, _MAX_CHUNKS),
+                count_full_norms(source, self._nodes),
+            )
         else:
-            inputs = arguments.pointer(source, "const void")
-        members = _members(
+            inputs = arguments.add_pointer(source, "const void")
+        members = _cpp_members(
             {
                 "Value": C_TYPES[matrix.values.dtype],
                 "Scale": C_TYPES[matrix.scales.dtype] if matrix.scales else "float",
@@ -222,102 +247,108 @@ class KernelWriter:
             OFFSET_BITS=matrix.offset_bits,
             INTERLEAVE=_INTERLEAVES.get(matrix.values.layout, 1),
             GATED=is_gated,
-            FIRST_HALF_ROW=halves[0].first_row + task.parts[0].start,
-            LAST_HALF_ROW=halves[1].first_row + task.parts[-1].start,
+            FIRST_HALF_ROW=halves[0].first_row + task.matmul_outputs[0].start,
+            LAST_HALF_ROW=halves[1].first_row + task.matmul_outputs[-1].start,
             ROW_STEP=node.row_step,
             EXPERTS=routing.experts if routing else 0,
             CHOSEN=routing.chosen if routing else 1,
             SUMS=bool(routing and routing.sums),
             NAMES_ROWS=node.row_ids is not None,
             CHOICES_PITCH=task.choices.pitch if task.choices else 0,
-            EVICTS_FIRST=self._bytes_read(task) // apart < _SMALL_MATRIX_BYTES,
-            TOKENS=together,
+            EVICTS_FIRST=self._bytes_read(task) // num_token_groups < _SMALL_MATRIX_BYTES,
+            TOKENS=tokens_per_block,
             INLINE=isinstance(source, Expression),
             CHUNKS=chunks,
             NORMS=norms,
-            LINES=shape.lines,
-            ROW_SUMS=shape.row_sums,
-            TURNS_ALONE=shape.turns_alone,
-            BLOCKS=shape.blocks,
-            STAGES=shape.stages,
-            HOLDS_INPUT=shape.holds_input,
-            SHARED_BYTES=shape.shared_bytes,
+            LINES=tiling.unit_lines,
+            ROW_SUMS=tiling.row_sums,
+            UNITS_BEFORE_OVERLAP=tiling.units_before_overlap,
+            BLOCKS=tiling.blocks,
+            STAGES=tiling.stages,
+            HOLDS_INPUT=tiling.holds_input,
+            SHARED_BYTES=tiling.shared_bytes,
         )
         addresses = [
-            *(arguments.weight(half.matrix.values) for half in halves),
-            *(arguments.weight(half.matrix.scales) for half in halves),
-            *(arguments.weight(half.matrix.offsets) for half in halves),
+            *(arguments.add_weight(half.matrix.values) for half in halves),
+            *(arguments.add_weight(half.matrix.scales) for half in halves),
+            *(arguments.add_weight(half.matrix.offsets) for half in halves),
             inputs,
-            arguments.pointer(task.choices) if task.choices else "nullptr",
-            arguments.pointer(task.output),
+            arguments.add_pointer(task.choices) if task.choices else "nullptr",
+            arguments.add_pointer(task.output),
         ]
-        epilogue = write_epilogue(task.root, task.parts, self._nodes, arguments)
+        epilogue = write_epilogue(task.root, task.matmul_outputs, self._nodes, arguments)
         given = [
             "{{{{{}, {}}}, {{{}, {}}}, {{{}, {}}}, {}, {}, {}}}".format(*addresses),
-            _lambda("const auto& span, auto& norms", lines),
-            _lambda("float a, float b, int n", epilogue),
+            _cpp_lambda("const auto& span, auto& norms", lines),
+            _cpp_lambda("float a, float b, int n", epilogue),
         ]
         return _Job(
-            "Matmul", members, apart * shape.blocks, ",\n    ".join(given), shape.shared_bytes
+            "Matmul",
+            members,
+            num_token_groups * tiling.blocks,
+            ",\n    ".join(given),
+            tiling.shared_bytes,
         )
 
     def _attention_members(self, task: AttentionTask) -> str:
-        node, shape = task.node, shapes.attention_shape(self._settings, task.node)
-        return _members(
+        node, tiling = task.node, launch_config.attention_tiling(self._settings, task.node)
+        return _cpp_members(
             {"Stored": C_TYPES[node.dtype]},
             HEADS=node.width // node.head_size,
             KV_HEADS=node.kv_heads,
             HEAD_SIZE=node.head_size,
             WINDOW=node.window,
             SEES_ITSELF=node.sees_itself,
-            TILE=shape.tile,
-            SPLITS=shape.splits,
-            WAYS=shape.ways,
+            TILE=tiling.tile_rows,
+            SPLITS=tiling.splits,
+            MERGE_LANES=tiling.merge_lanes,
         )
 
-    def _partials(self, task: AttentionTask) -> str:
+    def _partial_result_pointers(self, task: AttentionTask) -> str:
         """Return C++ pointers into the buffer for attention's partial results.
 
         This also sets the size of that buffer.
         """
         node = task.node
-        count = node.width // node.head_size * shapes.attention_shape(self._settings, node).splits
-        task.partials.row_bytes = 4 * count * (node.head_size + 2)
-        masses = VectorRef(task.partials, self._tokens * count * node.head_size)
-        return (
-            f"{self._arguments.pointer(task.partials)}, {self._arguments.pointer(masses, 'float2')}"
+        count = (
+            node.width
+            // node.head_size
+            * launch_config.attention_tiling(self._settings, node).splits
         )
+        task.partials.row_bytes = 4 * count * (node.head_size + 2)
+        masses = VectorRef(task.partials, self._num_tokens * count * node.head_size)
+        return f"{self._arguments.add_pointer(task.partials)}, {self._arguments.add_pointer(masses, 'float2')}"
 
-    def _attention(self, task: AttentionTask) -> _Job:
-        node, shape = task.node, shapes.attention_shape(self._settings, task.node)
+    def _attention_job(self, task: AttentionTask) -> _Job:
+        node, tiling = task.node, launch_config.attention_tiling(self._settings, task.node)
         parts = [node.queries, *(node.new_rows or [node.queries] * 2)]
         forms = (
             f"struct {name} {{ {self._head_members(heads, task)} }};"
             for name, heads in zip(("Queries", "Keys", "Values"), parts, strict=True)
         )
-        own = _members(
+        own = _cpp_members(
             CACHE_GROUP=node.group,
             WRITES=bool(node.new_rows),
             SCALE=float(node.scale),
             SOFTCAP=float(node.softcap),
-            SHARED_BYTES=shape.shared_bytes,
+            SHARED_BYTES=tiling.shared_bytes,
         )
-        tensor = self._arguments.word(
-            sum(self._records.group_tensors[: node.group]) + node.key_index
+        tensor = self._arguments.add_word(
+            sum(self._layouts.tensors_per_group[: node.group]) + node.key_index
         )
         heads = ", ".join(self._head_arguments(part, task) for part in parts)
         return _Job(
             "Attention",
             " ".join([self._attention_members(task), own, *forms]),
-            self._tokens * node.kv_heads * shape.sets * shape.splits,
-            f"arguments.words[{tensor}], {{{heads}, {self._partials(task)}}}",
-            shape.shared_bytes,
+            self._num_tokens * node.kv_heads * tiling.query_head_sets * tiling.splits,
+            f"arguments.words[{tensor}], {{{heads}, {self._partial_result_pointers(task)}}}",
+            tiling.shared_bytes,
         )
 
     @staticmethod
     def _head_members(heads: Heads, task: AttentionTask) -> str:
         cosines, sines = [task.inputs[angle].pitch for angle in heads.angles] or (0, 0)
-        return _members(
+        return _cpp_members(
             {"Gain": C_TYPES[heads.gain.dtype] if heads.gain else "float"},
             PITCH=task.inputs[heads.source].pitch,
             IS_NORMALISED=heads.gain is not None,
@@ -329,45 +360,46 @@ class KernelWriter:
 
     def _head_arguments(self, heads: Heads, task: AttentionTask) -> str:
         arguments = self._arguments
-        source, gain = arguments.pointer(task.inputs[heads.source]), arguments.weight(heads.gain)
-        angles = [arguments.pointer(task.inputs[angle]) for angle in heads.angles]
+        source, gain = (
+            arguments.add_pointer(task.inputs[heads.source]),
+            arguments.add_weight(heads.gain),
+        )
+        angles = [arguments.add_pointer(task.inputs[angle]) for angle in heads.angles]
         return f"{{{', '.join([source, gain, *(angles or ['nullptr'] * 2)])}}}"
 
-    def _merge(self, task: MergeTask) -> _Job:
+    def _merge_job(self, task: MergeTask) -> _Job:
         node = task.attention.node
-        threads = node.width // 4 * shapes.attention_shape(self._settings, node).ways
-        blocks = self._tokens * ceiling(threads, self._settings.threads)
-        given = f"{self._partials(task.attention)}, {self._arguments.pointer(task.output)}"
+        threads = node.width // 4 * launch_config.attention_tiling(self._settings, node).merge_lanes
+        blocks = self._num_tokens * ceil_div(threads, self._settings.threads)
+        given = f"{self._partial_result_pointers(task.attention)}, {self._arguments.add_pointer(task.output)}"
         return _Job("Merge", self._attention_members(task.attention), blocks, given)
 
     def _shortlist_members(self, task: ShortlistTask) -> str:
-        searchers, kept = shapes.shortlist_shape(task.width, task.count)
-        task.kept.row_bytes = 8 * searchers * kept
-        sizes = {"WIDTH": task.width, "PITCH": task.source.pitch, "COUNT": task.count}
-        return _members(None, **sizes, SEARCHERS=searchers, KEPT=kept)
+        searchers, kept = launch_config.shortlist_tiling(task.width, task.top_k)
+        task.output.row_bytes = 8 * searchers * kept
+        sizes = {"WIDTH": task.width, "PITCH": task.source.pitch, "COUNT": task.top_k}
+        return _cpp_members(None, **sizes, SEARCHERS=searchers, KEPT=kept)
 
-    def _shortlist(self, task: ShortlistTask) -> _Job:
-        searchers, _ = shapes.shortlist_shape(task.width, task.count)
-        given = (
-            f"{self._arguments.pointer(task.source)}, {self._arguments.pointer(task.kept, 'u64')}"
-        )
-        blocks = self._tokens * ceiling(searchers, self._settings.warps)
+    def _shortlist_job(self, task: ShortlistTask) -> _Job:
+        searchers, _ = launch_config.shortlist_tiling(task.width, task.top_k)
+        given = f"{self._arguments.add_pointer(task.source)}, {self._arguments.add_pointer(task.output, 'u64')}"
+        blocks = self._num_tokens * ceil_div(searchers, self._settings.warps)
         return _Job("Shortlist", self._shortlist_members(task), blocks, given)
 
-    def _ranking(self, task: RankingTask) -> _Job:
+    def _ranking_job(self, task: RankingTask) -> _Job:
         arguments = self._arguments
-        if isinstance(place := task.report, VectorRef):
-            row = f"{arguments.pointer(place)} + token * {place.pitch}"
-            lines = [f"report_indices({row}, {task.shortlist.count}, sorted, found);"]
-        elif task.report == "candidates":
+        if isinstance(place := task.destination, VectorRef):
+            row = f"{arguments.add_pointer(place)} + token * {place.pitch}"
+            lines = [f"report_indices({row}, {task.shortlist.top_k}, sorted, found);"]
+        elif task.destination == "candidates":
             lines = [
                 f"report_candidates({to}->results[token], step->tokens[token], sorted, found);"
                 for to in ("step", "carried")
             ]
         else:
             best = "index_of(sorted[0])"
-            token = f"max((int){arguments.pointer(task.ids)}[{best}], 0)" if task.ids else best
+            token = f"max((int){arguments.add_pointer(task.ids)}[{best}], 0)" if task.ids else best
             lines = [f"report_draft(step, carried, {token});"]
-        report = _lambda("int token, const u64* sorted, int found", lines)
-        given = f"{arguments.pointer(task.shortlist.kept, 'u64')}, {report}"
-        return _Job("Ranking", self._shortlist_members(task.shortlist), self._tokens, given)
+        report = _cpp_lambda("int token, const u64* sorted, int found", lines)
+        given = f"{arguments.add_pointer(task.shortlist.output, 'u64')}, {report}"
+        return _Job("Ranking", self._shortlist_members(task.shortlist), self._num_tokens, given)

@@ -7,19 +7,19 @@ from typing import Any
 from genloop.kernels.expressions import Argument
 from genloop.kernels.gpu import Launch
 from genloop.kernels.jobs import KernelWriter
-from genloop.kernels.records import CANDIDATES, Records
+from genloop.kernels.launch_config import KernelSettings, ceil_div
 from genloop.kernels.schedule import Schedule, VectorRef, WorkBuffer
-from genloop.kernels.shapes import KernelSettings, ceiling
+from genloop.kernels.structs import NUM_CANDIDATES, StructLayouts
 from genloop_models.planning.step_program import StepProgram, Weight
 
 ALIGNMENT = 256
 
 
 def aligned(nbytes: int) -> int:
-    return ceiling(nbytes, ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-class Launches:
+class StepLaunches:
     """The kernel launches of one decode step, in order.
 
     This also lays out the workspace, the GPU scratch memory that the launches share. `program`
@@ -30,41 +30,41 @@ class Launches:
     def __init__(
         self,
         program: StepProgram,
-        tokens: int,
+        num_tokens: int,
         settings: KernelSettings,
-        records: Records,
+        layouts: StructLayouts,
         is_assistant: bool = False,
     ) -> None:
         self._settings = settings
-        self._schedule = Schedule(program, tokens, 0 if is_assistant else CANDIDATES)
-        writer = KernelWriter(self._schedule, settings, records)
+        self._schedule = Schedule(program, num_tokens, 0 if is_assistant else NUM_CANDIDATES)
+        writer = KernelWriter(self._schedule, settings, layouts)
         self.kernels = [writer.write(tasks) for tasks in self._schedule.launches]
-        self.logits = self._schedule.logits  # Each step supplies this buffer's address.
-        self._offsets, self.workspace_bytes = self._lay_out()
+        self.logits_ref = self._schedule.logits_ref  # Each step supplies this buffer's address.
+        self._offsets, self.workspace_bytes = self._lay_out_workspace()
 
-    def bound(
+    def bind_addresses(
         self,
         kernels: Mapping[str, Any],
-        weights: Mapping[Weight, int],
-        workspace: int,
-        step: int,
-        carried: int,
+        weight_addresses: Mapping[Weight, int],
+        workspace_address: int,
+        step_address: int,
+        carried_address: int,
     ) -> list[Launch]:
         """Return the kernel launches with device addresses filled into their arguments.
 
-        `kernels` maps names to loaded kernels, and `weights` gives each weight's address. The other
-        parameters are addresses too: `workspace` of the scratch memory, `step` of the struct with
-        the current step's inputs, and `carried` of the state that is kept between steps.
+        `kernels` maps names to loaded kernels, and `weight_addresses` gives each weight's address. The other
+        parameters are addresses too: `workspace_address` of the scratch memory, `step_address` of the struct with
+        the current step's inputs, and `carried_address` of the state that is kept between steps.
         """
 
         def word(argument: Argument) -> int:
             match argument:
                 case Weight():
-                    return weights[argument]
+                    return weight_addresses[argument]
                 case VectorRef():
                     return word(argument.buffer) + 4 * argument.start
                 case WorkBuffer():
-                    return workspace + self._offsets[argument]
+                    return workspace_address + self._offsets[argument]
             return argument
 
         return [
@@ -72,24 +72,26 @@ class Launches:
                 kernels[kernel.name],
                 kernel.blocks,
                 self._settings.threads,
-                [step, carried, *map(word, kernel.arguments)],
+                [step_address, carried_address, *map(word, kernel.arguments)],
                 kernel.shared_bytes,
             )
             for kernel in self.kernels
         ]
 
-    def _lay_out(self) -> tuple[dict[WorkBuffer, int], int]:
+    def _lay_out_workspace(self) -> tuple[dict[WorkBuffer, int], int]:
         """Return each buffer's offset in the workspace, and the workspace's size.
 
         Buffers whose lifetimes do not overlap may share memory.
         """
         offsets, end = dict[WorkBuffer, int](), 0
         holders = defaultdict[int, list[WorkBuffer]](list)
-        for buffer in sorted(self._schedule.buffers, key=lambda buffer: buffer.first):
-            if buffer is self.logits.buffer:
+        for buffer in sorted(self._schedule.buffers, key=lambda buffer: buffer.write_launch):
+            if buffer is self.logits_ref.buffer:
                 continue
-            size = aligned(buffer.row_bytes * self._schedule.tokens)
-            if idle := next((old for old in holders[size] if old.last < buffer.first), None):
+            size = aligned(buffer.row_bytes * self._schedule.num_tokens)
+            if idle := next(
+                (old for old in holders[size] if old.last_read_launch < buffer.write_launch), None
+            ):
                 holders[size].remove(idle)
                 offsets[buffer] = offsets[idle]
             else:

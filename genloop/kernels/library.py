@@ -7,11 +7,11 @@ from importlib.resources import files
 from typing import Any
 
 from genloop.kernels.gpu import Gpu
-from genloop.kernels.records import Records
+from genloop.kernels.structs import StructLayouts
 from genloop_models.store.fingerprints import digest
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 
-_BEFORE_RECORDS = "platform", "common"
+_BASE_HEADERS = "platform", "common"
 _TEMPLATES = (
     "functions step vectors inputs routing inner_loop matmul attention merge largest".split()
 )
@@ -23,10 +23,10 @@ _FIXED_KERNELS = {
         for kind in ("plain", "transposed2", "transposed4", "interleaved4", "interleaved8")
     ],
 }
-_MOST_COMPILERS = 16
+_MAX_COMPILER_THREADS = 16
 
 
-def _source(name: str) -> str:
+def _read_source(name: str) -> str:
     """Return the text of a .cuh file.
 
     A `#line` directive is prepended, so that compiler errors name the file.
@@ -36,18 +36,27 @@ def _source(name: str) -> str:
 
 
 def translation_units(
-    threads: int, records: Records, kernels: Mapping[str, str], count: int
+    threads_per_block: int,
+    layouts: StructLayouts,
+    kernel_sources: Mapping[str, str],
+    max_units: int,
 ) -> list[tuple[str, list[str]]]:
-    """Split the kernels among at most `count` C++ sources, for parallel compilation.
+    """Split the kernels among at most `max_units` C++ sources, for parallel compilation.
 
-    `kernels` maps each kernel's name to its code, and `threads` is the thread block size. Returns a
+    `kernel_sources` maps each kernel's name to its code, and `threads_per_block` is the thread block size. Returns a
     (source, kernel names) pair for each source.
     """
-    header = [f"#define THREADS {threads}", *map(_source, _BEFORE_RECORDS), records.definitions]
-    header += map(_source, _TEMPLATES)
-    parts = [(_source(name), names) for name, names in _FIXED_KERNELS.items()]
-    parts += [(f'#line 1 "{name}"\n{kernels[name]}', [name]) for name in sorted(kernels)]
-    shares = (parts[first::count] for first in range(min(count, len(parts))))
+    header = [
+        f"#define THREADS {threads_per_block}",
+        *map(_read_source, _BASE_HEADERS),
+        layouts.cpp_definitions,
+    ]
+    header += map(_read_source, _TEMPLATES)
+    parts = [(_read_source(name), names) for name, names in _FIXED_KERNELS.items()]
+    parts += [
+        (f'#line 1 "{name}"\n{kernel_sources[name]}', [name]) for name in sorted(kernel_sources)
+    ]
+    shares = (parts[first::max_units] for first in range(min(max_units, len(parts))))
     return [
         ("\n".join([*header, *(text for text, _ in share)]), [n for _, own in share for n in own])
         for share in shares
@@ -55,22 +64,24 @@ def translation_units(
 
 
 def load_kernels(
-    gpu: Gpu, threads: int, records: Records, kernels: Mapping[str, str]
+    gpu: Gpu, threads_per_block: int, layouts: StructLayouts, kernel_sources: Mapping[str, str]
 ) -> dict[str, Any]:
     """Load a model's kernels onto the GPU.
 
-    The kernels are compiled first, unless their machine code is in the disk cache. `kernels` maps
-    each generated kernel's name to its source, and `threads` is the thread block size.
+    The kernels are compiled first, unless their machine code is in the disk cache. `kernel_sources` maps
+    each generated kernel's name to its source, and `threads_per_block` is the thread block size.
 
     Returns the loaded kernels by name, including the fixed kernels of begin.cuh and upload.cuh.
     """
-    units = translation_units(threads, records, kernels, min(os.cpu_count() or 1, _MOST_COMPILERS))
+    units = translation_units(
+        threads_per_block, layouts, kernel_sources, min(os.cpu_count() or 1, _MAX_COMPILER_THREADS)
+    )
 
     def compile_all() -> list[bytes]:
         with ThreadPoolExecutor(len(units)) as pool:
             return list(pool.map(gpu.compile, (source for source, _ in units)))
 
-    images = remembered(f"kernels {gpu.compiler} {digest(units)}", compile_all, list[bytes])
+    images = memoise_on_disk(f"kernels {gpu.compiler_id} {digest(units)}", compile_all, list[bytes])
     loaded: dict[str, Any] = {}
     for image, (_, names) in zip(images, units, strict=True):
         loaded |= zip(names, gpu.load(image, names), strict=True)

@@ -11,25 +11,30 @@ from collections.abc import Sequence
 _GRANULE = 256  # Bytes. The GPU rounds a block's shared memory up to at most a multiple of this.
 
 
-def spreading_bytes(
-    blocks: Sequence[int], shared_bytes: Sequence[int], multiprocessors: int, capacity: int
+def shared_memory_padding(
+    block_counts: Sequence[int],
+    shared_bytes: Sequence[int],
+    multiprocessors: int,
+    capacity_bytes: int,
 ) -> list[int]:
     """Return the bytes of unused shared memory to add to each kernel launch.
 
-    The padding stops two thread blocks of a launch from sharing a multiprocessor. `blocks` has each
-    launch's block count, and `shared_bytes` has each launch's shared memory per block. `capacity`
+    The padding stops two thread blocks of a launch from sharing a multiprocessor. `block_counts` has each
+    launch's block count, and `shared_bytes` has each launch's shared memory per block. `capacity_bytes`
     is the shared memory of one multiprocessor.
 
     Consecutive launches must overlap in time, so they cannot both be padded. Priority goes to the
     launch whose block count most exceeds the previous launch's, since it gains the most.
     """
-    padded, over_half = list(shared_bytes), capacity // 2 + _GRANULE
-    for index in sorted(range(1, len(blocks)), key=lambda at: blocks[at - 1] - blocks[at]):
-        idle = multiprocessors - blocks[index - 1]
+    padded, over_half = list(shared_bytes), capacity_bytes // 2 + _GRANULE
+    for index in sorted(
+        range(1, len(block_counts)), key=lambda at: block_counts[at - 1] - block_counts[at]
+    ):
+        idle = multiprocessors - block_counts[index - 1]
         neighbours = padded[index - 1 : index + 2 : 2]
         if (
-            0 < idle < blocks[index] <= multiprocessors
-            and max(neighbours) + over_half + _GRANULE <= capacity
+            0 < idle < block_counts[index] <= multiprocessors
+            and max(neighbours) + over_half + _GRANULE <= capacity_bytes
         ):
             padded[index] = max(padded[index], over_half)
     return [after - before for after, before in zip(padded, shared_bytes, strict=True)]

@@ -23,8 +23,8 @@ import psutil
 from genloop_models.errors import GenloopError, GenloopWarning
 
 # Python reads the first of these, and Windows the second. The HIP provider reads TEMP on Linux too.
-TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
-_LOG_LINES = 40
+TEMP_DIR_VARIABLES = ("TMPDIR", "TMP", "TEMP")
+_MAX_LOG_LINES = 40
 # A worker writes this byte to end its turn, and reads it to begin the next one.
 _TURN_SIGNAL = b"\x06"
 _turn_channels: list[int] = []  # Empty unless this process is a worker that takes turns.
@@ -34,7 +34,7 @@ class WorkerError(GenloopError):
     """A worker's function raised an exception, or its process crashed or timed out."""
 
 
-class Meter(Protocol):
+class ProcessMonitor(Protocol):
     """An object that takes periodic readings of a running process, such as its memory use.
 
     Its `read` method is called every `interval` seconds.
@@ -45,10 +45,10 @@ class Meter(Protocol):
     def read(self, pid: int) -> None: ...
 
 
-class _Call(NamedTuple):
+class _WorkerCall(NamedTuple):
     command: list[str]
-    variables: dict[str, str]
-    exchange: Path  # A JSON file that holds the request, until the worker writes its reply there.
+    environment: dict[str, str]
+    call_file: Path  # A JSON file that holds the request, until the worker writes its reply there.
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class WorkerProcesses:
     on_log: Callable[[str], None] | None = None
     timeout: float | None = None  # Seconds for each process.
     # The warnings already passed on, since every process that loads a model repeats the same ones.
-    warned: set[str] = field(default_factory=set)
+    shown_warnings: set[str] = field(default_factory=set)
 
     def call(
         self,
         function: Callable[..., Any] | str,
         *arguments: Any,
         environment: Mapping[str, str] | None = None,
-        meter: Meter | None = None,
+        meter: ProcessMonitor | None = None,
     ) -> Any:
         """Call a module-level function in a new process, and return the function's result.
 
@@ -77,10 +77,10 @@ class WorkerProcesses:
         process. The arguments and the result must be JSON values. `environment` holds extra
         environment variables for the worker. `meter` is polled while the worker runs.
         """
-        with _prepared(function, arguments, environment or {}, takes_turns=False) as call:
-            with self._output(call) as output:
-                status = run_watched(call.command, meter, call.variables, output, self.timeout)
-            return self._result(call, status)
+        with _prepare_call(function, arguments, environment or {}, takes_turns=False) as call:
+            with self._capture_output(call) as output:
+                status = run_monitored(call.command, meter, call.environment, output, self.timeout)
+            return self._read_result(call, status)
 
     def call_in_turns(
         self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
@@ -91,11 +91,11 @@ class WorkerProcesses:
         runs the function until its next pause. The generator's return value is the function's
         result. There is no timeout.
         """
-        with _prepared(function, arguments, environment, takes_turns=True) as call:
+        with _prepare_call(function, arguments, environment, takes_turns=True) as call:
             with (
-                self._output(call) as output,
+                self._capture_output(call) as output,
                 subprocess.Popen(
-                    call.command, 0, env=call.variables, stdin=PIPE, stdout=PIPE, stderr=output
+                    call.command, 0, env=call.environment, stdin=PIPE, stdout=PIPE, stderr=output
                 ) as process,
             ):
                 assert process.stdin and process.stdout
@@ -108,35 +108,37 @@ class WorkerProcesses:
                     process.wait()
                 finally:
                     _kill_tree(process)
-            return self._result(call, process.returncode)
+            return self._read_result(call, process.returncode)
 
     @contextmanager
-    def _output(self, call: _Call) -> Iterator[IO[Any] | None]:
+    def _capture_output(self, call: _WorkerCall) -> Iterator[IO[Any] | None]:
         if not self.on_log:
             yield sys.__stderr__
             return
-        log = call.exchange.with_name("log")
+        log = call.call_file.with_name("log")
         with log.open("wb") as output:
             yield output
         lines = log.read_text("utf-8", errors="replace").splitlines()
-        if len(lines) > _LOG_LINES:
-            lines[:-_LOG_LINES] = [f"({len(lines) - _LOG_LINES:,} earlier lines are left out)"]
+        if len(lines) > _MAX_LOG_LINES:
+            lines[:-_MAX_LOG_LINES] = [
+                f"({len(lines) - _MAX_LOG_LINES:,} earlier lines are left out)"
+            ]
         if lines:
             self.on_log("\n".join(lines))
 
-    def _result(self, call: _Call, status: int | None) -> Any:
-        reply = json.loads(call.exchange.read_text("utf-8"))
+    def _read_result(self, call: _WorkerCall, exit_status: int | None) -> Any:
+        reply = json.loads(call.call_file.read_text("utf-8"))
         for message in reply.get("warnings", ()):
-            if message not in self.warned:
-                self.warned.add(message)
+            if message not in self.shown_warnings:
+                self.shown_warnings.add(message)
                 warnings.warn(message, GenloopWarning, stacklevel=2)
         if "error" in reply:
             raise WorkerError(reply["error"])
-        if status is None:
+        if exit_status is None:
             raise WorkerError(f"Its process was stopped after {self.timeout:g} seconds.")
-        if status or "result" not in reply:
+        if exit_status or "result" not in reply:
             when = " as it shut down" if "result" in reply else ""
-            raise WorkerError(f"Its process {_describe_exit(status, when)}")
+            raise WorkerError(f"Its process {_describe_exit(exit_status, when)}")
         return reply["result"]
 
 
@@ -160,12 +162,12 @@ def wait_for_turn() -> None:
 
 
 @contextmanager
-def _prepared(
+def _prepare_call(
     function: Callable[..., Any] | str,
     arguments: Sequence[Any],
     environment: Mapping[str, str],
     takes_turns: bool,
-) -> Iterator[_Call]:
+) -> Iterator[_WorkerCall]:
     """Yield the command line and environment for a worker process that will call `function`.
 
     The function's name and arguments are written to a temporary file, whose path is also yielded.
@@ -174,7 +176,7 @@ def _prepared(
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"
     with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
-        exchange, private = Path(folder, "call.json"), Path(folder, "tmp")
+        call_file, private = Path(folder, "call.json"), Path(folder, "tmp")
         private.mkdir()
         request = {
             "function": function,
@@ -182,27 +184,27 @@ def _prepared(
             "parent": os.getpid(),
             "takes_turns": takes_turns,
         }
-        exchange.write_text(json.dumps(request), "utf-8")
-        variables = {**os.environ, **dict.fromkeys(TEMPORARY_VARIABLES, str(private))}
+        call_file.write_text(json.dumps(request), "utf-8")
+        variables = {**os.environ, **dict.fromkeys(TEMP_DIR_VARIABLES, str(private))}
         variables |= {"PYTHONIOENCODING": "utf-8", **environment}
-        command = [sys.executable, "-P", "-m", "genloop.processes.worker", str(exchange)]
-        yield _Call(command, variables, exchange)
+        command = [sys.executable, "-P", "-m", "genloop.processes.worker", str(call_file)]
+        yield _WorkerCall(command, variables, call_file)
 
 
-def run_watched(
+def run_monitored(
     command: Sequence[str],
-    meter: Meter | None,
-    variables: Mapping[str, str] | None = None,
+    meter: ProcessMonitor | None,
+    environment: Mapping[str, str] | None = None,
     output: IO[Any] | None = None,
     timeout: float | None = None,
 ) -> int | None:
     """Run a command, polling `meter` until the command exits.
 
-    Return the exit status, or None after a timeout. `variables` is the command's whole environment.
+    Return the exit status, or None after a timeout. `environment` is the command's whole environment.
     `output` receives both stdout and stderr.
     """
     started = time.monotonic()
-    with subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
+    with subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process:
         try:
             while timeout is None or time.monotonic() - started < timeout:
                 with suppress(subprocess.TimeoutExpired):
@@ -214,25 +216,25 @@ def run_watched(
             _kill_tree(process)
 
 
-def _kill_tree(started: subprocess.Popen[bytes]) -> None:
+def _kill_tree(popen: subprocess.Popen[bytes]) -> None:
     """Kill a process and all its descendants.
 
     On Windows, a virtual environment's python.exe is only a launcher, and the real interpreter is
     its child.
     """
-    if started.poll() is not None:
+    if popen.poll() is not None:
         return
     with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(started.pid)
+        root = psutil.Process(popen.pid)
         for process in (*root.children(recursive=True), root):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
 
-def _describe_exit(status: int, when: str) -> str:
+def _describe_exit(status: int, suffix: str) -> str:
     if status >= 0:
         # Windows reports a crash as a large status, which is documented in hexadecimal.
-        return f"ended with status {status if status < 256 else hex(status)}{when}."
+        return f"ended with status {status if status < 256 else hex(status)}{suffix}."
     name = signal.strsignal(-status) or "unknown"
     advice = " Is memory short?" if -status == getattr(signal, "SIGKILL", None) else ""
-    return f"was ended by signal {-status} ({name}){when}.{advice}"
+    return f"was ended by signal {-status} ({name}){suffix}.{advice}"

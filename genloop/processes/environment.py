@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-Variables = Mapping[str, str | None]  # None stands for a variable that is not set.
+EnvVars = Mapping[str, str | None]  # None stands for a variable that is not set.
 
 
-def set_variables(variables: Variables) -> None:
+def set_env_vars(variables: EnvVars) -> None:
     given = {name: value for name, value in variables.items() if value is not None}
     os.environ.update(given)
     for name in variables.keys() - given.keys():
@@ -15,14 +15,14 @@ def set_variables(variables: Variables) -> None:
 
 
 @contextmanager
-def temporary_variables(variables: Variables) -> Iterator[Variables]:
+def temporary_env_vars(variables: EnvVars) -> Iterator[EnvVars]:
     """Set environment variables for the duration of a `with` statement.
 
     Yield the variables' previous values. A value of None means that a variable is unset.
     """
     before = {name: os.environ.get(name) for name in variables}
-    set_variables(variables)
+    set_env_vars(variables)
     try:
         yield before
     finally:
-        set_variables(before)
+        set_env_vars(before)

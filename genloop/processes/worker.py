@@ -27,12 +27,14 @@ from genloop_models.files import write_atomically
 _PARENT_CHECK_SECONDS = 1
 
 
-def main(exchange: Path) -> None:
+def main(call_file: Path) -> None:
     faulthandler.enable()  # A crash in a provider then prints the Python stack.
-    call = json.loads(exchange.read_text("utf-8"))
+    call = json.loads(call_file.read_text("utf-8"))
     if call["takes_turns"]:
         begin_turns()
-    threading.Thread(target=_end_with, args=(call["parent"], exchange.parent), daemon=True).start()
+    threading.Thread(
+        target=_exit_with_parent, args=(call["parent"], call_file.parent), daemon=True
+    ).start()
     reply: dict[str, Any] = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GenloopWarning)
@@ -45,20 +47,20 @@ def main(exchange: Path) -> None:
             traceback.print_exc()
             reply["error"] = f"{type(error).__name__}: {error}"
     reply["warnings"] = [str(warning.message) for warning in caught]
-    write_atomically(exchange, json.dumps(reply).encode())
+    write_atomically(call_file, json.dumps(reply).encode())
 
 
-def _end_with(parent_id: int, folder: Path) -> None:
+def _exit_with_parent(parent_pid: int, temp_folder: Path) -> None:
     """Exit this worker process once its parent process has ended.
 
-    An orphaned worker would otherwise keep holding the GPU. `folder` is the worker's temporary
+    An orphaned worker would otherwise keep holding the GPU. `temp_folder` is the worker's temporary
     folder, which is deleted first.
     """
     with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(parent_id)
+        parent = psutil.Process(parent_pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_PARENT_CHECK_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(temp_folder, ignore_errors=True)
     os._exit(1)
 
 

@@ -12,7 +12,7 @@ _DEVICE_MEMORY = 2  # CU_MEMORYTYPE_DEVICE
 _COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
-class _Side(ctypes.Structure):
+class _CopyEndpoint(ctypes.Structure):
     """The fields of the driver's CUDA_MEMCPY2D struct that describe a copy's source or target."""
 
     _fields_ = (
@@ -27,7 +27,12 @@ class _Side(ctypes.Structure):
 
 
 class _Copy2D(ctypes.Structure):
-    _fields_ = (("source", _Side), ("target", _Side), ("width", c_size_t), ("height", c_size_t))
+    _fields_ = (
+        ("source", _CopyEndpoint),
+        ("destination", _CopyEndpoint),
+        ("width", c_size_t),
+        ("height", c_size_t),
+    )
 
 
 @cache
@@ -52,11 +57,11 @@ def device_names() -> list[str]:
 class CudaContext:
     """A device's primary context, which onnxruntime uses too. Every call waits for the device."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device_id: int) -> None:
         driver, self._handle = _driver(), c_void_p()
-        if not driver or driver.cuDevicePrimaryCtxRetain(byref(self._handle), device) != 0:
-            raise ProviderError(f"NVIDIA's driver cannot open device {device}")
-        self._driver, self._device = driver, device
+        if not driver or driver.cuDevicePrimaryCtxRetain(byref(self._handle), device_id) != 0:
+            raise ProviderError(f"NVIDIA's driver cannot open device {device_id}")
+        self._driver, self._device = driver, device_id
 
     def free_bytes(self) -> int:
         free = c_size_t()
@@ -68,7 +73,7 @@ class CudaContext:
         self._call("cuDeviceTotalMem_v2", byref(total), self._device)
         return total.value
 
-    def architecture(self) -> int:
+    def compute_capability_major(self) -> int:
         """Return the major number of the device's compute capability."""
         major = c_int()
         self._call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, self._device)
@@ -76,37 +81,37 @@ class CudaContext:
 
     def copy_2d(
         self,
-        target: int,
-        target_pitch: int,
+        destination: int,
+        destination_pitch: int,
         source: int,
         source_pitch: int,
-        width: int,
+        width_bytes: int,
         height: int,
     ) -> None:
         sides = (
-            _Side(kind=_DEVICE_MEMORY, device=address, pitch=pitch)
-            for address, pitch in ((source, source_pitch), (target, target_pitch))
+            _CopyEndpoint(kind=_DEVICE_MEMORY, device=address, pitch=pitch)
+            for address, pitch in ((source, source_pitch), (destination, destination_pitch))
         )
-        self._call("cuMemcpy2DUnaligned_v2", byref(_Copy2D(*sides, width, height)))
+        self._call("cuMemcpy2DUnaligned_v2", byref(_Copy2D(*sides, width_bytes, height)))
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        """Copy `size` bytes between any two addresses, on the host or the device."""
-        self._call("cuMemcpy", c_void_p(target), c_void_p(source), c_size_t(size))
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Copy `nbytes` bytes between any two addresses, on the host or the device."""
+        self._call("cuMemcpy", c_void_p(destination), c_void_p(source), c_size_t(nbytes))
 
-    def zero(self, address: int, size: int) -> None:
-        self._call("cuMemsetD8_v2", c_void_p(address), 0, c_size_t(size))
+    def zero(self, address: int, nbytes: int) -> None:
+        self._call("cuMemsetD8_v2", c_void_p(address), 0, c_size_t(nbytes))
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         address = c_void_p()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(nbytes))
         return address.value or 0
 
     def free(self, address: int) -> None:
         self._call("cuMemFree_v2", c_void_p(address))
 
-    def allocate_pinned(self, size: int) -> int:
+    def allocate_pinned(self, nbytes: int) -> int:
         address = c_void_p()
-        self._call("cuMemAllocHost_v2", byref(address), c_size_t(size))
+        self._call("cuMemAllocHost_v2", byref(address), c_size_t(nbytes))
         return address.value or 0
 
     def free_pinned(self, address: int) -> None:
@@ -123,5 +128,5 @@ class CudaContext:
 
 
 @cache
-def context(device: int) -> CudaContext:
-    return CudaContext(device)
+def primary_context(device_id: int) -> CudaContext:
+    return CudaContext(device_id)

@@ -14,13 +14,13 @@ import onnxruntime as ort
 import psutil
 
 from genloop.kernels.gpu import Gpu
-from genloop.providers.memory import DeviceTensor, Location, views_of
-from genloop.providers.options import BOOLEANS, COUNTS, LEVELS
+from genloop.providers.memory import DeviceTensor, MemoryLocation, wrap_as_ort_values
+from genloop.providers.options import BOOLEAN_OPTIONS, INTEGER_OPTIONS, OPTIMIZATION_LEVELS
 from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.files import cache_dir
-from genloop_models.package.weights import GraphBytes, HeldGraph
+from genloop_models.package.weights import HeldGraph, SerialisedGraph
 
 logger = logging.getLogger("genloop")
 
@@ -28,7 +28,7 @@ _OUT_OF_MEMORY = re.compile(
     r"failed to allocate|alloc\w*[ _]failed|out of memory|bad.alloc|available memory of", re.I
 )
 # Shape arithmetic may fall back to the CPU. These operators may not.
-_HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
+_HEAVY_OPERATORS = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
 _USE_BUFFERS_IN_PLACE = "session.use_external_initializer_file_buffers_directly"
 
 _live_sessions: "weakref.WeakSet[object]" = weakref.WeakSet()
@@ -47,11 +47,11 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_leak_sessions)
 
 
-def free_host_bytes() -> int:
+def available_host_bytes() -> int:
     return int(psutil.virtual_memory().available)
 
 
-def return_freed_memory() -> None:
+def trim_heap() -> None:
     """Ask glibc to return freed heap memory to the system.
 
     Otherwise glibc keeps hundreds of MB that an onnxruntime session has freed.
@@ -60,19 +60,21 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]) -> GenloopError:
-    """Convert an onnxruntime exception to a genloop exception of the class `error`.
+def convert_ort_error(
+    cause: BaseException, when: str, error_type: type[GenloopError]
+) -> GenloopError:
+    """Convert an onnxruntime exception to a genloop exception of the class `error_type`.
 
-    If memory ran out, return an OutOfMemoryError instead. `doing` is a phrase for the message, such
+    If memory ran out, return an OutOfMemoryError instead. `when` is a phrase for the message, such
     as "to load the decoder".
     """
     detail = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|cpp|h):\d+ ", "", str(cause))
     if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(detail):
         return OutOfMemoryError(
-            f"Memory ran out {doing}: {detail.strip():.300}. Use a shorter prompt, a smaller "
+            f"Memory ran out {when}: {detail.strip():.300}. Use a shorter prompt, a smaller "
             "prefill_chunk or a lower precision, or free some memory."
         )
-    return error(f"onnxruntime failed {doing}: {detail.strip():.600}")
+    return error_type(f"onnxruntime failed {when}: {detail.strip():.600}")
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,11 @@ class SessionConfig:
     """The options for an onnxruntime session, from the caller and from the model's files."""
 
     threads: int | None = None
-    session: Mapping[str, str] = field(default_factory=dict)
-    provider: Mapping[str, str] = field(default_factory=dict)
+    session_options: Mapping[str, str] = field(default_factory=dict)
+    provider_options: Mapping[str, str] = field(default_factory=dict)
     profile_prefix: str = ""  # Where onnxruntime writes a profile of every run.
-    # The keys of `session` that are the caller's. These override the provider's defaults too.
-    callers_keys: frozenset[str] = frozenset()
+    # The keys of `session_options` that are the caller's. These override the provider's defaults too.
+    user_session_keys: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,12 @@ class Device:
 
     provider: Provider
     description: str
-    location: Location = field(default_factory=Location)
-    free_bytes: Callable[[], int | None] = free_host_bytes
+    location: MemoryLocation = field(default_factory=MemoryLocation)
+    free_bytes: Callable[[], int | None] = available_host_bytes
     # Called once a session exists: AMD's umbrella plugin (amdgpu-ep) cannot allocate before then.
     make_memory: Callable[["Device"], Memory] = lambda device: HostMemory(device.free_bytes)
     ep_device: Any = None  # onnxruntime's OrtEpDevice, if the provider is a plugin.
-    options: Mapping[str, str] = field(
+    forced_options: Mapping[str, str] = field(
         default_factory=dict
     )  # Provider options that nothing overrides.
     option_prefix: str = ""  # Set if the provider reads options from session entries so prefixed.
@@ -125,14 +127,14 @@ class Device:
     def room_for_weights(self) -> int | None:
         return (self.free_weight_bytes or self.free_bytes)()
 
-    def given(self, options: Mapping[str, str]) -> "Device":
-        """Return this device, with graph capture off if the user's provider `options` disable it.
+    def with_provider_options(self, options: Mapping[str, str]) -> "Device":
+        """Return this device, with graph capture off if the user's provider `forced_options` disable it.
 
         This also warns about any of those options that genloop overrides or ignores.
         """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
-        for key, value in self.options.items():
+        for key, value in self.forced_options.items():
             if options.get(key, value) != value:
                 warn(f"The provider option {key} is ignored: genloop sets it to {value}.")
         capture = self.provider.capture
@@ -140,18 +142,18 @@ class Device:
             return replace(self, provider=replace(self.provider, capture=None))
         return self
 
-    def session(
+    def create_session(
         self,
-        graph: GraphBytes,
+        graph: SerialisedGraph,
         session_config: SessionConfig,
         capture: bool = False,
-        entries: Mapping[str, str] | None = None,
-        shared: Mapping[str, DeviceTensor] | None = None,
+        extra_entries: Mapping[str, str] | None = None,
+        shared_weights: Mapping[str, DeviceTensor] | None = None,
     ) -> ort.InferenceSession:
         """Create an onnxruntime session for a graph on this device.
 
-        `capture` turns on graph capture, as in CUDA graphs. `entries` are extra session config
-        entries. `shared` has weights that are already on the device. The session reads those
+        `capture` turns on graph capture, as in CUDA graphs. `extra_entries` are extra session config
+        entries. `shared_weights` has weights that are already on the device. The session reads those
         weights in place, so they must outlive the session.
 
         Raise ProviderError if a costly operator, such as MatMul, would fall back to the CPU.
@@ -159,28 +161,28 @@ class Device:
         on_host = self.provider is HOST.provider
         for name, value in self.provider.environment.items():
             os.environ.setdefault(name, value)
-        settings = self._session_options(graph, session_config, entries or {})
-        mappings = graph.mappings_if_moved() if isinstance(graph, HeldGraph) else {}
+        settings = self._session_options(graph, session_config, extra_entries or {})
+        mappings = graph.map_weights_if_moved() if isinstance(graph, HeldGraph) else {}
         if self.provider.needs_ascii_paths and isinstance(graph, HeldGraph):
-            mappings = mappings or graph.mappings_unless_ascii()
+            mappings = mappings or graph.map_weights_if_non_ascii()
         if mappings:
             buffers = list(mappings.values())
             settings.add_external_initializers_from_files_in_memory(
                 list(mappings), buffers, list(map(len, buffers))
             )
             settings.add_session_config_entry(_USE_BUFFERS_IN_PLACE, "1")
-        views = views_of(shared, self.location) if shared else {}
+        views = wrap_as_ort_values(shared_weights, self.location) if shared_weights else {}
         if not self.provider.capabilities.weights_as_inputs:
             for name, view in views.items():
                 settings.add_initializer(name, view)
-        options = {**self.provider.options, **session_config.provider}
+        options = {**self.provider.options, **session_config.provider_options}
         if self.provider.capture:
             options[self.provider.capture.option] = str(int(capture))
         if self.option_prefix:
             for key in options.keys() - {"profile"}:
                 settings.add_session_config_entry(self.option_prefix + key, options[key])
             options = {}
-        options |= self.options
+        options |= self.forced_options
         if not on_host:
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
@@ -191,16 +193,18 @@ class Device:
                 graph.content, settings, providers, enable_fallback=False
             )
         except Exception as cause:
-            doing = f"to load {graph.name} on {self.provider.name}"
-            raise describe_failure(
-                cause, doing, ModelError if on_host else ProviderError
+            when = f"to load {graph.name} on {self.provider.name}"
+            raise convert_ort_error(
+                cause, when, ModelError if on_host else ProviderError
             ) from cause
         session.weight_views = mappings, views  # They must last as long as it does.
         _live_sessions.add(session)
         if isinstance(graph, HeldGraph):
-            if not mappings and graph.mappings_if_moved():  # The files moved while it loaded.
+            if not mappings and graph.map_weights_if_moved():  # The files moved while it loaded.
                 del session
-                return self.session(graph, session_config, capture, entries, shared)
+                return self.create_session(
+                    graph, session_config, capture, extra_entries, shared_weights
+                )
             for file in graph.files.values():
                 file.is_mapped |= on_host
         if not on_host:
@@ -225,25 +229,32 @@ class Device:
         """
         provider = self.provider
         entries = {
-            **provider.tuned_matmuls,
+            **provider.tuned_matmul_entries,
             provider.tuning_folder_entry: str(cache_dir() / "kernels"),
         }
-        return {key: value for key, value in entries.items() if key not in session_config.session}
+        return {
+            key: value
+            for key, value in entries.items()
+            if key not in session_config.session_options
+        }
 
     def _session_options(
-        self, graph: GraphBytes, session_config: SessionConfig, entries: Mapping[str, str]
+        self,
+        graph: SerialisedGraph,
+        session_config: SessionConfig,
+        extra_entries: Mapping[str, str],
     ) -> ort.SessionOptions:
         settings = ort.SessionOptions()
         settings.log_severity_level = 4  # Failures are raised; logging them too would say it twice.
         settings.enable_mem_pattern = False  # A pattern is kept for every shape ever seen.
         config = {}
-        for key, value in session_config.session.items():
-            if key in BOOLEANS:
+        for key, value in session_config.session_options.items():
+            if key in BOOLEAN_OPTIONS:
                 setattr(settings, key, value == "1")
-            elif key in COUNTS and value.isdecimal():
+            elif key in INTEGER_OPTIONS and value.isdecimal():
                 setattr(settings, key, min(int(value), 4 if "log" in key else os.cpu_count() or 1))
-            elif key == "graph_optimization_level" and value in LEVELS:
-                settings.graph_optimization_level = LEVELS[value]
+            elif key == "graph_optimization_level" and value in OPTIMIZATION_LEVELS:
+                settings.graph_optimization_level = OPTIMIZATION_LEVELS[value]
             elif "." in key:
                 config[key] = value
         if session_config.profile_prefix:
@@ -257,16 +268,16 @@ class Device:
         if graph.compiled:
             config["ep.context_file_path"] = os.path.join(graph.data_root, "model.onnx")  # noqa: PTH118
         defaults = self.provider.session_entries
-        config |= {key: defaults[key] for key in defaults.keys() - session_config.callers_keys}
-        for key, value in {**config, **entries}.items():
+        config |= {key: defaults[key] for key in defaults.keys() - session_config.user_session_keys}
+        for key, value in {**config, **extra_entries}.items():
             settings.add_session_config_entry(key, value)
         return settings
 
-    def _refuse_fallback(self, session: ort.InferenceSession, name: str) -> None:
+    def _refuse_fallback(self, session: ort.InferenceSession, graph_name: str) -> None:
         if session.get_providers()[0] == HOST.ort_name:
             raise ProviderError(
                 f"The {self.provider.name} provider did not start, usually because one of its "
-                f"libraries is missing. Install: {self.provider.install}."
+                f"libraries is missing. Install: {self.provider.install_hint}."
             )
         left = {
             node.op_type
@@ -274,14 +285,14 @@ class Device:
             if part.ep_name == HOST.ort_name
             for node in part.get_nodes()
         }
-        if heavy := sorted(filter(_HEAVY.search, left)):
+        if heavy := sorted(filter(_HEAVY_OPERATORS.search, left)):
             raise ProviderError(
-                f"The {self.provider.name} provider cannot run {', '.join(heavy)} in {name}, which "
+                f"The {self.provider.name} provider cannot run {', '.join(heavy)} in {graph_name}, which "
                 "would fall back to the CPU. Leave rewrites on, convert the checkpoint for this "
                 "provider, or choose provider='cpu'."
             )
         if left:
-            logger.debug("%s computes these on the host: %s", name, ", ".join(sorted(left)))
+            logger.debug("%s computes these on the host: %s", graph_name, ", ".join(sorted(left)))
 
 
 HOST = Device(PROVIDERS["cpu"], "the CPU", total_bytes=psutil.virtual_memory().total)

@@ -11,35 +11,35 @@ from typing import Any
 import onnxruntime as ort
 
 from genloop.kernels.gpu import Gpu, KernelError
-from genloop.kernels.hip import HipGpu, has_kernels
+from genloop.kernels.hip import HipGpu, supports_fused_kernels
 from genloop.providers import cuda_driver, hip_memory, hip_runtime, plugins
-from genloop.providers.device import HOST, Device, SessionConfig, free_host_bytes
+from genloop.providers.device import HOST, Device, SessionConfig, available_host_bytes
 from genloop.providers.memory import (
     CudaMemory,
     GraphCopiedMemory,
-    Location,
+    MemoryLocation,
     StridedMemory,
     ViewCopiedMemory,
     copier_graph,
 )
 from genloop.providers.table import (
     ORT_VERSION,
-    PLUGIN,
     PROVIDERS,
+    UNKNOWN_PLUGIN,
     Provider,
-    for_this_version,
-    provider_named,
+    adapt_to_ort_version,
+    get_provider,
     without_int8_cache,
     without_newest_kernels,
 )
 from genloop_kv import Memory
 from genloop_models.errors import ArgumentError, ProviderError
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import SerialisedGraph
 
 logger = logging.getLogger("genloop")
 
 _AMPERE = 8
-_MOST_SCORE_BYTES = 2 << 30
+_MAX_SCORE_BYTES = 2 << 30
 
 
 def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
@@ -51,7 +51,7 @@ def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[
     if library and name not in PROVIDERS:
         yield _open_by_library(library, device_id, None if name == "auto" else name)
     elif name != "auto":
-        yield open_device(provider_named(name), device_id, library)
+        yield open_device(get_provider(name), device_id, library)
     else:
         for provider in PROVIDERS.values():
             try:
@@ -67,9 +67,9 @@ def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[
 
 def open_device(provider: Provider, device_id: int, library: Path | None) -> Device:
     try:
-        return _OPENERS.get(provider.name, _open_other)(provider, device_id, library)
+        return _OPENERS.get(provider.name, _open_generic)(provider, device_id, library)
     except ProviderError as reason:
-        advice = f" Install: {provider.install}." if provider.install else ""
+        advice = f" Install: {provider.install_hint}." if provider.install_hint else ""
         raise ProviderError(
             f"The {provider.name} provider is not available: {reason}.{advice} `genloop doctor` "
             "shows what was found."
@@ -81,8 +81,8 @@ def check_device(device: Device) -> None:
 
     Creating a session is the only reliable test.
     """
-    if device.location.kind != "cpu" and device.provider.capabilities.operators is None:
-        device.session(_copier(), SessionConfig(1))
+    if device.location.kind != "cpu" and device.provider.capabilities.supported_operators is None:
+        device.create_session(_copier(), SessionConfig(1))
 
 
 def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
@@ -95,41 +95,41 @@ def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
     if name is None and "webgpu" in library.name.lower():
         return open_device(PROVIDERS["webgpu"], device_id, library)
     name = name or re.sub(r"^(lib)?(onnxruntime_providers_)?|(_plugin)?\..*$", "", library.name)
-    capabilities = replace(PLUGIN.capabilities, name=name)
-    provider = replace(PLUGIN, capabilities=capabilities, config_names=(name.lower(),))
-    return open_device(for_this_version(provider), device_id, library)
+    capabilities = replace(UNKNOWN_PLUGIN.capabilities, name=name)
+    provider = replace(UNKNOWN_PLUGIN, capabilities=capabilities, config_names=(name.lower(),))
+    return open_device(adapt_to_ort_version(provider), device_id, library)
 
 
 def _open_cpu(provider: Provider, device_id: int, library: Path | None) -> Device:
     if library:
         raise ArgumentError("ep_library names a plugin, which provider='cpu' would not use.")
-    _pick([HOST], device_id)
+    _pick_device([HOST], device_id)
     return HOST
 
 
 def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Device:
     if library:
-        ep_device = _pick(plugins.plugin_devices(library, provider.ort_name), device_id)
+        ep_device = _pick_device(plugins.plugin_devices(library, provider.ort_name), device_id)
     else:
         _require_built_in(provider)
         ep_device = None
-    name = _pick(cuda_driver.device_names(), device_id)
-    context = cuda_driver.context(device_id)
+    name = _pick_device(cuda_driver.device_names(), device_id)
+    context = cuda_driver.primary_context(device_id)
     ort.preload_dlls()
     # Its kernels print needless warnings through the process's logger, not the session's.
     ort.set_default_logger_severity(3)
-    if context.architecture() < _AMPERE:
+    if context.compute_capability_major() < _AMPERE:
         provider = without_int8_cache(without_newest_kernels(provider), "before Ampere")
     # With room for larger attention scores, a long prompt keeps to whole chunks, which are quicker.
-    roomier = min(context.total_bytes() // 32, _MOST_SCORE_BYTES)
+    roomier = min(context.total_bytes() // 32, _MAX_SCORE_BYTES)
     return Device(
-        replace(provider, score_bytes=max(provider.score_bytes, roomier)),
+        replace(provider, max_score_bytes=max(provider.max_score_bytes, roomier)),
         name,
-        Location("cuda", device_id),
+        MemoryLocation("cuda", device_id),
         context.free_bytes,
         lambda opened: CudaMemory(opened.location, context),
         ep_device,
-        options={"device_id": str(device_id)},
+        forced_options={"device_id": str(device_id)},
         total_bytes=context.total_bytes(),
         make_gpu=lambda: _cuda_gpu(device_id),
     )
@@ -145,9 +145,9 @@ def _cuda_gpu(device_id: int) -> Gpu:
 
 def _open_migraphx(provider: Provider, device_id: int, library: Path | None) -> Device:
     if library:
-        return _open_other(provider, device_id, library)
+        return _open_generic(provider, device_id, library)
     _require_built_in(provider)
-    return Device(provider, f"AMD GPU {device_id}", options={"device_id": str(device_id)})
+    return Device(provider, f"AMD GPU {device_id}", forced_options={"device_id": str(device_id)})
 
 
 def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> Device:
@@ -156,10 +156,10 @@ def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> De
         raise ProviderError("its plugin is not installed")
     if ORT_VERSION < (1, 30):  # Its plugin does not accept the buffers that those allocate.
         raise ProviderError(f"it needs onnxruntime 1.30 or later, and this is {ort.__version__}")
-    device = _pick(plugins.plugin_devices(library, "webgpu"), device_id)
+    device = _pick_device(plugins.plugin_devices(library, "webgpu"), device_id)
     if not plugins.is_gpu(device):
         # From 32 tokens on it uses an attention kernel that SwiftShader miscomputes.
-        provider = replace(provider, longest_step=31)
+        provider = replace(provider, max_step_tokens=31)
     return Device(
         provider,
         _describe(device),
@@ -174,11 +174,13 @@ def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> De
 def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Device:
     library = library or plugins.find_hip_library()
     if not library:
-        raise ProviderError(f"AMD's plugin was not found ({hip_runtime.status()})")
+        raise ProviderError(f"AMD's plugin was not found ({hip_runtime.describe_gpus()})")
     umbrella = plugins.is_umbrella(library)
     devices = plugins.plugin_devices(library, "AMDGPUExecutionProvider" if umbrella else "hipgpu")
     if not devices:
-        raise ProviderError(f"{library} found no AMD GPU ({hip_runtime.status(library.parent)})")
+        raise ProviderError(
+            f"{library} found no AMD GPU ({hip_runtime.describe_gpus(library.parent)})"
+        )
     if device_id:
         raise ProviderError(
             f"device_id is {device_id}, but it always computes on the first GPU that HIP sees. "
@@ -187,16 +189,16 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
     device, folder = devices[0], library.parent
     hip = hip_runtime.load(folder)
     if not hip:
-        provider = replace(provider, why_no_fused_kernels=hip_runtime.status(folder))
-    elif not has_kernels(architecture := hip.devices[0].architecture):
+        provider = replace(provider, why_no_fused_kernels=hip_runtime.describe_gpus(folder))
+    elif not supports_fused_kernels(architecture := hip.devices[0].architecture):
         why = f"they are for RDNA 3, 3.5 and 4, and this GPU is a {architecture}"
         provider = replace(provider, why_no_fused_kernels=why)
-    if hip_runtime.has_wide_waves(hip):
+    if hip_runtime.has_wave64(hip):
         # Such a GPU gets no fused attention.
         provider = without_int8_cache(replace(provider, ragged_batches=False), "on Instinct GPUs")
 
     def free_weight_bytes() -> int | None:
-        return now.free_bytes if (now := hip_memory.if_known(device_id, folder)) else None
+        return now.free_bytes if (now := hip_memory.try_memory_info(device_id, folder)) else None
 
     def make_memory(opened: Device) -> Memory:
         where, free_bytes = opened.location, opened.free_bytes
@@ -204,16 +206,16 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
             return hip_memory.HipMemory(where, hip)
         return StridedMemory(where, free_bytes, hip) if hip else ViewCopiedMemory(where, free_bytes)
 
-    memory = hip_memory.if_known(device_id, folder)
+    memory = hip_memory.try_memory_info(device_id, folder)
     return Device(
         provider,
         hip.devices[0].name if hip else _describe(device),
         _location(device),
-        free_host_bytes,  # The provider's own caches are pinned host memory.
+        available_host_bytes,  # The provider's own caches are pinned host memory.
         make_memory,
         device,
         # Left to itself, AMD's umbrella plugin picks MIGraphX or DirectML on most GPUs.
-        options={"profile": "hip"} if umbrella else {},
+        forced_options={"profile": "hip"} if umbrella else {},
         option_prefix="ep.hipgpu.",
         total_bytes=memory.total_bytes if memory else None,
         free_weight_bytes=free_weight_bytes,
@@ -221,15 +223,15 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
     )
 
 
-def _open_other(provider: Provider, device_id: int, library: Path | None) -> Device:
+def _open_generic(provider: Provider, device_id: int, library: Path | None) -> Device:
     """Open a device for a provider that has no dedicated function in `_OPENERS`.
 
     The KV cache for such a device stays in host memory.
     """
     if library is None:
         _require_built_in(provider)
-        return Device(provider, f"device {device_id}", options={"device_id": str(device_id)})
-    device = _pick(plugins.plugin_devices(library, provider.name), device_id)
+        return Device(provider, f"device {device_id}", forced_options={"device_id": str(device_id)})
+    device = _pick_device(plugins.plugin_devices(library, provider.name), device_id)
     return Device(provider, _describe(device), ep_device=device)
 
 
@@ -247,7 +249,7 @@ def _require_built_in(provider: Provider) -> None:
         raise ProviderError(f"this build of onnxruntime {ort.__version__} lacks it")
 
 
-def _pick(devices: list[Any], index: int) -> Any:
+def _pick_device(devices: list[Any], index: int) -> Any:
     if not devices:
         raise ProviderError("it found no device")
     if index >= len(devices):
@@ -255,24 +257,24 @@ def _pick(devices: list[Any], index: int) -> Any:
     return devices[index]
 
 
-def _describe(device: Any) -> str:
-    hardware = device.device
+def _describe(ep_device: Any) -> str:
+    hardware = ep_device.device
     default = f"{hardware.vendor} {hardware.type.name}".strip()
     return str(hardware.metadata.get("Description", default))
 
 
-def _location(device: Any) -> Location:
-    memory = device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+def _location(ep_device: Any) -> MemoryLocation:
+    memory = ep_device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
     if memory is None:
         raise ProviderError("its plugin has no device memory")
-    return Location("gpu", memory.device_id, memory.device_vendor_id)
+    return MemoryLocation("gpu", memory.device_id, memory.device_vendor_id)
 
 
-def _copier() -> GraphBytes:
-    return GraphBytes("a helper graph", copier_graph(), ".", 0, compiled=False)
+def _copier() -> SerialisedGraph:
+    return SerialisedGraph("a helper graph", copier_graph(), ".", 0, compiled=False)
 
 
 def _graph_copied_memory(device: Device) -> Memory:
     return GraphCopiedMemory(
-        device.location, device.free_bytes, device.session(_copier(), SessionConfig(1))
+        device.location, device.free_bytes, device.create_session(_copier(), SessionConfig(1))
     )

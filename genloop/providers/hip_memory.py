@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.kernels.hip import allocate
-from genloop.kernels.hip_library import INFERRED_DIRECTION, open_runtime
+from genloop.kernels.hip_library import MEMCPY_DEFAULT, open_runtime
 from genloop.providers.hip_runtime import HipRuntime
-from genloop.providers.memory import Location, StridedMemory
+from genloop.providers.memory import MemoryLocation, StridedMemory
 from genloop_kv import STORAGE_TYPES, Buffer
 from genloop_models.errors import ProviderError
 
-_PROVIDER_BYTES = 512 << 20  # Left free, because the provider's working memory grows with a prompt.
+_RESERVED_BYTES = 512 << 20  # Left free, because the provider's working memory grows with a prompt.
 
 
-class GpuMemory(NamedTuple):
+class MemoryInfo(NamedTuple):
     free_bytes: int
     total_bytes: int
 
 
-def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
+def memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryInfo:
     """Return an AMD GPU's free and total memory, in bytes.
 
     `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime. Raise
@@ -32,19 +32,19 @@ def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
     current = hip.call("hipGetDevice")
     hip.call("hipSetDevice", device_id)
     try:
-        return GpuMemory(*hip.call("hipMemGetInfo"))
+        return MemoryInfo(*hip.call("hipMemGetInfo"))
     finally:
         hip.call("hipSetDevice", current)
 
 
-def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory | None:
+def try_memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryInfo | None:
     """Return an AMD GPU's free and total memory, in bytes.
 
     `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime. Return
     None if HIP or the GPU is missing.
     """
     try:
-        return of_device(device_id, provider_folder)
+        return memory_info(device_id, provider_folder)
     except ProviderError:
         return None
 
@@ -57,32 +57,32 @@ class HipMemory(StridedMemory):
     ids and sequence lengths on the host.
     """
 
-    def __init__(self, location: Location, runtime: HipRuntime) -> None:
+    def __init__(self, location: MemoryLocation, runtime: HipRuntime) -> None:
         self._hip = hip = runtime.library
         super().__init__(
-            location, lambda: max(hip.call("hipMemGetInfo")[0] - _PROVIDER_BYTES, 0), runtime
+            location, lambda: max(hip.call("hipMemGetInfo")[0] - _RESERVED_BYTES, 0), runtime
         )
 
-    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+    def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
         if dtype in ("int32", "int64"):
-            return super().allocate(rows, width, dtype, zeroed)
-        size = rows * width * STORAGE_TYPES[dtype].itemsize
+            return super().allocate(num_rows, width, dtype, zeroed)
+        size = num_rows * width * STORAGE_TYPES[dtype].itemsize
         address, owner = allocate(self._hip, size)
         if zeroed:
             self._hip.call("hipMemset", address, 0, size)
             self._hip.call("hipDeviceSynchronize")  # No stream waits for the default one.
-        return Buffer(owner, address, rows, width, dtype)
+        return Buffer(owner, address, num_rows, width, dtype)
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        values = np.empty((buffer.rows, buffer.width), STORAGE_TYPES[buffer.dtype])
+        values = np.empty((buffer.num_rows, buffer.width), STORAGE_TYPES[buffer.dtype])
         self._copy(values.ctypes.data, buffer.address, values.nbytes)
         return values
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype])
-        values = values.reshape(buffer.rows, buffer.width)
+        values = values.reshape(buffer.num_rows, buffer.width)
         self._copy(buffer.address, values.ctypes.data, values.nbytes)
 
-    def _copy(self, target: int, source: int, nbytes: int) -> None:
-        self._hip.call("hipMemcpy", target, source, nbytes, INFERRED_DIRECTION)
+    def _copy(self, destination: int, source: int, nbytes: int) -> None:
+        self._hip.call("hipMemcpy", destination, source, nbytes, MEMCPY_DEFAULT)
         self._hip.call("hipDeviceSynchronize")

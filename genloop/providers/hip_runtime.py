@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from genloop.kernels.hip_library import INFERRED_DIRECTION, HipDevice, open_runtime
+from genloop.kernels.hip_library import MEMCPY_DEFAULT, HipDevice, open_runtime
 from genloop_models.errors import ProviderError, format_bytes
 
-KERNEL_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")  # Linux's list of ROCm devices.
+KFD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")  # Linux's list of ROCm devices.
 
 
 class HipRuntime:
@@ -38,7 +38,7 @@ class HipRuntime:
         if width_bytes == 0 or height == 0:
             return
         sides = dst_ptr, dst_pitch, src_ptr, src_pitch
-        self.library.call("hipMemcpy2D", *sides, width_bytes, height, INFERRED_DIRECTION)
+        self.library.call("hipMemcpy2D", *sides, width_bytes, height, MEMCPY_DEFAULT)
         # A copy within a device can return early, and the provider runs on a stream of its own.
         self.library.call("hipDeviceSynchronize")
 
@@ -47,7 +47,7 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
     """Load the HIP runtime library.
 
     `provider_folder` is the HIP provider's folder, which is searched for the library. Return None
-    if ROCm is missing or finds no GPU. The function `status` gives the reason.
+    if ROCm is missing or finds no GPU. The function `describe_gpus` gives the reason.
     """
     try:
         return HipRuntime(provider_folder)
@@ -55,21 +55,21 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
         return None
 
 
-def has_wide_waves(runtime: HipRuntime | None) -> bool:
+def has_wave64(runtime: HipRuntime | None) -> bool:
     """Return whether the AMD GPU may have 64-thread wavefronts.
 
     Instinct GPUs have 64-thread wavefronts, and Radeon GPUs have 32-thread wavefronts.
     """
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")
-    for node in KERNEL_TOPOLOGY.glob("*/properties"):
+    for node in KFD_TOPOLOGY.glob("*/properties"):
         with suppress(OSError):  # A container may not read those of the GPUs that it lacks.
             if re.search(rb"(?m)^wave_front_size 64$", node.read_bytes()):
                 return True
     return False
 
 
-def status(provider_folder: Path | None = None) -> str:
+def describe_gpus(provider_folder: Path | None = None) -> str:
     """Return a one-line description of the GPUs that HIP finds.
 
     If HIP finds no GPU, return the reason instead. `provider_folder` is the HIP provider's folder,

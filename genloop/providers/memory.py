@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from genloop.providers.cuda_driver import CudaContext
 from genloop.providers.ort_binding import raw_binding, raw_device
-from genloop_kv import STORAGE_TYPES, Buffer, Rows
+from genloop_kv import STORAGE_TYPES, Buffer, StridedRows
 from genloop_models.errors import ProviderError
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 
 # TensorProto's numbers, which bindings accept for every type, bfloat16 included.
 ONNX_TYPES = {
@@ -33,7 +33,7 @@ ONNX_TYPES = {
 _PIECE_BYTES = 16 << 20
 _WIDEST_SCATTERED_ROW = 512  # In 32-bit words.
 _PINNED_BYTES = 16 << 20  # The logits of a full batch.
-_DRIVER_BYTES = 128 << 20  # Left free, for the kernels and graphs that are loaded at first use.
+_RESERVED_BYTES = 128 << 20  # Left free, for the kernels and graphs that are loaded at first use.
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
@@ -43,14 +43,14 @@ def aligned(nbytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Location:
+class MemoryLocation:
     """Identifies a device's memory as onnxruntime does: by device type, index and vendor id."""
 
     kind: str = "cpu"
     index: int = 0
     vendor: int = -1
 
-    def for_binding(self) -> Any:
+    def to_ort_device(self) -> Any:
         return raw_device(self.kind, self.index, self.vendor)
 
 
@@ -58,11 +58,11 @@ def copier_graph() -> bytes:
     """Return the serialised ONNX graph that copies rows from one buffer to another."""
 
     def build() -> bytes:
-        from genloop_models.planning.helper_graphs import row_copier
+        from genloop_models.planning.helper_graphs import build_row_copy_graph
 
-        return row_copier()
+        return build_row_copy_graph()
 
-    return remembered("row copier", build)
+    return memoise_on_disk("row copier", build)
 
 
 class DeviceTensor(NamedTuple):
@@ -73,7 +73,7 @@ class DeviceTensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _viewing_session() -> ort.InferenceSession:
+def _dummy_session() -> ort.InferenceSession:
     """Create a dummy session, which never runs, for wrapping raw addresses as OrtValues.
 
     onnxruntime can wrap an address only by binding it as a session's output.
@@ -83,55 +83,61 @@ def _viewing_session() -> ort.InferenceSession:
     return ort.InferenceSession(copier_graph(), options, ["CPUExecutionProvider"])
 
 
-def _view(session: ort.InferenceSession, device: Any, tensor: DeviceTensor) -> ort.OrtValue:
+def _wrap_as_ort_value(
+    session: ort.InferenceSession, device: Any, tensor: DeviceTensor
+) -> ort.OrtValue:
     # A binding each: on onnxruntime 1.27, rebinding changes the views given out before.
     binding, kind = session.io_binding(), ONNX_TYPES[tensor.dtype]
     raw_binding(binding).bind_output("result", device, kind, tensor.shape, tensor.address)
     return binding.get_outputs()[0]
 
 
-def views_of(tensors: Mapping[str, DeviceTensor], location: Location) -> dict[str, ort.OrtValue]:
+def wrap_as_ort_values(
+    tensors: Mapping[str, DeviceTensor], location: MemoryLocation
+) -> dict[str, ort.OrtValue]:
     """Wrap tensors at raw device addresses as OrtValues, without copying or owning them."""
-    session, device = _viewing_session(), location.for_binding()
-    return {name: _view(session, device, tensor) for name, tensor in tensors.items()}
+    session, device = _dummy_session(), location.to_ort_device()
+    return {name: _wrap_as_ort_value(session, device, tensor) for name, tensor in tensors.items()}
 
 
 class DeviceMemory:
     """Allocates cache buffers through onnxruntime. Each subclass has its own way to copy rows."""
 
-    def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:
-        self._location, self._device = location, location.for_binding()
+    def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:
+        self._location, self._device = location, location.to_ort_device()
         self._free_bytes = free_bytes
 
-    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+    def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
         where = self._location
         try:
             value = ort.OrtValue.ortvalue_from_shape_and_type(
-                [rows, width], STORAGE_TYPES[dtype], where.kind, where.index, where.vendor
+                [num_rows, width], STORAGE_TYPES[dtype], where.kind, where.index, where.vendor
             )
         except Exception as cause:
             raise MemoryError(str(cause)) from cause
         if not value.data_ptr():
             raise MemoryError("the provider's allocator returned no memory")
-        buffer = Buffer(value, value.data_ptr(), rows, width, dtype)
+        buffer = Buffer(value, value.data_ptr(), num_rows, width, dtype)
         if zeroed:
             self._zero(buffer)
         return buffer
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
         raise NotImplementedError
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         return np.asarray(buffer.handle.numpy())
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        buffer.handle.update_inplace(np.ascontiguousarray(values).reshape(buffer.rows, -1))
+        buffer.handle.update_inplace(np.ascontiguousarray(values).reshape(buffer.num_rows, -1))
 
     def free_bytes(self) -> int | None:
         return self._free_bytes()
 
     def _zero(self, buffer: Buffer) -> None:
-        self.write(buffer, np.zeros((buffer.rows, buffer.width), STORAGE_TYPES[buffer.dtype]))
+        self.write(buffer, np.zeros((buffer.num_rows, buffer.width), STORAGE_TYPES[buffer.dtype]))
 
 
 class GraphCopiedMemory(DeviceMemory):
@@ -142,56 +148,71 @@ class GraphCopiedMemory(DeviceMemory):
 
     def __init__(
         self,
-        location: Location,
+        location: MemoryLocation,
         free_bytes: Callable[[], int | None],
         session: ort.InferenceSession,
     ) -> None:
         super().__init__(location, free_bytes)
         self._session = session
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
-        def numbers(rows: Rows) -> NDArray[np.int64]:
-            return (rows.first + np.arange(runs)[:, None] * rows.pitch + np.arange(count)).ravel()
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
+        def numbers(rows: StridedRows) -> NDArray[np.int64]:
+            return (
+                rows.first + np.arange(num_runs)[:, None] * rows.pitch + np.arange(rows_per_run)
+            ).ravel()
 
-        self._scatter(source.buffer, numbers(source), target.buffer, numbers(target))
+        self._scatter(source.buffer, numbers(source), destination.buffer, numbers(destination))
 
     def _zero(self, buffer: Buffer) -> None:
         zero = self.allocate(1, buffer.width, buffer.dtype)
         super()._zero(zero)
-        self._scatter(zero, np.zeros(buffer.rows, np.int64), buffer, np.arange(buffer.rows))
+        self._scatter(zero, np.zeros(buffer.num_rows, np.int64), buffer, np.arange(buffer.num_rows))
 
     def _scatter(
-        self, source: Buffer, rows: NDArray[np.int64], target: Buffer, to: NDArray[np.int64]
+        self,
+        source: Buffer,
+        source_rows: NDArray[np.int64],
+        destination: Buffer,
+        destination_rows: NDArray[np.int64],
     ) -> None:
         # One thread writes a whole row, and recurrent state is a single row of megabytes.
         parts, width = 1, source.row_bytes // 4
         if width > _WIDEST_SCATTERED_ROW:
             parts = width // math.gcd(width, _WIDEST_SCATTERED_ROW)
-            rows, to = ((x[:, None] * parts + np.arange(parts)).ravel() for x in (rows, to))
+            source_rows, destination_rows = (
+                (x[:, None] * parts + np.arange(parts)).ravel()
+                for x in (source_rows, destination_rows)
+            )
         binding, words = self._session.io_binding(), ONNX_TYPES["int32"]
         raw = raw_binding(binding)
         for bind, name, buffer in (
             (raw.bind_input, "source", source),
-            (raw.bind_input, "target", target),
-            (raw.bind_output, "result", target),
+            (raw.bind_input, "target", destination),
+            (raw.bind_output, "result", destination),
         ):
-            bind(name, self._device, words, [buffer.rows * parts, width // parts], buffer.address)
+            bind(
+                name, self._device, words, [buffer.num_rows * parts, width // parts], buffer.address
+            )
         # The gathered rows are a temporary, which the session's arena would keep.
         piece = _PIECE_BYTES * parts // source.row_bytes
-        for first in range(0, len(rows), piece):
-            binding.bind_cpu_input("rows", rows[first : first + piece].astype(np.int32))
-            binding.bind_cpu_input("to", to[first : first + piece, None].astype(np.int64))
+        for first in range(0, len(source_rows), piece):
+            binding.bind_cpu_input("rows", source_rows[first : first + piece].astype(np.int32))
+            binding.bind_cpu_input(
+                "to", destination_rows[first : first + piece, None].astype(np.int64)
+            )
             self._session.run_with_iobinding(binding)
 
 
 class StridedCopier(Protocol):
     def copy_2d(
         self,
-        target: int,
-        target_pitch: int,
+        destination: int,
+        destination_pitch: int,
         source: int,
         source_pitch: int,
-        width: int,
+        width_bytes: int,
         height: int,
         /,
     ) -> None: ...
@@ -201,20 +222,27 @@ class StridedMemory(DeviceMemory):
     """Device memory that copies rows with the vendor's two-dimensional memcpy."""
 
     def __init__(
-        self, location: Location, free_bytes: Callable[[], int | None], copier: StridedCopier
+        self, location: MemoryLocation, free_bytes: Callable[[], int | None], copier: StridedCopier
     ) -> None:
         super().__init__(location, free_bytes)
         self._copier = copier
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
         size = source.buffer.row_bytes
-        sides = _address(target), target.pitch * size, _address(source), source.pitch * size
-        self._copier.copy_2d(*sides, count * size, runs)
+        sides = (
+            _address(destination),
+            destination.pitch * size,
+            _address(source),
+            source.pitch * size,
+        )
+        self._copier.copy_2d(*sides, rows_per_run * size, num_runs)
 
 
 class _CudaAllocation:
-    def __init__(self, context: CudaContext, size: int) -> None:
-        self.address = context.allocate(max(size, 1))
+    def __init__(self, context: CudaContext, nbytes: int) -> None:
+        self.address = context.allocate(max(nbytes, 1))
         weakref.finalize(self, _free, context, self.address).atexit = False
 
 
@@ -230,8 +258,8 @@ class CudaMemory(StridedMemory):
     its transfers take a tenth of a decode step's time.
     """
 
-    def __init__(self, location: Location, context: CudaContext) -> None:
-        super().__init__(location, lambda: max(context.free_bytes() - _DRIVER_BYTES, 0), context)
+    def __init__(self, location: MemoryLocation, context: CudaContext) -> None:
+        super().__init__(location, lambda: max(context.free_bytes() - _RESERVED_BYTES, 0), context)
         self._context = context
         self._pinned = context.allocate_pinned(_PINNED_BYTES)
         self._staging = np.ctypeslib.as_array(
@@ -239,26 +267,29 @@ class CudaMemory(StridedMemory):
         )
         weakref.finalize(self, context.free_pinned, self._pinned).atexit = False
 
-    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
-        size = rows * width * STORAGE_TYPES[dtype].itemsize
+    def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        size = num_rows * width * STORAGE_TYPES[dtype].itemsize
         allocation = _CudaAllocation(self._context, size)
         if zeroed:
             self._context.zero(allocation.address, size)
-        return Buffer(allocation, allocation.address, rows, width, dtype)
+        return Buffer(allocation, allocation.address, num_rows, width, dtype)
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        if (size := buffer.rows * buffer.row_bytes) > _PINNED_BYTES:
-            values = np.empty((buffer.rows, buffer.width), STORAGE_TYPES[buffer.dtype])
+        if (size := buffer.num_rows * buffer.row_bytes) > _PINNED_BYTES:
+            values = np.empty((buffer.num_rows, buffer.width), STORAGE_TYPES[buffer.dtype])
             self._context.copy(values.ctypes.data, buffer.address, size)
             return values
         self._context.copy(self._pinned, buffer.address, size)
         return (
-            self._staging[:size].view(STORAGE_TYPES[buffer.dtype]).reshape(buffer.rows, -1).copy()
+            self._staging[:size]
+            .view(STORAGE_TYPES[buffer.dtype])
+            .reshape(buffer.num_rows, -1)
+            .copy()
         )
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype]).reshape(
-            buffer.rows, buffer.width
+            buffer.num_rows, buffer.width
         )
         self._context.copy(buffer.address, values.ctypes.data, values.nbytes)
 
@@ -270,20 +301,27 @@ class ViewCopiedMemory(DeviceMemory):
     running an ONNX graph, but the provider would have to compile that graph.
     """
 
-    def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:
+    def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:
         super().__init__(location, free_bytes)
-        self._session = _viewing_session()
+        self._session = _dummy_session()
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
         ort.copy_tensors(
-            *([self._view(rows, run, count) for run in range(runs)] for rows in (source, target))
+            *(
+                [self._view(rows, run, rows_per_run) for run in range(num_runs)]
+                for rows in (source, destination)
+            )
         )
 
-    def _view(self, rows: Rows, run: int, count: int) -> ort.OrtValue:
+    def _view(self, rows: StridedRows, run: int, rows_per_run: int) -> ort.OrtValue:
         size = rows.buffer.row_bytes
         address = _address(rows) + run * rows.pitch * size
-        return _view(self._session, self._device, DeviceTensor(address, "uint8", (count * size,)))
+        return _wrap_as_ort_value(
+            self._session, self._device, DeviceTensor(address, "uint8", (rows_per_run * size,))
+        )
 
 
-def _address(rows: Rows) -> int:
+def _address(rows: StridedRows) -> int:
     return rows.buffer.address + rows.first * rows.buffer.row_bytes

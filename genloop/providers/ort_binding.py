@@ -16,21 +16,21 @@ def raw_binding(binding: ort.IOBinding) -> Any:
 
     Its `bind_input` and `bind_output` each take `(name, raw device, ONNX type, shape, address)`.
     """
-    raw = _private(binding, "_iobinding")
-    _private(raw, "bind_input")
-    _private(raw, "bind_output")
+    raw = _get_private(binding, "_iobinding")
+    _get_private(raw, "bind_input")
+    _get_private(raw, "bind_output")
     return raw
 
 
 def raw_device(kind: str, index: int, vendor: int) -> Any:
-    return _private(ort.OrtDevice.make(kind, index, vendor), "_get_c_device")()
+    return _get_private(ort.OrtDevice.make(kind, index, vendor), "_get_c_device")()
 
 
-def _private(owner: object, name: str) -> Any:
+def _get_private(obj: object, name: str) -> Any:
     try:
-        return getattr(owner, name)
+        return getattr(obj, name)
     except AttributeError:
         raise ProviderError(
-            f"onnxruntime {ort.__version__} has no {type(owner).__name__}.{name}, which genloop "
+            f"onnxruntime {ort.__version__} has no {type(obj).__name__}.{name}, which genloop "
             "needs to bind its cache. Upgrade genloop, or install onnxruntime 1.27 to 1.32."
         ) from None

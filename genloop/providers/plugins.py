@@ -18,7 +18,7 @@ _UMBRELLA = "amdgpu-ep.dll" if _WINDOWS else "libamdgpu-ep.so"
 _DIRECT = "hipgpu.dll" if _WINDOWS else "libhipgpu.so"
 
 _lock = threading.Lock()
-_names: dict[Path, str] = {}
+_registered_names: dict[Path, str] = {}
 
 
 def wheel_library(module: str) -> Path | None:
@@ -64,30 +64,33 @@ def plugin_devices(library: Path, name: str) -> list[Any]:
     if not library.is_file():
         raise ProviderError(f"its library {library} does not exist")
     with _lock:
-        if library not in _names and not _devices_of(library):
-            taken = {*_names.values(), *(device.ep_name for device in ort.get_ep_devices())}
+        if library not in _registered_names and not _devices_of(library):
+            taken = {
+                *_registered_names.values(),
+                *(device.ep_name for device in ort.get_ep_devices()),
+            }
             name = f"{name}{len(taken)}" if name in taken else name
             _expose_dll_folders(library)
             try:
                 ort.register_execution_provider_library(name, str(library))
             except Exception as cause:
                 raise ProviderError(f"its library {library} did not load: {cause}") from cause
-            _names[library] = name
+            _registered_names[library] = name
     return sorted(_devices_of(library), key=lambda device: not is_gpu(device))
 
 
-def is_gpu(device: Any) -> bool:
-    return bool(device.device.type == ort.OrtHardwareDeviceType.GPU)
+def is_gpu(ep_device: Any) -> bool:
+    return bool(ep_device.device.type == ort.OrtHardwareDeviceType.GPU)
 
 
 def _devices_of(library: Path) -> list[Any]:
-    return [device for device in ort.get_ep_devices() if Path(library_of(device)) == library]
+    return [device for device in ort.get_ep_devices() if Path(plugin_path(device)) == library]
 
 
-def library_of(device: Any) -> str:
+def plugin_path(ep_device: Any) -> str:
     """Return the path of the plugin that supplies a device, or "" for a built-in provider."""
     try:
-        return str(device.ep_metadata.get("library_path", ""))
+        return str(ep_device.ep_metadata.get("library_path", ""))
     except UnicodeDecodeError as error:
         # onnxruntime records the path in Windows' code page, and then reads it as UTF-8.
         return error.object.decode(locale.getencoding(), "replace")

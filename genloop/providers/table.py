@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import onnxruntime as ort
 
 from genloop.providers import hip_contract
-from genloop_models.capabilities import Capabilities, Int8Cache, OperatorRule
+from genloop_models.capabilities import Capabilities, Int8CacheLimits, OperatorRule
 from genloop_models.errors import ArgumentError
 from genloop_models.planning.plan import Plan
 
@@ -22,7 +22,7 @@ _CONV, _LINEAR = "com.microsoft.CausalConvWithState", "com.microsoft.LinearAtten
 _DELTA_NET = "com.microsoft.GatedDeltaNet"
 _GATES = "com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm"
 _HALF_AND_SINGLE = frozenset({"float32", "float16"})
-_REPLAYED = frozenset(
+_CAPTURABLE_OPERATORS = frozenset(
     """Add And Cast Concat Constant ConstantOfShape Div Equal Erf Expand Gather Gelu Gemm Greater
     Identity LayerNormalization Less MatMul Mul Neg Pow RMSNormalization ReduceMean ReduceSum Relu
     Reshape RotaryEmbedding ScatterND Shape Sigmoid SimplifiedLayerNormalization Slice Softmax Split
@@ -36,15 +36,15 @@ _REPLAYED = frozenset(
 
 
 @dataclass(frozen=True)
-class Capture:
+class CaptureSettings:
     """Settings for a provider's graph capture, which records and replays kernel launches.
 
     CUDA graphs are an example.
     """
 
     option: str  # The provider option that turns graph capture on.
-    limit: int  # Graphs held at once.
-    releases: bool  # Whether one can be released to make room.
+    max_graphs: int  # Graphs held at once.
+    can_release: bool  # Whether one can be released to make room.
     per_thread: bool  # Whether a graph belongs to the thread that captured it.
 
 
@@ -58,7 +58,7 @@ class Provider:
 
     capabilities: Capabilities
     ort_name: str
-    install: str = ""  # What to install, for the error when the provider is missing.
+    install_hint: str = ""  # What to install, for the error when the provider is missing.
     config_names: tuple[str, ...] = ()  # What genai_config.json calls it, in lower case.
     options: Mapping[str, str] = field(default_factory=dict)
     session_entries: Mapping[str, str] = field(default_factory=dict)
@@ -67,52 +67,56 @@ class Provider:
     # Variables that keep quantised matmuls from rounding activations to 8 bits, for `verify`.
     unrounded_environment: Mapping[str, str] = field(default_factory=dict)
     # Session entries for a decoder's quantised matmuls, whose kernels are then autotuned at load.
-    tuned_matmuls: Mapping[str, str] = field(default_factory=dict)
+    tuned_matmul_entries: Mapping[str, str] = field(default_factory=dict)
     tuning_folder_entry: str = (
         ""  # The session entry that names the folder for autotuning's results.
     )
     prefill_chunk: int = 1024
-    longest_step: int | None = None  # In tokens. Its attention is wrong in longer steps.
-    score_bytes: int = (
+    max_step_tokens: int | None = None  # In tokens. Its attention is wrong in longer steps.
+    max_score_bytes: int = (
         256 << 20
     )  # Prefill steps are shortened to keep scores and logits within this.
     # Even its GroupQueryAttention materialises the scores, in float32 and in the activations' type.
-    holds_all_scores: bool = False
+    materializes_scores: bool = False
     growth_rows: int = 1024  # The least that a cache grows by, if its unused rows are read too.
-    arena: str = ""  # onnxruntime's name for the device, if it can empty a session's arena there.
+    arena_name: str = (
+        ""  # onnxruntime's name for the device, if it can empty a session's arena there.
+    )
     window_row_multiple: int = 1  # A window's buffer is lengthened to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True  # Whether sequences of different lengths may share a step.
-    batches_only_if: Callable[[Plan], bool] | None = None  # A further condition on the model.
+    batching_condition: Callable[[Plan], bool] | None = None  # A further condition on the model.
     # Its kernels take rows in pairs, and round an odd one differently, so prompt steps are even.
-    pairs_rows: bool = False
+    needs_even_steps: bool = False
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
     needs_ascii_paths: bool = False  # It cannot open weights whose path has other characters.
     embeds_on_host: bool = False  # A separate embedding graph runs on the CPU.
     binds_at_offsets: bool = (
         False  # Several inputs may lie in one buffer, and be uploaded together.
     )
-    joins_all_inputs: bool = False  # They do so in every step, and not only in captured ones.
-    capture: Capture | None = None
+    always_packs_inputs: bool = False  # They do so in every step, and not only in captured ones.
+    capture: CaptureSettings | None = None
     why_no_fused_kernels: str = "genloop has no fused kernels for this provider"  # Or empty.
     # The fused kernels are untested on its real GPUs, so they must pass a trial on each machine.
-    tries_fused_kernels: bool = False
+    needs_fused_trial: bool = False
 
     @property
     def name(self) -> str:
         return self.capabilities.name
 
-    def batches(self, plan: Plan) -> bool:
+    def can_batch(self, plan: Plan) -> bool:
         """Return whether this provider can batch sequences of different lengths for a model.
 
         `plan` describes the model's ONNX graphs.
         """
-        suits = self.batches_only_if is None or self.batches_only_if(plan)
+        suits = self.batching_condition is None or self.batching_condition(plan)
         return plan.batchable and self.ragged_batches and suits
 
 
-def _no_graph_windows(why: str) -> OperatorRule:
-    return OperatorRule(_GQA, why, attribute="sliding_window_cache", allowed=(0,), default=0)
+def _forbid_sliding_window_cache(consequence: str) -> OperatorRule:
+    return OperatorRule(
+        _GQA, consequence, attribute="sliding_window_cache", allowed_values=(0,), default=0
+    )
 
 
 _CPU = Provider(
@@ -120,20 +124,20 @@ _CPU = Provider(
         "cpu",
         default_precision="int8",
         widens_bfloat16=True,
-        masked_dtypes=frozenset({"float32"}),
-        gqa_group=3,
-        merged_projection_bytes=4 << 20,
-        graph_window_slack=16,
-        state_in_place=frozenset({_CONV, _LINEAR, _DELTA_NET}),
+        masked_attention_dtypes=frozenset({"float32"}),
+        max_gqa_group_size=3,
+        max_merged_projection_bytes=4 << 20,
+        extra_window_rows=16,
+        in_place_state_operators=frozenset({_CONV, _LINEAR, _DELTA_NET}),
         fused_gates=True,
-        int8_cache=Int8Cache(("float32", "float16"), range(8, 1025, 8)),
+        int8_cache=Int8CacheLimits(("float32", "float16"), range(8, 1025, 8)),
     ),
     "CPUExecutionProvider",
     config_names=("cpu",),
     session_entries={"session.prepack.enable_parallel": "1"},
     prefill_chunk=128,
-    pairs_rows=True,
-    score_bytes=128 << 20,
+    needs_even_steps=True,
+    max_score_bytes=128 << 20,
     growth_rows=256,
 )
 
@@ -141,31 +145,31 @@ _CUDA = Provider(
     Capabilities(
         "cuda",
         dtypes=_HALF_AND_SINGLE | {"bfloat16"},
-        activations="float16",
+        activation_dtype="float16",
         default_precision="fp16",
-        masked_dtypes=_HALF_AND_SINGLE | {"bfloat16"},
+        masked_attention_dtypes=_HALF_AND_SINGLE | {"bfloat16"},
         gqa_dtypes=frozenset({"float16", "bfloat16"}),
-        gqa_head_size=256,
-        int8_cache=Int8Cache(("float16", "bfloat16"), range(16, 257, 16)),
-        transposed_matmul=True,
+        max_gqa_head_size=256,
+        int8_cache=Int8CacheLimits(("float16", "bfloat16"), range(16, 257, 16)),
+        has_fast_transposed_matmul=True,
         cache_writer="TensorScatter",
-        merged_projection_bytes=128 << 20,
-        joins_residual_norms=True,
+        max_merged_projection_bytes=128 << 20,
+        prefers_skip_norm=True,
         converts_to_bfloat16=True,
-        int8_blocks=(32,),  # The only size that the autotuned matmuls take.
-        experts="geglu",
-        doubles_norms=True,
-        attention_prologue=True,
+        int8_block_sizes=(32,),  # The only size that the autotuned matmuls take.
+        expert_kernel="geglu",
+        prefers_doubled_skip_norm=True,
+        gqa_fuses_norm_and_rope=True,
         tuned_matmul_tile=64,
-        widest_split=32,
-        candidates=128,
+        max_split_outputs=32,
+        num_candidates=128,
         # State is never in place: onnxruntime runs a step several times in order to capture it.
         fused_gates=True,
-        captured_operators=_REPLAYED
+        capturable_operators=_CAPTURABLE_OPERATORS
         | {"ArgMax", "Exp", "Softplus", _CONV, _LINEAR, _DELTA_NET, *_GATES},
     ),
     "CUDAExecutionProvider",
-    install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
+    install_hint='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
     config_names=("cuda",),
     options={
         "use_tf32": "0",  # TensorFloat-32 would cost float32 models three digits.
@@ -176,69 +180,74 @@ _CUDA = Provider(
     # Otherwise each layer's experts are tuned anew in every process, in the first long prompt.
     environment={"ORT_FORCE_DETERMINISTIC_MOE": "1"},
     # Twice as quick for one row. Other numbers of rows are tuned when they are first met.
-    tuned_matmuls={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1"},
+    tuned_matmul_entries={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1"},
     tuning_folder_entry="ep.cuda.gemm_tactic_cache_dir",
     prefill_chunk=2048,
-    score_bytes=768 << 20,
+    max_score_bytes=768 << 20,
     growth_rows=2048,  # Its softmax takes twice as long over 1,024 columns as over 2,048.
-    arena="gpu",
+    arena_name="gpu",
     window_row_multiple=8,  # cuBLAS takes up to 15 times as long over an odd number of rows.
     binds_at_offsets=True,
-    capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),
+    capture=CaptureSettings(
+        "enable_cuda_graph", max_graphs=128, can_release=False, per_thread=True
+    ),
     why_no_fused_kernels="",
 )
 
 _WEBGPU = Provider(
     Capabilities(
         "webgpu",
-        activations="float16",
+        activation_dtype="float16",
         default_precision="fp16",
-        experts="swiglu_int4",
-        rules=(
+        expert_kernel="swiglu_int4",
+        operator_rules=(
             OperatorRule(
-                _GQA, "is silently ignored", attribute="softcap", allowed=(0.0,), default=0.0
+                _GQA, "is silently ignored", attribute="softcap", allowed_values=(0.0,), default=0.0
             ),
-            _no_graph_windows("is rejected"),
+            _forbid_sliding_window_cache("is rejected"),
             OperatorRule("Attention", "is not supported", condition="being used"),
             OperatorRule("TensorScatter", "is not supported", condition="being used"),
         ),
-        masked_dtypes=_HALF_AND_SINGLE,
+        masked_attention_dtypes=_HALF_AND_SINGLE,
         fused_gates=True,
-        captured_operators=_REPLAYED - {"ConstantOfShape"} | {"Exp", _CONV, _LINEAR, *_GATES},
-        captured_windows=False,  # Under capture, local_window_size is silently ignored.
+        capturable_operators=_CAPTURABLE_OPERATORS - {"ConstantOfShape"}
+        | {"Exp", _CONV, _LINEAR, *_GATES},
+        can_capture_windows=False,  # Under capture, local_window_size is silently ignored.
     ),
     "WebGpuExecutionProvider",
-    install="pip install onnxruntime-ep-webgpu, and a Vulkan, Direct3D 12 or Metal driver",
+    install_hint="pip install onnxruntime-ep-webgpu, and a Vulkan, Direct3D 12 or Metal driver",
     config_names=("webgpu",),
     options={"enableInt64": "1"},
     prefill_chunk=256,
-    score_bytes=128 << 20,
+    max_score_bytes=128 << 20,
     growth_rows=256,
-    capture=Capture("enableGraphCapture", limit=16, releases=True, per_thread=False),
+    capture=CaptureSettings(
+        "enableGraphCapture", max_graphs=16, can_release=True, per_thread=False
+    ),
 )
 
 _HIP = Provider(
     Capabilities(
         "hip",
         dtypes=hip_contract.DTYPES,
-        activations="float16",
+        activation_dtype="float16",
         default_precision="fp16",
-        experts="swiglu_int4",
-        operators=hip_contract.OPERATORS,
-        rules=hip_contract.RULES,
+        expert_kernel="swiglu_int4",
+        supported_operators=hip_contract.OPERATORS,
+        operator_rules=hip_contract.RULES,
         int8_cache=hip_contract.INT8_CACHE,
         cache_writer="GroupQueryAttention",
         # Not its convolution, whose threads would race over one buffer.
-        state_in_place=frozenset({_LINEAR}),
-        reshapes_last_axes=True,
+        in_place_state_operators=frozenset({_LINEAR}),
+        reshapes_only_last_axes=True,
         weights_as_inputs=True,
-        transposed_gemm=True,
+        uses_transposed_gemm=True,
         pads_steps=True,
         saves_launches=True,
-        serial_top_k=True,
+        has_serial_top_k=True,
     ),
     "hipgpu",
-    install="AMD's driver and, on Windows, the wheels onnxruntime-directml, onnxruntime-ep-amdgpu "
+    install_hint="AMD's driver and, on Windows, the wheels onnxruntime-directml, onnxruntime-ep-amdgpu "
     "and onnxruntime-ep-hip from ROCm/hip-ep's release, not from PyPI (see docs/amd.md). Or "
     "set AMDGPU_EP_PATH or --ep-library to the provider's library",
     config_names=("amdgpu", "morphizenep", "hip"),
@@ -252,22 +261,22 @@ _HIP = Provider(
     unrounded_environment={"HIPDNN_EP_MATMUL_DP4A": "0"},
     # Its cache of lengths, keyed by address, confuses layers whose pasts differ in length.
     attention_environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
-    score_bytes=1 << 30,  # Its own limit, when it does tile them.
-    holds_all_scores=True,
-    batches_only_if=hip_contract.fuses_every_layer,
+    max_score_bytes=1 << 30,  # Its own limit, when it does tile them.
+    materializes_scores=True,
+    batching_condition=hip_contract.has_fused_attention_in_all_layers,
     fails_silently=True,
     # It gives a UTF-8 path to fopen, which on Windows reads it in the system's code page.
     needs_ascii_paths=sys.platform == "win32",
     binds_at_offsets=True,
-    joins_all_inputs=True,
+    always_packs_inputs=True,
     embeds_on_host=True,  # It allocates a null pointer for the empty image features of text.
     why_no_fused_kernels="",
-    tries_fused_kernels=True,
+    needs_fused_trial=True,
 )
 
 # The defaults for an unknown provider. Its cache is in host memory, with past and present apart.
-PLUGIN = Provider(
-    Capabilities("plugin", experts="dense", merges_embedding=False),
+UNKNOWN_PLUGIN = Provider(
+    Capabilities("plugin", expert_kernel="dense", merges_embedding=False),
     "",
     prefill_chunk=256,
     aliases_buffers=False,
@@ -276,16 +285,16 @@ PLUGIN = Provider(
 )
 
 _MIGRAPHX = replace(
-    PLUGIN,
+    UNKNOWN_PLUGIN,
     capabilities=Capabilities(
         "migraphx",
-        activations="float16",
+        activation_dtype="float16",
         default_precision="fp16",
-        experts="dense",
+        expert_kernel="dense",
         merges_embedding=False,
     ),
     ort_name="MIGraphXExecutionProvider",
-    install="ROCm with MIGraphX, and the onnxruntime-migraphx wheel in place of onnxruntime",
+    install_hint="ROCm with MIGraphX, and the onnxruntime-migraphx wheel in place of onnxruntime",
     config_names=("migraphx",),
 )
 
@@ -295,21 +304,23 @@ def without_newest_kernels(provider: Provider) -> Provider:
 
     Those features need onnxruntime 1.32. On NVIDIA they also need an Ampere or later GPU.
     """
-    experts = provider.capabilities.experts
+    experts = provider.capabilities.expert_kernel
     capabilities = replace(
         provider.capabilities,
         converts_to_bfloat16=False,
-        int8_blocks=Capabilities.int8_blocks,
-        experts="grouped" if experts == "geglu" else experts,
-        doubles_norms=False,
-        attention_prologue=False,
+        int8_block_sizes=Capabilities.int8_block_sizes,
+        expert_kernel="grouped" if experts == "geglu" else experts,
+        prefers_doubled_skip_norm=False,
+        gqa_fuses_norm_and_rope=False,
         tuned_matmul_tile=None,
-        candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
+        num_candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
     )
     why = provider.why_no_fused_kernels
     if not (why or capabilities.weights_as_inputs):
         why = "they need onnxruntime 1.32, and a GPU from Ampere on"
-    return replace(provider, capabilities=capabilities, tuned_matmuls={}, why_no_fused_kernels=why)
+    return replace(
+        provider, capabilities=capabilities, tuned_matmul_entries={}, why_no_fused_kernels=why
+    )
 
 
 def without_int8_cache(provider: Provider, why: str) -> Provider:
@@ -317,7 +328,7 @@ def without_int8_cache(provider: Provider, why: str) -> Provider:
     return replace(provider, capabilities=capabilities)
 
 
-def for_this_version(provider: Provider) -> Provider:
+def adapt_to_ort_version(provider: Provider) -> Provider:
     """Turn off the features that the installed onnxruntime lacks or miscomputes."""
     if ORT_VERSION < (1, 32):
         provider = without_int8_cache(without_newest_kernels(provider), "before onnxruntime 1.32")
@@ -325,19 +336,19 @@ def for_this_version(provider: Provider) -> Provider:
     if ORT_VERSION < (1, 32):
         capabilities = replace(capabilities, fused_gates=False)
     if ORT_VERSION < (1, 29):
-        unknown = _no_graph_windows(f"is unknown to onnxruntime {ort.__version__}")
-        capabilities = replace(capabilities, rules=(*capabilities.rules, unknown))
+        unknown = _forbid_sliding_window_cache(f"is unknown to onnxruntime {ort.__version__}")
+        capabilities = replace(capabilities, operator_rules=(*capabilities.operator_rules, unknown))
     if ORT_VERSION < (1, 28):
         # Several tokens after a past get silently wrong logits there.
-        capabilities = replace(capabilities, static_attention_chunks=False)
+        capabilities = replace(capabilities, chunks_with_static_cache=False)
     return replace(provider, capabilities=capabilities)
 
 
 # In the order in which "auto" tries them.
-PROVIDERS = {p.name: for_this_version(p) for p in (_HIP, _CUDA, _WEBGPU, _MIGRAPHX, _CPU)}
+PROVIDERS = {p.name: adapt_to_ort_version(p) for p in (_HIP, _CUDA, _WEBGPU, _MIGRAPHX, _CPU)}
 
 
-def provider_named(name: object) -> Provider:
+def get_provider(name: object) -> Provider:
     if not isinstance(name, str) or name.lower() not in PROVIDERS:
         raise ArgumentError(
             f"provider must be auto or one of {', '.join(PROVIDERS)}, not {name!r:.60}. For "

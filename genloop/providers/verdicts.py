@@ -13,7 +13,7 @@ import onnxruntime as ort
 import genloop
 from genloop.kernels.hip import HipGpu
 from genloop.providers.device import Device
-from genloop.providers.plugins import library_of
+from genloop.providers.plugins import plugin_path
 from genloop_models.files import cache_dir
 from genloop_models.store.fingerprints import (
     code_fingerprint,
@@ -44,20 +44,20 @@ class Verdict:
     fused_ms: dict[str, float] = field(default_factory=dict)  # The kernels', by launch shape.
 
     @property
-    def is_right(self) -> bool:
+    def is_correct(self) -> bool:
         return self.outcome in ("quicker", "slower")
 
     @property
-    def shape(self) -> str:
+    def fastest_settings_name(self) -> str:
         """Return the name of the fastest kernel launch configuration."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:
-        if not self.is_right:
+        if not self.is_correct:
             return f"{self.outcome}: {self.reason}"
         return (
-            f"right and {self.outcome}: {self.fused_ms[self.shape]:.1f} ms a token with "
-            f"{self.shape}, against the provider's {self.provider_ms:.1f} ms; logits within "
+            f"right and {self.outcome}: {self.fused_ms[self.fastest_settings_name]:.1f} ms a token with "
+            f"{self.fastest_settings_name}, against the provider's {self.provider_ms:.1f} ms; logits within "
             f"{self.error:.2g} of the provider's (limit {self.limit:.2g})"
         )
 
@@ -65,18 +65,18 @@ class Verdict:
         return asdict(self) | {"summary": str(self)}
 
 
-def path_for(device: Device, model: str) -> Path:
+def verdict_path(device: Device, program_digest: str) -> Path:
     """Return the path of the file that stores a model's kernel test result for this device.
 
-    `model` is a hash of the operations that the fused kernels run for the model. Raise KernelError
+    `program_digest` is a hash of the operations that the fused kernels run for the model. Raise KernelError
     if the device has no kernel compiler.
     """
-    return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{model}.json"
+    return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 
 
-def all_for(device: Device) -> list[Verdict]:
+def read_all(device: Device) -> list[Verdict]:
     """Return the stored kernel test results for this device, driver and build of genloop."""
-    pattern = path_for(device, "*")
+    pattern = verdict_path(device, "*")
     return list(filter(None, map(read, sorted(pattern.parent.glob(pattern.name)))))
 
 
@@ -106,6 +106,13 @@ def _setup_digest(device: Device) -> str:
     assert isinstance(gpu, HipGpu)
     patterns = "kernels/**/*.py", "kernels/source/*", "decoder/**/*.py"
     code = code_fingerprint(), source_fingerprint(Path(genloop.__file__).parent, *patterns)
-    libraries = [Path(path) for path in [library_of(device.ep_device)] if path]
+    libraries = [Path(path) for path in [plugin_path(device.ep_device)] if path]
     build = genloop.__version__, code, file_fingerprint(libraries)
-    return digest(device.description, gpu.shapes, gpu.driver, gpu.compiler, ort.__version__, build)
+    return digest(
+        device.description,
+        gpu.settings_by_name,
+        gpu.driver_fingerprint,
+        gpu.compiler_id,
+        ort.__version__,
+        build,
+    )

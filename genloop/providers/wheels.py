@@ -34,7 +34,7 @@ def onnxruntime_wheels() -> dict[str, str]:
     return {name: version for name in names if (version := version_of(name))}
 
 
-def problems(import_error: Exception | None) -> list[str]:
+def find_problems(import_error: Exception | None) -> list[str]:
     """Describe each problem with the installed wheels, with the commands that fix it.
 
     `import_error` is the exception from importing or using onnxruntime, or None if it works.

@@ -28,15 +28,15 @@ EXTRAS = {
     "matplotlib": "plot",
 }
 _DEPENDENCIES = ("numpy", "onnx-ir", "tokenizers", "huggingface_hub")
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64
 
 Facts = dict[str, Any]
 
 
-def diagnose(libraries: Sequence[str] = ()) -> Facts:
+def diagnose(plugin_paths: Sequence[str] = ()) -> Facts:
     """Return the diagnostic facts that `genloop doctor --json` prints.
 
-    `libraries` are the paths of provider plugins to try. A plugin that cannot open any device is
+    `plugin_paths` are the paths of provider plugins to try. A plugin that cannot open any device is
     listed as a problem.
     """
     installed = wheels.onnxruntime_wheels()
@@ -54,42 +54,44 @@ def diagnose(libraries: Sequence[str] = ()) -> Facts:
         "problems": [],
     }
     try:
-        facts["providers"] = _providers(libraries)
+        facts["providers"] = _describe_providers(plugin_paths)
     except (ImportError, AttributeError) as cause:
-        return facts | {"problems": wheels.problems(cause)}
-    facts["problems"] = wheels.problems(None)
+        return facts | {"problems": wheels.find_problems(cause)}
+    facts["problems"] = wheels.find_problems(None)
     from genloop.providers import hip_runtime, plugins
 
-    plugin = next(filter(plugins.is_hip_library, map(Path, libraries)), plugins.find_hip_library())
-    facts["hip_runtime"] = hip_runtime.status(plugin.parent if plugin else None)
+    plugin = next(
+        filter(plugins.is_hip_library, map(Path, plugin_paths)), plugins.find_hip_library()
+    )
+    facts["hip_runtime"] = hip_runtime.describe_gpus(plugin.parent if plugin else None)
     for entry in facts["providers"]:
         if entry["library"] and entry["error"]:
             facts["problems"].append(f"{entry['library']} was named, but does not load.")
     return facts
 
 
-def _providers(libraries: Sequence[str]) -> list[Facts]:
+def _describe_providers(plugin_paths: Sequence[str]) -> list[Facts]:
     from genloop.providers.table import PROVIDERS
 
-    named = [_provider("auto", library) for library in libraries]
+    named = [_describe_provider("auto", library) for library in plugin_paths]
     opened = {entry["name"] for entry in named}
-    others = [_provider(name, None) for name in PROVIDERS if name not in opened]
+    others = [_describe_provider(name, None) for name in PROVIDERS if name not in opened]
     for entry in others:
         if entry["name"] == "hip":
             entry["library"] = os.environ.get("AMDGPU_EP_PATH") or None
     return [*named, *others]
 
 
-def _provider(name: str, library: str | None) -> Facts:
+def _describe_provider(name: str, plugin_path: str | None) -> Facts:
     """Describe an execution provider and the devices that it can open.
 
-    `library` is the path of the provider's plugin, if there is one. If no device opens, the result
+    `plugin_path` is the path of the provider's plugin, if there is one. If no device opens, the result
     holds the error message.
     """
-    entry: Facts = {"name": "plugin" if library else name, "library": library}
+    entry: Facts = {"name": "plugin" if plugin_path else name, "library": plugin_path}
     entry |= {"devices": [], "error": None}
     try:
-        for provider_name, device in _devices(name, library):
+        for provider_name, device in _describe_devices(name, plugin_path):
             entry["name"] = provider_name
             entry["devices"].append(device)
     except GenloopError as reason:
@@ -99,16 +101,16 @@ def _provider(name: str, library: str | None) -> Facts:
     return entry
 
 
-def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
+def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
     """Yield (provider name, device description) for each device of an execution provider.
 
-    `library` is the path of the provider's plugin, if there is one. Device indices are tried from
+    `plugin_path` is the path of the provider's plugin, if there is one. Device indices are tried from
     0, so the iteration normally ends with a GenloopError, after the last device.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 
-    for index in range(_MOST_DEVICES):
-        device = next(devices_to_try(name, index, Path(library) if library else None))
+    for index in range(_MAX_DEVICES):
+        device = next(devices_to_try(name, index, Path(plugin_path) if plugin_path else None))
         check_device(device)
         yield (
             device.provider.name,
@@ -117,12 +119,12 @@ def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
                 "description": device.description,
                 "free_bytes": device.room_for_weights(),
                 "is_hardware": device.is_hardware,
-                **(_fused_kernels(device) if device.provider.tries_fused_kernels else {}),
+                **(_fused_kernel_status(device) if device.provider.needs_fused_trial else {}),
             },
         )
 
 
-def _fused_kernels(device: "Device") -> Facts:
+def _fused_kernel_status(device: "Device") -> Facts:
     """Return the stored test results (verdicts) for genloop's fused kernels on a device.
 
     Each verdict compares the fused kernels with the provider's own kernels, for one model. If the
@@ -132,20 +134,20 @@ def _fused_kernels(device: "Device") -> Facts:
 
     why, found = device.provider.why_no_fused_kernels, []
     try:
-        found = [] if why else verdicts.all_for(device)
+        found = [] if why else verdicts.read_all(device)
     except GenloopError as reason:
         why = str(reason)
     return {"why_no_fused_kernels": why, "verdicts": [verdict.as_json() for verdict in found]}
 
 
-def fused_kernel_lines(device: Facts) -> list[str]:
+def fused_kernel_lines(device_facts: Facts) -> list[str]:
     """Return lines that say how genloop's fused kernels did when tested on a device.
 
     The list is empty if the device's provider runs no such test.
     """
-    if "verdicts" not in device:
+    if "verdicts" not in device_facts:
         return []
-    if why := device["why_no_fused_kernels"]:
+    if why := device_facts["why_no_fused_kernels"]:
         return [f"not available: {why}"]
-    lines = [f"{verdict['model']}: {verdict['summary']}" for verdict in device["verdicts"]]
+    lines = [f"{verdict['model']}: {verdict['summary']}" for verdict in device_facts["verdicts"]]
     return lines or ["not tried yet with this driver and build. A model's first load tries them"]

@@ -26,13 +26,13 @@ class ReportFolder:
     """The folder of a report. Everything that is written to it is redacted first."""
 
     def __init__(
-        self, folder: Path, redactor: Callable[[], Redactor], facts: dict[str, Any]
+        self, folder: Path, make_redactor: Callable[[], Redactor], metadata: dict[str, Any]
     ) -> None:
         """Create the report's folder.
 
         Raise an error if the folder holds a report.json or report.md that is not a genloop report.
 
-        `facts` holds the model's name and load arguments, which go into the report. `redactor`
+        `metadata` holds the model's name and load arguments, which go into the report. `make_redactor`
         builds a new `Redactor` for each write. That is needed because a model's name stays hidden
         until a finished download proves that the name is a public Hub id.
         """
@@ -40,19 +40,22 @@ class ReportFolder:
             OutputFile(folder / "report.json"),
             OutputFile(folder / "report.md"),
         )
-        for path, opening in ((self.json.path, _JSON_OPENING), (self.markdown.path, page.OPENING)):
+        for path, opening in (
+            (self.json.path, _JSON_OPENING),
+            (self.markdown.path, page.HEADER_PATTERN),
+        ):
             if path.exists() and not (path.is_file() and opening.match(path.read_bytes())):
                 raise ArgumentError(f"{path} holds something else. Change -o.")
         folder.mkdir(parents=True, exist_ok=True)
-        self._redactor = redactor
-        self._facts = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **facts}
+        self._make_redactor = make_redactor
+        self._metadata = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **metadata}
 
     def write(self, parts: dict[str, ReportPart]) -> None:
-        content = self._facts | {
+        content = self._metadata | {
             "passes": all(part.status in ("passed", "skipped") for part in parts.values()),
             "parts": {name: asdict(part) for name, part in parts.items()},
         }
         report = {"format": FORMAT, "format_version": FORMAT_VERSION}
-        report |= self._redactor().value(content)
+        report |= self._make_redactor().redact_json(content)
         self.json.write(f"{json.dumps(report, indent=2)}\n".encode())
         self.markdown.write(page.render(report).encode(errors="replace"))

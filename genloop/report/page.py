@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from genloop.bench import markdown
-from genloop.bench.tables import number
+from genloop.bench.tables import format_cell
 from genloop.report.diagnosis import fused_kernel_lines
 from genloop_models.errors import format_bytes
 
-Values = dict[str, Any]
+JsonObject = dict[str, Any]
 
 # Matches the start of every report.md, which tells it from a user's own file of that name.
-OPENING = re.compile(rb"# genloop report\s+.*, on [\d\\-]+\.\s+\| *Part *\|")
+HEADER_PATTERN = re.compile(rb"# genloop report\s+.*, on [\d\\-]+\.\s+\| *Part *\|")
 
 _HEADINGS = {
     "doctor": "Machine",
@@ -28,7 +28,7 @@ _HEADINGS = {
     "other kernels": "Text speed on the other kernels",
     "images": "Image speed",
 }
-_SPEEDS = {
+_SPEED_COLUMNS = {
     "Prompt": "prompt_length",
     "Image tokens": "image_tokens",
     "New": "tokens_generated",
@@ -43,7 +43,7 @@ _SPEEDS = {
 }
 
 
-def render(report: Values) -> str:
+def render(report: JsonObject) -> str:
     """Return the Markdown page for a report's JSON."""
     parts = report["parts"]
     overview = [["Part", "Result", "Seconds", "Why"]]
@@ -52,28 +52,28 @@ def render(report: Values) -> str:
         overview.append([name, part["status"], seconds, part["reason"] or ""])
     blocks = [
         "# genloop report\n",
-        f"{markdown.text(report['model'])}, on {markdown.text(report['started'][:10])}.\n",
-        markdown.table(overview, right=[2]),
+        f"{markdown.escape(report['model'])}, on {markdown.escape(report['started'][:10])}.\n",
+        markdown.table(overview, right_aligned=[2]),
     ]
     if report["load"]:
         arguments = ", ".join(f"{name}={value}" for name, value in report["load"].items())
-        blocks.append(f"Load arguments: {markdown.text(arguments)}\n")
+        blocks.append(f"Load arguments: {markdown.escape(arguments)}\n")
     for name, part in parts.items():
-        if body := list(_body(name, part)):
+        if body := list(_render_part(name, part)):
             blocks += [f"## {_HEADINGS[name]}\n", *body]
     return "\n".join(blocks)
 
 
-def _body(name: str, part: Values) -> Iterator[str]:
+def _render_part(name: str, part: JsonObject) -> Iterator[str]:
     """Yield the Markdown for one section of the report.
 
     `part` holds the results, speeds, warnings and logs of one stage. `name` is that stage's name,
     such as "verify".
     """
     if part["result"]:
-        yield from _RESULTS[name](part["result"])
+        yield from _RENDERERS[name](part["result"])
     if part["records"]:
-        yield from _speeds(part["records"])
+        yield from _render_speeds(part["records"])
     if part["warnings"]:
         yield markdown.bullets(f"Warning: {message}" for message in part["warnings"])
     if part["logs"] and part["status"] == "failed":
@@ -81,91 +81,102 @@ def _body(name: str, part: Values) -> Iterator[str]:
         yield markdown.code_block("\n\n".join(dict.fromkeys(part["logs"])))
 
 
-def _facts(facts: Values) -> str:
+def _facts_table(facts: JsonObject) -> str:
     """Format names and values as a two-column table, leaving out the empty values."""
     known = ([name, value] for name, value in facts.items() if value not in (None, ""))
     return markdown.table([["", ""], *known])
 
 
-def _machine(found: Values) -> Iterator[str]:
-    facts = {"Platform": found["platform"], "Python": found["python"], **found["packages"]}
-    for provider in found["providers"]:
+def _render_machine(part_result: JsonObject) -> Iterator[str]:
+    facts = {
+        "Platform": part_result["platform"],
+        "Python": part_result["python"],
+        **part_result["packages"],
+    }
+    for provider in part_result["providers"]:
         devices = "; ".join(device["description"] for device in provider["devices"])
         facts[f"Provider {provider['name']}"] = devices or provider["error"].split(" Install:")[0]
-    yield _facts(facts | {"HIP runtime": found["hip_runtime"], "ROCTx": found["roctx"]})
-    every = (device for provider in found["providers"] for device in provider["devices"])
+    yield _facts_table(
+        facts | {"HIP runtime": part_result["hip_runtime"], "ROCTx": part_result["roctx"]}
+    )
+    every = (device for provider in part_result["providers"] for device in provider["devices"])
     if lines := [line for device in every for line in fused_kernel_lines(device)]:
         yield markdown.bullets(f"Fused kernels, before this report: {line}." for line in lines)
 
 
-def _model(found: Values) -> Iterator[str]:
-    yield _facts(
+def _render_model(part_result: JsonObject) -> Iterator[str]:
+    yield _facts_table(
         {
-            "Family": found["family"],
-            "Precision": found["precision"],
-            "Context": number(found["context_length"]),
-            "SHA-256": found["model_sha256"],
-            "Device": found["device"],
-            "CPU": f"{found['host']['cpu']}, {found['host']['cores']} cores",
-            "Library": found["library"],
-            "Library's SHA-256": found["library_sha256"],
-            **{f"SHA-256 of {name}": digest for name, digest in found["libraries_beside"].items()},
-            **found["environment"],
-            "First load, with any download and conversion": f"{found['first_load_s']:.1f} s",
+            "Family": part_result["family"],
+            "Precision": part_result["precision"],
+            "Context": format_cell(part_result["context_length"]),
+            "SHA-256": part_result["model_sha256"],
+            "Device": part_result["device"],
+            "CPU": f"{part_result['host']['cpu']}, {part_result['host']['cores']} cores",
+            "Library": part_result["library"],
+            "Library's SHA-256": part_result["library_sha256"],
+            **{
+                f"SHA-256 of {name}": digest
+                for name, digest in part_result["libraries_beside"].items()
+            },
+            **part_result["environment"],
+            "First load, with any download and conversion": f"{part_result['first_load_s']:.1f} s",
         }
     )
 
 
-def _accuracy(found: Values) -> Iterator[str]:
-    if "fused_decode" in found:
-        facts = {"Decoding": "fused kernels" if found["fused_decode"] else "the provider's kernels"}
-        verdict = found["verdict"] or {}
-        yield _facts(facts | {"The fused kernels' trial": verdict.get("summary")})
+def _render_accuracy(part_result: JsonObject) -> Iterator[str]:
+    if "fused_decode" in part_result:
+        facts = {
+            "Decoding": "fused kernels" if part_result["fused_decode"] else "the provider's kernels"
+        }
+        verdict = part_result["verdict"] or {}
+        yield _facts_table(facts | {"The fused kernels' trial": verdict.get("summary")})
     rows = [["Path", "Positions", "L2", "Relative L2", "Limit", "Top-1 agreement", "Result"]]
-    for path, check in found["checks"].items():
+    for path, check in part_result["checks"].items():
         if "error" in check:
             rows.append([path, *[""] * 5, f"failed. {check['error']}"])
             continue
-        figures = (number(check[key]) for key in ("positions", "l2", "relative_l2", "limit"))
+        figures = (format_cell(check[key]) for key in ("positions", "l2", "relative_l2", "limit"))
         result = "passed" if check["passes"] else "failed"
         rows.append([path, *figures, f"{check['top1_agreement']:.1%}", result])
         if check["features_l2"] is not None:
             error, limit = check["features_l2"], check["limit"]
             result = "passed" if error <= limit else "failed"
             encoder = "audio encoder" if path == "audio" else "vision encoder"
-            rows.append([encoder, "", "", number(error), number(limit), "", result])
-    yield markdown.table(rows, right=range(1, 6))
-    if unchecked := found["unchecked"]:
+            rows.append([encoder, "", "", format_cell(error), format_cell(limit), "", result])
+    yield markdown.table(rows, right_aligned=range(1, 6))
+    if unchecked := part_result["unchecked"]:
         yield markdown.bullets(f"Not checked: {path}, as {why}." for path, why in unchecked.items())
 
 
-def _export(found: Values) -> Iterator[str]:
-    yield _facts(
+def _render_export(part_result: JsonObject) -> Iterator[str]:
+    yield _facts_table(
         {
-            "Session from the original": f"{found['session_from_original_s']:.2f} s",
-            "Session from the export": f"{found['session_from_compiled_s']:.2f} s",
-            "Size": format_bytes(found["bytes"]),
+            "Session from the original": f"{part_result['session_from_original_s']:.2f} s",
+            "Session from the export": f"{part_result['session_from_compiled_s']:.2f} s",
+            "Size": format_bytes(part_result["bytes"]),
         }
     )
 
 
-def _import(found: Values) -> Iterator[str]:
-    yield f"A new process loaded the export in {found['load_s']:.2f} s.\n"
-    if "checks" in found:
-        yield from _accuracy(found)
+def _render_import(part_result: JsonObject) -> Iterator[str]:
+    yield f"A new process loaded the export in {part_result['load_s']:.2f} s.\n"
+    if "checks" in part_result:
+        yield from _render_accuracy(part_result)
 
 
-def _other_kernels(found: Values) -> Iterator[str]:
+def _render_other_kernels(part_result: JsonObject) -> Iterator[str]:
     fused, provider = "the fused kernels", "the provider's kernels"
-    own, default = (fused, provider) if found["fused_decode"] else (provider, fused)
+    own, default = (fused, provider) if part_result["fused_decode"] else (provider, fused)
     yield f"These rows decode on {own}. The other parts decode on {default}.\n"
 
 
-def _speeds(records: list[Values]) -> Iterator[str]:
+def _render_speeds(records: list[JsonObject]) -> Iterator[str]:
     results = [record["metrics"] for record in records]
-    shown = {head: key for head, key in _SPEEDS.items() if any(r.get(key) for r in results)}
-    rows = [[number(result[key]) for key in shown.values()] for result in results]
-    yield markdown.table([list(shown), *rows], right=range(len(shown)))
+    shown = {head: key for head, key in _SPEED_COLUMNS.items() if any(r.get(key) for r in results)}
+    rows = [[format_cell(result[key]) for key in shown.values()] for result in results]
+    yield markdown.table([list(shown), *rows], right_aligned=range(len(shown)))
     config = records[0]["config"]
     remarks = [
         f"Means, with -r {config['measured_runs']} -w {config['warmup_runs']} --rounds "
@@ -179,11 +190,11 @@ def _speeds(records: list[Values]) -> Iterator[str]:
     yield markdown.bullets(remarks)
 
 
-_RESULTS = {
-    "doctor": _machine,
-    "load": _model,
-    "verify": _accuracy,
-    "compile": _export,
-    "reload": _import,
-    "other kernels": _other_kernels,
+_RENDERERS = {
+    "doctor": _render_machine,
+    "load": _render_model,
+    "verify": _render_accuracy,
+    "compile": _render_export,
+    "reload": _render_import,
+    "other kernels": _render_other_kernels,
 }

@@ -15,12 +15,12 @@ from typing import Any, Literal
 
 from genloop.bench.job import BenchJob
 from genloop.bench.records import Record
-from genloop.bench.sweep import Arm, ReadyArm, RowShape, Sweep, make_ready
+from genloop.bench.sweep import Arm, PreparedArm, RowShape, Sweep, prepare_arm
 from genloop.processes.calls import WorkerProcesses
 from genloop.report.diagnosis import diagnose
 from genloop_models.errors import GenloopError, GenloopWarning
 
-NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "other kernels", "images")
+PART_NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "other kernels", "images")
 _IMAGE_SIZE = (896, 672)
 
 
@@ -49,11 +49,11 @@ class ReportRequest:
     job: BenchJob  # The model, its load arguments, the runs, and any image of the user's.
     model_label: str
     shapes: Sequence[RowShape]
-    rounds: int
+    num_rounds: int
     timeout: float
 
 
-class PartRunner:
+class ReportRunner:
     """Runs the stages (parts) of a report, such as verifying and benchmarking.
 
     Each part runs in worker processes. `on_change` is called whenever a part's status or results
@@ -63,44 +63,44 @@ class PartRunner:
     def __init__(
         self,
         request: ReportRequest,
-        say: Callable[[str], None],
+        log: Callable[[str], None],
         on_change: Callable[[dict[str, ReportPart]], None],
     ) -> None:
-        self._request, self._say, self._on_change = request, say, on_change
+        self._request, self._log, self._on_change = request, log, on_change
         self._job = request.job
-        self._parts = {name: ReportPart() for name in NAMES}
+        self._parts = {name: ReportPart() for name in PART_NAMES}
         self._warned: set[str] = set()
-        self._ready: ReadyArm | None = None
+        self._prepared_arm: PreparedArm | None = None
 
     def run(self) -> dict[str, ReportPart]:
         with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
             compiled, image_file = str(Path(folder, "compiled")), Path(folder, "picture.png")
-            self._run("doctor", self._doctor)
-            self._run("load", self._load)
-            self._run("verify", self._verify, self._job.source, self._job.load, None)
-            self._run("compile", self._compile, compiled)
-            self._run("reload", self._reload, compiled)
-            self._run("text", self._text)
-            self._run("other kernels", self._other_kernels)
-            self._run("images", self._images, image_file)
+            self._run_part("doctor", self._doctor)
+            self._run_part("load", self._load)
+            self._run_part("verify", self._verify, self._job.source, self._job.load, None)
+            self._run_part("compile", self._compile, compiled)
+            self._run_part("reload", self._reload, compiled)
+            self._run_part("text", self._bench_text)
+            self._run_part("other kernels", self._bench_other_kernels)
+            self._run_part("images", self._bench_images, image_file)
         return self._parts
 
-    def _run(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
+    def _run_part(self, name: str, part_function: Callable[..., None], *arguments: Any) -> None:
         """Run the report stage called `name`, and record its status, time and warnings.
 
-        `work` implements the stage. It is called with the stage's `ReportPart`, a `WorkerProcesses`
+        `part_function` implements the stage. It is called with the stage's `ReportPart`, a `WorkerProcesses`
         and `arguments`. An exception marks this stage as failed, and does not stop the later
         stages.
         """
         part, started = self._parts[name], time.perf_counter()
-        self._say(f"Part {NAMES.index(name) + 1} of {len(NAMES)}: {name}")
+        self._log(f"Part {PART_NAMES.index(name) + 1} of {len(PART_NAMES)}: {name}")
         part.status = "unfinished"
         self._on_change(self._parts)
         workers = WorkerProcesses(part.logs.append, self._request.timeout, self._warned)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", GenloopWarning)
             try:
-                work(part, workers, *arguments)
+                part_function(part, workers, *arguments)
                 part.status = "passed"
             except _SkippedError as reason:
                 part.status, part.reason = "skipped", str(reason)
@@ -111,7 +111,7 @@ class PartRunner:
                 part.logs.append(traceback.format_exc())
         part.warnings += dict.fromkeys(str(warning.message) for warning in caught)
         part.seconds = time.perf_counter() - started
-        self._say(f"  {part.status.capitalize()}. {part.reason or ''}".rstrip())
+        self._log(f"  {part.status.capitalize()}. {part.reason or ''}".rstrip())
         self._on_change(self._parts)
 
     def _doctor(self, part: ReportPart, workers: WorkerProcesses) -> None:
@@ -121,8 +121,8 @@ class PartRunner:
             raise GenloopError(" ".join(facts["problems"]))
 
     def _load(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        self._ready = make_ready(self._arm(image=None), workers)
-        setup = self._ready.setup
+        self._prepared_arm = prepare_arm(self._make_arm(image=None), workers)
+        setup = self._prepared_arm.resolved
         part.result = setup.identity | {"context_length": setup.context_length}
 
     def _verify(
@@ -130,10 +130,10 @@ class PartRunner:
         part: ReportPart,
         workers: WorkerProcesses,
         source: str,
-        load: dict[str, Any],
-        original: str | None,
+        load_args: dict[str, Any],
+        reference_source: str | None,
     ) -> None:
-        part.result = found = workers.call(verify, source, load, original)
+        part.result = found = workers.call(verify, source, load_args, reference_source)
         if failed := [path for path, check in found["checks"].items() if not check["passes"]]:
             raise GenloopError(f"These paths failed: {', '.join(failed)}.")
 
@@ -143,28 +143,30 @@ class PartRunner:
             raise _SkippedError(found["skipped"])
         part.result = found
 
-    def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled: str) -> None:
+    def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled_dir: str) -> None:
         """Check that the compiled (EPContext) model works when a new process loads it.
 
-        `compiled` is the compiled model's folder. The load time, and a comparison of the logits
+        `compiled_dir` is the compiled model's folder. The load time, and a comparison of the logits
         with the original model's, are stored in `part`.
         """
         made = self._parts["compile"].result
         if not made:
             raise _SkippedError("Nothing was compiled.")
-        load = self._job.load_once_converted()
+        load = self._job.converted_load_args()
         load["provider"] = made["provider"]
-        job = replace(self._job, source=compiled, load=load, image=None)
-        seconds = make_ready(Arm("compiled", job, ""), workers).setup.identity["first_load_s"]
+        job = replace(self._job, source=compiled_dir, load=load, image=None)
+        seconds = prepare_arm(Arm("compiled", job, ""), workers).resolved.identity["first_load_s"]
         try:
-            self._verify(part, workers, compiled, load, made["original"])
+            self._verify(part, workers, compiled_dir, load, made["original"])
         finally:
             part.result = (part.result or {}) | {"load_s": seconds}
 
-    def _text(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
+    def _bench_text(self, part: ReportPart, workers: WorkerProcesses) -> None:
+        self._run_sweep(
+            part, workers, self._prepared_arm or prepare_arm(self._make_arm(image=None), workers)
+        )
 
-    def _other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
+    def _bench_other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
         """Repeat the text benchmark with the kernels that genloop did not choose.
 
         On a model's first load, genloop times its fused kernels against the provider's own kernels
@@ -178,45 +180,51 @@ class PartRunner:
         part.result = choice = {"fused_decode": not verified["fused_decode"]}
         job = replace(self._job, load=self._job.load | choice, image=None)
         name = "genloop, fused" if choice["fused_decode"] else "genloop, unfused"
-        self._sweep(part, workers, make_ready(Arm(name, job, self._request.model_label), workers))
+        self._run_sweep(
+            part, workers, prepare_arm(Arm(name, job, self._request.model_label), workers)
+        )
 
-    def _images(self, part: ReportPart, workers: WorkerProcesses, image_file: Path) -> None:
-        if self._ready and not self._ready.setup.has_vision:
+    def _bench_images(self, part: ReportPart, workers: WorkerProcesses, image_file: Path) -> None:
+        if self._prepared_arm and not self._prepared_arm.resolved.has_vision:
             raise _SkippedError("The model has no vision encoder.")
         if not find_spec("PIL"):
             raise _SkippedError("Images need `pip install pillow`, which is the `images` extra.")
-        image = self._job.image or _drawn(image_file)
-        self._sweep(part, workers, make_ready(self._arm(image), workers))
+        image = self._job.image or _write_test_image(image_file)
+        self._run_sweep(part, workers, prepare_arm(self._make_arm(image), workers))
 
-    def _sweep(self, part: ReportPart, workers: WorkerProcesses, ready: ReadyArm) -> None:
-        """Benchmark the configuration `ready` at each requested prompt and generation length.
+    def _run_sweep(
+        self, part: ReportPart, workers: WorkerProcesses, prepared_arm: PreparedArm
+    ) -> None:
+        """Benchmark the configuration `prepared_arm` at each requested prompt and generation length.
 
         The results are stored in `part`. Lengths that exceed the model's context are skipped with a
         warning.
         """
         shapes = []
         for shape in self._request.shapes:
-            if reason := ready.why_too_long(shape):
+            if reason := prepared_arm.why_too_long(shape):
                 part.warnings.append(f"A row is left out: {reason}")
             else:
                 shapes.append(shape)
         if not shapes:
             raise GenloopError("No length fits the model's context. Shorten -l or -g.")
-        sweep = Sweep([ready], shapes, self._request.rounds, "mean", workers, self._say_indented)
-        for row in sweep.rows():
+        sweep = Sweep(
+            [prepared_arm], shapes, self._request.num_rounds, "mean", workers, self._log_indented
+        )
+        for row in sweep.run():
             part.records += row
             self._on_change(self._parts)
         if errors := [record["error"] for record in part.records if record["error"]]:
             raise GenloopError(f"{len(errors)} of {len(shapes)} rows failed. {errors[0]}")
 
-    def _arm(self, image: str | None) -> Arm:
+    def _make_arm(self, image: str | None) -> Arm:
         return Arm("genloop", replace(self._job, image=image), self._request.model_label)
 
-    def _say_indented(self, line: str) -> None:
-        self._say(f"  {line}")
+    def _log_indented(self, line: str) -> None:
+        self._log(f"  {line}")
 
 
-def _drawn(path: Path) -> str:
+def _write_test_image(path: Path) -> str:
     """Save a gradient image as the input for an image benchmark, and return its path.
 
     Any picture will do, since a vision encoder's time depends only on the image's size.
@@ -227,31 +235,31 @@ def _drawn(path: Path) -> str:
     return str(path)
 
 
-def verify(source: str, load: dict[str, Any], original: str | None) -> dict[str, Any]:
+def verify(source: str, load_args: dict[str, Any], reference_source: str | None) -> dict[str, Any]:
     """Return the result of `genloop verify` as JSON.
 
-    `load` holds the arguments for `genloop.load`. If `source` is a compiled model, `original` is
+    `load_args` holds the arguments for `genloop.load`. If `source` is a compiled model, `reference_source` is
     the model that it was compiled from. This function runs in a worker process.
     """
     from genloop.runtime.loading import LoadOptions
-    from genloop.verify import paths
+    from genloop.verify import verification
 
-    return paths.verify(source, LoadOptions(**load), original).as_json()
+    return verification.verify(source, LoadOptions(**load_args), reference_source).as_json()
 
 
-def compile_package(source: str, load: dict[str, Any], output: str) -> dict[str, Any]:
+def compile_package(source: str, load_args: dict[str, Any], output: str) -> dict[str, Any]:
     """Compile a model to its provider's EPContext form, in the folder `output`.
 
-    `load` holds the arguments for `genloop.load`. The result gives the compiled size, and the
+    `load_args` holds the arguments for `genloop.load`. The result gives the compiled size, and the
     session creation times before and after compiling. If there is nothing to compile, the result
     holds only the reason, under "skipped". This function runs in a worker process.
     """
-    from genloop.runtime.compiling import NothingToCompileError, compile_to
+    from genloop.runtime.compiling import NothingToCompileError, compile_model
     from genloop.runtime.loading import LoadOptions, fetch_package
 
-    options = LoadOptions(**load).checked()
+    options = LoadOptions(**load_args).checked()
     try:
-        provider, before, after = compile_to(source, Path(output), options)
+        provider, before, after = compile_model(source, Path(output), options)
     except NothingToCompileError as reason:
         return {"skipped": str(reason)}
     original = fetch_package(source, options, next(options.devices()))

@@ -14,11 +14,11 @@ from typing import Any
 import genloop
 import genloop_kv
 import genloop_models
-from genloop.bench.variables import names_a_secret
+from genloop.bench.variables import is_secret_name
 from genloop.report import secrets
 from genloop_models.errors import ModelError
 from genloop_models.files import cache_dir
-from genloop_models.package.adapter import BASE, CONFIG
+from genloop_models.package.adapter import BASE_MODEL_KEY, CONFIG
 from genloop_models.package.section import Section
 from genloop_models.source import hub
 from genloop_models.source.opening import METADATA_FILES
@@ -26,7 +26,9 @@ from genloop_models.source.opening import METADATA_FILES
 _SEPARATOR = r"[\\/]+"  # A Windows path's backslashes are doubled where it is quoted by repr.
 _WORD = r"""[^\s\\/"<>|:*?]+"""
 _BOUNDARY = r"(?:(?<![\w./\\])|(?<=-[A-Z]))"  # A path may also follow a compiler's flag: -I/x.
-_KNOWN = re.compile(r"\0(\d+)\0")  # Stands for a known folder, until its whole path is replaced.
+_KNOWN_FOLDER_MARKER = re.compile(
+    r"\0(\d+)\0"
+)  # Stands for a known folder, until its whole path is replaced.
 # A path starts at a drive, a share, the root, a home, the working folder or a known folder.
 _START = rf"(?:{_BOUNDARY}(?:[A-Za-z]:[\\/]|\\\\|/|~\w*[\\/]|\.\.?[\\/])(?=\S)|\0\d+\0)"
 # Where a path ends is a guess, which errs towards taking more: a folder may have eight words.
@@ -45,8 +47,10 @@ _PATH = (
 )
 _NOT_PATHS = (r"[\d.]+/[\d./]+", r"(?:tokens|\w?i?B)/s", "and/or", "I/O", "[Nn]/[Aa]")
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]*://[^\s"<>]+""", re.I)
-_SECRET = "<secret>"
-_HIDDEN = "\ue000"  # Stands for a secret while paths are matched, since a path may contain it.
+_SECRET_LABEL = "<secret>"
+_SECRET_MARKER = (
+    "\ue000"  # Stands for a secret while paths are matched, since a path may contain it.
+)
 _DISTINCT_LENGTH = 8
 _PUNCTUATION = ".,;'`)]}"
 # These paths are the same on every machine, so they help with a fault and give nobody away.
@@ -68,18 +72,18 @@ class Redactor:
 
     def __init__(
         self,
-        model: str | None = None,
+        model_path: str | None = None,
         other_paths: Iterable[str] = (),
         public_names: Iterable[str] = (),
     ) -> None:
         """Collect the names, secrets and paths to redact.
 
-        `model` is the model's path, which becomes <model>. Each of `other_paths` becomes <path>.
+        `model_path` is the model's path, which becomes <model>. Each of `other_paths` becomes <path>.
         User names, host names, secrets and further paths come from the environment. Any other text
         that looks like a path is redacted too, except for `public_names`, such as Hub ids.
         """
         names, people = frozenset(public_names), _name_labels()
-        self._secrets = secrets.Secrets(os.environ, names.union(people))
+        self._secrets = secrets.SecretMasker(os.environ, names.union(people))
         kept = "|".join([*map(re.escape, names), *_NOT_PATHS])
         self._path = re.compile(rf"(?P<kept>(?<![\w./\\-])(?:{kept})(?!\.?[\w/\\@-]))|{_PATH}")
         public = _public_folders()
@@ -87,38 +91,40 @@ class Redactor:
         labels = dict.fromkeys((*_environment_paths(), *other_paths, str(Path.cwd())), "path")
         labels |= {tempfile.gettempdir(): "temp", str(cache_dir()): "cache"}
         labels |= {os.path.expanduser("~"): "home", **public}  # noqa: PTH111  Path's can raise.
-        labels |= {model: "model"} if model else {}
-        self._known = _patterns_for(labels)
-        self._names = _name_patterns(people)
+        labels |= {model_path: "model"} if model_path else {}
+        self._path_patterns = _compile_path_patterns(labels)
+        self._name_patterns = _compile_name_patterns(people)
 
-    def value(self, value: Any) -> Any:
+    def redact_json(self, value: Any) -> Any:
         """Return a copy of a JSON value, with every string in it redacted."""
         if isinstance(value, Mapping):
             # A key that happens to be the user's name must stay, for the file to be readable.
             return {
-                self._key(key): _SECRET if _is_secret(key, each) else self.value(each)
+                self._redact_key(key): _SECRET_LABEL
+                if _is_secret(key, each)
+                else self.redact_json(each)
                 for key, each in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self.value(each) for each in value]
-        return self.text(value) if isinstance(value, str) else value
+            return [self.redact_json(each) for each in value]
+        return self.redact_text(value) if isinstance(value, str) else value
 
-    def text(self, text: str) -> str:
-        text = self._without_paths_or_secrets(text)
-        for pattern, label in self._names:
+    def redact_text(self, text: str) -> str:
+        text = self._redact_paths_and_secrets(text)
+        for pattern, label in self._name_patterns:
             text = pattern.sub(label, text)
         return text
 
-    def _key(self, key: str) -> str:
-        return key if key.isidentifier() else self._without_paths_or_secrets(key)
+    def _redact_key(self, key: str) -> str:
+        return key if key.isidentifier() else self._redact_paths_and_secrets(key)
 
-    def _without_paths_or_secrets(self, text: str) -> str:
+    def _redact_paths_and_secrets(self, text: str) -> str:
         text = _URL.sub("<url>", text.replace("\0", ""))
-        for number, (pattern, _) in enumerate(self._known):
+        for number, (pattern, _) in enumerate(self._path_patterns):
             text = pattern.sub(f"\0{number}\0", text)
         # A secret may hold a slash, and a path a secret, so neither may cut the other in two.
-        text = self._path.sub(self._label_for, self._secrets.replace(text, _HIDDEN))
-        return text.replace(_HIDDEN, _SECRET)
+        text = self._path.sub(self._label_for, self._secrets.mask(text, _SECRET_MARKER))
+        return text.replace(_SECRET_MARKER, _SECRET_LABEL)
 
     def _label_for(self, match: re.Match[str]) -> str:
         """Return the replacement for a matched path, such as <path> or <model>.
@@ -130,8 +136,8 @@ class Redactor:
         ending = match[0][len(path) :]
         if match["kept"] or _SYSTEM_PATH.fullmatch(path) or _TECHNICAL_FILE.fullmatch(path):
             return match[0]
-        known = _KNOWN.match(path)
-        label = self._known[int(known[1])][1] if known else "path"
+        known = _KNOWN_FOLDER_MARKER.match(path)
+        label = self._path_patterns[int(known[1])][1] if known else "path"
         rest = path[known.end() :] if known else path
         if label in self._public_labels and re.fullmatch(r"[\w./\\+-]*", rest):
             return f"<{label}>{rest}{ending}"
@@ -139,34 +145,38 @@ class Redactor:
         return f"<{label}>{f'/{name}' if _TECHNICAL_FILE.fullmatch(name) else ''}{ending}"
 
 
-def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None) -> Redactor:
+def make_redactor(
+    sources: Sequence[str], private_paths: Sequence[str], model_label: str | None
+) -> Redactor:
     """Return a `Redactor` that hides the user's private paths and model names.
 
-    `paths` are always hidden. `sources` holds the path or Hub id of the model, and then of any
+    `private_paths` are always hidden. `sources` holds the path or Hub id of the model, and then of any
     adapter or draft model. Only a Hub id that has been downloaded stays visible, since any other
     apparent Hub id could be a mistyped private path.
 
-    `label` is the user's own name for the model. If a label is given, all Hub ids are hidden.
+    `model_label` is the user's own name for the model. If a label is given, all Hub ids are hidden.
     """
-    names = [*sources, *filter(None, map(_base_named_in, sources))]
-    public = [label] if label else [name for name in names if hub.is_downloaded(name)]
+    names = [*sources, *filter(None, map(_adapter_base_model, sources))]
+    public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]
     private = [name for name in names if name not in public]
-    return Redactor(sources[0] if sources[0] in private else None, [*paths, *private], public)
+    return Redactor(
+        sources[0] if sources[0] in private else None, [*private_paths, *private], public
+    )
 
 
-def _base_named_in(source: str) -> str | None:
+def _adapter_base_model(source: str) -> str | None:
     """Return the base model named in the config of the LoRA adapter at `source`.
 
     That name is often a private path. Return None if `source` is not an adapter's folder.
     """
     with suppress(ModelError):
-        return Section.read(Path(source), CONFIG).get(BASE, str)
+        return Section.read(Path(source), CONFIG).get(BASE_MODEL_KEY, str)
     return None
 
 
 def _is_secret(key: str, value: object) -> bool:
     """Return whether a JSON value is a string whose key suggests a secret, as `api_key` does."""
-    return isinstance(value, str) and names_a_secret(key)
+    return isinstance(value, str) and is_secret_name(key)
 
 
 def _public_folders() -> dict[str, str]:
@@ -189,7 +199,7 @@ def _environment_paths() -> list[str]:
     return [str(path) for path in hidden if path.is_absolute()]
 
 
-def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
+def _compile_path_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
     """Return a (regex, label) pair for each path to redact, longest path first.
 
     `labels` maps each path to the label that replaces it. The regexes match the path as given, its
@@ -216,7 +226,7 @@ def _name_labels() -> dict[str, str]:
     return {host: "<host>", host.partition(".")[0]: "<host>"} | dict.fromkeys(users, "<user>")
 
 
-def _name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
+def _compile_name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
     """Return a (regex, label) pair for each user name or host name to redact, longest name first.
 
     `labels` maps each name to the label that replaces it.

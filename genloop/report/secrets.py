@@ -7,7 +7,7 @@ A secret is recognized either as the value of an environment variable, or by a p
 import re
 from collections.abc import Iterator, Mapping
 
-from genloop.bench.variables import names_a_secret, provider_variables
+from genloop.bench.variables import is_secret_name, provider_variables
 
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[=:][ \t]*""")
 _VALUE = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s;,&"']+""")
@@ -18,25 +18,25 @@ _ORDINARY = re.compile(r"[A-Za-z]{1,15}|[\d.]+")
 _SHORTEST_SECRET, _SHORTEST_VALUE = 4, 8
 
 
-class Secrets:
+class SecretMasker:
     """Hides environment variables' values, API tokens and `password=...` values in text."""
 
-    def __init__(self, environment: Mapping[str, str], public: frozenset[str]) -> None:
+    def __init__(self, environment: Mapping[str, str], public_values: frozenset[str]) -> None:
         """Collect the values in `environment` that must be hidden.
 
-        The strings in `public` are left out.
+        The strings in `public_values` are left out.
         """
         recorded = provider_variables(environment)
         own = {name: value for name, value in environment.items() if name not in recorded}
-        values = {value for pair in own.items() for value in _private_values(*pair)} - public
+        values = {value for pair in own.items() for value in _private_values(*pair)} - public_values
         longest_first = sorted(values, key=len, reverse=True)
         self._values = re.compile("|".join([*map(_pattern_for, longest_first), _TOKEN.pattern]))
 
-    def replace(self, text: str, mark: str) -> str:
-        """Return the text with each secret replaced by `mark`."""
-        text = self._values.sub(mark, text)
-        for start, end in reversed(list(_assigned_secrets(text))):
-            text = text[:start] + mark + text[end:]
+    def mask(self, text: str, replacement: str) -> str:
+        """Return the text with each secret replaced by `replacement`."""
+        text = self._values.sub(replacement, text)
+        for start, end in reversed(list(_assigned_secret_spans(text))):
+            text = text[:start] + replacement + text[end:]
         return text
 
 
@@ -47,10 +47,10 @@ def _private_values(name: str, value: str) -> Iterator[str]:
     suggests a secret, or if the value is long and is not a plain word, number or path. Strings of
     fewer than four characters are never yielded.
     """
-    secrets = [value[start:end].strip("\"'") for start, end in _assigned_secrets(value)]
+    secrets = [value[start:end].strip("\"'") for start, end in _assigned_secret_spans(value)]
     secrets += _URL_PASSWORD.findall(value)
     is_path = "/" in value or "\\" in value  # A path gets a label of its own.
-    if names_a_secret(name):
+    if is_secret_name(name):
         secrets.append(value)
     elif len(value) >= _SHORTEST_VALUE and not is_path and not _ORDINARY.fullmatch(value):
         yield value
@@ -67,11 +67,11 @@ def _pattern_for(value: str) -> str:
     )
 
 
-def _assigned_secrets(text: str) -> Iterator[tuple[int, int]]:
+def _assigned_secret_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and end of the value in each `password=...` or `"api_key": "..."`."""
     end = 0
     for name in _NAME.finditer(text):
-        if name.start() < end or not names_a_secret(name[1]):
+        if name.start() < end or not is_secret_name(name[1]):
             continue
         if value := _VALUE.match(text, name.end()):
             end = value.end()

@@ -5,18 +5,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from genloop.decoder.decoder import audio_on_cpu, refuse_problems
+from genloop.decoder.decoder import audio_fallback_warning, refuse_problems
 from genloop.providers.device import Device, SessionConfig
 from genloop.runtime.loading import LoadOptions, fetch_package
 from genloop_models.convert import staging
 from genloop_models.errors import ArgumentError, ProviderError, warn
-from genloop_models.files import has_file, package_file
+from genloop_models.files import has_file, resolve_package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package.package import Package, read_package
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import SerialisedGraph
 from genloop_models.planning import compiled
-from genloop_models.planning.cache import prepare
-from genloop_models.planning.prepared import Prepared
+from genloop_models.planning.cache import prepare_model
+from genloop_models.planning.prepared import PreparedModel
 from genloop_models.source.opening import METADATA_FILES, Source
 
 
@@ -24,7 +24,7 @@ class NothingToCompileError(ProviderError):
     """The execution provider does not compile graphs, so it has no EPContext graphs to export."""
 
 
-def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
+def compile_model(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
     """Compile a model for a provider, and write the result to the folder `output`.
 
     Return `(provider name, seconds before, seconds after)`. The two times are for creating a
@@ -34,7 +34,7 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
     device = next(options.devices())
     package, settings = (
         fetch_package(source, options, device),
-        replace(options.settings(device.provider), lowers=False),
+        replace(options.plan_options(device.provider), for_fused_kernels=False),
     )
     if compiled.is_compiled(package.folder):
         raise ArgumentError(f"{source} is compiled already. Give the original package.")
@@ -42,29 +42,31 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
         warn("The MTP head is not compiled, so the compiled package will not draft with it.")
         package = replace(package, graphs=replace(package.graphs, mtp=None))
     prepared, session_config = (
-        prepare(package, settings),
+        prepare_model(package, settings),
         options.session_config(package, device.provider),
     )
     refuse_problems(prepared.plan.problems, device)
-    before = _session_seconds(device, prepared.graphs["decoder"], session_config)
-    with staging.explained_write_errors(output), staging.staged_folder(output.resolve()) as folder:
-        roles = _compiled_roles(prepared, device)
+    before = _time_session_creation(device, prepared.graphs["decoder"], session_config)
+    with staging.explain_write_errors(output), staging.staged_folder(output.resolve()) as folder:
+        roles = _roles_to_compile(prepared, device)
         names = _copy_uncompiled(package, prepared.graphs.keys() - roles, folder)
         for role in roles:
             if role == "images":
                 refuse_problems(prepared.plan.image_problems, device)
             names[role] = f"{role}_compiled.onnx"
-            _export(device, prepared.graphs[role], session_config, folder / names[role])
-        compiled.write(folder, prepared.plan, device.provider.name, names)
-    result = compiled.read(read_package(output, compiled.graphs_of(output)), settings)
+            _export_ep_context(device, prepared.graphs[role], session_config, folder / names[role])
+        compiled.write_plan_file(folder, prepared.plan, device.provider.name, names)
+    result = compiled.load_package(
+        read_package(output, compiled.read_graph_names(output)), settings
+    )
     return (
         device.provider.name,
         before,
-        _session_seconds(device, result.graphs["decoder"], session_config),
+        _time_session_creation(device, result.graphs["decoder"], session_config),
     )
 
 
-def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
+def _roles_to_compile(prepared: PreparedModel, device: Device) -> list[str]:
     """Return the roles, such as "decoder" or "vision", of the graphs that run on the device."""
     roles, problems = list(prepared.plan.programs), prepared.plan.image_problems
     if "embedding" in prepared.graphs and not device.provider.embeds_on_host:
@@ -74,27 +76,31 @@ def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
     elif "vision" in prepared.graphs:
         roles.append("vision")
     if "audio" in prepared.graphs and prepared.plan.audio_problems:
-        warn(audio_on_cpu(prepared.plan.audio_problems, device))
+        warn(audio_fallback_warning(prepared.plan.audio_problems, device))
     elif "audio" in prepared.graphs:
         roles.append("audio")
     return roles
 
 
-def _session_seconds(device: Device, graph: GraphBytes, session_config: SessionConfig) -> float:
+def _time_session_creation(
+    device: Device, graph: SerialisedGraph, session_config: SessionConfig
+) -> float:
     started = time.perf_counter()
-    session = device.session(graph, session_config)
+    session = device.create_session(graph, session_config)
     seconds = time.perf_counter() - started
     del session
     return seconds
 
 
-def _export(device: Device, graph: GraphBytes, session_config: SessionConfig, path: Path) -> None:
+def _export_ep_context(
+    device: Device, graph: SerialisedGraph, session_config: SessionConfig, path: Path
+) -> None:
     entries = {
         "ep.context_enable": "1",
         "ep.context_embed_mode": "0",
         "ep.context_file_path": str(path),
     }
-    device.session(graph, session_config, entries=entries)
+    device.create_session(graph, session_config, extra_entries=entries)
     if not path.exists():
         raise NothingToCompileError(
             f"The {device.provider.name} provider does not compile graphs, so there is nothing to "
@@ -102,8 +108,8 @@ def _export(device: Device, graph: GraphBytes, session_config: SessionConfig, pa
         )
 
 
-def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[str, str]:
-    """Copy the model's files that need no compiling to `folder`.
+def _copy_uncompiled(package: Package, roles: set[str], output_dir: Path) -> dict[str, str]:
+    """Copy the model's files that need no compiling to `output_dir`.
 
     These are the configuration, the tokenizer, and the ONNX graphs in `roles` with their weights. A
     role is a graph's purpose, such as "embedding" or "vision". Return the file name of each copied
@@ -113,9 +119,9 @@ def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[st
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
     present = (name for name in METADATA_FILES if has_file(package.folder, name))
     for name in {*present, *graphs.values(), *weights}:
-        target = (folder / name).resolve()
-        if not target.is_relative_to(folder.resolve()):
+        destination = (output_dir / name).resolve()
+        if not destination.is_relative_to(output_dir.resolve()):
             raise ArgumentError(f"{package.folder} names {name} by a path that leaves the package.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(package_file(package.folder, name), target)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(resolve_package_file(package.folder, name), destination)
     return graphs

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from genloop.kernels.gpu import Gpu, KernelError
-from genloop.processes.calls import TEMPORARY_VARIABLES, WorkerError, WorkerProcesses
+from genloop.processes.calls import TEMP_DIR_VARIABLES, WorkerError, WorkerProcesses
 from genloop.progress import progress_bar
 from genloop.providers import verdicts
 from genloop.providers.device import Device
@@ -27,16 +27,16 @@ from genloop_models.source.opening import Source
 from genloop_models.store.fingerprints import digest
 
 if TYPE_CHECKING:
-    from genloop.runtime.loading import LoadOptions, Planned
+    from genloop.runtime.loading import LoadOptions, PlannedModel
 
 logger = logging.getLogger("genloop")
 
-_PROVIDER_SECONDS = 3600
+_PROVIDER_TIMEOUT = 3600
 # The kernels' process gets this long to compile, and a multiple of the time that the provider took.
-_COMPILING_SECONDS, _MULTIPLE = 300, 3
+_COMPILING_SECONDS, _TIMEOUT_FACTOR = 300, 3
 
 
-class UnprovenError(KernelError):
+class FusedTrialError(KernelError):
     """Raised when a test on this GPU finds that the fused kernels are wrong, fail or are slower."""
 
     def __init__(self, verdict: Verdict, path: Path) -> None:
@@ -46,88 +46,98 @@ class UnprovenError(KernelError):
         self.verdict = verdict
 
 
-def proven(
-    device: Device, source: Source, options: "LoadOptions", planned: "Planned"
+def validate_fused_kernels(
+    device: Device, source: Source, options: "LoadOptions", planned: "PlannedModel"
 ) -> tuple[Device, Verdict]:
     """Test the fused kernels on this device, or reuse a cached test result.
 
     Return a copy of `device` with the fastest kernel launch settings, and the test result. Raise
     `KernelError` if the fused kernels should not be used.
     """
-    assistant = planned.draft[0].lowering.program if planned.draft else None
-    path = verdicts.path_for(device, digest(planned.prepared.lowering.program, assistant))
+    assistant = planned.drafter[0].lowering.program if planned.drafter else None
+    path = verdicts.verdict_path(device, digest(planned.prepared.lowering.program, assistant))
     if not (verdict := verdicts.read(path)):
         with ExitStack() as stack:
             with suppress(OSError):  # Two trials at once would spoil each other's times.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(path.with_name("lock")))
             if not (verdict := verdicts.read(path)):
-                verdict = _run_trial(_label(planned), source, _as_json(options, device))
+                verdict = _run_trial(
+                    _model_label(planned), source, _worker_load_options(options, device)
+                )
                 verdicts.write(path, verdict)
-    if not verdict.is_right or (verdict.outcome == "slower" and not options.fused_decode):
-        raise UnprovenError(verdict, path)
+    if not verdict.is_correct or (verdict.outcome == "slower" and not options.fused_decode):
+        raise FusedTrialError(verdict, path)
 
     def make_gpu() -> Gpu:
         assert device.make_gpu is not None
         gpu = device.make_gpu()
-        gpu.shapes = {verdict.shape: gpu.shapes[verdict.shape]}
+        gpu.settings_by_name = {
+            verdict.fastest_settings_name: gpu.settings_by_name[verdict.fastest_settings_name]
+        }
         return gpu
 
     return replace(device, make_gpu=make_gpu), verdict
 
 
-def _run_trial(model: str, source: Source, load: dict[str, Any]) -> Verdict:
+def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -> Verdict:
     """Test the fused kernels against the provider's kernels, in worker processes.
 
-    `model` is a label for the result, and `load` has the fields of `LoadOptions`. If the test fails
+    `model_label` is a label for the result, and `load_options` has the fields of `LoadOptions`. If the test fails
     for a reason other than the fused kernels, raise `KernelError`, so that no result is cached.
     """
 
-    def call(name: str, seconds: float, *arguments: object) -> Any:
-        workers = WorkerProcesses(lambda log: logger.debug("The trial printed:\n%s", log), seconds)
+    def call(name: str, timeout: float, *arguments: object) -> Any:
+        workers = WorkerProcesses(lambda log: logger.debug("The trial printed:\n%s", log), timeout)
         # Share our temporary folder: the provider caches its autotuning there, for this load too.
-        folders = dict.fromkeys(TEMPORARY_VARIABLES, tempfile.gettempdir())
+        folders = dict.fromkeys(TEMP_DIR_VARIABLES, tempfile.gettempdir())
         folders |= {name: os.environ[name] for name in folders if name in os.environ}
         function = f"genloop.verify.fused_trial:{name}"  # Only the worker imports that layer.
-        return workers.call(function, os.fspath(source), load, *arguments, environment=folders)
+        return workers.call(
+            function, os.fspath(source), load_options, *arguments, environment=folders
+        )
 
     with (
         progress_bar("Trying the fused kernels on this GPU") as report,
         tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder,
     ):
-        record, started = str(Path(folder, "provider.npz")), time.monotonic()
+        baseline_path, started = str(Path(folder, "provider.npz")), time.monotonic()
         report(0, 2)
         try:
-            call("run_provider", _PROVIDER_SECONDS, record)
+            call("record_baseline", _PROVIDER_TIMEOUT, baseline_path)
         except (WorkerError, OSError) as failure:
-            raise KernelError(f"the provider failed in their trial. {_cut(failure)}") from None
+            raise KernelError(
+                f"the provider failed in their trial. {_short_message(failure)}"
+            ) from None
         report(1, 2)
-        seconds = _COMPILING_SECONDS + _MULTIPLE * (time.monotonic() - started)
+        seconds = _COMPILING_SECONDS + _TIMEOUT_FACTOR * (time.monotonic() - started)
         try:
-            found = call("run_kernels", round(seconds), record)
+            found = call("check_fused_kernels", round(seconds), baseline_path)
         except WorkerError as failure:
-            found = {"outcome": "failed", "reason": _cut(failure)}
+            found = {"outcome": "failed", "reason": _short_message(failure)}
         report(2, 2)
     if found is None:
         raise KernelError("memory ran out in their trial")
-    return Verdict(model, **found)
+    return Verdict(model_label, **found)
 
 
-def _cut(failure: Exception) -> str:
+def _short_message(failure: Exception) -> str:
     return f"{failure!s:.1000}".rstrip(".")
 
 
-def _label(planned: "Planned") -> str:
+def _model_label(planned: "PlannedModel") -> str:
     """Return a short description of the model, to label a kernel test's result.
 
     The description gives the family, precision and size, and says whether there is a draft model.
     """
     size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
-    label = f"{planned.package.family or 'a model'} in {planned.prepared.plan.precision}, {size}"
-    return f"{label}, with a drafter" if planned.draft else label
+    label = (
+        f"{planned.package.model_type or 'a model'} in {planned.prepared.plan.precision}, {size}"
+    )
+    return f"{label}, with a drafter" if planned.drafter else label
 
 
-def _as_json(options: "LoadOptions", device: Device) -> dict[str, Any]:
+def _worker_load_options(options: "LoadOptions", device: Device) -> dict[str, Any]:
     """Convert the load options to JSON, for the worker processes that test the fused kernels.
 
     The KV cache limits are removed, so that the test's prompt always fits.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.decoder import Decoder
-from genloop.decoder.inputs import Span
+from genloop.decoder.inputs import MediaSpan
 from genloop.engine.engine import Engine
 from genloop.scheduler.workers import WorkerThreads
 from genloop.text.messages import Media, Message, has_parts, normalise
@@ -21,12 +21,12 @@ from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import load_clip
 from genloop_models.media.images import ImageSettings, load_image
-from genloop_models.media.sources import Processor
-from genloop_models.package.media import ENCODERS, MediaKind
+from genloop_models.media.sources import MediaProcessor
+from genloop_models.package.media import ENCODER_FIELDS, MediaKind
 from genloop_models.planning.plan import Plan
 
-MAX_ITEMS = 64  # The most images, and the most audio clips, in one prompt.
-NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
+MAX_MEDIA_ITEMS = 64  # The most images, and the most audio clips, in one prompt.
+MEDIA_NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
 
 
 def load_media(media: Media) -> Any:
@@ -85,60 +85,60 @@ class MediaEncoder:
         self._folder = folder
         # The settings are read now, as the folder may be gone by the first use.
         read = audio_settings if kind == "audio" else image_settings
-        self._processor: Processor = read(folder, decoder.plan)
+        self._processor: MediaProcessor = read(folder, decoder.plan)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         # Maps a `_content_key` to a key of `_features`, so that a repeated file is not decoded.
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def least_tokens(self, source: Any) -> int:
+    def min_tokens(self, source: Any) -> int:
         """Return a lower bound on the number of tokens that an image or a clip will take.
 
         This reads only the header: it decodes nothing and takes no lock.
         """
-        if isinstance(source, Span):
+        if isinstance(source, MediaSpan):
             return len(source.features)
-        return self._processor.least_tokens(source)
+        return self._processor.min_tokens(source)
 
-    def encode(self, source: Any) -> Span:
+    def encode(self, source: Any) -> MediaSpan:
         """Run the encoder on an image or an audio clip.
 
         `source` may have any form that a prompt accepts, such as a path or bytes. The returned
         `Span` holds the features. Its `start` is 0 until the caller positions the span in a prompt.
         """
-        if isinstance(source, Span):
+        if isinstance(source, MediaSpan):
             return replace(source, start=0)
         key = _content_key(source)
         with suppress(KeyError):  # The source is new or was evicted, perhaps by another thread.
             digest = self._digests[key]
             self._features.move_to_end(digest)
-            return Span(self._kind, 0, self._features[digest], digest)
+            return MediaSpan(self._kind, 0, self._features[digest], digest)
         decoding = self._workers.submit(lambda: self._processor.encoder_inputs(source), "media")
         arrays, count = decoding.result()
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
-        doing = f"to encode an {NOUNS[self._kind]}"
-        with self._engine.working(doing):
+        doing = f"to encode an {MEDIA_NOUNS[self._kind]}"
+        with self._engine.locked(doing):
             if digest not in self._features:
-                features = self._engine.making_room(
+                features = self._engine.call_with_oom_retry(
                     lambda: self._decoder.encode(self._kind, arrays), doing
                 )
-                self._check_count(len(features), count)
+                self._check_num_rows(len(features), count)
                 self._features[digest] = features
-                while len(self._features) > MAX_ITEMS:
+                while len(self._features) > MAX_MEDIA_ITEMS:
                     self._features.popitem(last=False)
             self._features.move_to_end(digest)
             if key:
                 self._digests[key] = digest
-                while len(self._digests) > MAX_ITEMS:
+                while len(self._digests) > MAX_MEDIA_ITEMS:
                     self._digests.popitem(last=False)
-            return Span(self._kind, 0, self._features[digest], digest)
+            return MediaSpan(self._kind, 0, self._features[digest], digest)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._features.clear()
 
-    def _check_count(self, rows: int, expected: int | None) -> None:
-        if expected not in (None, rows) or not 0 < rows <= self._processor.max_tokens:
+    def _check_num_rows(self, num_rows: int, expected: int | None) -> None:
+        if expected not in (None, num_rows) or not 0 < num_rows <= self._processor.max_tokens:
             raise ModelError(
-                f"The {ENCODERS[self._kind]} encoder gave {rows} rows for an {NOUNS[self._kind]}, "
+                f"The {ENCODER_FIELDS[self._kind]} encoder gave {num_rows} rows for an {MEDIA_NOUNS[self._kind]}, "
                 f"which the {self._kind} settings in {self._folder} do not allow for."
             )
 
@@ -150,11 +150,13 @@ def image_settings(folder: Path, plan: Plan) -> ImageSettings:
     """
     settings = ImageSettings.read(folder)
     # The mobius exporter writes no settings for Gemma-4 12B, which has one large patch per token.
-    is_unset = replace(settings, positions=None) == ImageSettings()
+    is_unset = replace(settings, max_patches_per_side=None) == ImageSettings()
     side = math.isqrt(plan.patch_values // 3) if plan.patch_values else settings.patch_size
     if is_unset and side != settings.patch_size:
         settings = replace(settings, patch_size=side, pooling_kernel_size=1)
-    return replace(settings, positions=settings.positions or plan.patch_positions)
+    return replace(
+        settings, max_patches_per_side=settings.max_patches_per_side or plan.patch_positions
+    )
 
 
 def audio_settings(folder: Path, plan: Plan) -> LogMel | RawFrames:

@@ -10,13 +10,13 @@ from genloop.runtime.loading import LoadOptions
 from genloop.speculation.mtp import MtpProposer
 from genloop_models.errors import ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.package.package import Package, mtp_package
-from genloop_models.planning.cache import prepare
+from genloop_models.planning.cache import prepare_model
 from genloop_models.planning.plan import Plan
-from genloop_models.store.held import HeldFiles
+from genloop_models.store.held import HeldFileSet
 
 
 def open_mtp(
-    package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFiles
+    package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFileSet
 ) -> MtpProposer | None:
     """Load a model's multi-token prediction (MTP) head as a source of draft tokens.
 
@@ -28,42 +28,53 @@ def open_mtp(
     device, provider = decoder.device, decoder.device.provider
     try:
         settings = replace(
-            options.settings(provider), exposes_hidden=True, int8_cache=False, lowers=False
+            options.plan_options(provider),
+            exposes_hidden=True,
+            int8_cache=False,
+            for_fused_kernels=False,
         )
-        prepared = prepare(mtp_package(package), settings)
-        _require_fit(prepared.plan, decoder.plan)
+        prepared = prepare_model(mtp_package(package), settings)
+        _require_compatible(prepared.plan, decoder.plan)
         # A profile of the head's session would overwrite the decoder's.
         session_config = replace(options.session_config(package, provider), profile_prefix="")
-        held = prepared.graphs["decoder"].held_by(files)
+        held = prepared.graphs["decoder"].hold_open(files)
         head = Decoder(replace(prepared, graphs={"decoder": held}), device, session_config, {})
     except (ModelError, OutOfMemoryError, ProviderError) as reason:
         warn(f"The model's MTP head will not draft. {reason}")
         return None
     context_length = min(filter(None, (engine.limits.context_length, head.plan.position_limit)))
-    limits = step_limits(head.plan, provider, context_length, options.prefill_chunk, image_tokens=0)
-    limits = replace(limits, pads=False)  # Padding would have no hidden states.
+    limits = step_limits(
+        head.plan, provider, context_length, options.prefill_chunk, max_image_tokens=0
+    )
+    limits = replace(limits, can_pad=False)  # Padding would have no hidden states.
     specs = cache_specs(head.plan, limits, provider)
-    head_engine = Engine(head, specs, limits, files, engine.idle_bytes // 8)
-    engine.pool.host(head_engine.pool)
+    head_engine = Engine(head, specs, limits, files, engine.max_idle_bytes // 8)
+    engine.pool.share_limit_with(head_engine.pool)
     return MtpProposer(engine, head_engine)
 
 
-def _require_fit(head: Plan, model: Plan) -> None:
+def _require_compatible(head_plan: Plan, target_plan: Plan) -> None:
     """Check that a multi-token prediction head is compatible with the main model.
 
     Raise ModelError if their hidden states or vocabularies differ.
     """
     given = [
-        (o.dtype, o.width) for o in model.programs["decoder"].outputs if o.role == "every_hidden"
+        (o.dtype, o.width)
+        for o in target_plan.programs["decoder"].outputs
+        if o.role == "every_hidden"
     ]
     if not given:
         raise ModelError("The decoder does not give a hidden state for every token.")
-    program = head.programs["decoder"]
+    program = head_plan.programs["decoder"]
     taken = [
         (feed.dtype, *feed.shape[2:]) for feed in program.feeds if feed.role == "target_hidden"
     ]
     returned = [
         (output.dtype, output.width) for output in program.outputs if output.role == "hidden"
     ]
-    if not given == taken == returned or head.vocab_size != model.vocab_size or program.tokens:
+    if (
+        not given == taken == returned
+        or head_plan.vocab_size != target_plan.vocab_size
+        or program.tokens
+    ):
         raise ModelError("Its hidden states or its vocabulary are not the decoder's.")

@@ -1,52 +1,58 @@
 """Pairs a Gemma 4 model with an assistant draft model, and rejects a mismatch early."""
 
-from genloop.progress import announce, progress_bar
+from genloop.progress import print_notice, progress_bar
 from genloop_models.errors import ArgumentError
 from genloop_models.package.package import Package
 from genloop_models.planning import compiled
 from genloop_models.planning.cache import prepare_draft_step
-from genloop_models.planning.draft_plan import DraftStep, Fit, fit
-from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.source.drafters import StoredDrafter
+from genloop_models.planning.draft_plan import DraftStep, TargetTensors, match_target
+from genloop_models.planning.prepared import PlanOptions, PreparedModel
+from genloop_models.source.drafters import DrafterResolver
 from genloop_models.source.opening import Source
 
 
-class Pairing:
+class DrafterPairing:
     """Finds Gemma's assistant draft model, and prepares it to draft for one target model."""
 
-    def __init__(self, drafter: Source, model: Source) -> None:
-        self._drafter = StoredDrafter(drafter, announce)
-        self._refusal = f"The drafter {drafter} cannot draft for {model}"
+    def __init__(self, drafter: Source, target: Source) -> None:
+        self._drafter = DrafterResolver(drafter, print_notice)
+        self._error_prefix = f"The drafter {drafter} cannot draft for {target}"
 
-    def check_package(self, package: Package, rewrite: bool) -> None:
+    def check_target(self, package: Package, rewrite: bool) -> None:
         """Raise ArgumentError if the target model cannot be used with an assistant draft model.
 
         The target must be Gemma 4, must not be compiled to EPContext graphs, and must allow graph
         rewrites (`rewrite`). These checks read no ONNX graph, so they can run early in a load.
         """
-        if not package.family.startswith("gemma4"):
-            kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
-            raise ArgumentError(f"{self._refusal}: it is for Gemma 4, and the model is {kind}.")
+        if not package.model_type.startswith("gemma4"):
+            kind = (
+                f"of type {package.model_type!r:.60}"
+                if package.model_type
+                else "of no declared type"
+            )
+            raise ArgumentError(
+                f"{self._error_prefix}: it is for Gemma 4, and the model is {kind}."
+            )
         if compiled.is_compiled(package.folder):
             raise ArgumentError(
-                f"{self._refusal}: a compiled package gives out neither its hidden state nor its "
+                f"{self._error_prefix}: a compiled package gives out neither its hidden state nor its "
                 "embeddings. Load the package that it was compiled from."
             )
         if not rewrite:
             raise ArgumentError(
-                f"{self._refusal}: it needs the model's hidden state, which only a rewrite gives "
+                f"{self._error_prefix}: it needs the model's hidden state, which only a rewrite gives "
                 "out. Leave rewrites on."
             )
 
-    def plan(
-        self, package: Package, prepared: Prepared, options: PlanOptions
-    ) -> tuple[DraftStep, Fit]:
+    def plan_draft_step(
+        self, package: Package, prepared: PreparedModel, options: PlanOptions
+    ) -> tuple[DraftStep, TargetTensors]:
         """Build the ONNX graph for one step of the draft model.
 
         First, check the draft model against the target model, and convert the draft model to ONNX.
         The returned `Fit` lists the target's hidden state and cache tensors that the draft reads.
         """
-        found = fit(self._drafter.assistant, prepared.plan, self._refusal)
+        found = match_target(self._drafter.assistant, prepared.plan, self._error_prefix)
         with progress_bar("Converting the drafter", in_bytes=True) as report:
-            folder = self._drafter.converted(prepared.plan, options.target, report)
-        return prepare_draft_step(folder, package, found, options, self._refusal), found
+            folder = self._drafter.ensure_converted(prepared.plan, options.capabilities, report)
+        return prepare_draft_step(folder, package, found, options, self._error_prefix), found

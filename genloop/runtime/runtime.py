@@ -12,65 +12,69 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any, Literal
 
-from genloop.decoder.inputs import Span
-from genloop.decoder.ort.capture import DEVICE_USERS
+from genloop.decoder.inputs import MediaSpan
+from genloop.decoder.ort.capture import CAPTURE_GUARD
 from genloop.engine.cache_specs import cache_specs
 from genloop.engine.engine import Engine
 from genloop.engine.limits import StepLimits, step_limits
 from genloop.engine.sequence import Sequence
-from genloop.providers.device import HOST, return_freed_memory
+from genloop.providers.device import HOST, trim_heap
 from genloop.providers.table import Provider
 from genloop.runtime.loading import LoadOptions, open_model
 from genloop.runtime.media import MediaEncoder
 from genloop.runtime.mtp import open_mtp
-from genloop.runtime.prompts import Prompter
+from genloop.runtime.prompts import PromptEncoder
 from genloop.runtime.warming import warm_drafter, warm_kernels
 from genloop.sampling.defaults import read_defaults
 from genloop.sampling.grammars import Grammar
-from genloop.sampling.options import Options
-from genloop.scheduler.driver import Driver
+from genloop.sampling.options import RequestOptions
+from genloop.scheduler.driver import AsyncDriver
 from genloop.scheduler.generation import Generation, GenerationConfig
-from genloop.scheduler.prefixes import PrefixStore
+from genloop.scheduler.prefixes import PrefixCache
 from genloop.scheduler.request import Request
 from genloop.scheduler.scheduler import Scheduler
 from genloop.scheduler.workers import WorkerThreads
 from genloop.speculation.policy import DraftPolicy, Speculator
 from genloop.speculation.proposers import AssistantProposer, ModelProposer, NgramProposer, Proposer
-from genloop.text.codec import Codec
-from genloop_kv import longest_within
+from genloop.text.codec import TextCodec
+from genloop_kv import max_length_within
 from genloop_models.errors import ArgumentError, ModelError, warn
-from genloop_models.files import package_file
+from genloop_models.files import resolve_package_file
 from genloop_models.media.images import ImageSettings
 from genloop_models.package.package import Package
 from genloop_models.planning.plan import Plan
-from genloop_models.source.opening import Source, settings_signature
+from genloop_models.source.opening import Source, settings_fingerprint
 from genloop_models.store.held import HeldFile, joint_sha256
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 
-_UNDECLARED_CONTEXT = 32_768
+_DEFAULT_CONTEXT_LENGTH = 32_768
 _PHI_THRESHOLDS = 4096, 8192
 
 
-def limits_for(
-    package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
+def model_limits(
+    package: Package,
+    plan: Plan,
+    provider: Provider,
+    prefill_chunk: int | None,
+    is_fused: bool = False,
 ) -> StepLimits:
     """Return a model's limits on context length and step size.
 
-    The context length is the smallest that the model's files imply. `chunk` is the requested
+    The context length is the smallest that the model's files imply. `prefill_chunk` is the requested
     prefill chunk size in tokens, or None for the default. `is_fused` says whether short steps run
     on genloop's fused kernels.
     """
     limits = filter(
-        None, (package.context_length, plan.position_limit, _unmarked_rope_threshold(package, plan))
+        None, (package.context_length, plan.position_limit, _phi_short_rope_limit(package, plan))
     )
-    context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
+    context_length = min(limits, default=package.max_length or _DEFAULT_CONTEXT_LENGTH)
     image_tokens = (
         ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
     )
-    return step_limits(plan, provider, context_length, chunk, image_tokens, is_fused)
+    return step_limits(plan, provider, context_length, prefill_chunk, image_tokens, is_fused)
 
 
-def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
+def _phi_short_rope_limit(package: Package, plan: Plan) -> int | None:
     """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
 
     Phi's ONNX exports for DirectML stack a short-context table and a long-context table, but never
@@ -78,7 +82,7 @@ def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
-    if not (is_stacked and package.family.startswith("phi")) or plan.rope_thresholds:
+    if not (is_stacked and package.model_type.startswith("phi")) or plan.rope_thresholds:
         return None
     warn(
         f"{package.folder} has a second rotary table that its graph never chooses, which limits "
@@ -94,13 +98,13 @@ class Runtime:
     back to the runtime.
     """
 
-    @DEVICE_USERS.loading()
+    @CAPTURE_GUARD.loading()
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
         opened = open_model(source, options)
         package, prepared, decoder = opened.package, opened.prepared, opened.decoder
         if decoder.device is not HOST:
-            DEVICE_USERS.add(decoder.lock)
+            CAPTURE_GUARD.register(decoder.lock)
         # The source as given, since a conversion's folder says little.
         self.name = os.fspath(source)
         self.package = package
@@ -113,14 +117,16 @@ class Runtime:
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
         self._files = files = opened.files
-        self._own_files = {name: files.hold(package_file(package.folder, name)) for name in names}
+        self._graph_files = {
+            name: files.hold(resolve_package_file(package.folder, name)) for name in names
+        }
 
         provider, is_fused = self.device.provider, bool(decoder.fused)
-        self.limits = limits_for(package, self.plan, provider, options.prefill_chunk, is_fused)
+        self.limits = model_limits(package, self.plan, provider, options.prefill_chunk, is_fused)
         self.context_length = self.limits.context_length
         self.cache_specs = cache_specs(self.plan, self.limits, provider)
         if options.prefix_cache_bytes == 0:  # No checkpoint is kept, so no prompt pauses for one.
-            self.limits = replace(self.limits, prompt_tail=0)
+            self.limits = replace(self.limits, prompt_tail_tokens=0)
         budgets = options.prefix_cache_bytes, options.max_cache_bytes
         self.engine = Engine(decoder, self.cache_specs, self.limits, files, *budgets)
         warm_kernels(self.engine, self.device, self.plan)
@@ -131,10 +137,10 @@ class Runtime:
             warm_drafter(self.engine, proposer)
         self._draft_policy = DraftPolicy(self.limits, self.engine.step_times)
 
-        self.prefixes = PrefixStore(self.engine)
+        self.prefixes = PrefixCache(self.engine)
         self.workers = WorkerThreads()
         self.scheduler = Scheduler(self.engine, self.prefixes, self.workers)
-        self.driver = Driver(self.scheduler, self.workers)
+        self.driver = AsyncDriver(self.scheduler, self.workers)
 
         declared = read_defaults(package, self.vocab_size)
         self.defaults = declared.options
@@ -155,16 +161,16 @@ class Runtime:
             kind: MediaEncoder(kind, self.engine, decoder, self.workers, package.folder)
             for kind in decoder.media_kinds
         }
-        self.prompter = Prompter(
+        self.prompt_encoder = PromptEncoder(
             self.config,
             encoders,
             package.media_tokens,
             self.plan.bidirectional_images,
-            package.family,
+            package.model_type,
         )
         # No file is read by its path after this. One that was deleted during the load would have
         # been taken for an optional file that the package lacks.
-        if settings_signature(package) != opened.signature:
+        if settings_fingerprint(package) != opened.signature:
             self.close()
             raise ModelError(f"{package.folder} changed while it was being loaded. Try again.")
 
@@ -173,28 +179,28 @@ class Runtime:
         return self.config.stop_ids
 
     @cached_property
-    def longest_sequence(self) -> int:
+    def max_sequence_length(self) -> int:
         """Return the most tokens that fit both the model's context and `max_cache_bytes`."""
-        if (limit := self.engine.pool.limit) is None:
+        if (limit := self.engine.pool.max_bytes) is None:
             return self.context_length
-        return longest_within(self.cache_specs, limit, self.context_length)
+        return max_length_within(self.cache_specs, limit, self.context_length)
 
-    def require_codec(self, needed_for: str) -> Codec:
+    def require_codec(self, needed_for: str) -> TextCodec:
         return self.config.require_codec(needed_for)
 
-    def options(self, given: Mapping[str, Any]) -> Options:
+    def resolve_options(self, overrides: Mapping[str, Any]) -> RequestOptions:
         """Validate the caller's generation options, and fill in the model's defaults."""
         self.engine.require_open()
-        options = self.defaults.updated(given, self.vocab_size)
-        return replace(options, speculate=self._draft_source(options.speculate))
+        options = self.defaults.with_overrides(overrides, self.vocab_size)
+        return replace(options, speculate=self._resolve_draft_source(options.speculate))
 
-    def generation(
-        self, options: Options, sequence: Sequence, grammar: Grammar | None = None
+    def new_generation(
+        self, options: RequestOptions, sequence: Sequence, grammar: Grammar | None = None
     ) -> Generation:
         """Create a `Generation`, the sampling and stopping state for one completion of `sequence`.
 
-        `options` must come from `Runtime.options`, and may turn on speculative decoding. If the
-        grammar in `options` is already compiled, pass it as `grammar`.
+        `resolve_options` must come from `Runtime.options`, and may turn on speculative decoding. If the
+        grammar in `resolve_options` is already compiled, pass it as `grammar`.
         """
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
         speculator = None
@@ -202,48 +208,50 @@ class Runtime:
             speculator = Speculator(proposer, self._draft_policy)
         return Generation(self.config, options, sequence, speculator, grammar)
 
-    def request(
+    def new_request(
         self,
         prompt: object,
-        options: Options,
-        run_ahead: int | None = None,
-        longest: int | None = None,
+        options: RequestOptions,
+        max_unread_chunks: int | None = None,
+        max_prompt_tokens: int | None = None,
     ) -> Request:
         """Build a request for the scheduler by encoding and validating a prompt.
 
-        `run_ahead` is the number of unread output chunks at which generation pauses. A prompt of
-        more than `longest` tokens is refused.
+        `max_unread_chunks` is the number of unread output chunks at which generation pauses. A prompt of
+        more than `max_prompt_tokens` tokens is refused.
         """
-        return self.requests([prompt], options, 1, run_ahead, longest)[0]
+        return self.new_requests([prompt], options, 1, max_unread_chunks, max_prompt_tokens)[0]
 
-    def requests(
+    def new_requests(
         self,
         prompts: Items[object],
-        options: Options,
-        count: int,
-        run_ahead: int | None = None,
-        longest: int | None = None,
+        options: RequestOptions,
+        num_per_prompt: int,
+        max_unread_chunks: int | None = None,
+        max_prompt_tokens: int | None = None,
     ) -> list[Request]:
-        """Build `count` requests for each prompt, ready for the scheduler.
+        """Build `num_per_prompt` requests for each prompt, ready for the scheduler.
 
-        If `options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
-        once, and any grammar is compiled once. `run_ahead` is the number of unread output chunks at
-        which generation pauses. A prompt of more than `longest` tokens is refused.
+        If `resolve_options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
+        once, and any grammar is compiled once. `max_unread_chunks` is the number of unread output chunks at
+        which generation pauses. A prompt of more than `max_prompt_tokens` tokens is refused.
         """
         asked_at = time.perf_counter()
-        encoded = [self._encode(prompt, options, longest) for prompt in prompts]
+        encoded = [self._encode(prompt, options, max_prompt_tokens) for prompt in prompts]
         grammar, requests = None, []
         if options.is_constrained:
             compiling = self.workers.submit(
-                lambda: self.config.grammars.compile(options), "grammars"
+                lambda: self.config.grammar_compiler.compile(options), "grammars"
             )
             grammar = compiling.result()
-        for (ids, media), index in product(encoded, range(count)):
+        for (ids, media), index in product(encoded, range(num_per_prompt)):
             own = options if options.seed is None else replace(options, seed=options.seed + index)
             sequence = self.engine.new_sequence()
             sequence.extend(ids, media)
-            sequence.share_within(options.cache_salt)
-            requests.append(Request(self.generation(own, sequence, grammar), run_ahead, asked_at))
+            sequence.set_cache_scope(options.cache_salt)
+            requests.append(
+                Request(self.new_generation(own, sequence, grammar), max_unread_chunks, asked_at)
+            )
         return requests
 
     @cached_property
@@ -253,7 +261,7 @@ class Runtime:
         File paths do not affect the hash. Return "" if the files have been changed or deleted since
         the model was loaded.
         """
-        return _fingerprint(list(self._own_files.values()))
+        return _fingerprint(list(self._graph_files.values()))
 
     @cached_property
     def fingerprint_without_audio(self) -> str:
@@ -262,34 +270,36 @@ class Runtime:
         A `Chat` or `Generator` saved in file format version 1 identifies its model by this hash.
         """
         audio = self.package.graphs.audio
-        own = self._own_files  # A graph's file of weights is named after it.
+        own = self._graph_files  # A graph's file of weights is named after it.
         return _fingerprint([own[name] for name in own if not (audio and name.startswith(audio))])
 
     def close(self) -> None:
-        if self.engine.is_inherited:  # After a fork, only the parent may close anything.
+        if self.engine.is_in_fork:  # After a fork, only the parent may close anything.
             return
         with self.engine.lock:
             self.prefixes.clear()
-            self.prompter.forget_media()
+            self.prompt_encoder.clear_media_cache()
             if self.mtp:
                 self.mtp.head.close()
             self.engine.close()
             self._files.close()
         self.workers.release()
-        return_freed_memory()
+        trim_heap()
 
     def _encode(
-        self, prompt: object, options: Options, longest: int | None
-    ) -> tuple[list[int], list[Span]]:
-        ids, media = self.prompter.encode(prompt, options, longest=longest or self.context_length)
-        self.prompter.require_fit(len(ids), longest)
+        self, prompt: object, options: RequestOptions, max_prompt_tokens: int | None
+    ) -> tuple[list[int], list[MediaSpan]]:
+        ids, media = self.prompt_encoder.encode(
+            prompt, options, max_length=max_prompt_tokens or self.context_length
+        )
+        self.prompt_encoder.check_length(len(ids), max_prompt_tokens)
         return ids, media
 
     def _declared_stop_ids(self) -> frozenset[int]:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
         return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
-    def _draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
+    def _resolve_draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
         """Resolve the `speculate` option to a source of draft tokens.
 
         If `speculate` is None, return the model's Gemma assistant or multi-token prediction head,
@@ -317,8 +327,8 @@ class Runtime:
 
 
 def _fingerprint(files: list[HeldFile]) -> str:
-    signatures = [file.signature for file in files]
+    signatures = [file.fingerprint for file in files]
     try:
-        return remembered(f"fingerprint {signatures}", partial(joint_sha256, files)).hex()
+        return memoise_on_disk(f"fingerprint {signatures}", partial(joint_sha256, files)).hex()
     except (OSError, ValueError, ModelError):
         return ""

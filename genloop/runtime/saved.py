@@ -40,12 +40,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from genloop.decoder.floats import as_float32
-from genloop.decoder.inputs import Span
+from genloop.decoder.inputs import MediaSpan
 from genloop.engine.direct import compute_pending
 from genloop.engine.sequence import Sequence
-from genloop.runtime.prompts import token_ids
+from genloop.runtime.prompts import checked_token_ids
 from genloop.runtime.runtime import Runtime
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from genloop_kv import STORAGE_TYPES, SavedRows
 from genloop_models.errors import ArgumentError, GenloopError, warn
 from genloop_models.files import atomic_path
@@ -54,12 +54,12 @@ VERSION = 2
 
 # Limits on the relative distance between saved and recomputed rows. Two conversions of a model
 # differ by a few percent, or by more if only one is int4. Unrelated rows differ by 1.4.
-_SAME_MODEL, _RELATED_MODEL = 0.1, 0.6
+_SAME_MODEL_DISTANCE, _RELATED_MODEL_DISTANCE = 0.1, 0.6
 
 Tensors = dict[str, NDArray[Any]]
 
 
-def option_state(options: Options) -> dict[str, Any]:
+def serialize_options(options: RequestOptions) -> dict[str, Any]:
     """Convert a `Generator`'s options to JSON, for saving.
 
     Some options are left out. Logits processors and draft models cannot be serialised. Images and
@@ -71,14 +71,17 @@ def option_state(options: Options) -> dict[str, Any]:
     return {"options": stored, "had_processors": bool(options.logits_processors)}
 
 
-def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved `Generator`'s options, overridden by the non-None values in `given`."""
-    if state["had_processors"] and given.get("logits_processors") is None:
+def restored_options(state: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved `Generator`'s options, overridden by the non-None values in `overrides`."""
+    if state["had_processors"] and overrides.get("logits_processors") is None:
         raise ArgumentError(
             "This generator was saved with logits_processors, which a file cannot hold. Pass them "
             "to restore again, or pass logits_processors=[] to go on without."
         )
-    return {**state["options"], **{key: value for key, value in given.items() if value is not None}}
+    return {
+        **state["options"],
+        **{key: value for key, value in overrides.items() if value is not None},
+    }
 
 
 def write(
@@ -87,16 +90,16 @@ def write(
     runtime: Runtime,
     sequence: Sequence | None,
     state: Mapping[str, Any],
-    attachments: Tensors | None = None,
+    extra_tensors: Tensors | None = None,
 ) -> None:
     """Save a `Chat` or a `Generator` to a file, atomically.
 
     `kind` is "chat" or "generator". `sequence` supplies the tokens and the KV cache. `state` is
-    stored as JSON, and `attachments` are extra tensors to store.
+    stored as JSON, and `extra_tensors` are extra tensors to store.
     """
-    tensors, layout = dict(attachments or {}), None
+    tensors, layout = dict(extra_tensors or {}), None
     if sequence is not None:
-        with runtime.engine.working("to save the cache", uses_weights=False):
+        with runtime.engine.locked("to save the cache", uses_weights=False):
             # The cache may hold further rows, of tokens that were rewound or only drafted.
             length = sequence.resume_point(len(sequence.tokens))
             exported = list(sequence.cache.export(length))
@@ -104,20 +107,20 @@ def write(
                 "prompt_length": sequence.prompt_length,
                 "length": length,
                 "trusted": length,
-                "encodings": _encodings(runtime),
+                "encodings": _cache_encodings(runtime),
                 "starts": {name: start for name, start, _ in exported},
                 "media": [[span.kind, span.start, span.digest.hex()] for span in sequence.media],
             }
             if runtime.plan.has_state:
                 layout["checkpoints"] = _export_checkpoints(sequence, length, tensors)
             if length and sequence.hidden.rows.size:
-                tensors["hidden"] = sequence.hidden.prefix(length).rows
+                tensors["hidden"] = sequence.hidden.copy_prefix(length).rows
             tensors["tokens"] = np.array(sequence.tokens, np.int64)
         tensors |= {f"cache/{name}": rows for name, _, rows in exported}
         tensors |= {f"features/{i}": span.features for i, span in enumerate(sequence.media)}
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
-    metadata |= {"converter": runtime.package.converter, "adapter": _adapter_digest(runtime)}
+    metadata |= {"converter": runtime.package.converter_id, "adapter": _adapter_digest(runtime)}
     metadata["precision"] = runtime.plan.precision
     metadata |= {"state": text, "checksum": _checksum(text, tensors)}
     try:
@@ -142,27 +145,27 @@ def read(
         with safetensors.safe_open(file, "numpy") as opened:
             metadata = opened.metadata() or {}
             _check_header(metadata, kind, file)
-            is_first = metadata["version"] == "1"
-            own = runtime.fingerprint_without_audio if is_first else runtime.fingerprint
-            is_other = bool(own) and metadata["model"] not in ("", own)
-            is_reconverted = runtime.package.converter not in ("", metadata.get("converter"))
+            is_version_1 = metadata["version"] == "1"
+            fingerprint = runtime.fingerprint_without_audio if is_version_1 else runtime.fingerprint
+            is_other_model = bool(fingerprint) and metadata["model"] not in ("", fingerprint)
+            is_reconverted = runtime.package.converter_id not in ("", metadata.get("converter"))
             has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
-            if is_other and not (is_reconverted and has_same_adapter):
-                raise _from_another_model(file, runtime, metadata.get("precision"))
+            if is_other_model and not (is_reconverted and has_same_adapter):
+                raise _wrong_model_error(file, runtime, metadata.get("precision"))
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         if _checksum(metadata["state"], tensors) != metadata["checksum"]:
             raise ValueError("its checksum does not match")
         state = json.loads(metadata["state"])
         layout = state["sequence"]
-        if layout and not (metadata["model"] and own):
+        if layout and not (metadata["model"] and fingerprint):
             warn(
                 f"The model's files changed while it was loaded, so {path} may be from another "
                 "model. Its cache is computed afresh."
             )
             layout["trusted"] = 0
-        sequence = _sequence(runtime, layout, tensors, file) if layout else None
-        if sequence and is_other:
-            _recompute_rows(runtime, sequence, layout, tensors, file)
+        sequence = _restore_sequence(runtime, layout, tensors, file) if layout else None
+        if sequence and is_other_model:
+            _recompute_and_check(runtime, sequence, layout, tensors, file)
         elif sequence:
             _load_rows(runtime, sequence, layout, tensors)
         yield sequence, state, tensors
@@ -201,7 +204,7 @@ def _checksum(state: str, tensors: Tensors) -> str:
     return f"{checksum:08x}"
 
 
-def _check_header(metadata: Mapping[str, str], kind: str, file: Path) -> None:
+def _check_header(metadata: Mapping[str, str], kind: str, path: Path) -> None:
     found = metadata.get("format", "")
     if found != f"genloop.{kind}":
         uses = {
@@ -209,47 +212,45 @@ def _check_header(metadata: Mapping[str, str], kind: str, file: Path) -> None:
             "genloop.generator": "a generator: use restore",
         }
         raise ArgumentError(
-            f"{file} is not a saved {kind}. It holds {uses.get(found, 'something else')}."
+            f"{path} is not a saved {kind}. It holds {uses.get(found, 'something else')}."
         )
     if int(metadata["version"]) > VERSION:
         raise ArgumentError(
-            f"{file} has format version {metadata['version']}, from a newer genloop; this one "
+            f"{path} has format version {metadata['version']}, from a newer genloop; this one "
             f"reads up to version {VERSION}. Upgrade genloop."
         )
 
 
-def _from_another_model(
-    file: Path, runtime: Runtime, precision: str | None = None
-) -> ArgumentError:
+def _wrong_model_error(path: Path, runtime: Runtime, precision: str | None = None) -> ArgumentError:
     if precision not in (None, runtime.plan.precision):
         return ArgumentError(
-            f"{file} was saved from another model: its precision was {precision!r:.20}, and "
+            f"{path} was saved from another model: its precision was {precision!r:.20}, and "
             f"{runtime.name} is loaded in {runtime.plan.precision!r}. Load the model that it was "
             "saved from, in that precision."
         )
     return ArgumentError(
-        f"{file} was saved from another model, or another precision, than {runtime.name}. Load "
+        f"{path} was saved from another model, or another precision, than {runtime.name}. Load "
         "the model that it was saved from."
     )
 
 
-def _sequence(
-    runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, file: Path
+def _restore_sequence(
+    runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, path: Path
 ) -> Sequence:
     """Rebuild a sequence from a saved file's tokens and media, leaving the KV cache empty.
 
     `layout` is the file's JSON description of the sequence. The tokens, media and lengths are
     validated.
     """
-    tokens = token_ids(tensors["tokens"], runtime.vocab_size)
-    runtime.prompter.require_fit(len(tokens))
+    tokens = checked_token_ids(tensors["tokens"], runtime.vocab_size)
+    runtime.prompt_encoder.check_length(len(tokens))
     listed = layout.get("media") or [("image", *entry) for entry in layout.get("images", ())]
     media = [
-        Span(kind, start, tensors[f"features/{index}"], bytes.fromhex(digest))
+        MediaSpan(kind, start, tensors[f"features/{index}"], bytes.fromhex(digest))
         for index, (kind, start, digest) in enumerate(listed)
     ]
     if not {span.kind for span in media} <= set(runtime.decoder.media_kinds):
-        raise _from_another_model(file, runtime)
+        raise _wrong_model_error(path, runtime)
     length, computed, prompt_length = (
         layout[key] for key in ("length", "trusted", "prompt_length")
     )
@@ -264,11 +265,11 @@ def _sequence(
         raise ValueError("its lengths disagree")
     sequence = runtime.engine.new_sequence()
     sequence.extend(tokens, media)
-    sequence.start_answer_at(prompt_length)
+    sequence.set_prompt_length(prompt_length)
     return sequence
 
 
-def _encodings(runtime: Runtime) -> dict[str, str]:
+def _cache_encodings(runtime: Runtime) -> dict[str, str]:
     """Describe how each cache tensor's values are encoded, by tensor name.
 
     A description covers quantization, and any lengths at which the model switches RoPE tables.
@@ -281,9 +282,11 @@ def _encodings(runtime: Runtime) -> dict[str, str]:
     return {t.past: t.encoding + rope_thresholds for t in tensors if t.encoding or rope_thresholds}
 
 
-def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
+def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
     """Return the names of cache tensors that a saved file and this model encode differently."""
-    return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
+    return {
+        name for name, _ in _cache_encodings(runtime).items() ^ layout.get("encodings", {}).items()
+    }
 
 
 def _export_checkpoints(
@@ -312,20 +315,20 @@ def _load_rows(
     Rows that this model cannot use are skipped, and are later recomputed from the tokens.
     """
     length, computed = layout["length"], layout["trusted"]
-    rows = _fitting_rows(runtime, tensors, "cache", layout["starts"], length)
+    rows = _compatible_rows(runtime, tensors, "cache", layout["starts"], length)
     checkpoints = {
-        int(at): _fitting_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
+        int(at): _compatible_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
         for at, starts in layout.get("checkpoints", {}).items()
     }
     # Rows saved under other load options may be unusable. They are then recomputed from the tokens.
-    with runtime.engine.working("to restore the cache"):
-        if computed and not _encoded_otherwise(runtime, layout):
-            sequence.load_rows(rows, length, computed, checkpoints)
+    with runtime.engine.locked("to restore the cache"):
+        if computed and not _mismatched_encodings(runtime, layout):
+            sequence.load_cache(rows, length, computed, checkpoints)
             if "hidden" in tensors:
                 sequence.load_hidden(tensors["hidden"])
 
 
-def _fitting_rows(
+def _compatible_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
     """Select the saved cache tensors whose shape and type match this model's cache.
@@ -344,8 +347,8 @@ def _fitting_rows(
     return rows
 
 
-def _recompute_rows(
-    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
+def _recompute_and_check(
+    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, path: Path
 ) -> None:
     """Recompute a sequence's KV cache from its tokens, to check that a saved file fits this model.
 
@@ -355,32 +358,36 @@ def _recompute_rows(
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}
     if saved not in (names, set()):
-        raise _from_another_model(file, runtime)
+        raise _wrong_model_error(path, runtime)
     if not (computed := layout["trusted"]):
         return
-    prefix, unlike = runtime.engine.new_sequence(), _encoded_otherwise(runtime, layout)
+    prefix, unlike = runtime.engine.new_sequence(), _mismatched_encodings(runtime, layout)
     prefix.extend(sequence.tokens, sequence.media)
     prefix.truncate(computed)
     compute_pending(runtime.engine, [prefix])
-    with runtime.engine.working("to restore the cache"):
+    with runtime.engine.locked("to restore the cache"):
         distances = [
-            _distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
+            _relative_distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
             for name, start, rows in prefix.cache.export()
             if name not in unlike
         ]
     # If no rows can be compared, the file is accepted with a warning.
-    if (distance := float(np.mean(distances or [_RELATED_MODEL]))) > _RELATED_MODEL:
+    if (
+        distance := float(np.mean(distances or [_RELATED_MODEL_DISTANCE]))
+    ) > _RELATED_MODEL_DISTANCE:
         runtime.engine.release(prefix)
-        raise _from_another_model(file, runtime)
-    if distance > _SAME_MODEL:
+        raise _wrong_model_error(path, runtime)
+    if distance > _SAME_MODEL_DISTANCE:
         warn(
-            f"{file} seems to be from another precision or fine-tune of {runtime.name}. Its tokens "
+            f"{path} seems to be from another precision or fine-tune of {runtime.name}. Its tokens "
             "are kept, and its cache is computed afresh."
         )
-    sequence.adopt(prefix, computed)
+    sequence.adopt_cache(prefix, computed)
 
 
-def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
+def _relative_distance(
+    rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int
+) -> float:
     """Return the median relative L2 distance between two cache tensors, over shared positions.
 
     `start` and `saved_start` are the tensors' first positions. The median ignores outliers, which

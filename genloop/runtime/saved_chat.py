@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from genloop.engine.sequence import Sequence, common_length
+from genloop.engine.sequence import Sequence, common_prefix_length
 from genloop.runtime import saved
 from genloop.runtime.media import load_media, map_media
 from genloop.runtime.runtime import Runtime
@@ -39,16 +39,16 @@ def write(
     """
     tensors: saved.Tensors = {}
 
-    def stored(media: Media) -> dict[str, str]:
+    def store_media(media: Media) -> dict[str, str]:
         arrays = _as_arrays(load_media(media))
         names = {key: f"{media.kind}/{len(tensors)}/{key}" for key in arrays}
         tensors.update({names[key]: np.ascontiguousarray(arrays[key]) for key in arrays})
         return names
 
-    messages = json_copy(map_media(chat.messages, stored), "messages")
+    messages = json_copy(map_media(chat.messages, store_media), "messages")
     state = {"messages": messages, "tools": chat.tools, "trim": chat.trim}
-    with runtime.engine.working(uses_weights=False):
-        held, usable, _ = runtime.prefixes.best_for(last_turn)
+    with runtime.engine.locked(uses_weights=False):
+        held, usable, _ = runtime.prefixes.find_longest_prefix(last_turn)
         prefix = None
         # A sequence that merely shares a beginning would put someone else's text in the file.
         if held and usable and held.tokens == last_turn.tokens:
@@ -67,11 +67,11 @@ def read(
     """
     with saved.read(path, "chat", runtime) as (sequence, state, tensors):
 
-        def loaded(media: Media) -> Any:
+        def restore_media(media: Media) -> Any:
             source = _stored_source(media, tensors)
             return load_image(source) if isinstance(source, bytes) else source
 
-        messages = map_media(state["messages"], loaded)
+        messages = map_media(state["messages"], restore_media)
         yield SavedChat(messages, state["tools"], state["trim"]), sequence
 
 
@@ -87,22 +87,22 @@ def _shared_prefix(
     # Some templates mark thinking in the first turn, and a chat does not record that option.
     for thinking in (None, True, False):
         with suppress(GenloopError):  # Messages that cannot be rendered are saved with no cache.
-            options = runtime.options({"tools": tools, "thinking": thinking})
+            options = runtime.resolve_options({"tools": tools, "thinking": thinking})
             rendered = runtime.engine.new_sequence()
-            rendered.extend(*runtime.prompter.encode(messages, options, False))
-            length = max(length, common_length(rendered.keys(), cached.keys()))
+            rendered.extend(*runtime.prompt_encoder.encode(messages, options, False))
+            length = max(length, common_prefix_length(rendered.prefix_keys(), cached.prefix_keys()))
     return cached.prefix_view(length)
 
 
-def _as_arrays(loaded: Any) -> saved.Tensors:
+def _as_arrays(decoded_media: Any) -> saved.Tensors:
     """Convert audio samples, image patches or a PIL image to the arrays that a file stores."""
-    if isinstance(loaded, np.ndarray):
-        return {"samples": loaded}
-    if isinstance(loaded, Mapping):
-        return dict(loaded)
+    if isinstance(decoded_media, np.ndarray):
+        return {"samples": decoded_media}
+    if isinstance(decoded_media, Mapping):
+        return dict(decoded_media)
     content = io.BytesIO()
     try:
-        loaded.save(content, "PNG")
+        decoded_media.save(content, "PNG")
     except OSError as cause:
         raise GenloopError(f"An image in the chat could not be stored: {cause}") from None
     return {"png": np.frombuffer(content.getvalue(), np.uint8)}

@@ -16,14 +16,17 @@ _INTERPOLATIONS = 4
 
 
 def trim(
-    messages: list[Message], count_tokens: Callable[[list[Message]], int], limit: int, target: int
+    messages: list[Message],
+    count_tokens: Callable[[list[Message]], int],
+    max_tokens: int,
+    trim_to_tokens: int,
 ) -> tuple[list[Message], int]:
-    """Drop a chat's oldest turns if the chat is longer than `limit` tokens.
+    """Drop a chat's oldest turns if the chat is longer than `max_tokens` tokens.
 
     Return the remaining messages and the number of dropped turns. Each user message starts a turn.
-    An overlong chat is cut to `target` tokens, but always keeps its system messages and its last
+    An overlong chat is cut to `trim_to_tokens` tokens, but always keeps its system messages and its last
     turn. Tokens are counted from the newest turn backwards, so a very long chat is never rendered
-    much beyond `limit` tokens.
+    much beyond `max_tokens` tokens.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
     systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]
@@ -31,56 +34,60 @@ def trim(
     if total < 2:
         return messages, 0
 
-    def newest(turns: int) -> list[Message]:
-        start = starts[-turns] if turns < total else 0
+    def newest(num_turns: int) -> list[Message]:
+        start = starts[-num_turns] if num_turns < total else 0
         return [messages[index] for index in systems if index < start] + messages[start:]
 
     @cache
-    def length(turns: int) -> float:
+    def length(num_turns: int) -> float:
         try:
-            return count_tokens(newest(turns))
+            return count_tokens(newest(num_turns))
         except TooLongError:
             return math.inf
 
-    turns = _turns_within(messages, limit * _CHARACTERS_PER_TOKEN)
-    while length(turns) <= limit:
+    turns = _turns_to_exceed(messages, max_tokens * _CHARACTERS_PER_TOKEN)
+    while length(turns) <= max_tokens:
         if turns == total:
             return messages, 0
         turns = min(turns * 2, total)
-    kept = max(_most_within(length, turns, target), 1)
+    kept = max(_max_turns_that_fit(length, turns, trim_to_tokens), 1)
     return newest(kept), total - kept
 
 
-def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
-    """Return the largest number of turns `n < too_many` for which `length(n) <= target`.
+def _max_turns_that_fit(
+    count_tokens: Callable[[int], float], upper_bound: int, max_tokens: int
+) -> int:
+    """Return the largest number of turns `n < too_many` for which `count_tokens(n) <= target`.
 
-    `length(n)` counts the tokens in the newest `n` turns, and is slow because it renders the chat.
+    `count_tokens(n)` counts the tokens in the newest `n` turns, and is slow because it renders the chat.
     To save calls, the first few guesses interpolate, as if all turns were equally long. Later
     guesses bisect.
     """
     fitting, fitting_length = 0, 0.0
-    for guesses in count():
-        if too_many - fitting <= 1:
+    for num_guesses in count():
+        if upper_bound - fitting <= 1:
             break
-        share = (target - fitting_length) / (length(too_many) - fitting_length)
-        share = share if guesses < _INTERPOLATIONS and length(too_many) < math.inf else 0.5
-        guess = max(fitting + int((too_many - fitting) * share), fitting + 1)
-        if length(guess) <= target:
-            fitting, fitting_length = guess, length(guess)
+        share = (max_tokens - fitting_length) / (count_tokens(upper_bound) - fitting_length)
+        share = (
+            share if num_guesses < _INTERPOLATIONS and count_tokens(upper_bound) < math.inf else 0.5
+        )
+        guess = max(fitting + int((upper_bound - fitting) * share), fitting + 1)
+        if count_tokens(guess) <= max_tokens:
+            fitting, fitting_length = guess, count_tokens(guess)
         else:
-            too_many = guess
+            upper_bound = guess
     return fitting
 
 
-def _turns_within(messages: list[Message], characters: int) -> int:
-    """Return how many of the newest turns it takes to exceed `characters` characters of text.
+def _turns_to_exceed(messages: list[Message], num_characters: int) -> int:
+    """Return how many of the newest turns it takes to exceed `num_characters` characters of text.
 
     If the whole chat is shorter than that, return the total number of turns.
     """
     turns = 0
     for message in reversed(messages):
-        characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE
+        num_characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE
         turns += role_of(message) == "user"
-        if characters < 0 and turns:
+        if num_characters < 0 and turns:
             break
     return turns

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from genloop.decoder.inputs import LONGEST_FUSED_STEP
+from genloop.decoder.inputs import MAX_FUSED_STEP_TOKENS
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence
@@ -15,20 +15,20 @@ from genloop.progress import progress_bar
 from genloop.providers.device import Device, SessionConfig
 from genloop.speculation.proposers import Proposer
 from genloop_models.errors import OutOfMemoryError, warn
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import SerialisedGraph
 from genloop_models.planning.plan import ExpertShape, Plan
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
 # Tokens. For a shorter prompt, choosing kernels for a new size would double its time.
-_COMMON_PROMPT = 512
+_SHORT_PROMPT_TOKENS = 512
 # Progress is shown after this long. With tuning from an earlier load, warming is usually over by
 # then.
 _QUIET_SECONDS = 2
-_LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load gets further.
+_MAX_TUNING_SECONDS = 60  # Seconds. The provider keeps its results, so the next load gets further.
 
 
-class SampleExperts:
+class MoeWarmupGraph:
     """A tiny mixture-of-experts ONNX graph that makes the provider tune its expert kernels.
 
     The graph is one QMoE node with two experts. The provider tunes separately for each number of
@@ -38,24 +38,24 @@ class SampleExperts:
 
     def __init__(self, device: Device, shape: ExpertShape) -> None:
         def build() -> bytes:
-            from genloop_models.planning.helper_graphs import two_experts
+            from genloop_models.planning.helper_graphs import build_moe_tuning_graph
 
-            return two_experts(shape)
+            return build_moe_tuning_graph(shape)
 
-        content = remembered(f"two experts {shape}", build)
-        self._session = device.session(
-            GraphBytes("a helper graph", content, ".", 0, False), SessionConfig(1)
+        content = memoise_on_disk(f"two experts {shape}", build)
+        self._session = device.create_session(
+            SerialisedGraph("a helper graph", content, ".", 0, False), SessionConfig(1)
         )
         self._width = shape.width
 
-    def run(self, rows: int) -> None:
-        """Run the graph with `rows` tokens routed to the first expert.
+    def run(self, num_tokens: int) -> None:
+        """Run the graph with `num_tokens` tokens routed to the first expert.
 
         One extra token goes to the second expert, because a step of a single token would use a
         different kernel.
         """
-        scores = np.array([[1, 0]] * rows + [[0, 1]], np.float16)
-        x = np.zeros((1, rows + 1, self._width), np.float16)
+        scores = np.array([[1, 0]] * num_tokens + [[0, 1]], np.float16)
+        x = np.zeros((1, num_tokens + 1, self._width), np.float16)
         self._session.run(None, {"x": x, "scores": scores})
 
 
@@ -74,14 +74,14 @@ def tune_kernels(engine: Engine) -> None:
     The largest step is at most one prefill chunk. The provider tunes for sizes that are powers of
     two, and keeps the results on disk.
     """
-    longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
+    longest = min(engine.limits.chunk_size, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
         # The provider gets only prompts, and no short ones. The longest sizes its workspace.
-        counts = range(LONGEST_FUSED_STEP + 1, min(longest, _COMMON_PROMPT))
+        counts = range(MAX_FUSED_STEP_TOKENS + 1, min(longest, _SHORT_PROMPT_TOKENS))
         padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
-        sizes = sorted({longest, *padded} if longest > LONGEST_FUSED_STEP else (), reverse=True)
-    run = _run_prompt if engine.is_fused else _run
+        sizes = sorted({longest, *padded} if longest > MAX_FUSED_STEP_TOKENS else (), reverse=True)
+    run = _run_prompt if engine.is_fused else _run_warmup_steps
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.
     with progress_bar("Warming up kernels") as report, suppress(OutOfMemoryError):
@@ -97,22 +97,24 @@ def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Exp
     Mixture-of-experts kernels are tuned for every token count up to the prefill chunk size. If
     tuning exceeds a time limit, it stops with a warning.
     """
-    limits, fused_up_to = engine.limits, LONGEST_FUSED_STEP if engine.is_fused else 0
-    sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk)
-    jobs: list[tuple[int, Callable[[], None]]] = [(n, partial(_run, engine, n)) for n in sizes]
+    limits, fused_up_to = engine.limits, MAX_FUSED_STEP_TOKENS if engine.is_fused else 0
+    sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk_size)
+    jobs: list[tuple[int, Callable[[], None]]] = [
+        (n, partial(_run_warmup_steps, engine, n)) for n in sizes
+    ]
     for shape in expert_shapes:
-        experts = SampleExperts(device, shape)
-        jobs += [(rows, partial(experts.run, rows)) for rows in range(1, limits.chunk + 1)]
+        experts = MoeWarmupGraph(device, shape)
+        jobs += [(rows, partial(experts.run, rows)) for rows in range(1, limits.chunk_size + 1)]
     started = time.perf_counter()
     with progress_bar("Warming up kernels") as report, suppress(OutOfMemoryError):
         for done, (size, job) in enumerate(sorted(jobs, key=lambda sized: sized[0]), 1):
-            if time.perf_counter() - started > _LONGEST_WAIT:
+            if time.perf_counter() - started > _MAX_TUNING_SECONDS:
                 warn(
-                    f"After {_LONGEST_WAIT} s, kernels are tuned for steps of under {size} tokens. "
+                    f"After {_MAX_TUNING_SECONDS} s, kernels are tuned for steps of under {size} tokens. "
                     "Longer ones will be slow at first, until they or a later load tune the rest."
                 )
                 return
-            with engine.working("to tune kernels"):
+            with engine.locked("to tune kernels"):
                 job()
             if time.perf_counter() - started > _QUIET_SECONDS:
                 report(done, len(jobs))
@@ -126,21 +128,21 @@ def warm_drafter(engine: Engine, proposer: Proposer) -> None:
         proposer.propose(sequence, 1)
 
 
-def _run(engine: Engine, size: int) -> None:
-    """Run two warm-up steps of `size` tokens each.
+def _run_warmup_steps(engine: Engine, num_tokens: int) -> None:
+    """Run two warm-up steps of `num_tokens` tokens each.
 
     The first step computes logits for every token, and the second only for the last token. The LM
     head and the KV-shared layers run only at positions that need logits, so the two steps warm up
     those layers with different shapes.
     """
-    with _dummy_prompt(engine, size) as sequence:
+    with _dummy_prompt(engine, num_tokens) as sequence:
         next(all_logits(engine, sequence))
-    _run_prompt(engine, size)
+    _run_prompt(engine, num_tokens)
 
 
-def _run_prompt(engine: Engine, size: int) -> None:
-    with _dummy_prompt(engine, size) as sequence:
-        sequence.start_answer_at(0)  # A prompt's step could be split for a checkpoint of state.
+def _run_prompt(engine: Engine, num_tokens: int) -> None:
+    with _dummy_prompt(engine, num_tokens) as sequence:
+        sequence.set_prompt_length(0)  # A prompt's step could be split for a checkpoint of state.
         next_logits(engine, sequence)
 
 

@@ -9,30 +9,30 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from genloop.text.markers import Markers
-from genloop.text.tool_calls.calls import around_arguments, around_calls
-from genloop.text.tool_calls.dialects import Dialect, Literals, Tags
+from genloop.text.markers import MarkerCodes
+from genloop.text.tool_calls.calls import block_delimiters, text_around_arguments
+from genloop.text.tool_calls.dialects import Dialect, LiteralSyntax, TagSyntax
 from genloop.text.tool_calls.literals import write_key, write_value
 from genloop.text.tool_calls.schemas import (
-    DEFINITIONS,
+    DEFINITION_KEYWORDS,
     Schema,
     children_of,
+    coerce_counts_to_int,
     inline_references,
     map_children,
     merge_all_of,
     properties_of,
-    with_whole_counts,
-    without,
+    without_keys,
 )
 from genloop.text.tool_calls.tags import allowed_types, tags_around
-from genloop.text.tool_calls.tools import ToolUse
+from genloop.text.tool_calls.tools import ToolPolicy
 from genloop_models.errors import ArgumentError
 
 # Free whitespace lets a small model write it for ever.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _EMPTY = '""'
-_NOTES = frozenset(
+_ANNOTATION_KEYWORDS = frozenset(
     """title description default examples deprecated readOnly writeOnly $comment $schema
     $id""".split()
 )
@@ -41,8 +41,8 @@ _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 # A tool that is not strict loses these, if llguidance cannot follow its schema.
 _CORE_KEYWORDS = _STRING_KEYWORDS | _ARRAY_KEYWORDS | _OBJECT_KEYWORDS
-_CORE_KEYWORDS |= {"enum", "const", "anyOf", "oneOf", "$ref", *DEFINITIONS}
-_OPENING_KEYWORDS = {
+_CORE_KEYWORDS |= {"enum", "const", "anyOf", "oneOf", "$ref", *DEFINITION_KEYWORDS}
+_PROPERTY_SOURCE_KEYWORDS = {
     "properties",
     "additionalProperties",
     "patternProperties",
@@ -53,84 +53,86 @@ _OPENING_KEYWORDS = {
 _UNENFORCED = ("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else")
 
 
-class CallGrammar:
+class CallGrammarBuilder:
     """Builds the Lark grammar for one request's tool calls.
 
     Its private methods each return a Lark expression, and add the rules that the expression needs.
     """
 
     def __init__(
-        self, dialect: Dialect, markers: Markers, compile_error: Callable[[str], str]
+        self, dialect: Dialect, markers: MarkerCodes, try_compile: Callable[[str], str]
     ) -> None:
         """Start an empty grammar for tool calls in the syntax that `dialect` describes.
 
-        `compile_error` compiles a grammar, and returns llguidance's error message, or "" on
+        `try_compile` compiles a grammar, and returns llguidance's error message, or "" on
         success.
         """
         self._dialect = dialect
         self._markers = markers
-        self._compile_error = compile_error
+        self._try_compile = try_compile
         self._rules: list[str] = []
         self._definitions: Schema = {}  # Those of the tool whose rules are being written.
 
-    def build(self, tools: ToolUse) -> str:
+    def build(self, tools: ToolPolicy) -> str:
         dialect = self._dialect
-        call = self._rule(" | ".join(map(self._call, tools.allowed.values())))
+        call = self._add_rule(" | ".join(map(self._call, tools.allowed.values())))
         calls = call
-        if dialect.separator is not None and not tools.is_single:
+        if dialect.separator is not None and not tools.is_single_call:
             calls = f"{call} ({self._text(dialect.separator)} {call})*"
-        start, end = map(self._text, around_calls(dialect))
-        blocks = block = self._rule(f"{start} {calls} {end}")
-        if dialect.between_blocks is not None and not tools.is_single:
+        start, end = map(self._text, block_delimiters(dialect))
+        blocks = block = self._add_rule(f"{start} {calls} {end}")
+        if dialect.between_blocks is not None and not tools.is_single_call:
             blocks = f"{block} ({self._text(dialect.between_blocks)} {block})*"
         return "\n".join([f"start: {blocks}", *self._rules])
 
     def _call(self, function: Schema) -> str:
         # As a definition, the whole schema can be referred to from the schema of any one part.
-        schema = self._enforceable(function)
+        schema = self._enforceable_schema(function)
         self._definitions = {"parameters": schema}
         try:
             arguments = self._arguments(schema)
         except (TypeError, ValueError) as cause:  # llguidance skips parts that no value can reach.
-            raise _unusable(function, str(cause)) from None
-        before, after = map(self._text, around_arguments(function["name"], self._dialect))
-        return self._rule(f"{before} {arguments} {after}")
+            raise _unusable_schema_error(function, str(cause)) from None
+        before, after = map(self._text, text_around_arguments(function["name"], self._dialect))
+        return self._add_rule(f"{before} {arguments} {after}")
 
     def _arguments(self, schema: Schema) -> str:
-        syntax = self._dialect.arguments
+        syntax = self._dialect.argument_syntax
         if isinstance(syntax, str):
             return self._json(schema)
-        whole = inline_references(without(schema, *DEFINITIONS) | {"$defs": self._definitions})
+        whole = inline_references(
+            without_keys(schema, *DEFINITION_KEYWORDS) | {"$defs": self._definitions}
+        )
         choices = [
             self._literal_arguments(member, syntax)
-            if isinstance(syntax, Literals)
+            if isinstance(syntax, LiteralSyntax)
             else self._tagged_arguments(member, syntax) or _EMPTY
             for member in _union_members(whole)
         ]
-        return self._rule(" | ".join(choices))
+        return self._add_rule(" | ".join(choices))
 
-    def _enforceable(self, function: Schema) -> Schema:
+    def _enforceable_schema(self, function: Schema) -> Schema:
         """Return a tool's parameter schema in a form that llguidance can compile.
 
         Keywords are dropped until the schema compiles, but a `strict` tool keeps all its keywords.
         Raise an error if the schema still does not compile.
         """
-        given = with_whole_counts(function.get("parameters") or {}) | {"type": "object"}
-        if not _extends_objects(given):
-            given = _closed(
-                given if given.keys() & _OPENING_KEYWORDS else given | {"properties": {}}
+        given = coerce_counts_to_int(function.get("parameters") or {}) | {"type": "object"}
+        if not _has_composed_objects(given):
+            given = _forbid_extra_properties(
+                given if given.keys() & _PROPERTY_SOURCE_KEYWORDS else given | {"properties": {}}
             )
         relaxations: list[Callable[[Schema], Schema]] = [lambda schema: schema]
         if not function.get("strict"):
-            relaxations += [_without_unenforced, _only_core]
+            relaxations += [_drop_unenforced_keywords, _keep_core_keywords]
         for relax in relaxations:
-            schema = _standard(given, relax)
+            schema = _standardise_schema(given, relax)
             whole = {"$ref": "#/$defs/parameters", "$defs": {"parameters": schema}}
-            if not (compile_error := self._compile_error(f"start: {_json_source(whole)}")):
+            if not (compile_error := self._try_compile(f"start: {_json_source(whole)}")):
                 return schema
-        raise _unusable(function, compile_error)
+        raise _unusable_schema_error(function, compile_error)
 
-    def _tagged_arguments(self, schema: Schema, syntax: Tags) -> str:
+    def _tagged_arguments(self, schema: Schema, syntax: TagSyntax) -> str:
         arguments = []
         for key, value in _properties(schema).items():
             choices = []
@@ -140,25 +142,27 @@ class CallGrammar:
                 before, after = tags_around(key, is_text, syntax)
                 rest = self._raw_string(member, after) if is_text else self._json(member, after)
                 choices.append(f"{self._text(before)} {rest}")
-            optional = "" if key in _required(schema) else "?"
-            arguments.append(self._rule(" | ".join(choices)) + optional)
+            optional = "" if key in _required_keys(schema) else "?"
+            arguments.append(self._add_rule(" | ".join(choices)) + optional)
         return " ".join(arguments)
 
-    def _raw_string(self, schema: Schema, after: str) -> str:
+    def _raw_string(self, schema: Schema, terminator: str) -> str:
         """Return the Lark expression for an unquoted, unescaped string and its terminator.
 
-        `after` is the terminator, such as a closing tag.
+        `terminator` is the terminator, such as a closing tag.
         """
-        if (values := _listed_values(schema)) is not None:
-            return self._rule(" | ".join(f"{self._marked(v)} {self._text(after)}" for v in values))
-        marked = self._markers.mark(after)
+        if (values := _enum_values(schema)) is not None:
+            return self._add_rule(
+                " | ".join(f"{self._marked_text(v)} {self._text(terminator)}" for v in values)
+            )
+        marked = self._markers.mark(terminator)
         suffix = marked[: next((i for i, c in enumerate(marked) if c in self._markers.ids), None)]
-        body = self._rule(self._string_regex(schema), terminal=True)
+        body = self._add_rule(self._string_regex(schema), terminal=True)
         if suffix.strip():
-            lexeme = self._rule(f"{body} {json.dumps(suffix)}", "[lazy]")
+            lexeme = self._add_rule(f"{body} {json.dumps(suffix)}", "[lazy]")
         else:
-            lexeme = self._rule(f"{body} {json.dumps(suffix)}", terminal=True)
-        return f"{lexeme} {self._marked(marked[len(suffix) :])}"
+            lexeme = self._add_rule(f"{body} {json.dumps(suffix)}", terminal=True)
+        return f"{lexeme} {self._marked_text(marked[len(suffix) :])}"
 
     def _string_regex(self, schema: Schema) -> str:
         from llguidance import regex_to_lark
@@ -172,17 +176,19 @@ class CallGrammar:
         after = "" if pattern.endswith("$") else "(?s:.*)"
         inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
         both = f"{length} & /{before}(?:{inner}){after}/"
-        return length if self._compile_error(f"start: TEXT\nTEXT: {both}") else both
+        return length if self._try_compile(f"start: TEXT\nTEXT: {both}") else both
 
-    def _literal_arguments(self, schema: Schema, syntax: Literals) -> str:
+    def _literal_arguments(self, schema: Schema, syntax: LiteralSyntax) -> str:
         members = self._members(schema, syntax, lambda key: _argument_name(key, syntax))
         opener, closer = map(self._text, syntax.brackets)
         return f"{opener} {members} {closer}"
 
-    def _members(self, schema: Schema, syntax: Literals, label: Callable[[str], str]) -> str:
+    def _members(
+        self, schema: Schema, syntax: LiteralSyntax, format_key: Callable[[str], str]
+    ) -> str:
         """Return the Lark expression for an object's comma-separated properties.
 
-        The expression accepts the properties in only one order. `label` maps a key to the text
+        The expression accepts the properties in only one order. `format_key` maps a key to the text
         before the key's value, such as `city=`.
         """
         properties = _properties(schema)
@@ -190,24 +196,26 @@ class CallGrammar:
         # The rules for this property and all later ones: with no comma before them, and with one.
         as_first = as_later = ""
         for key in reversed(sorted(properties, key=str.lower) if syntax.quote else [*properties]):
-            member = self._rule(f"{self._text(label(key))} {self._value(properties[key], syntax)}")
-            if key in _required(schema):
+            member = self._add_rule(
+                f"{self._text(format_key(key))} {self._value(properties[key], syntax)}"
+            )
+            if key in _required_keys(schema):
                 as_first, as_later = f"{member} {as_later}", f"{comma} {member} {as_later}"
             else:
                 as_first = f"{member} {as_later} | {as_first or _EMPTY}"
                 as_later = f"({comma} {member})? {as_later}"
-            as_first, as_later = self._rule(as_first), self._rule(as_later)
+            as_first, as_later = self._add_rule(as_first), self._add_rule(as_later)
         return as_first
 
-    def _value(self, schema: Schema, syntax: Literals) -> str:
-        kind, keywords = schema.get("type"), schema.keys() - _NOTES
-        values = _listed_values(schema)
+    def _value(self, schema: Schema, syntax: LiteralSyntax) -> str:
+        kind, keywords = schema.get("type"), schema.keys() - _ANNOTATION_KEYWORDS
+        values = _enum_values(schema)
         if values is None and keywords == {"type"} and kind in ("boolean", "null"):
             values = [True, False] if kind == "boolean" else [None]
         if values is not None:
-            return self._rule(" | ".join(self._text(write_value(v, syntax)) for v in values))
+            return self._add_rule(" | ".join(self._text(write_value(v, syntax)) for v in values))
         if len(members := _union_members(schema)) > 1:
-            return self._rule(" | ".join(self._value(member, syntax) for member in members))
+            return self._add_rule(" | ".join(self._value(member, syntax) for member in members))
         if kind == "string" and syntax.quote and keywords <= {*_STRING_KEYWORDS, "pattern"}:
             return f"{self._text(syntax.quote)} {self._raw_string(schema, syntax.quote)}"
         if (
@@ -222,26 +230,26 @@ class CallGrammar:
             return f'"{{" {pairs} "}}"'
         return self._json(schema)  # Whatever reads these literals reads JSON too.
 
-    def _list(self, schema: Schema, syntax: Literals) -> str:
+    def _list(self, schema: Schema, syntax: LiteralSyntax) -> str:
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if most == 0:
             return '"[" "]"'
-        item = self._rule(self._value(schema["items"], syntax))
-        more = self._rule(f"{self._text(syntax.comma)} {item}")
+        item = self._add_rule(self._value(schema["items"], syntax))
+        more = self._add_rule(f"{self._text(syntax.comma)} {item}")
         count = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
         items = item if most == 1 else f"{item} {more}{count}"
         return f'"[" ({items}){"" if least else "?"} "]"'
 
-    def _json(self, schema: Schema, after: str = "") -> str:
-        schema = without(schema, *DEFINITIONS)
+    def _json(self, schema: Schema, terminator: str = "") -> str:
+        schema = without_keys(schema, *DEFINITION_KEYWORDS)
         if '"$ref"' in json.dumps(schema):
             schema["$defs"] = self._definitions
-        return f"{self._rule(_json_source(schema))} {self._text(after)}"
+        return f"{self._add_rule(_json_source(schema))} {self._text(terminator)}"
 
     def _text(self, text: str) -> str:
-        return self._marked(self._markers.mark(text))
+        return self._marked_text(self._markers.mark(text))
 
-    def _marked(self, marked: str) -> str:
+    def _marked_text(self, marked: str) -> str:
         """Return the Lark expression that matches exactly the text `marked`.
 
         In `marked`, each delimiter token is a one-character code. The expression matches such a
@@ -256,7 +264,7 @@ class CallGrammar:
             or '""'
         )
 
-    def _rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
+    def _add_rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
         """Add a rule or a terminal to the grammar.
 
         Return the name generated for the new definition. `attribute` is an llguidance annotation to
@@ -271,18 +279,18 @@ def _json_source(schema: Schema) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT | {"coerce_one_of": True}})
 
 
-def _unusable(function: Schema, compile_error: str) -> ArgumentError:
+def _unusable_schema_error(function: Schema, compile_error: str) -> ArgumentError:
     return ArgumentError(
         f"The schema of the tool {function['name']} cannot be used: {compile_error:.500}"
     )
 
 
-def _closed(schema: Schema) -> Schema:
+def _forbid_extra_properties(schema: Schema) -> Schema:
     """Forbid unlisted properties in each object schema that lists its properties.
 
     Without this, a small model would invent arguments. An explicit `additionalProperties` is kept.
     """
-    schema = map_children(schema, _closed)
+    schema = map_children(schema, _forbid_extra_properties)
     required = schema.get("required") or []
     lists_all = isinstance(required, list) and all(
         str(k) in properties_of(schema) for k in required
@@ -292,49 +300,53 @@ def _closed(schema: Schema) -> Schema:
     return schema
 
 
-def _extends_objects(schema: Schema) -> bool:
+def _has_composed_objects(schema: Schema) -> bool:
     """Return whether any object in the schema takes properties from several places, as in `allOf`.
 
     Such an object must not get `additionalProperties: false`, since each of its parts would then
     reject the properties of the others.
     """
     has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
-    return bool("allOf" in schema or has_more) or any(map(_extends_objects, children_of(schema)))
+    return bool("allOf" in schema or has_more) or any(
+        map(_has_composed_objects, children_of(schema))
+    )
 
 
-def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
+def _standardise_schema(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
     """Convert a tool's parameter schema to standard JSON Schema.
 
     This undoes simplifications made for chat templates, such as `nullable`. `relax` is applied to
     each subschema, and may drop keywords. The caller must nest the result at `#/$defs/parameters`,
     because each local `$ref` is rewritten to start with that path.
     """
-    schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
+    schema = map_children(
+        relax(without_keys(schema, "$id", "$schema")), lambda s: _standardise_schema(s, relax)
+    )
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
         schema["$ref"] = f"#/$defs/parameters{reference[1:]}"
     members = schema.get("anyOf") or schema.get("oneOf")
     if isinstance(members, list) and all(isinstance(m, dict) and "type" in m for m in members):
         is_first_type = members and schema.get("type") == members[0]["type"] != "object"
-        schema = without(schema, "type") if is_first_type else schema
+        schema = without_keys(schema, "type") if is_first_type else schema
     if schema.pop("nullable", None) is True:
         return {"anyOf": [schema, {"type": "null"}]}
     return schema
 
 
-def _without_unenforced(schema: Schema) -> Schema:
-    return without(schema, *_UNENFORCED, "format", "propertyNames", "dependentRequired")
+def _drop_unenforced_keywords(schema: Schema) -> Schema:
+    return without_keys(schema, *_UNENFORCED, "format", "propertyNames", "dependentRequired")
 
 
-def _only_core(schema: Schema) -> Schema:
+def _keep_core_keywords(schema: Schema) -> Schema:
     return {keyword: value for keyword, value in schema.items() if keyword in _CORE_KEYWORDS}
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
     """Return an object's properties, including those that are required but not described."""
-    return dict.fromkeys(_required(schema), Schema()) | properties_of(schema)
+    return dict.fromkeys(_required_keys(schema), Schema()) | properties_of(schema)
 
 
-def _required(schema: Schema) -> list[str]:
+def _required_keys(schema: Schema) -> list[str]:
     return list(schema.get("required") or ())
 
 
@@ -344,18 +356,18 @@ def _union_members(schema: Schema) -> list[Schema]:
     Any other schema gives a list of one item.
     """
     schema = merge_all_of(schema)
-    rest = without(schema, "anyOf", "oneOf", *_NOTES)
+    rest = without_keys(schema, "anyOf", "oneOf", *_ANNOTATION_KEYWORDS)
     members = schema.get("anyOf") or schema.get("oneOf")
     if members and all(isinstance(member, dict) for member in members):
         return [each for member in members for each in _union_members({"allOf": [rest, member]})]
-    if isinstance(schema.get("type"), list) and _listed_values(schema) is None:
+    if isinstance(schema.get("type"), list) and _enum_values(schema) is None:
         return [rest | {"type": kind} for kind in schema["type"]]
     return [schema]
 
 
-def _listed_values(schema: Schema) -> list[Any] | None:
+def _enum_values(schema: Schema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum") or None
 
 
-def _argument_name(key: str, syntax: Literals) -> str:
+def _argument_name(key: str, syntax: LiteralSyntax) -> str:
     return (key if key.isidentifier() else write_key(key, syntax)) + syntax.assign

@@ -56,14 +56,14 @@ class TokenBans:
     """
 
     always: tuple[int, ...] = ()
-    at_first: tuple[int, ...] = ()  # As an answer's first token.
+    as_first_token: tuple[int, ...] = ()  # As an answer's first token.
     phrases: tuple[tuple[int, ...], ...] = ()  # A phrase's last token may not follow the rest.
 
     @property
-    def depend_on_text(self) -> bool:
-        return bool(self.at_first or self.phrases)
+    def needs_rule(self) -> bool:
+        return bool(self.as_first_token or self.phrases)
 
-    def start(self, prompt: Sequence[int]) -> "BanRule":
+    def new_rule(self, prompt: Sequence[int]) -> "BanRule":
         return BanRule(self, prompt)
 
 
@@ -84,7 +84,7 @@ class BanRule:
 
     def apply(self, logits: Logits) -> None:
         if self._is_first:
-            logits[list(self._bans.at_first)] = -np.inf
+            logits[list(self._bans.as_first_token)] = -np.inf
         for *beginning, last in self._bans.phrases:
             if list(self._recent)[-len(beginning) :] == beginning:
                 logits[last] = -np.inf

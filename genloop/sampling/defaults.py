@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from genloop.sampling.constraints import TokenBans
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.package import Package
 from genloop_models.package.section import Section
@@ -45,26 +45,26 @@ _UNSUPPORTED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Defaults:
+class ModelDefaults:
     """A model's default generation options and banned tokens, read from its config files."""
 
-    options: Options
+    options: RequestOptions
     max_length: int | None  # Of a prompt and its answer, where the caller sets no limit.
     bans: TokenBans
 
 
-def read_defaults(package: Package, vocab_size: int) -> Defaults:
+def read_defaults(package: Package, vocab_size: int) -> ModelDefaults:
     config = Section.read(package.folder, "generation_config.json")
     given = {
-        **package.sampling,
-        "max_new_tokens": config.count("max_new_tokens"),
-        "min_new_tokens": config.count("min_new_tokens"),
+        **package.sampling_defaults,
+        "max_new_tokens": config.optional_count("max_new_tokens"),
+        "min_new_tokens": config.optional_count("min_new_tokens"),
         "presence_penalty": config.get("presence_penalty", float),
         "frequency_penalty": config.get("frequency_penalty", float),
         "stop": config.values.get("stop_strings"),
     }
     try:
-        options = Options().updated(given, vocab_size)
+        options = RequestOptions().with_overrides(given, vocab_size)
     except ArgumentError as cause:
         raise ModelError(
             f"In generation_config.json or genai_config.json of {package.folder}: {cause}"
@@ -73,26 +73,30 @@ def read_defaults(package: Package, vocab_size: int) -> Defaults:
     for key, neutral in unsupported.items():
         if config.has(key) and config.values[key] not in neutral:
             config.warn(key, "is not supported and is ignored")
-    max_length = config.count("max_length") or package.max_length
-    return Defaults(options, max_length, _bans(config, package, vocab_size))
+    max_length = config.optional_count("max_length") or package.max_length
+    return ModelDefaults(options, max_length, _read_bans(config, package, vocab_size))
 
 
-def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
+def _read_bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
     """Read the banned tokens from generation_config.json.
 
     Ids beyond the vocabulary are ignored. A multimodal model that was exported to ONNX as text-only
     may still list image and audio tokens there.
     """
     phrases = [
-        Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(
+        Section({"bad_words_ids": words}, package.folder / "generation_config.json").token_ids(
             "bad_words_ids"
         )
-        for words in config.items("bad_words_ids", list, [])
+        for words in config.list_of("bad_words_ids", list, [])
     ]
     # As in transformers, this key cannot ban a stop token.
     words = [p[0] for p in phrases if len(p) == 1 and p[0] not in package.stop_ids]
     return TokenBans(
-        always=tuple(id_ for id_ in (*config.ids("suppress_tokens"), *words) if id_ < vocab_size),
-        at_first=tuple(id_ for id_ in config.ids("begin_suppress_tokens") if id_ < vocab_size),
+        always=tuple(
+            id_ for id_ in (*config.token_ids("suppress_tokens"), *words) if id_ < vocab_size
+        ),
+        as_first_token=tuple(
+            id_ for id_ in config.token_ids("begin_suppress_tokens") if id_ < vocab_size
+        ),
         phrases=tuple(p for p in phrases if len(p) > 1 and max(p) < vocab_size),
     )

@@ -9,57 +9,59 @@ from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.results import TokenLogprob
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 
-LONGEST_SHORTLIST_TOP_K = 256  # For a larger top_k, `draw` is quicker than `draw_from_shortlist`.
-_FOLD = 32  # `_leaders` views the logits as a matrix of so many rows.
-_NEGLIGIBLE = 40  # A token this many nats below the best is too rare ever to be drawn.
+LONGEST_SHORTLIST_TOP_K = (
+    256  # For a larger top_k, `draw_token` is quicker than `draw_from_shortlist`.
+)
+_FOLD_ROWS = 32  # `_prefilter_top_k` views the logits as a matrix of so many rows.
+_NEGLIGIBLE_NATS = 40  # A token this many nats below the best is too rare ever to be drawn.
 _LOWEST = np.finfo(np.float32).min
 
 
-def _leaders(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Cheaply narrow the vocabulary to a superset of the `count` largest finite logits.
+def _prefilter_top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+    """Cheaply narrow the vocabulary to a superset of the `k` largest finite logits.
 
     Return the token ids in ascending order.
     """
-    columns = len(logits) // _FOLD
-    if count * 4 > columns:
+    columns = len(logits) // _FOLD_ROWS
+    if k * 4 > columns:
         return np.arange(len(logits))
     # The best tokens lie in the columns with the best maxima, which one fast pass finds.
-    maxima = logits[: columns * _FOLD].reshape(_FOLD, columns).max(axis=0)
-    least = max(np.partition(maxima, -count)[-count], _LOWEST)
-    rows = np.arange(0, columns * _FOLD, columns)[:, None]
+    maxima = logits[: columns * _FOLD_ROWS].reshape(_FOLD_ROWS, columns).max(axis=0)
+    least = max(np.partition(maxima, -k)[-k], _LOWEST)
+    rows = np.arange(0, columns * _FOLD_ROWS, columns)[:, None]
     ids: NDArray[np.intp] = ((maxima >= least).nonzero()[0] + rows).ravel()
-    if len(logits) % _FOLD:
-        ids = np.concatenate([ids, np.arange(columns * _FOLD, len(logits))])
+    if len(logits) % _FOLD_ROWS:
+        ids = np.concatenate([ids, np.arange(columns * _FOLD_ROWS, len(logits))])
     return ids[logits[ids] >= least]
 
 
-def best(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Return the ids of the `count` largest logits, sorted by id. Lower ids win a tie."""
-    if len(logits) < count * 4 * _FOLD:
-        return _largest(logits, count)
-    ids = _leaders(logits, count)
-    kept: NDArray[np.intp] = ids[_largest(logits[ids], count)]
+def top_k_ids(logits: Logits, k: int) -> NDArray[np.intp]:
+    """Return the ids of the `k` largest logits, sorted by id. Lower ids win a tie."""
+    if len(logits) < k * 4 * _FOLD_ROWS:
+        return _top_k_by_partition(logits, k)
+    ids = _prefilter_top_k(logits, k)
+    kept: NDArray[np.intp] = ids[_top_k_by_partition(logits[ids], k)]
     return kept
 
 
-def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Return the ids of the `count` largest logits, sorted by id. Lower ids win a tie.
+def _top_k_by_partition(logits: Logits, k: int) -> NDArray[np.intp]:
+    """Return the ids of the `k` largest logits, sorted by id. Lower ids win a tie.
 
-    Unlike `best`, this partitions the whole array without narrowing it first.
+    Unlike `top_k_ids`, this partitions the whole array without narrowing it first.
     """
-    if len(logits) <= count:
+    if len(logits) <= k:
         return np.arange(len(logits))
-    least = np.partition(logits, -count)[-count]
+    least = np.partition(logits, -k)[-k]
     is_kept = logits >= least
-    if extra := np.count_nonzero(is_kept) - count:
+    if extra := np.count_nonzero(is_kept) - k:
         is_kept[(logits == least).nonzero()[0][-extra:]] = False
     ids: NDArray[np.intp] = is_kept.nonzero()[0]
     return ids
 
 
-def likeliest(prediction: Prediction) -> int:
+def greedy_token(prediction: Prediction) -> int:
     """Return the token with the largest logit. The lowest id wins a tie."""
     if candidates := prediction.candidates:
         ids, logits = candidates
@@ -70,7 +72,7 @@ def likeliest(prediction: Prediction) -> int:
     return prediction.outputs.best_ids()[prediction.row]
 
 
-def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
+def draw_token(logits: Logits, options: RequestOptions, random: np.random.Generator) -> int | None:
     """Sample a token with temperature, top-k, top-p and min-p.
 
     Return None if no logit is finite.
@@ -79,9 +81,9 @@ def draw(logits: Logits, options: Options, random: np.random.Generator) -> int |
         token = int(logits.argmax())
         return token if np.isfinite(logits[token]) else None
     if options.top_k:
-        ids = best(logits, options.top_k)
+        ids = top_k_ids(logits, options.top_k)
     else:
-        ids = np.flatnonzero(logits >= logits.max() - _NEGLIGIBLE * options.temperature)
+        ids = np.flatnonzero(logits >= logits.max() - _NEGLIGIBLE_NATS * options.temperature)
     scores = logits[ids].astype(np.float64)
     if not len(ids) or not np.isfinite(top := scores.max()):
         return None
@@ -102,12 +104,16 @@ def draw(logits: Logits, options: Options, random: np.random.Generator) -> int |
 
 
 def draw_from_shortlist(
-    ids: list[int], logits: list[float], floor: float, options: Options, random: np.random.Generator
+    ids: list[int],
+    logits: list[float],
+    floor: float,
+    options: RequestOptions,
+    random: np.random.Generator,
 ) -> int | None:
     """Sample a token from a shortlist of the likeliest tokens.
 
     `ids` and `logits` are the shortlist, sorted by descending logit. No token outside the shortlist
-    has a logit above `floor`. The result is the token that `draw` would sample from the whole
+    has a logit above `floor`. The result is the token that `draw_token` would sample from the whole
     vocabulary. If that might be a token outside the shortlist, return None without advancing
     `random`.
 
@@ -146,20 +152,20 @@ def draw_from_shortlist(
         weights = [weight if weight > drawn else 0.0 for weight in weights]
 
 
-def log_normaliser(logits: Logits) -> NDArray[np.float64]:
+def logsumexp(logits: Logits) -> NDArray[np.float64]:
     """Return the log-sum-exp of the logits, along the last axis."""
     top = logits.max(axis=-1, keepdims=True)
     total: NDArray[np.float64] = np.exp(logits - top).sum(axis=-1, dtype=np.float64)
     return np.asarray(np.log(total) + top[..., 0])
 
 
-def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+def token_logprob(logits: Logits, token: int, num_alternatives: int) -> TokenLogprob:
     """Return a token's log-probability and rank.
 
-    The result also lists the likeliest tokens. `alternatives` is how many to list.
+    The result also lists the likeliest tokens. `num_alternatives` is how many to list.
     """
-    normaliser = float(log_normaliser(logits))
-    ids = best(logits, alternatives).tolist() if alternatives else []
+    normaliser = float(logsumexp(logits))
+    ids = top_k_ids(logits, num_alternatives).tolist() if num_alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])
     rank = 1 + int(np.count_nonzero(logits > logits[token]))
     return TokenLogprob(token, float(logits[token]) - normaliser, top, rank)

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Logits
-from genloop.sampling.call_grammar import JSON_LAYOUT, CallGrammar
-from genloop.sampling.options import Options
-from genloop.text.markers import Markers
-from genloop.text.structure import Structure
-from genloop.text.tool_calls.schemas import with_whole_counts
-from genloop.text.tool_calls.tools import ToolUse
+from genloop.sampling.call_grammar import JSON_LAYOUT, CallGrammarBuilder
+from genloop.sampling.options import RequestOptions
+from genloop.text.markers import MarkerCodes
+from genloop.text.structure import ParsingChatFormat
+from genloop.text.tool_calls.schemas import coerce_counts_to_int
+from genloop.text.tool_calls.tools import ToolPolicy
 from genloop_models.errors import ArgumentError, GenloopError
 
 Mask = NDArray[np.bool_]
@@ -36,10 +36,10 @@ MAX_SECONDS_FOR_TOOLS = 3.0  # Of CPU time, to check their schemas one by one.
 _FIRST_FUEL, _FUEL_PER_CHARACTER, _FULL_FUEL = 100_000, 8, 1_000_000
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
-    def __init__(self, structure: Structure, stop_ids: Collection[int]) -> None:
+    def __init__(self, structure: ParsingChatFormat, stop_ids: Collection[int]) -> None:
         try:
             import llguidance
         except ImportError:
@@ -52,45 +52,49 @@ class Grammars:
                 "Structured output needs a stop token, and this model declares none."
             )
         self._matcher_class = llguidance.LLMatcher
-        self._limits = partial(llguidance.LLParserLimits, verbose_errors=False)
+        self._make_limits = partial(llguidance.LLParserLimits, verbose_errors=False)
         self._structure = structure
         self._stop_ids = sorted(stop_ids)
-        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(structure, self._stop_ids[0]))
+        vocabulary = llguidance.TokenizerWrapper(_TokenizerAdapter(structure, self._stop_ids[0]))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=self._stop_ids)
 
-    def compile(self, options: Options) -> "Grammar":
+    def compile(self, options: RequestOptions) -> "Grammar":
         """Compile the grammar that constrains a request's completions.
 
         If the request has both optional tools and a response format, a completion may either call a
         tool or follow the format.
         """
-        tools = ToolUse() if options.raw else options.tool_use
+        tools = ToolPolicy() if options.raw else options.tool_use
         answer = None if tools.is_required else self._format_matcher(options)
         calls = self._call_matcher(tools) if tools.allowed else None
         return Grammar(self._structure, self._stop_ids, answer, calls, options)
 
-    def _format_matcher(self, options: Options) -> Any:
+    def _format_matcher(self, options: RequestOptions) -> Any:
         kind = self._matcher_class
         if options.json_schema is not None:
-            source = json.dumps(with_whole_counts(options.json_schema))
-            _require_length("json_schema", source)
-            return self._matcher("json_schema", kind.grammar_from_json_schema, source, JSON_LAYOUT)
+            source = json.dumps(coerce_counts_to_int(options.json_schema))
+            _check_grammar_length("json_schema", source)
+            return self._build_matcher(
+                "json_schema", kind.grammar_from_json_schema, source, JSON_LAYOUT
+            )
         if options.regex is not None:
-            _require_length("regex", options.regex)
-            return self._matcher("regex", kind.grammar_from_regex, options.regex)
-        _require_length("grammar", options.grammar or "")
-        return self._matcher("grammar", kind.grammar_from_lark, options.grammar)
+            _check_grammar_length("regex", options.regex)
+            return self._build_matcher("regex", kind.grammar_from_regex, options.regex)
+        _check_grammar_length("grammar", options.grammar or "")
+        return self._build_matcher("grammar", kind.grammar_from_lark, options.grammar)
 
-    def _call_matcher(self, tools: ToolUse) -> Any:
+    def _call_matcher(self, tools: ToolPolicy) -> Any:
         kind, dialect = self._matcher_class, self._structure.call_format.dialect
-        _require_length("tools", json.dumps(tools.allowed))
+        _check_grammar_length("tools", json.dumps(tools.allowed))
         compile_error = partial(
             self._compile_error, deadline=time.thread_time() + MAX_SECONDS_FOR_TOOLS
         )
-        markers = Markers.of([dialect], self._structure.tokenizer)
-        lark = CallGrammar(dialect, markers, compile_error).build(tools)
+        markers = MarkerCodes.from_syntaxes([dialect], self._structure.tokenizer)
+        lark = CallGrammarBuilder(dialect, markers, compile_error).build(tools)
         name = "The tools' schemas"
-        return self._matcher(name, kind.grammar_from_lark, lark, symbols=_MAX_SYMBOLS_OF_TOOLS)
+        return self._build_matcher(
+            name, kind.grammar_from_lark, lark, max_symbols=_MAX_SYMBOLS_OF_TOOLS
+        )
 
     def _compile_error(self, lark: str, deadline: float) -> str:
         """Return llguidance's error message for a Lark grammar.
@@ -104,22 +108,24 @@ class Grammars:
                 "is the limit. Offer fewer tools, or simpler ones."
             )
         is_error, messages = self._matcher_class.validate_grammar_with_warnings(
-            lark, limits=self._limits(max_grammar_size=MAX_SYMBOLS)
+            lark, limits=self._make_limits(max_grammar_size=MAX_SYMBOLS)
         )
         return str(messages[0]) if is_error else ""
 
-    def _matcher(self, name: str, convert: Any, *arguments: Any, symbols: int = MAX_SYMBOLS) -> Any:
-        """Build an llguidance matcher for the grammar that `convert(*arguments)` returns.
+    def _build_matcher(
+        self, name: str, make_grammar: Any, *arguments: Any, max_symbols: int = MAX_SYMBOLS
+    ) -> Any:
+        """Build an llguidance matcher for the grammar that `make_grammar(*arguments)` returns.
 
         The first token mask is computed here, so that a bad grammar fails at once. `name`
-        identifies the grammar in error messages. `symbols` limits the compiled grammar's size.
+        identifies the grammar in error messages. `max_symbols` limits the compiled grammar's size.
         """
         try:
-            source = convert(*arguments)
+            source = make_grammar(*arguments)
         except ValueError as cause:
             raise ArgumentError(f"{name} cannot be used: {cause!s:.500}") from None
         for fuel in (min(_FIRST_FUEL + _FUEL_PER_CHARACTER * len(source), _FULL_FUEL), _FULL_FUEL):
-            limits = self._limits(initial_lexer_fuel=fuel, max_grammar_size=symbols)
+            limits = self._make_limits(initial_lexer_fuel=fuel, max_grammar_size=max_symbols)
             matcher = self._matcher_class(self._tokenizer, source, log_level=0, limits=limits)
             if not re.search("lexer|fuel", matcher.get_error()):
                 break
@@ -136,10 +142,10 @@ class Grammars:
 class _Branch:
     """One form that a constrained completion may take, such as JSON text or a tool call.
 
-    The completion must first produce the fixed `tokens`, and then follow the llguidance `matcher`.
+    The completion must first produce the fixed `forced_tokens`, and then follow the llguidance `matcher`.
     """
 
-    tokens: list[int]
+    forced_tokens: list[int]
     matcher: Any  # None if the tokens open reasoning, which is unconstrained.
 
 
@@ -150,7 +156,12 @@ class Grammar:
     """
 
     def __init__(
-        self, structure: Structure, stop_ids: list[int], answer: Any, calls: Any, options: Options
+        self,
+        structure: ParsingChatFormat,
+        stop_ids: list[int],
+        format_matcher: Any,
+        call_matcher: Any,
+        options: RequestOptions,
     ) -> None:
         tokenizer, style = structure.tokenizer, structure.reasoning
         self.tokenizer = tokenizer
@@ -158,40 +169,44 @@ class Grammar:
         # Copies of a matcher share one lexer. llguidance waits for it while holding the
         # GIL, which would stop every thread, so the answers take turns here instead.
         self.lock = threading.Lock()
-        self.closer = style.closer
-        self.closer_id = tokenizer.id_of(style.closer)
-        self._answer, self._calls = answer, calls
+        self.reasoning_closer = style.closer
+        self.reasoning_closer_id = tokenizer.token_to_id(style.closer)
+        self._format_matcher, self._call_matcher = format_matcher, call_matcher
         self._answer_header = tokenizer.encode(style.answer_header)
         self._next_message = tokenizer.encode(style.next_message)
-        self._is_begun = options.raw or options.continue_final_message
-        may_reason = options.thinking and self.closer_id is not None and not self._is_begun
-        self._opener = tokenizer.encode(style.opener) if may_reason else []
+        self._continues_prompt = options.raw or options.continue_final_message
+        may_reason = (
+            options.thinking and self.reasoning_closer_id is not None and not self._continues_prompt
+        )
+        self._reasoning_opener = tokenizer.encode(style.opener) if may_reason else []
         # A control token would open a call even inside a thought, where no grammar holds.
-        call_opener = structure.call_format.dialect.opener if calls else ""
-        openers = [id_ for id_, text in tokenizer.special.items() if text == call_opener]
-        self.banned_in_thought = [*stop_ids, *openers]
+        call_opener = structure.call_format.dialect.opener if call_matcher else ""
+        openers = [id_ for id_, text in tokenizer.special_tokens.items() if text == call_opener]
+        self.banned_in_reasoning = [*stop_ids, *openers]
 
-    def start(self, is_reasoning: bool) -> "GrammarRule":
+    def new_rule(self, is_reasoning: bool) -> "GrammarRule":
         """Create the `GrammarRule` that masks the logits of a new completion.
 
         `is_reasoning` says that the prompt ends inside unclosed reasoning.
         """
         if is_reasoning:
             return GrammarRule(self, [])
-        branches = self._branches([], [] if self._is_begun else self._answer_header)
+        branches = self._new_branches([], [] if self._continues_prompt else self._answer_header)
         return GrammarRule(
-            self, branches + ([_Branch([*self._opener], None)] if self._opener else [])
+            self,
+            branches
+            + ([_Branch([*self._reasoning_opener], None)] if self._reasoning_opener else []),
         )
 
-    def after_thought(self) -> list[_Branch]:
-        return self._branches(self._next_message, self._answer_header)
+    def branches_after_reasoning(self) -> list[_Branch]:
+        return self._new_branches(self._next_message, self._answer_header)
 
-    def _branches(self, before: Sequence[int], header: Sequence[int]) -> list[_Branch]:
-        ways = (([*before, *header], self._answer), ([*before], self._calls))
+    def _new_branches(self, prefix: Sequence[int], answer_header: Sequence[int]) -> list[_Branch]:
+        ways = (([*prefix, *answer_header], self._format_matcher), ([*prefix], self._call_matcher))
         return [_Branch(tokens, matcher.deep_copy()) for tokens, matcher in ways if matcher]
 
 
-class Allowed(NamedTuple):
+class AllowedTokens(NamedTuple):
     """The tokens that a grammar allows next, and whether it allows only a stop token."""
 
     mask: Mask | None  # None while the model is reasoning freely.
@@ -205,104 +220,120 @@ class GrammarRule:
     output, such as text or tool calls. The rule tracks each form that the completion still matches.
 
     Computing a mask holds a lock that all of a request's completions share. If the caller uses
-    `look_ahead`, only worker threads take that lock, so the caller never waits for it.
+    `prefetch_mask`, only worker threads take that lock, so the caller never waits for it.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
         self._grammar = grammar
         self._branches = branches
         self._tail = b""  # Of the thought, to find a closer that is not a token.
-        self._unfollowed: int | None = None  # The last token, if the next worker must consume it.
-        self._coming: Future[Allowed] | None = None
-        self._known: Allowed | None = None
+        self._unconsumed_token: int | None = (
+            None  # The last token, if the next worker must consume it.
+        )
+        self._allowed_future: Future[AllowedTokens] | None = None
+        self._cached_allowed: AllowedTokens | None = None
 
-    def look_ahead(self, submit: Callable[[Callable[[], Allowed]], Future[Allowed]]) -> None:
+    def prefetch_mask(
+        self, submit: Callable[[Callable[[], AllowedTokens]], Future[AllowedTokens]]
+    ) -> None:
         """Start computing the next token mask on a worker thread.
 
         Computing a mask may take far longer than a decode step. `submit` hands a function to the
         worker thread.
         """
-        if self._branches and not self._coming:
-            self._coming = submit(self._compute)
+        if self._branches and not self._allowed_future:
+            self._allowed_future = submit(self._compute_allowed)
 
     @property
-    def pending(self) -> Future[Allowed] | None:
+    def pending_mask(self) -> Future[AllowedTokens] | None:
         """The future of the token mask that a worker thread is still computing.
 
         This is None if no mask is being computed. `apply` and `is_complete` block until the future
         is done.
         """
-        return self._coming if self._coming and not self._coming.done() else None
+        return (
+            self._allowed_future
+            if self._allowed_future and not self._allowed_future.done()
+            else None
+        )
 
     @property
     def is_complete(self) -> bool:
-        return self._next().is_complete
+        return self._allowed_tokens().is_complete
 
     def apply(self, logits: Logits) -> None:
-        if (mask := self._next().mask) is None:
-            logits[self._grammar.banned_in_thought] = -np.inf
+        if (mask := self._allowed_tokens().mask) is None:
+            logits[self._grammar.banned_in_reasoning] = -np.inf
         else:
             np.copyto(logits, -np.inf, where=~mask)
 
     def record(self, token: int) -> None:
-        was_ahead, self._coming, self._known = self._coming is not None, None, None
+        was_ahead, self._allowed_future, self._cached_allowed = (
+            self._allowed_future is not None,
+            None,
+            None,
+        )
         if not self._branches:
-            if self._closes_thought(token):
-                self._branches = self._grammar.after_thought()
+            if self._closes_reasoning(token):
+                self._branches = self._grammar.branches_after_reasoning()
         elif was_ahead:
-            self._unfollowed = token
+            self._unconsumed_token = token
         else:
             with self._grammar.lock:
-                self._follow(token)
+                self._consume(token)
 
-    def _next(self) -> Allowed:
-        if not self._known:
-            self._known = self._coming.result() if self._coming else self._compute()
-        return self._known
+    def _allowed_tokens(self) -> AllowedTokens:
+        if not self._cached_allowed:
+            self._cached_allowed = (
+                self._allowed_future.result() if self._allowed_future else self._compute_allowed()
+            )
+        return self._cached_allowed
 
-    def _compute(self) -> Allowed:
+    def _compute_allowed(self) -> AllowedTokens:
         if self._branches:
             with self._grammar.lock:
-                token, self._unfollowed = self._unfollowed, None
+                token, self._unconsumed_token = self._unconsumed_token, None
                 if token is not None:
-                    self._follow(token)
+                    self._consume(token)
                 if self._branches:
-                    return Allowed(self._joint_mask(), all(map(_is_complete, self._branches)))
-        return Allowed(None, is_complete=False)
+                    return AllowedTokens(self._union_mask(), all(map(_is_complete, self._branches)))
+        return AllowedTokens(None, is_complete=False)
 
-    def _follow(self, token: int) -> None:
+    def _consume(self, token: int) -> None:
         if token not in self._grammar.stop_ids:
             fitting = [branch for branch in self._branches if _advance(branch, token)]
-            opens_thought = any(b.matcher is None and not b.tokens for b in fitting)
+            opens_thought = any(b.matcher is None and not b.forced_tokens for b in fitting)
             # If none fits, one is kept, so that its mask can report its error.
             self._branches = [] if opens_thought else fitting or self._branches[:1]
 
-    def _joint_mask(self) -> Mask:
+    def _union_mask(self) -> Mask:
         allowed = np.zeros(self._grammar.tokenizer.vocab_size, bool)
         for branch in self._branches:
-            if branch.tokens:
-                allowed[branch.tokens[0]] = True
+            if branch.forced_tokens:
+                allowed[branch.forced_tokens[0]] = True
             else:
                 allowed |= _mask(branch.matcher)[: len(allowed)]
         return allowed
 
-    def _closes_thought(self, token: int) -> bool:
+    def _closes_reasoning(self, token: int) -> bool:
         grammar = self._grammar
-        if grammar.closer_id is not None:
-            return token == grammar.closer_id
-        closer = grammar.closer.encode()
+        if grammar.reasoning_closer_id is not None:
+            return token == grammar.reasoning_closer_id
+        closer = grammar.reasoning_closer.encode()
         self._tail = self._tail[-len(closer) :] + grammar.tokenizer.token_bytes(token)
         return closer in self._tail
 
 
 def _advance(branch: _Branch, token: int) -> bool:
-    if branch.tokens:
-        return branch.tokens.pop(0) == token
+    if branch.forced_tokens:
+        return branch.forced_tokens.pop(0) == token
     return bool(branch.matcher.consume_token(token))
 
 
 def _is_complete(branch: _Branch) -> bool:
-    return not branch.tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
+    return (
+        not branch.forced_tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
+    )
 
 
 def _mask(matcher: Any) -> Mask:
@@ -319,25 +350,25 @@ def _error_of(matcher: Any) -> str:
     return f"it is too costly to follow, so simplify it ({message.splitlines()[0]})."
 
 
-def _require_length(name: str, source: str) -> None:
+def _check_grammar_length(name: str, source: str) -> None:
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise ArgumentError(
             f"{name} has {len(source):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}."
         )
 
 
-class _Vocabulary:
+class _TokenizerAdapter:
     """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode.
 
     Delimiter tokens such as `<think>` are declared special, so that the same characters in a
     grammar's text never match such a token.
     """
 
-    def __init__(self, structure: Structure, stop_id: int) -> None:
+    def __init__(self, structure: ParsingChatFormat, stop_id: int) -> None:
         tokenizer = self._tokenizer = structure.tokenizer
         self._markers = structure.marker_tokens
         self.eos_token_id, self.bos_token_id = stop_id, None
-        self.tokens = [tokenizer.find_bytes(id_) for id_ in range(tokenizer.vocab_size)]
+        self.tokens = [tokenizer.compute_token_bytes(id_) for id_ in range(tokenizer.vocab_size)]
         unused = [id_ for id_, data in enumerate(self.tokens) if not data]
         for id_ in unused:
             self.tokens[id_] = b"<unused %d>" % id_

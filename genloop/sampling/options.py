@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.text.messages import Media
-from genloop.text.tool_calls.tools import ToolUse, checked_tool_choice, json_copy, tool_schemas
+from genloop.text.tool_calls.tools import ToolPolicy, json_copy, normalise_tool_choice, tool_schemas
 from genloop_models.errors import ArgumentError
 from genloop_models.media.clips import is_samples_and_rate
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]]
 # Takes an option's name and value. Returns the value to keep, or raises an error that names it.
-Check = Callable[[str, Any], Any]
+Validator = Callable[[str, Any], Any]
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
@@ -29,7 +29,7 @@ _SCHEMA_KEYWORDS = frozenset(
 )
 
 
-def wrong_value(name: str, expected: str, value: object) -> ArgumentError:
+def invalid_value_error(name: str, expected: str, value: object) -> ArgumentError:
     """Build the ArgumentError for an invalid value of the option `name`.
 
     `expected` describes the valid values, as in "True or False".
@@ -37,89 +37,91 @@ def wrong_value(name: str, expected: str, value: object) -> ArgumentError:
     return ArgumentError(f"{name} must be {expected}, not {value!r:.60}.")
 
 
-def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
-    """Validate an option that must be an integer from `least` to `most`.
+def validate_int(name: str, value: object, minimum: int = 0, maximum: int = (1 << 63) - 1) -> int:
+    """Validate an option that must be an integer from `minimum` to `maximum`.
 
     `name` is the option's name, for the error message.
     """
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
-        or not least <= int(value) <= most
+        or not minimum <= int(value) <= maximum
     ):
-        span = f"from {least} to {most:,}" if most < 1 << 62 else f"of at least {least}"
-        raise wrong_value(name, f"a whole number {span}", value)
+        span = f"from {minimum} to {maximum:,}" if maximum < 1 << 62 else f"of at least {minimum}"
+        raise invalid_value_error(name, f"a whole number {span}", value)
     return int(value)
 
 
-def _real(least: float, most: float) -> Check:
-    """Return an option validator that accepts any number from `least` to `most`."""
+def _float_validator(minimum: float, maximum: float) -> Validator:
+    """Return an option validator that accepts any number from `minimum` to `maximum`."""
 
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and least <= value <= most):
-            raise wrong_value(name, f"a number from {least:g} to {most:g}", value)
+        if not (is_number and minimum <= value <= maximum):
+            raise invalid_value_error(name, f"a number from {minimum:g} to {maximum:g}", value)
         return float(value)
 
     return check
 
 
-def flag(name: str, value: object) -> bool:
+def validate_bool(name: str, value: object) -> bool:
     """Validate an option that must be True or False.
 
     `name` is the option's name, for the error message.
     """
     if not isinstance(value, bool | np.bool_):
-        raise wrong_value(name, "True or False", value)
+        raise invalid_value_error(name, "True or False", value)
     return bool(value)
 
 
-def text(name: str, value: object) -> str:
+def validate_str(name: str, value: object) -> str:
     if not isinstance(value, str):
-        raise wrong_value(name, "text", value)
+        raise invalid_value_error(name, "text", value)
     return value
 
 
-def _bias(name: str, value: object) -> dict[int, float]:
+def _validate_logit_bias(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise wrong_value(name, "a mapping from token ids to numbers", value)
+        raise invalid_value_error(name, "a mapping from token ids to numbers", value)
     bias = {}
     for token, amount in value.items():
         # JSON's keys are always strings.
         is_digits = isinstance(token, str) and token.isdecimal() and len(token) < 19
-        token_id = whole_number(f"Each id in {name}", int(token) if is_digits else token)
+        token_id = validate_int(f"Each id in {name}", int(token) if is_digits else token)
         is_ban = isinstance(amount, float) and amount == -math.inf
-        bias[token_id] = -math.inf if is_ban else _real(-1e30, 1e30)(f"{name}[{token}]", amount)
+        bias[token_id] = (
+            -math.inf if is_ban else _float_validator(-1e30, 1e30)(f"{name}[{token}]", amount)
+        )
     return bias
 
 
-def _stops(name: str, value: object) -> tuple[str, ...]:
+def _validate_stop_strings(name: str, value: object) -> tuple[str, ...]:
     stops = tuple(value) if isinstance(value, list | tuple | set) else (value,)
     if len(stops) > MAX_STOPS or not all(
         isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
     ):
-        raise wrong_value(
+        raise invalid_value_error(
             name, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", value
         )
     return stops
 
 
-def _stop_ids(name: str, value: object) -> tuple[int, ...]:
+def _validate_stop_ids(name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | set) or len(value) > MAX_STOPS:
-        raise wrong_value(name, f"a list of up to {MAX_STOPS} token ids", value)
-    return tuple(whole_number(f"Each of {name}", token) for token in value)
+        raise invalid_value_error(name, f"a list of up to {MAX_STOPS} token ids", value)
+    return tuple(validate_int(f"Each of {name}", token) for token in value)
 
 
-def _template_variables(name: str, value: object) -> Any:
+def _validate_template_kwargs(name: str, value: object) -> Any:
     if not isinstance(value, Mapping):
-        raise wrong_value(name, "a mapping from names to JSON values", value)
+        raise invalid_value_error(name, "a mapping from names to JSON values", value)
     if taken := [key for key in ("messages", "tools") if key in value]:
         raise ArgumentError(f"{name} cannot set {taken[0]}. Give them in their own place.")
-    flag("add_generation_prompt", value.get("add_generation_prompt", True))
+    validate_bool("add_generation_prompt", value.get("add_generation_prompt", True))
     return json_copy(value, name)
 
 
-def _sources(name: str, value: Any) -> tuple[Any, ...]:
+def _normalise_media(name: str, value: Any) -> tuple[Any, ...]:
     """Normalise the value of the `images` or `audio` option to a tuple.
 
     An `(array, sample rate)` pair counts as a single audio clip.
@@ -128,86 +130,86 @@ def _sources(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value) if is_several else (value,)
 
 
-def _processors(name: str, value: object) -> tuple[Any, ...]:
+def _validate_processors(name: str, value: object) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple) or not all(map(callable, value)):
-        raise wrong_value(name, "a list of functions (token_ids, logits) -> logits", value)
+        raise invalid_value_error(name, "a list of functions (token_ids, logits) -> logits", value)
     return tuple(value)
 
 
-def _schema(name: str, value: Any) -> Any:
+def _validate_json_schema(name: str, value: Any) -> Any:
     """Return a JSON schema, given either a schema or a Python type that Pydantic can describe."""
     if not isinstance(schema := value, Mapping):
-        from genloop.text.tool_calls.functions import describe_type  # Pydantic is slow to import.
+        from genloop.text.tool_calls.functions import type_schema  # Pydantic is slow to import.
 
-        return json_copy(describe_type(value, name), name)
+        return json_copy(type_schema(value, name), name)
     if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):
         schema = schema["schema"]  # OpenAI's response_format wraps a schema like this.
     if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
-        raise wrong_value(
+        raise invalid_value_error(
             name, 'a JSON schema that constrains something, with "type" for one', schema
         )
     return json_copy(schema, name)
 
 
-_alternatives = partial(whole_number, most=1 << 20)
+_validate_num_logprobs = partial(validate_int, maximum=1 << 20)
 
 
-def checks_of(options: type) -> dict[str, Check]:
-    """Return the validator of each field of the dataclass `options`, by field name.
+def field_validators(options_class: type) -> dict[str, Validator]:
+    """Return the validator of each field of the dataclass `options_class`, by field name.
 
     A field declares its validator as `Annotated[type, validator]`. Other fields are left out.
     """
-    hints = get_type_hints(options, include_extras=True)
+    hints = get_type_hints(options_class, include_extras=True)
     return {
         name: get_args(hint)[1] for name, hint in hints.items() if get_origin(hint) is Annotated
     }
 
 
 @dataclass(frozen=True)
-class Options:
+class RequestOptions:
     """The validated options of one generation request.
 
     `GenerationOptions` documents the fields. Each field is annotated with a validator, which
-    `updated` applies to a caller's value.
+    `with_overrides` applies to a caller's value.
     """
 
-    max_new_tokens: Annotated[int | None, whole_number] = None
-    min_new_tokens: Annotated[int, whole_number] = 0
-    timeout: Annotated[float | None, _real(0, 1e9)] = None
-    temperature: Annotated[float, _real(0, 1e9)] = 0.0
-    top_k: Annotated[int, whole_number] = 0
-    top_p: Annotated[float, _real(0, 1)] = 1.0
-    min_p: Annotated[float, _real(0, 1)] = 0.0
-    repetition_penalty: Annotated[float, _real(1e-6, 1e9)] = 1.0
-    presence_penalty: Annotated[float, _real(-1e9, 1e9)] = 0.0
-    frequency_penalty: Annotated[float, _real(-1e9, 1e9)] = 0.0
-    logit_bias: Annotated[Mapping[int, float], _bias] = field(default_factory=dict)
-    seed: Annotated[int | None, partial(whole_number, most=(1 << 64) - 1)] = None
-    stop: Annotated[Sequence[str], _stops] = ()
-    stop_token_ids: Annotated[Sequence[int], _stop_ids] = ()
-    ignore_eos: Annotated[bool, flag] = False
-    logprobs: Annotated[int | None, _alternatives] = None
-    prompt_logprobs: Annotated[int | None, _alternatives] = None
-    logits_processors: Annotated[Sequence[LogitsProcessor], _processors] = ()
-    system: Annotated[str | None, text] = None
-    thinking: Annotated[bool | None, flag] = None
+    max_new_tokens: Annotated[int | None, validate_int] = None
+    min_new_tokens: Annotated[int, validate_int] = 0
+    timeout: Annotated[float | None, _float_validator(0, 1e9)] = None
+    temperature: Annotated[float, _float_validator(0, 1e9)] = 0.0
+    top_k: Annotated[int, validate_int] = 0
+    top_p: Annotated[float, _float_validator(0, 1)] = 1.0
+    min_p: Annotated[float, _float_validator(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, _float_validator(1e-6, 1e9)] = 1.0
+    presence_penalty: Annotated[float, _float_validator(-1e9, 1e9)] = 0.0
+    frequency_penalty: Annotated[float, _float_validator(-1e9, 1e9)] = 0.0
+    logit_bias: Annotated[Mapping[int, float], _validate_logit_bias] = field(default_factory=dict)
+    seed: Annotated[int | None, partial(validate_int, maximum=(1 << 64) - 1)] = None
+    stop: Annotated[Sequence[str], _validate_stop_strings] = ()
+    stop_token_ids: Annotated[Sequence[int], _validate_stop_ids] = ()
+    ignore_eos: Annotated[bool, validate_bool] = False
+    logprobs: Annotated[int | None, _validate_num_logprobs] = None
+    prompt_logprobs: Annotated[int | None, _validate_num_logprobs] = None
+    logits_processors: Annotated[Sequence[LogitsProcessor], _validate_processors] = ()
+    system: Annotated[str | None, validate_str] = None
+    thinking: Annotated[bool | None, validate_bool] = None
     tools: Annotated[Sequence[dict[str, Any]], lambda _, value: tool_schemas(value)] = ()
-    tool_choice: Annotated[str | dict[str, Any], lambda _, value: checked_tool_choice(value)] = (
+    tool_choice: Annotated[str | dict[str, Any], lambda _, value: normalise_tool_choice(value)] = (
         "auto"
     )
-    parallel_tool_calls: Annotated[bool, flag] = True
-    json_schema: Annotated[dict[str, Any] | None, _schema] = None
-    regex: Annotated[str | None, text] = None
-    grammar: Annotated[str | None, text] = None
-    images: Annotated[Sequence[Any], _sources] = ()
-    audio: Annotated[Sequence[Any], _sources] = ()
+    parallel_tool_calls: Annotated[bool, validate_bool] = True
+    json_schema: Annotated[dict[str, Any] | None, _validate_json_schema] = None
+    regex: Annotated[str | None, validate_str] = None
+    grammar: Annotated[str | None, validate_str] = None
+    images: Annotated[Sequence[Any], _normalise_media] = ()
+    audio: Annotated[Sequence[Any], _normalise_media] = ()
     # `Runtime.options` checks this, and replaces a draft model or None with a `Proposer`.
     speculate: Annotated[object, lambda _, value: value] = None
-    cache_salt: Annotated[str | None, text] = field(default=None, repr=False)
-    raw: Annotated[bool, flag] = False
-    allow_special_tokens: Annotated[bool, flag] = False
-    continue_final_message: Annotated[bool, flag] = False
-    chat_template_kwargs: Annotated[Mapping[str, Any], _template_variables] = field(
+    cache_salt: Annotated[str | None, validate_str] = field(default=None, repr=False)
+    raw: Annotated[bool, validate_bool] = False
+    allow_special_tokens: Annotated[bool, validate_bool] = False
+    continue_final_message: Annotated[bool, validate_bool] = False
+    chat_template_kwargs: Annotated[Mapping[str, Any], _validate_template_kwargs] = field(
         default_factory=dict
     )
 
@@ -217,8 +219,8 @@ class Options:
         return images + [Media("audio", source) for source in self.audio]
 
     @property
-    def tool_use(self) -> ToolUse:
-        return ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls)
+    def tool_use(self) -> ToolPolicy:
+        return ToolPolicy.from_options(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     @property
     def is_greedy(self) -> bool:
@@ -230,26 +232,32 @@ class Options:
 
         That is the case with `json_schema`, `regex`, `grammar` or a required tool call.
         """
-        return self.has_format or self.tool_use.is_required
+        return self.has_response_format or self.tool_use.is_required
 
     @property
-    def has_format(self) -> bool:
+    def has_response_format(self) -> bool:
         """Whether the completion must follow a JSON schema, a regex or a grammar."""
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
-    def updated(self, given: Mapping[str, Any], vocab_size: int = 1 << 62) -> "Options":
-        """Return a copy of these options, overridden by the values in `given`.
+    def with_overrides(
+        self, overrides: Mapping[str, Any], vocab_size: int = 1 << 62
+    ) -> "RequestOptions":
+        """Return a copy of these options, overridden by the values in `overrides`.
 
         Each given value is validated first. A value of None is ignored. Token ids must be below
         `vocab_size`, which can be left out if no model is loaded yet.
         """
-        for name in given.keys() - _CHECKS.keys():
-            close = difflib.get_close_matches(str(name), NAMES, 1)
+        for name in overrides.keys() - _VALIDATORS.keys():
+            close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
             advice = (
-                f"Did you mean {close[0]}?" if close else f"The options are {', '.join(NAMES)}."
+                f"Did you mean {close[0]}?"
+                if close
+                else f"The options are {', '.join(OPTION_NAMES)}."
             )
             raise ArgumentError(f"{name!r:.60} is not an option. {advice}")
-        checked = {k: _CHECKS[k](k, value) for k, value in given.items() if value is not None}
+        checked = {
+            k: _VALIDATORS[k](k, value) for k, value in overrides.items() if value is not None
+        }
         options = replace(self, **checked)
         for name in ("logit_bias", "stop_token_ids"):
             if outside := [token for token in getattr(options, name) if token >= vocab_size]:
@@ -272,5 +280,5 @@ class Options:
         return options
 
 
-_CHECKS = checks_of(Options)
-NAMES = list(_CHECKS)
+_VALIDATORS = field_validators(RequestOptions)
+OPTION_NAMES = list(_VALIDATORS)

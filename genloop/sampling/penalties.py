@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from genloop.decoder.prediction import Logits
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 
 _ENTRY = struct.Struct("=if")
 
@@ -18,20 +18,22 @@ class Penalties:
     frequency penalties count only generated tokens, as in OpenAI's API.
     """
 
-    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
-        self._factor = options.repetition_penalty
+    def __init__(self, options: RequestOptions, prompt: Sequence[int]) -> None:
+        self._repetition = options.repetition_penalty
         self._presence = options.presence_penalty
         self._frequency = options.frequency_penalty
-        self.only_lower = self._factor >= 1 and min(self._presence, self._frequency) >= 0
+        self.only_lowers_logits = (
+            self._repetition >= 1 and min(self._presence, self._frequency) >= 0
+        )
         # For every token that is penalised, what presence and frequency take from its logit.
-        self._deductions = dict.fromkeys(prompt if self._factor != 1 else (), 0.0)
+        self._deductions = dict.fromkeys(prompt if self._repetition != 1 else (), 0.0)
         self._generated: set[int] = set()
         self._prompt_ids = np.fromiter(self._deductions, np.intp)
         # The deductions again, for the GPU, as (id, amount) pairs. A token's amounts add up.
-        self._log = bytearray(b"".join(_ENTRY.pack(token, 0) for token in self._deductions))
+        self._packed = bytearray(b"".join(_ENTRY.pack(token, 0) for token in self._deductions))
 
     @staticmethod
-    def wanted(options: Options) -> bool:
+    def are_enabled(options: RequestOptions) -> bool:
         return options.repetition_penalty != 1 or bool(
             options.presence_penalty or options.frequency_penalty
         )
@@ -40,22 +42,22 @@ class Penalties:
         amount = self._frequency if token in self._generated else self._frequency + self._presence
         self._deductions[token] = self._deductions.get(token, 0.0) + amount
         self._generated.add(token)
-        self._log += _ENTRY.pack(token, amount)
+        self._packed += _ENTRY.pack(token, amount)
 
-    def entries(self) -> bytes:
+    def packed_deductions(self) -> bytes:
         """Return the amounts to subtract from logits, for sampling on the GPU.
 
         The result packs (int32 token id, float32 amount) pairs. If an id is in several pairs, its
         amounts must be summed.
         """
-        return bytes(self._log)
+        return bytes(self._packed)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
         """Penalise the logits of a shortlist of tokens, in place.
 
         `ids` and `logits` are parallel lists, and stay sorted by descending logit.
         """
-        deductions, factor = self._deductions, self._factor
+        deductions, factor = self._deductions, self._repetition
         if deductions.keys().isdisjoint(ids):
             return
         for index, token in enumerate(ids):
@@ -70,8 +72,10 @@ class Penalties:
     def apply(self, logits: Logits) -> None:
         """Penalise the logits of the whole vocabulary, in place."""
         generated = np.fromiter(self._generated, np.intp)
-        if self._factor != 1:
+        if self._repetition != 1:
             seen = np.concatenate([self._prompt_ids, generated])  # A repeat gets the same value.
             before = logits[seen]
-            logits[seen] = np.where(before > 0, before / self._factor, before * self._factor)
+            logits[seen] = np.where(
+                before > 0, before / self._repetition, before * self._repetition
+            )
         logits[generated] -= np.fromiter(map(self._deductions.get, self._generated), np.float32)

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from genloop.decoder.inputs import Guess
+from genloop.decoder.inputs import GpuSamplingParams
 from genloop.decoder.prediction import Logits, Prediction
-from genloop.kernels.records import CANDIDATES, GUESSED_DRAWS
+from genloop.kernels.structs import MAX_GPU_DRAWS, NUM_CANDIDATES
 from genloop.sampling.constraints import Constraint
 from genloop.sampling.draw import (
     LONGEST_SHORTLIST_TOP_K,
-    best,
-    draw,
     draw_from_shortlist,
-    likeliest,
+    draw_token,
+    greedy_token,
+    top_k_ids,
 )
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from genloop.sampling.penalties import Penalties
 from genloop_models.errors import ArgumentError
 
@@ -34,7 +34,7 @@ class Sampler:
 
     def __init__(
         self,
-        options: Options,
+        options: RequestOptions,
         prompt: Sequence[int],
         stop_ids: Collection[int],
         constraint: Constraint | None,
@@ -42,25 +42,27 @@ class Sampler:
     ) -> None:
         self._banned = frozenset(banned)
         self._options, self._stop_ids, self._constraint = options, list(stop_ids), constraint
-        self._penalties = Penalties(options, prompt) if Penalties.wanted(options) else None
-        self._biased = np.array(list(options.logit_bias), np.intp)
+        self._penalties = Penalties(options, prompt) if Penalties.are_enabled(options) else None
+        self._bias_ids = np.array(list(options.logit_bias), np.intp)
         self._bias = np.array(list(options.logit_bias.values()), np.float32)
-        self._generated = 0
+        self._num_generated = 0
         self._scratch: Logits | None = None
 
-    def choose(self, prediction: Prediction, tokens: list[int], random: np.random.Generator) -> int:
+    def sample(self, prediction: Prediction, tokens: list[int], random: np.random.Generator) -> int:
         """Sample the token that follows `tokens`.
 
         The caller must call `record` after appending the new token to the sequence.
         """
         options = self._options
         is_complete = self._constraint is not None and self._constraint.is_complete
-        too_soon = self._generated < options.min_new_tokens and not is_complete
+        too_soon = self._num_generated < options.min_new_tokens and not is_complete
         token = None
         if not (self._constraint or too_soon or options.logit_bias or options.logits_processors):
-            token = self._draw_unadjusted(prediction, random)
+            token = self._draw_without_copy(prediction, random)
         if token is None:
-            token = draw(self._adjust(prediction.logits(), tokens, too_soon), options, random)
+            token = draw_token(
+                self._process_logits(prediction.logits(), tokens, too_soon), options, random
+            )
         if token is None:
             raise ArgumentError(
                 "No token can be chosen: logit_bias, a logits processor or a grammar left none "
@@ -68,52 +70,58 @@ class Sampler:
             )
         return token
 
-    def guess(self, random: np.random.Generator) -> Guess | None:
+    def gpu_sampling_params(self, random: np.random.Generator) -> GpuSamplingParams | None:
         """Return the inputs with which the GPU can sample the next token itself.
 
         The inputs are the sampling settings and the upcoming random numbers, so the GPU should pick
-        the same token as the next call of `choose`. The state of `random` is left unchanged. Return
+        the same token as the next call of `sample`. The state of `random` is left unchanged. Return
         None if the GPU cannot apply some option, such as a grammar.
         """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
-        is_short = options.is_greedy or 0 < options.top_k <= CANDIDATES
-        if is_adjusted or not is_short or (penalties and not penalties.only_lower):
+        is_short = options.is_greedy or 0 < options.top_k <= NUM_CANDIDATES
+        if is_adjusted or not is_short or (penalties and not penalties.only_lowers_logits):
             return None
         uniforms: ArrayLike = 0
         if not options.is_greedy:
             state = random.bit_generator.state
-            uniforms = random.random(GUESSED_DRAWS)
+            uniforms = random.random(MAX_GPU_DRAWS)
             random.bit_generator.state = state
-        return Guess(
+        return GpuSamplingParams(
             0 if options.is_greedy else options.temperature,
-            min(options.top_k, CANDIDATES),
+            min(options.top_k, NUM_CANDIDATES),
             options.top_p,
             options.min_p,
             options.repetition_penalty,
-            penalties.entries() if penalties else b"",
+            penalties.packed_deductions() if penalties else b"",
             uniforms,
         )
 
     def record(self, token: int) -> None:
         """Count a generated token for the penalties, the constraint and `min_new_tokens`."""
-        self._generated += 1
+        self._num_generated += 1
         for follower in (self._penalties, self._constraint):
             if follower:
                 follower.record(token)
 
-    def _draw_unadjusted(self, prediction: Prediction, random: np.random.Generator) -> int | None:
+    def _draw_without_copy(self, prediction: Prediction, random: np.random.Generator) -> int | None:
         """Sample a token without copying all the logits.
 
         This is the fast path. Return None if penalties or bans must be applied to a full copy.
         """
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
-            favourite = likeliest(prediction)
+            favourite = greedy_token(prediction)
             return None if favourite in self._banned else favourite
         needed = 1 if options.is_greedy else options.top_k
-        if not 0 < needed <= LONGEST_SHORTLIST_TOP_K or (penalties and not penalties.only_lower):
-            return None if penalties or self._banned else draw(prediction.logits(), options, random)
+        if not 0 < needed <= LONGEST_SHORTLIST_TOP_K or (
+            penalties and not penalties.only_lowers_logits
+        ):
+            return (
+                None
+                if penalties or self._banned
+                else draw_token(prediction.logits(), options, random)
+            )
         for ids, logits, floor in _shortlists(prediction, needed):
             if self._banned and not self._banned.isdisjoint(ids):
                 return None
@@ -123,10 +131,10 @@ class Sampler:
                 return token
         return None
 
-    def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
+    def _process_logits(self, original: Logits, tokens: list[int], mask_stop_ids: bool) -> Logits:
         """Return a copy of the logits after penalties, biases, processors, bans and constraints.
 
-        `tokens` is the sequence so far, for the logits processors. `too_soon` says that
+        `tokens` is the sequence so far, for the logits processors. `mask_stop_ids` says that
         `min_new_tokens` has not been reached, so the stop tokens are masked.
         """
         if self._scratch is None or self._options.logits_processors:
@@ -136,12 +144,12 @@ class Sampler:
         if self._penalties:
             self._penalties.apply(logits)
         if self._options.logit_bias:
-            logits[self._biased] += self._bias
-        if too_soon:
+            logits[self._bias_ids] += self._bias
+        if mask_stop_ids:
             logits[self._stop_ids] = -np.inf
         for processor in self._options.logits_processors:
             try:
-                logits = _checked(processor(list(tokens), logits), len(original))
+                logits = _validate_processed_logits(processor(list(tokens), logits), len(original))
             except StopIteration as cause:  # It would pass for the end of the stream.
                 raise RuntimeError("A logits processor raised StopIteration.") from cause
         if self._banned:
@@ -152,7 +160,7 @@ class Sampler:
 
 
 def _shortlists(
-    prediction: Prediction, needed: int
+    prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
     """Yield lists of the likeliest tokens, for a caller that retries if a list is too short.
 
@@ -160,27 +168,29 @@ def _shortlists(
     logit above the floor.
 
     If the device has already found the top tokens, that list comes first. Two lists built on the
-    CPU follow, the second longer than the first. Both are sized to hold more than `needed` tokens.
+    CPU follow, the second longer than the first. Both are sized to hold more than `top_k` tokens.
     """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
         yield candidates.ids.tolist(), values, values[-1]
-    logits, count = prediction.logits(), needed + needed // 2 + _SPARE_TOKENS
+    logits, count = prediction.logits(), top_k + top_k // 2 + _SPARE_TOKENS
     for longer in (count, 4 * count):
-        ids = best(logits, longer)
+        ids = top_k_ids(logits, longer)
         ids = ids[np.argsort(-logits[ids])]
         values = logits[ids].tolist()
         yield ids.tolist(), values, min(values, default=0.0)
 
 
-def _checked(returned: Any, size: int) -> Logits:
+def _validate_processed_logits(processed: Any, vocab_size: int) -> Logits:
     """Validate the logits that a logits processor returned.
 
-    Return the logits as float32. `size` is the number of logits expected.
+    Return the logits as float32. `vocab_size` is the number of logits expected.
     """
-    if np.shape(returned) != (size,):
-        raise ArgumentError(f"A logits processor must return {size} logits, not {returned!r:.60}.")
-    logits = np.array(returned, np.float32)
+    if np.shape(processed) != (vocab_size,):
+        raise ArgumentError(
+            f"A logits processor must return {vocab_size} logits, not {processed!r:.60}."
+        )
+    logits = np.array(processed, np.float32)
     if np.isnan(logits).any():
         raise ArgumentError("A logits processor returned NaN. Use -inf to rule a token out.")
     # An infinite logit is a common way to force a token.

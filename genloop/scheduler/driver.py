@@ -16,7 +16,7 @@ OnEnd = Callable[[Result | None], None]  # Receives an answer's result, or None 
 Prepare = Callable[[], tuple[Request, OnEnd | None]]  # Encodes a prompt, in a worker thread.
 
 
-class Driver:
+class AsyncDriver:
     """Steps the scheduler in a worker thread, and wakes the asyncio tasks that await results.
 
     To the scheduler the driver is one more caller, so its requests are batched with those of other
@@ -47,7 +47,7 @@ class Driver:
                 self.workers.submit(self._run, "steps")
                 self._is_running = True
 
-    async def until(self, is_ready: Callable[[], object]) -> None:
+    async def wait_until(self, is_ready: Callable[[], object]) -> None:
         """Wait until `is_ready()` is true. The callback must be safe to call from any thread."""
         if is_ready():
             return
@@ -62,20 +62,20 @@ class Driver:
                 self._waiters.pop(future, None)
 
     def _run(self) -> None:
-        while self._report():
+        while self._wake_waiters():
             try:
-                self.scheduler.run_until(self._has_news)
+                self.scheduler.run_until(self._should_stop_stepping)
             except BaseException as error:  # Unless the requests fail, their waiters would hang.
                 self.scheduler.fail(self._requests.copy(), error)
 
-    def _has_news(self) -> bool:
+    def _should_stop_stepping(self) -> bool:
         with self._lock:
             return not self._has_work() or any(is_ready() for is_ready in self._waiters.values())
 
     def _has_work(self) -> bool:
-        return any(not r.is_over and (not r.is_paused or r.must_end) for r in self._requests)
+        return any(not r.is_finished and (not r.is_paused or r.must_end) for r in self._requests)
 
-    def _report(self) -> bool:
+    def _wake_waiters(self) -> bool:
         """Wake each waiting asyncio task whose condition is now true.
 
         Return whether any request needs more steps.
@@ -83,18 +83,22 @@ class Driver:
         with self._lock:
             # Another thread's step may end a request at any moment. So finished requests are
             # removed before the waiters are checked, or a waiter could be left asleep.
-            self._requests = [request for request in self._requests if not request.is_over]
+            self._requests = [request for request in self._requests if not request.is_finished]
             # A stopped event loop may restart at any moment, so its state is read only once.
-            stopped = {request: request.loop for request in self._requests if request.is_unattended}
+            stopped = {
+                request: request.loop for request in self._requests if request.is_loop_stopped
+            }
             has_work = self._is_running = any(
-                r.must_end or not (r.is_far_ahead or r in stopped) for r in self._requests
+                r.must_end or not (r.is_backlogged or r in stopped) for r in self._requests
             )
             ready = [future for future, is_ready in self._waiters.items() if is_ready()]
             for future in ready:
                 del self._waiters[future]
         for loop in {future.get_loop() for future in ready}:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_resume, [f for f in ready if f.get_loop() is loop])
+                loop.call_soon_threadsafe(
+                    _resolve_futures, [f for f in ready if f.get_loop() is loop]
+                )
         for stopped_loop in () if has_work else filter(None, set(stopped.values())):
             with suppress(RuntimeError):
                 stopped_loop.call_soon_threadsafe(self.wake)  # Resume if that loop runs again.
@@ -111,16 +115,16 @@ class AsyncAnswer:
     `prepare` is omitted, the caller must build the request and pass it to `start`.
     """
 
-    def __init__(self, driver: Driver, prepare: Prepare | None = None) -> None:
+    def __init__(self, driver: AsyncDriver, prepare: Prepare | None = None) -> None:
         self.request: Request | None = None  # None until the prompt is prepared.
         self.is_abandoned = False  # True once nobody will read any more chunks.
         self._driver, self._prepare = driver, prepare
-        self._starting = asyncio.Lock()
+        self._start_lock = asyncio.Lock()
         self._is_cancelled = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._on_end: OnEnd | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._reader: asyncio.Task[Any] | None = None
+        self._reader_task: asyncio.Task[Any] | None = None
 
     def start(self, request: Request, on_end: OnEnd | None) -> None:
         """Submit a request to the thread that steps the scheduler.
@@ -139,24 +143,24 @@ class AsyncAnswer:
 
     async def next_chunk(self) -> Chunk:
         """Wait for the next chunk and return it. After the last, raise StopAsyncIteration."""
-        request = await self.wait(lambda request: request.unread or request.is_over)
+        request = await self.wait(lambda request: request.unread or request.is_finished)
         if request and request.unread:
             chunk = request.unread.popleft()
             if chunk.finish_reason:
-                await self.wait(lambda request: request.is_over)
-                self._detach_and_end()
+                await self.wait(lambda request: request.is_finished)
+                self._detach_and_deliver()
             self._driver.wake()  # In case the answer had paused.
             return chunk
-        self._detach_and_end()
+        self._detach_and_deliver()
         raise (request and request.error) or StopAsyncIteration
 
-    async def finish(self) -> Result:
+    async def wait_for_result(self) -> Result:
         """Wait for the whole result, without waking the event loop for each token."""
         request = await self.wait(lambda request: True)
         assert request is not None
-        request.run_ahead = None
-        await self.wait(lambda request: request.is_over)
-        self._detach_and_end()
+        request.max_unread = None
+        await self.wait(lambda request: request.is_finished)
+        self._detach_and_deliver()
         if request.error:
             raise request.error
         assert request.result is not None
@@ -169,9 +173,9 @@ class AsyncAnswer:
         request started.
         """
         try:
-            self._follow(asyncio.current_task())
+            self._watch_reader(asyncio.current_task())
             if request := self.request or await self._prepare_and_start():
-                await self._driver.until(lambda: is_ready(request))
+                await self._driver.wait_until(lambda: is_ready(request))
             return request
         except GeneratorExit:  # The coroutine is being destroyed, and may await nothing.
             raise
@@ -183,9 +187,9 @@ class AsyncAnswer:
         """Cancel the request, wait until it has ended, and discard its unread chunks."""
         self.abandon()
         if request := self.request:
-            await self._driver.until(lambda: request.is_over)
+            await self._driver.wait_until(lambda: request.is_finished)
             request.unread.clear()
-        self._detach_and_end()
+        self._detach_and_deliver()
 
     def cancel(self) -> None:
         """Mark the request as cancelled.
@@ -193,7 +197,7 @@ class AsyncAnswer:
         This takes no lock, so it is safe to call from any thread or from a finaliser.
         """
         self._is_cancelled = True
-        if self.request and not self.request.is_over:
+        if self.request and not self.request.is_finished:
             self.request.is_cancelled = True
             self._call_soon(self._driver.wake)
 
@@ -204,10 +208,10 @@ class AsyncAnswer:
         """
         self.is_abandoned, self._prepare = True, None
         self.cancel()
-        if self._reader or self._timer:
+        if self._reader_task or self._timer:
             self._call_soon(self._detach)
 
-    def end(self) -> None:
+    def deliver_result(self) -> None:
         """Pass the request's result to the `on_end` callback, if there is one.
 
         The callback is called at most once. A request that is still running is cancelled first,
@@ -220,7 +224,7 @@ class AsyncAnswer:
             on_end(self.request.result)
 
     async def _prepare_and_start(self) -> Request | None:
-        async with self._starting:
+        async with self._start_lock:
             prepare, self._prepare = self._prepare, None
             if prepare:
                 prepared = await asyncio.wrap_future(self._driver.workers.submit(prepare))
@@ -228,32 +232,32 @@ class AsyncAnswer:
                     self.start(*prepared)
         return self.request
 
-    def _follow(self, task: asyncio.Task[Any] | None) -> None:
+    def _watch_reader(self, task: asyncio.Task[Any] | None) -> None:
         """Arrange for the request to be cancelled if `task` is cancelled.
 
         `task` is the asyncio task that reads the output, and replaces any task given earlier. Pass
         None to watch no task.
         """
-        if task is not self._reader:
-            if self._reader:
-                self._reader.remove_done_callback(self._on_reader_done)
+        if task is not self._reader_task:
+            if self._reader_task:
+                self._reader_task.remove_done_callback(self._on_reader_done)
             if task:
                 self._loop = task.get_loop()
                 if self.request:
                     self.request.loop = self._loop
                 task.add_done_callback(self._on_reader_done)
-            self._reader = task
+            self._reader_task = task
 
     def _detach(self) -> None:
         """Cancel the timeout timer, and stop watching the task that reads this request's output."""
-        self._follow(None)
+        self._watch_reader(None)
         timer, self._timer = self._timer, None
         if timer:
             timer.cancel()
 
-    def _detach_and_end(self) -> None:
+    def _detach_and_deliver(self) -> None:
         self._detach()
-        self.end()
+        self.deliver_result()
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         if self._loop:
@@ -270,7 +274,7 @@ class AsyncAnswer:
             self.abandon()
 
 
-def _resume(futures: list[asyncio.Future[None]]) -> None:
+def _resolve_futures(futures: list[asyncio.Future[None]]) -> None:
     for future in futures:
         if not future.done():
             future.set_result(None)

@@ -7,24 +7,24 @@ from functools import cached_property
 
 import numpy as np
 
-from genloop.decoder.inputs import Guess, is_pending
+from genloop.decoder.inputs import GpuSamplingParams, is_pending_draft
 from genloop.decoder.prediction import Prediction
-from genloop.engine.scheduling import first_pending
+from genloop.engine.scheduling import next_step_start
 from genloop.engine.sequence import Sequence
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.constraints import Constraint, TokenBans, TokenRule
 from genloop.sampling.draw import token_logprob
-from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
-from genloop.sampling.options import Options
+from genloop.sampling.grammars import AllowedTokens, Grammar, GrammarCompiler, GrammarRule
+from genloop.sampling.options import RequestOptions
 from genloop.sampling.sampler import Sampler
 from genloop.scheduler.workers import WorkerThreads
 from genloop.speculation.policy import Speculator
-from genloop.text.codec import Codec
-from genloop.text.markup import Ending, Piece
-from genloop.text.reader import Reader
+from genloop.text.codec import TextCodec
+from genloop.text.markup import EndReason, OutputDelta
+from genloop.text.reader import CompletionReader
 from genloop_models.errors import ArgumentError
 
-_REMEMBERED_DRAFTS = 1 << 16  # For all the answers to one prompt.
+_MAX_SAVED_DRAFTS = 1 << 16  # For all the answers to one prompt.
 
 
 @dataclass
@@ -35,7 +35,7 @@ class GenerationConfig:
     context_length: int
     max_length: int | None  # The package's limit on an answer whose caller sets none.
     declared_stop_ids: frozenset[int]
-    codec: Codec | None
+    codec: TextCodec | None
     bans: TokenBans
 
     @cached_property
@@ -44,10 +44,10 @@ class GenerationConfig:
 
         This is computed lazily, because finding the end-of-turn token renders the template.
         """
-        turn_end = self.codec.structure.turn_end if self.codec else None
+        turn_end = self.codec.chat_format.turn_end_id if self.codec else None
         return self.declared_stop_ids | ({turn_end} if turn_end is not None else set())
 
-    def require_codec(self, needed_for: str) -> Codec:
+    def require_codec(self, needed_for: str) -> TextCodec:
         if self.codec is None:
             raise ArgumentError(
                 f"This package has no tokenizer.json, which is needed for {needed_for}. Add the "
@@ -56,8 +56,8 @@ class GenerationConfig:
         return self.codec
 
     @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self.require_codec("structured output").structure, self.stop_ids)
+    def grammar_compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self.require_codec("structured output").chat_format, self.stop_ids)
 
 
 class Generation:
@@ -71,7 +71,7 @@ class Generation:
     def __init__(
         self,
         config: GenerationConfig,
-        options: Options,
+        options: RequestOptions,
         sequence: Sequence,
         speculator: Speculator | None = None,
         grammar: Grammar | None = None,
@@ -89,18 +89,18 @@ class Generation:
         if options.stop:
             config.require_codec("stop strings")
         if grammar is None and options.is_constrained:
-            grammar = config.grammars.compile(options)
+            grammar = config.grammar_compiler.compile(options)
         self._grammar = grammar
         self._grammar_rule: GrammarRule | None = None
         self._speculator = speculator
         self.restart()
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         return len(self.sequence.tokens) - self.sequence.prompt_length
 
     @property
-    def room(self) -> int:
+    def num_remaining(self) -> int:
         """Return how many more tokens may be generated."""
         prompt_length = self.sequence.prompt_length
         limit, package_limit = self._config.context_length, self._config.max_length
@@ -122,17 +122,19 @@ class Generation:
         if self._speculator:
             self._speculator.restart(sequence)
         # It identifies the source of drafts and the answer's tokens so far.
-        self._answer_hash = hash(self._speculator.key if self._speculator else None)
+        self._answer_hash = hash(self._speculator.proposer_key if self._speculator else None)
         self._has_calls = False
-        self.reasoning_tokens = 0
-        self._chosen: tuple[int, int] | None = None  # The last draw: its position and its token.
+        self.num_reasoning_tokens = 0
+        self._last_sample: tuple[int, int] | None = (
+            None  # The last draw: its position and its token.
+        )
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
-            self._follow(token, is_last=False)
-        if self.room <= 0:
+            self._record_token(token, is_last=False)
+        if self.num_remaining <= 0:
             self.finish_reason = self.finish_reason or "length"
 
-    def propose(self) -> Items[int]:
+    def propose_draft(self) -> Items[int]:
         """Return speculative draft tokens for the next step to verify.
 
         The draft is always empty during prefill.
@@ -140,42 +142,42 @@ class Generation:
         sequence = self.sequence
         if not (self._speculator and sequence.is_decoding):
             return []
-        redoes_state = first_pending(sequence) < len(sequence.tokens) - 1
-        return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
+        redoes_state = next_step_start(sequence) < len(sequence.tokens) - 1
+        return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
-    def propose_repeatably(self) -> Items[int]:
+    def propose_repeatable_draft(self) -> Items[int]:
         """Return speculative draft tokens. A repeated request gets the same drafts as before.
 
         Fresh drafts could change the output, because their lengths depend on measured timings, and
         a step's length affects floating-point rounding. If there is no earlier draft to reuse, this
-        calls `propose`.
+        calls `propose_draft`.
         """
-        end = self.sequence.prompt_ends.get(self.sequence.prompt_length)
+        end = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (end and self._speculator and self.sequence.is_decoding):
-            return self.propose()
+            return self.propose_draft()
         if (draft := end.drafts.get(self._answer_hash)) is None:
-            draft = end.drafts[self._answer_hash] = self.propose()
-            if len(end.drafts) > _REMEMBERED_DRAFTS:
+            draft = end.drafts[self._answer_hash] = self.propose_draft()
+            if len(end.drafts) > _MAX_SAVED_DRAFTS:
                 del end.drafts[next(iter(end.drafts))]
-        return draft[: self.room - 1]
+        return draft[: self.num_remaining - 1]
 
-    def look_ahead(self, workers: WorkerThreads) -> None:
+    def prefetch_mask(self, workers: WorkerThreads) -> None:
         """Start computing the grammar's next token mask in a worker thread.
 
         The computation overlaps with the next model step. This does nothing if there is no grammar.
         """
         if self._grammar_rule and not self.finish_reason:
-            self._grammar_rule.look_ahead(workers.submit)
+            self._grammar_rule.prefetch_mask(workers.submit)
 
     @property
-    def pending_mask(self) -> Future[Allowed] | None:
+    def pending_mask(self) -> Future[AllowedTokens] | None:
         """Return the future for a grammar token mask that is still being computed.
 
-        Return None if no mask is being computed. `pick` would block until the mask is ready.
+        Return None if no mask is being computed. `sample_and_append` would block until the mask is ready.
         """
-        return self._grammar_rule.pending if self._grammar_rule else None
+        return self._grammar_rule.pending_mask if self._grammar_rule else None
 
-    def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
+    def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
         """Return the settings with which the GPU can sample this step's token by itself.
 
         The GPU can then start the next step without waiting. The host still samples the real token,
@@ -185,15 +187,19 @@ class Generation:
         sequences share the step. Return None if the next step needs the host, for example to
         propose a new draft.
         """
-        if self.room < 2:
+        if self.num_remaining < 2:
             return None
         length = len(self.sequence.tokens)
         speculator = self._speculator
         no_draft_follows = is_batched or not speculator or speculator.is_paused_at(length + 1)
         is_plain = not draft and no_draft_follows
-        return self._sampler.guess(self.random) if is_plain or is_pending(draft) else None
+        return (
+            self._sampler.gpu_sampling_params(self.random)
+            if is_plain or is_pending_draft(draft)
+            else None
+        )
 
-    def pick(self) -> Chunk:
+    def sample_and_append(self) -> Chunk:
         """Sample the next token, and append it to the sequence.
 
         Return the output chunk for that token. The sequence must already have a prediction.
@@ -201,12 +207,12 @@ class Generation:
         sequence, alternatives = self.sequence, self.options.logprobs
         prediction = sequence.prediction
         assert prediction is not None
-        token = self._choose(prediction)
+        token = self._sample_once(prediction)
         logprobs = None
         if alternatives is not None:
             logprobs = [token_logprob(prediction.logits(), token, alternatives)]
         sequence.append(token)
-        piece = self._follow(token, is_last=self.room <= 0)
+        piece = self._record_token(token, is_last=self.num_remaining <= 0)
         return Chunk(
             piece.text,
             piece.reasoning,
@@ -222,40 +228,40 @@ class Generation:
 
         The returned chunk has any text that was still buffered.
         """
-        piece = self._reader.read(None, "cut") if self._reader else Piece()
+        piece = self._reader.read(None, "cut") if self._reader else OutputDelta()
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
-    def _choose(self, prediction: Prediction) -> int:
+    def _sample_once(self, prediction: Prediction) -> int:
         """Sample the next token.
 
         A repeated call at the same position returns the same token. Such a call happens when an
         interruption causes a step to be computed twice.
         """
         tokens = self.sequence.tokens
-        if not self._chosen or self._chosen[0] != len(tokens):
-            self._chosen = len(tokens), self._sampler.choose(prediction, tokens, self.random)
-        return self._chosen[1]
+        if not self._last_sample or self._last_sample[0] != len(tokens):
+            self._last_sample = len(tokens), self._sampler.sample(prediction, tokens, self.random)
+        return self._last_sample[1]
 
-    def _new_reader(self, prompt: list[int]) -> Reader | None:
+    def _new_reader(self, prompt: list[int]) -> CompletionReader | None:
         options, codec = self.options, self._config.codec
         if codec is None:
             return None
         if options.raw:
-            return codec.structure.raw_reader(options.stop)
+            return codec.chat_format.make_raw_reader(options.stop)
         continues = options.continue_final_message
-        return codec.structure.reader(
+        return codec.chat_format.make_reader(
             prompt, options.tool_use, options.stop, options.is_constrained, continues
         )
 
     def _new_constraint(self, prompt: list[int]) -> Constraint | None:
         rules: list[TokenRule] = []
         if self._grammar and self._reader:
-            self._grammar_rule = self._grammar.start(self._reader.is_reasoning)
+            self._grammar_rule = self._grammar.new_rule(self._reader.is_reasoning)
             rules.append(self._grammar_rule)
-        if self._config.bans.depend_on_text:
-            rules.append(self._config.bans.start(prompt))
+        if self._config.bans.needs_rule:
+            rules.append(self._config.bans.new_rule(prompt))
         return Constraint(rules) if rules else None
 
     def _is_stop_id(self, token: int) -> bool:
@@ -264,9 +270,9 @@ class Generation:
             return True
         if config.codec is None or options.ignore_eos:
             return False
-        return config.codec.structure.ends_turn(token, bool(options.tools))
+        return config.codec.chat_format.ends_turn(token, bool(options.tools))
 
-    def _follow(self, token: int, is_last: bool) -> Piece:
+    def _record_token(self, token: int, is_last: bool) -> OutputDelta:
         """Record a generated token in the sampler and the detokenizer.
 
         Return any text that is ready for output. This sets `finish_reason` if the token ends the
@@ -276,12 +282,12 @@ class Generation:
         self._answer_hash = hash((self._answer_hash, token))
         is_stop_id = self._is_stop_id(token)
         stops = (is_stop_id and not self.options.ignore_eos) or token in self.options.stop_token_ids
-        piece = Piece()
+        piece = OutputDelta()
         if self._reader:
-            ending: Ending = "stop" if stops else "cut" if is_last else None
+            ending: EndReason = "stop" if stops else "cut" if is_last else None
             was_reasoning = self._reader.is_reasoning
             piece = self._reader.read(None if is_stop_id else token, ending)
-            self.reasoning_tokens += was_reasoning or self._reader.is_reasoning
+            self.num_reasoning_tokens += was_reasoning or self._reader.is_reasoning
             stops |= self._reader.stopped
         self._has_calls |= bool(piece.tool_calls)
         if stops:

@@ -6,16 +6,16 @@ from itertools import count
 
 from genloop.decoder.prediction import Prediction
 from genloop.engine.engine import Engine
-from genloop.engine.sequence import Sequence, common_length
+from genloop.engine.sequence import Sequence, common_prefix_length
 
 MAX_ENTRIES = 32
 # Tokens. A shorter prefix is quicker to compute again than to wait a step for.
-_WORTH_AWAITING = 16
+_MIN_AWAITED_TOKENS = 16
 _DRAFT_BYTES = 150  # About what one remembered draft takes.
-_QUOTED_TOKENS = 4  # A chat's next turn is recognised by so many of the answer's last tokens.
+_ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the answer's last tokens.
 
 
-class PrefixStore:
+class PrefixCache:
     """The prefix cache, which holds finished sequences within the engine's `idle_bytes` limit.
 
     The newest entry stays in its working buffers, so that a chat's next turn can take over those
@@ -29,19 +29,19 @@ class PrefixStore:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pool = engine.pool
-        self._has_state = engine.limits.has_state
+        self._has_recurrent_state = engine.limits.has_recurrent_state
         # A branch point is set only if it would spare a later prompt this many tokens.
-        self._worth_branching = min(engine.limits.chunk, engine.limits.lean_step)
-        if self._has_state:
-            self._worth_branching = min(engine.limits.chunk, _WORTH_AWAITING)
+        self._min_branch_gain = min(engine.limits.chunk_size, engine.limits.low_memory_step)
+        if self._has_recurrent_state:
+            self._min_branch_gain = min(engine.limits.chunk_size, _MIN_AWAITED_TOKENS)
         self._entries: list[Sequence] = []  # Least recently used first.
-        self._uses = count()
+        self._lru_clock = count()
 
     @property
     def nbytes(self) -> int:
         return sum(map(_held_bytes, self._entries.copy()))
 
-    def best_for(
+    def find_longest_prefix(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
         """Find the source of the longest prefix that `sequence` can reuse.
@@ -53,21 +53,21 @@ class PrefixStore:
         longer than its reusable part, because sliding windows and recurrent state do not keep
         earlier positions.
         """
-        keys, best, usable, shared = sequence.keys(), None, 0, 0
+        keys, best, usable, shared = sequence.prefix_keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
-            if source.scope != sequence.scope:
+            if source.cache_scope != sequence.cache_scope:
                 continue
-            common = common_length(keys, source.keys())
+            common = common_prefix_length(keys, source.prefix_keys())
             shared = max(shared, common)
             # The last token must be computed for its prediction, unless the source kept that.
-            wanted = min(common, len(keys) - (len(keys) not in source.prompt_ends))
+            wanted = min(common, len(keys) - (len(keys) not in source.prompt_results))
             if wanted > usable and (point := source.resume_point(wanted)) > usable:
                 best, usable = source, point
                 if usable == len(keys):
                     break
         return best, usable, shared
 
-    def coming_for(
+    def find_upcoming_prefix(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
         """Find a prompt in `prefilling` that will soon compute a prefix that `sequence` can reuse.
@@ -78,115 +78,125 @@ class PrefixStore:
         The caller must make one of that prompt's prefill steps end at exactly that length, because
         sliding windows and recurrent state do not keep earlier positions.
         """
-        if not self._engine.idle_bytes:
+        if not self._engine.max_idle_bytes:
             return None
-        keys = sequence.keys()
+        keys = sequence.prefix_keys()
 
-        def common(other: Sequence) -> int:
+        def shared_length(other: Sequence) -> int:
             """Return the length of the prefix that `sequence` shares with `other`.
 
             The last token of `sequence` counts only if the two have the same length.
             """
             wanted = keys if len(other.tokens) == len(keys) else keys[:-1]
-            return common_length(wanted, other.keys())
+            return common_prefix_length(wanted, other.prefix_keys())
 
-        shared = ((other, common(other)) for other in prefilling if other.scope == sequence.scope)
+        shared = (
+            (other, shared_length(other))
+            for other in prefilling
+            if other.cache_scope == sequence.cache_scope
+        )
         coming = [(other, length) for other, length in shared if length > other.num_computed]
         best = max(coming, key=lambda pair: pair[1], default=None)
-        if best is None or best[1] < _WORTH_AWAITING:
+        if best is None or best[1] < _MIN_AWAITED_TOKENS:
             return None
-        return best if best[1] - self.best_for(sequence, running)[1] >= _WORTH_AWAITING else None
+        return (
+            best
+            if best[1] - self.find_longest_prefix(sequence, running)[1] >= _MIN_AWAITED_TOKENS
+            else None
+        )
 
-    def seed(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
+    def reuse_prefix(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
         """Fill a new sequence's KV cache from the longest reusable prefix.
 
         The prefix may come from the prefix cache or from a sequence in `running`. Return the
         prefix's length in tokens.
         """
-        if not self._engine.idle_bytes:
+        if not self._engine.max_idle_bytes:
             return 0
-        with self._engine.working("to reuse a prefix"):
+        with self._engine.locked("to reuse a prefix"):
             sequence.cache.clear()
-            source, usable, shared = self.best_for(sequence, running)
+            source, usable, shared = self.find_longest_prefix(sequence, running)
             points = [usable, len(sequence.tokens)]
-            if shared - usable >= self._worth_branching:
+            if shared - usable >= self._min_branch_gain:
                 points.insert(1, shared)  # Prompts that branch here once are likely to do so again.
-            sequence.expect_branches_at(points)
+            sequence.set_branch_points(points)
             if source is not None and source in self._entries:
                 self._entries.remove(source)
-                if _supersedes(sequence, source, usable):
-                    sequence.adopt(source, usable)
+                if _can_take_over(sequence, source, usable):
+                    sequence.adopt_cache(source, usable)
                     with suppress(MemoryError):  # The cache is then empty.
-                        sequence.recall_prompt_end()
+                        sequence.restore_prompt_result()
                     return min(usable, sequence.cache.length)
                 self._add(source)
-            self._park()
+            self._compact_entries()
             if source and (usable := source.resume_point(usable)):
-                with suppress(MemoryError), self._sparing(source):
+                with suppress(MemoryError), self._protect_from_eviction(source):
                     sequence.copy_prefix(source, usable)
-            sequence.recall_prompt_end()
+            sequence.restore_prompt_result()
             return sequence.num_computed
 
-    def remember_prompt_end(self, sequence: Sequence, is_scored: bool) -> None:
+    def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
         """Save the prediction that follows a prompt, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. `is_scored` says that the
+        This does nothing unless the last step completed the prompt. `has_prompt_logprobs` says that the
         request asked for prompt logprobs. Such a prompt is computed afresh, and its prediction is
         saved only if the prefix cache does not already have the whole prompt.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
-        if not (prediction and length == sequence.prompt_length and self._engine.idle_bytes):
+        if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
             return
-        if is_scored:
+        if has_prompt_logprobs:
             # It was computed afresh, in other steps, and must not displace an earlier result.
-            if self.best_for(sequence)[1] == length:
+            if self.find_longest_prefix(sequence)[1] == length:
                 return
-            prediction = Prediction.of(prediction.logits().copy())  # Without the other tokens'.
-        sequence.remember_prompt_end(prediction)
+            prediction = Prediction.from_logits(
+                prediction.logits().copy()
+            )  # Without the other tokens'.
+        sequence.save_prompt_result(prediction)
 
-    def keep(self, sequence: Sequence) -> None:
+    def store(self, sequence: Sequence) -> None:
         """Store a finished sequence in the prefix cache.
 
         If prefix caching is off or the engine is closed, the sequence's KV cache is freed instead.
         """
         with self._engine.lock:
-            if self._engine.closed or not self._engine.idle_bytes or not sequence.cache.length:
+            if self._engine.closed or not self._engine.max_idle_bytes or not sequence.cache.length:
                 sequence.cache.clear()
                 return
             if sequence in self._entries:
                 return
             sequence.forget_predictions()
-            for prediction, _ in sequence.prompt_ends.values():
+            for prediction, _ in sequence.prompt_results.values():
                 prediction.logits()  # They may still be on the device.
-                prediction.outputs.every_hidden = None
-            self._park()
+                prediction.outputs.all_hidden_states = None
+            self._compact_entries()
             self._add(sequence)
             if sequence.cache.is_batched:
-                self._park()
+                self._compact_entries()
             self._trim()
 
     def clear(self) -> None:
         while self._entries:
-            self._evict()
+            self._evict_oldest()
 
     def _add(self, entry: Sequence) -> None:
         """Store an entry as the most recently used, and mark its cache as evictable."""
         self._entries.append(entry)
-        entry.cache.idle_since = next(self._uses)
+        entry.cache.idle_since = next(self._lru_clock)
 
-    def _park(self) -> None:
+    def _compact_entries(self) -> None:
         """Move the entries into compact buffers, freeing their working buffers for reuse."""
         for entry in list(self._entries):
             try:
-                with self._sparing(entry):
-                    entry.cache.park()
+                with self._protect_from_eviction(entry):
+                    entry.cache.compact()
             except MemoryError:
                 entry.cache.clear()
         self._entries = [entry for entry in self._entries if entry.cache.length]
         self._trim()
 
     @contextmanager
-    def _sparing(self, entry: Sequence) -> Iterator[None]:
+    def _protect_from_eviction(self, entry: Sequence) -> Iterator[None]:
         """Protect a prefix cache entry from eviction for the duration of a `with` block.
 
         Otherwise, allocating memory for a copy of the entry could evict the entry itself.
@@ -200,24 +210,24 @@ class PrefixStore:
     def _trim(self) -> None:
         while self._entries and (
             len(self._entries) > MAX_ENTRIES
-            or self.nbytes + self._pool.spare_bytes > self._engine.idle_bytes
+            or self.nbytes + self._pool.spare_bytes > self._engine.max_idle_bytes
         ):
-            if len(self._entries) > MAX_ENTRIES or not self._thin():
-                self._evict()
+            if len(self._entries) > MAX_ENTRIES or not self._prune_checkpoints():
+                self._evict_oldest()
 
-    def _thin(self) -> bool:
+    def _prune_checkpoints(self) -> bool:
         """Free memory by dropping some recurrent-state checkpoints from one prefix cache entry.
 
         Return whether anything was dropped. The checkpoints that a later prompt is most likely to
         use are kept. Checkpoints are numerous and large, so this is tried before evicting a whole
         entry.
         """
-        return self._has_state and any(
-            entry.cache.thin_checkpoints([*entry.likely_resumes, entry.num_computed])
+        return self._has_recurrent_state and any(
+            entry.cache.prune_checkpoints([*entry.likely_resume_points, entry.num_computed])
             for entry in self._entries
         )
 
-    def _evict(self) -> None:
+    def _evict_oldest(self) -> None:
         cache = self._entries.pop(0).cache
         cache.idle_since = None
         cache.clear()
@@ -227,24 +237,26 @@ def _held_bytes(entry: Sequence) -> int:
     stats = entry.cache.stats()
     ends = sum(
         prediction.outputs.logits().nbytes + _DRAFT_BYTES * len(drafts)
-        for prediction, drafts in entry.prompt_ends.values()
+        for prediction, drafts in entry.prompt_results.values()
     )
     return stats.nbytes + stats.checkpoint_bytes + entry.hidden.rows.nbytes + ends
 
 
-def _supersedes(sequence: Sequence, entry: Sequence, usable: int) -> bool:
+def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
     """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
 
-    Taking over discards all but the first `usable` tokens of the entry's KV cache. That is allowed
+    Taking over discards all but the first `num_reusable` tokens of the entry's KV cache. That is allowed
     if those tokens cover the entry's whole prompt, so that a repeat of the prompt is still cached.
     It is also allowed if `sequence` is the next turn of the entry's chat, and the chat template has
     rewritten only the end of the entry's prompt.
     """
-    lost = entry.prompt_length - usable
+    lost = entry.prompt_length - num_reusable
     if lost <= 0:
         return True
-    quoted = entry.tokens[entry.prompt_length : -1][-_QUOTED_TOKENS:]  # Without the stop token.
-    if not quoted or lost > max(usable // 16, 8):
+    quoted = entry.tokens[entry.prompt_length : -1][
+        -_ANSWER_TAIL_TOKENS:
+    ]  # Without the stop token.
+    if not quoted or lost > max(num_reusable // 16, 8):
         return False
     tokens = sequence.tokens
-    return any(tokens[at : at + len(quoted)] == quoted for at in range(usable, len(tokens)))
+    return any(tokens[at : at + len(quoted)] == quoted for at in range(num_reusable, len(tokens)))

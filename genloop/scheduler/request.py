@@ -23,10 +23,10 @@ class PromptScorer:
     It keeps a few numbers for each token, so only one step's logits are ever held.
     """
 
-    def __init__(self, prompt: list[int], alternatives: int) -> None:
+    def __init__(self, prompt: list[int], num_alternatives: int) -> None:
         self.logprobs: list[TokenLogprob] = []  # Of each token after the first.
         self._prompt = prompt
-        self._alternatives = alternatives
+        self._num_alternatives = num_alternatives
 
     @property
     def is_done(self) -> bool:
@@ -42,7 +42,9 @@ class PromptScorer:
         for position, prediction in enumerate(predictions, first_predicted):
             if position == len(self.logprobs) + 1 and not self.is_done:
                 token = self._prompt[position]
-                self.logprobs.append(token_logprob(prediction.logits(), token, self._alternatives))
+                self.logprobs.append(
+                    token_logprob(prediction.logits(), token, self._num_alternatives)
+                )
 
 
 class Request:
@@ -51,45 +53,45 @@ class Request:
     The scheduler adds chunks, and a stream or the server takes them from `unread`.
     """
 
-    def __init__(self, generation: Generation, run_ahead: int | None, asked_at: float) -> None:
+    def __init__(self, generation: Generation, max_unread: int | None, arrived_at: float) -> None:
         self.generation, self.sequence = generation, generation.sequence
-        self.run_ahead = run_ahead  # It pauses when so many chunks are unread.
+        self.max_unread = max_unread  # It pauses when so many chunks are unread.
         self.unread: deque[Chunk] = deque()
-        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.num_cached_tokens = self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.is_cancelled = False
-        self.arrival = next(_ARRIVALS)
+        self.arrival_order = next(_ARRIVALS)
         self.has_started = False
         # Its length when it was last preempted to make room for its own step.
-        self.preempted_itself_at = 0
+        self.self_preempted_length = 0
         self.loop: AbstractEventLoop | None = None  # The event loop of any task that awaits it.
         # While it waits: the request that is computing a shared prefix, and that prefix's length.
-        self.follows: tuple[Request, int] | None = None
+        self.awaited_prefix: tuple[Request, int] | None = None
         self.error: BaseException | None = None
         self.result: Result | None = None
-        self.prompt_tokens = self.sequence.prompt_length
-        self.asked_at = self.started_at = self._first_at = self._last_at = asked_at
+        self.num_prompt_tokens = self.sequence.prompt_length
+        self.arrived_at = self.started_at = self._first_token_at = self._last_token_at = arrived_at
         self._timeout = generation.options.timeout
-        self.deadline = None if self._timeout is None else asked_at + self._timeout
+        self.deadline = None if self._timeout is None else arrived_at + self._timeout
         self._chunks: list[Chunk] = []
         self.scorer: PromptScorer | None = None
         if (alternatives := generation.options.prompt_logprobs) is not None:
-            self.scorer = PromptScorer(self.sequence.tokens[: self.prompt_tokens], alternatives)
+            self.scorer = PromptScorer(self.sequence.tokens[: self.num_prompt_tokens], alternatives)
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.result is not None or self.error is not None
 
     @property
     def must_end(self) -> bool:
         """Return whether the request is cancelled or timed out, or its event loop has closed."""
-        if self.loop and self.run_ahead is None and self.loop.is_closed():
+        if self.loop and self.max_unread is None and self.loop.is_closed():
             return True
         deadline = self.deadline
         return self.is_cancelled or (deadline is not None and time.perf_counter() >= deadline)
 
     @property
     def is_prefilling(self) -> bool:
-        return self.sequence.num_computed < self.prompt_tokens
+        return self.sequence.num_computed < self.num_prompt_tokens
 
     @property
     def is_scoring(self) -> bool:
@@ -101,26 +103,26 @@ class Request:
 
     @property
     def prefill_progress(self) -> tuple[int, int]:
-        return min(self.sequence.num_computed, self.prompt_tokens), self.prompt_tokens
+        return min(self.sequence.num_computed, self.num_prompt_tokens), self.num_prompt_tokens
 
     @property
     def is_paused(self) -> bool:
-        return self.is_far_ahead or self.is_unattended
+        return self.is_backlogged or self.is_loop_stopped
 
     @property
-    def is_far_ahead(self) -> bool:
-        return self.run_ahead is not None and len(self.unread) >= self.run_ahead
+    def is_backlogged(self) -> bool:
+        return self.max_unread is not None and len(self.unread) >= self.max_unread
 
     @property
-    def is_unattended(self) -> bool:
+    def is_loop_stopped(self) -> bool:
         """Return whether the caller's event loop has stopped running, for example after Ctrl-C."""
         return self.loop is not None and not self.loop.is_running()
 
     def is_readable(self) -> bool:
         """Return whether a read would not block: a chunk is waiting, or the request has ended."""
-        return bool(self.unread) or self.is_over
+        return bool(self.unread) or self.is_finished
 
-    def spare_waiting(self) -> None:
+    def defer_timeout(self) -> None:
         """Exclude the time spent waiting in the queue from the request's timeout."""
         self.deadline = None
 
@@ -130,24 +132,24 @@ class Request:
         if self.deadline is None and self._timeout is not None:
             self.deadline = self.started_at + self._timeout
 
-    def add(self, chunk: Chunk) -> None:
+    def add_chunk(self, chunk: Chunk) -> None:
         if self.scorer and not self._chunks:
             chunk = replace(chunk, prompt_logprobs=self.scorer.logprobs)
         if chunk.token_ids:
-            self._last_at = time.perf_counter()
-            self._first_at = self._first_at if self._chunks else self._last_at
+            self._last_token_at = time.perf_counter()
+            self._first_token_at = self._first_token_at if self._chunks else self._last_token_at
         self._chunks.append(chunk)
         self.unread.append(chunk)
 
-    def conclude(self) -> None:
+    def build_result(self) -> None:
         """Build the request's final `result` from all of its output chunks."""
         chunks, last = self._chunks, self._chunks[-1]
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
-        computed = self.prompt_tokens - self.cached_tokens
+        computed = self.num_prompt_tokens - self.num_cached_tokens
         timings = Timings(
-            self._first_at - self.asked_at,
-            _rate(computed, self._first_at - self.started_at),
-            _rate(len(token_ids) - 1, self._last_at - self._first_at),
+            self._first_token_at - self.arrived_at,
+            _rate(computed, self._first_token_at - self.started_at),
+            _rate(len(token_ids) - 1, self._last_token_at - self._first_token_at),
         )
         self.result = Result(
             "".join(chunk.text for chunk in chunks),
@@ -157,12 +159,12 @@ class Request:
             None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
             last.finish_reason or "cancelled",
             Usage(
-                self.prompt_tokens,
-                self.cached_tokens,
+                self.num_prompt_tokens,
+                self.num_cached_tokens,
                 len(token_ids),
-                self.drafted_tokens,
-                self.accepted_tokens,
-                self.generation.reasoning_tokens,
+                self.num_drafted_tokens,
+                self.num_accepted_tokens,
+                self.generation.num_reasoning_tokens,
             ),
             timings,
             chunks[0].prompt_logprobs,

@@ -24,8 +24,8 @@ class WorkerThreads:
     def __init__(self) -> None:
         self._pools = _new_pools()
 
-    def submit(self, work: Callable[[], T], lane: Lane | None = None) -> Future[T]:
-        return self._pools[lane].submit(work)
+    def submit(self, function: Callable[[], T], lane: Lane | None = None) -> Future[T]:
+        return self._pools[lane].submit(function)
 
     def release(self) -> None:
         """Let the threads end once their work is done. Later work starts new ones."""

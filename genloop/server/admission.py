@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from genloop.server.interface import ApiError
 from genloop.server.settings import ServerSettings
 
-SMALL_BODY = 256 << 10  # A body of up to this many bytes is exempt from the limit on total bytes.
-_LARGEST_BODIES = 8  # All bodies together may hold as much as this many of the largest.
+SMALL_BODY_BYTES = (
+    256 << 10
+)  # A body of up to this many bytes is exempt from the limit on total bytes.
+_MAX_FULL_SIZE_BODIES = 8  # All bodies together may hold as much as this many of the largest.
 
 
-class Admission:
+class AdmissionControl:
     """Tracks the server capacity in use: request slots, and bytes of request bodies.
 
     A request holds one slot from its first byte until its reply is sent. A request for several
@@ -19,9 +21,9 @@ class Admission:
 
     def __init__(self, settings: ServerSettings, on_large_freed: Callable[[], object]) -> None:
         self._on_large_freed = on_large_freed
-        self.limit = settings.max_batch + settings.max_queue
-        self.byte_limit = _LARGEST_BODIES * settings.max_body_bytes
-        self.taken = 0
+        self.max_slots = settings.max_batch + settings.max_queue
+        self.max_total_body_bytes = _MAX_FULL_SIZE_BODIES * settings.max_body_bytes
+        self.slots_in_use = 0
         self.body_bytes = 0
 
     @contextmanager
@@ -44,39 +46,39 @@ class Admission:
 class Reservation:
     """One request's share of the server's capacity: request slots, and bytes for its body."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: AdmissionControl) -> None:
         self._admission = admission
-        self.count = 0
+        self.num_slots = 0
         self.body_bytes = 0
 
     @property
     def is_large(self) -> bool:
-        return self.body_bytes > SMALL_BODY
+        return self.body_bytes > SMALL_BODY_BYTES
 
-    def resize(self, count: int) -> None:
+    def resize(self, num_slots: int) -> None:
         """Set the number of the server's request slots that this request holds.
 
         Raise a 429 error if the server would then exceed its limit on slots. The limit does not
         apply if no other request holds a slot.
         """
         admission = self._admission
-        others = admission.taken - self.count
-        if count > self.count and others and others + count > admission.limit:
-            raise _full(f"{admission.limit} requests")
-        admission.taken, self.count = others + count, count
+        others = admission.slots_in_use - self.num_slots
+        if num_slots > self.num_slots and others and others + num_slots > admission.max_slots:
+            raise _queue_full_error(f"{admission.max_slots} requests")
+        admission.slots_in_use, self.num_slots = others + num_slots, num_slots
 
-    def hold_bytes(self, count: int) -> None:
-        """Record that `count` bytes of this request's body have arrived so far.
+    def hold_bytes(self, num_bytes: int) -> None:
+        """Record that `num_bytes` bytes of this request's body have arrived so far.
 
         Raise a 429 error if all request bodies together would exceed the server's limit. A small
         body is exempt from that limit.
         """
         admission = self._admission
         others = admission.body_bytes - self.body_bytes
-        if count > SMALL_BODY and others + count > admission.byte_limit:
-            raise _full(f"{admission.byte_limit:,} bytes of request bodies")
-        admission.body_bytes, self.body_bytes = others + count, count
+        if num_bytes > SMALL_BODY_BYTES and others + num_bytes > admission.max_total_body_bytes:
+            raise _queue_full_error(f"{admission.max_total_body_bytes:,} bytes of request bodies")
+        admission.body_bytes, self.body_bytes = others + num_bytes, num_bytes
 
 
-def _full(limit: str) -> ApiError:
+def _queue_full_error(limit: str) -> ApiError:
     return ApiError(429, f"The server is at its limit of {limit}. Try again.", "queue_full")

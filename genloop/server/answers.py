@@ -8,30 +8,32 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 
 from genloop import AsyncStream
-from genloop.frontend import afinish
+from genloop.frontend import aread_to_end
 from genloop.results import Chunk, Result
 from genloop.server.wire import as_api_error
 
-Ending = TypeVar("Ending", Chunk, Result)
+ChunkOrResult = TypeVar("ChunkOrResult", Chunk, Result)
 
-_MOST_CHUNKS = 64  # The most chunks in one write, so that a backlog cannot stall the event loop.
+_MAX_CHUNKS_PER_WRITE = (
+    64  # The most chunks in one write, so that a backlog cannot stall the event loop.
+)
 
 
-class Answers:
+class CompletionStreams:
     """Merges the streams of one HTTP request's completions into one queue of chunks.
 
     Generation does not wait for a slow client, since a paused completion would tie up a KV cache.
     """
 
-    def __init__(self, streams: Sequence[AsyncStream], in_chunks: bool) -> None:
+    def __init__(self, streams: Sequence[AsyncStream], is_streaming: bool) -> None:
         self._streams = streams
         # Each item is an answer's index with a chunk or, at its end, with an error or None.
-        self._news: asyncio.Queue[tuple[int, Chunk | Exception | None]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[int, Chunk | Exception | None]] = asyncio.Queue()
         self._error: Exception | None = None
-        self._unfinished = len(streams)
-        self._why_stopped: Exception = ClientDisconnect()
+        self._num_unfinished = len(streams)
+        self._stop_error: Exception = ClientDisconnect()
         self._readers = [
-            asyncio.create_task(self._read(index, in_chunks)) for index in range(len(streams))
+            asyncio.create_task(self._read(index, is_streaming)) for index in range(len(streams))
         ]
 
     async def next_chunks(self) -> list[tuple[int, Chunk]]:
@@ -40,14 +42,14 @@ class Answers:
         An empty list means that every completion has ended.
         """
         chunks: list[tuple[int, Chunk]] = []
-        while self._unfinished and not self._error and len(chunks) < _MOST_CHUNKS:
-            if chunks and self._news.empty():
+        while self._num_unfinished and not self._error and len(chunks) < _MAX_CHUNKS_PER_WRITE:
+            if chunks and self._queue.empty():
                 break
-            index, news = await self._news.get()
-            if isinstance(news, Chunk):
-                chunks.append((index, news))
+            index, item = await self._queue.get()
+            if isinstance(item, Chunk):
+                chunks.append((index, item))
             else:
-                self._unfinished, self._error = self._unfinished - 1, news
+                self._num_unfinished, self._error = self._num_unfinished - 1, item
         if self._error and not chunks:
             raise self._error
         return chunks
@@ -56,14 +58,14 @@ class Answers:
         """Wait until every completion has ended, and return the results."""
         while await self.next_chunks():
             pass
-        return [self._as_sent(stream.result) for stream in self._streams if stream.result]
+        return [self._map_finish_reason(stream.result) for stream in self._streams if stream.result]
 
-    def stop(self, why: Exception) -> None:
+    def stop(self, error: Exception) -> None:
         """Cancel every completion of this HTTP request.
 
-        `next_chunks` and `results` then raise the exception `why`.
+        `next_chunks` and `results` then raise the exception `error`.
         """
-        self._why_stopped = why
+        self._stop_error = error
         for stream in self._streams:
             stream.cancel()
 
@@ -73,28 +75,28 @@ class Answers:
             stream.cancel()
         await asyncio.wait(self._readers)
 
-    async def _read(self, index: int, in_chunks: bool) -> None:
+    async def _read(self, index: int, is_streaming: bool) -> None:
         stream = self._streams[index]
         try:
-            if in_chunks:
+            if is_streaming:
                 async for chunk in stream:
-                    self._news.put_nowait((index, self._as_sent(chunk)))
+                    self._queue.put_nowait((index, self._map_finish_reason(chunk)))
             else:
-                self._as_sent(await afinish(stream))
-            self._news.put_nowait((index, None))
+                self._map_finish_reason(await aread_to_end(stream))
+            self._queue.put_nowait((index, None))
         except ClientDisconnect as error:
-            self._news.put_nowait((index, error))
+            self._queue.put_nowait((index, error))
         except Exception as error:
-            self._news.put_nowait((index, as_api_error(error)))
+            self._queue.put_nowait((index, as_api_error(error)))
 
-    def _as_sent(self, ending: Ending) -> Ending:
+    def _map_finish_reason(self, output: ChunkOrResult) -> ChunkOrResult:
         """Return a chunk or a result with a finish reason that the HTTP APIs can express.
 
         No API has the finish reasons "timeout" and "cancelled". So "timeout" becomes "length", and
         "cancelled" raises the exception that was passed to `stop`.
         """
-        if ending.finish_reason == "cancelled":
-            raise self._why_stopped
-        if ending.finish_reason == "timeout":
-            return replace(ending, finish_reason="length")
-        return ending
+        if output.finish_reason == "cancelled":
+            raise self._stop_error
+        if output.finish_reason == "timeout":
+            return replace(output, finish_reason="length")
+        return output

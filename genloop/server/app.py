@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from genloop import Model
 from genloop.frontend import ModelHandle
-from genloop.server.guards import api_of, guards
-from genloop.server.interface import AnswerRoute, Api, ApiError, QueryRoute
-from genloop.server.metrics import CountResponses
+from genloop.server.guards import api_for_path, guard_middleware
+from genloop.server.interface import Api, ApiError, GenerationRoute, QueryRoute
+from genloop.server.metrics import ResponseCounter
 from genloop.server.protocols import completions, messages, responses, tokens
 from genloop.server.protocols.completions_replies import ChatWriter, CompletionWriter, openai_error
 from genloop.server.protocols.messages_replies import MessageWriter, anthropic_error
@@ -25,9 +25,9 @@ from genloop.server.wire import error_response, json_response
 
 OPENAI = Api(
     routes=[
-        AnswerRoute("/v1/chat/completions", completions.read_chat, ChatWriter),
-        AnswerRoute("/v1/completions", completions.read_completion, CompletionWriter),
-        AnswerRoute("/v1/responses", responses.read, ResponseWriter),
+        GenerationRoute("/v1/chat/completions", completions.parse_chat_request, ChatWriter),
+        GenerationRoute("/v1/completions", completions.parse_completion_request, CompletionWriter),
+        GenerationRoute("/v1/responses", responses.parse_request, ResponseWriter),
         QueryRoute("/v1/responses/input_tokens", responses.count_tokens),
         QueryRoute("/tokenize", tokens.tokenize),
         QueryRoute("/detokenize", tokens.detokenize),
@@ -37,7 +37,7 @@ OPENAI = Api(
 
 ANTHROPIC = Api(
     routes=[
-        AnswerRoute("/v1/messages", messages.read, MessageWriter),
+        GenerationRoute("/v1/messages", messages.parse_request, MessageWriter),
         QueryRoute("/v1/messages/count_tokens", messages.count_tokens),
     ],
     error_body=anthropic_error,
@@ -47,12 +47,15 @@ ANTHROPIC = Api(
 APIS = [OPENAI, ANTHROPIC]  # On a path that no protocol owns, errors take the first one's form.
 
 # OpenAI and Anthropic store state between requests at these routes, and this server does not.
-_STORED = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/batches")
+_STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/batches")
 
 
 def make_app(model: Model, settings: ServerSettings) -> FastAPI:
     service = Service(ModelHandle(model), settings, APIS)
-    middleware = [Middleware(CountResponses, metrics=service.metrics), *guards(settings, APIS)]
+    middleware = [
+        Middleware(ResponseCounter, metrics=service.metrics),
+        *guard_middleware(settings, APIS),
+    ]
     app = FastAPI(openapi_url=None, middleware=middleware)
     app.state.service = service
     card = {
@@ -71,13 +74,13 @@ def make_app(model: Model, settings: ServerSettings) -> FastAPI:
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def explain(http: Request, error: ApiError | HTTPException) -> Response:
+    async def handle_error(http: Request, error: ApiError | HTTPException) -> Response:
         if isinstance(error, HTTPException):
             message = f"There is no {http.method} {http.scope['path']:.100}. The routes are: "
-            if http.scope["path"].startswith(_STORED):
+            if http.scope["path"].startswith(_STATEFUL_PATHS):
                 message = f"This server stores nothing. {message}"
             error = ApiError(error.status_code, message + _route_names(app))
-        return error_response(http.scope, api_of(http.scope["path"], APIS), error)
+        return error_response(http.scope, api_for_path(http.scope["path"], APIS), error)
 
     @app.get("/health")
     async def health() -> Response:
@@ -117,7 +120,7 @@ class _Endpoint:
     """
 
     service: Service
-    route: AnswerRoute | QueryRoute
+    route: GenerationRoute | QueryRoute
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.service.respond(self.route, scope, receive, send)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from starlette.requests import Request
 
-from genloop.server.admission import SMALL_BODY, Reservation
+from genloop.server.admission import SMALL_BODY_BYTES, Reservation
 from genloop.server.interface import ApiError, Body
 from genloop.server.settings import ServerSettings
 from genloop_models.errors import ArgumentError, TooLongError
 
-_PROGRESS = 64 << 10  # Bytes that must arrive within each time limit.
+_MIN_PROGRESS_BYTES = 64 << 10  # Bytes that must arrive within each time limit.
 # The rate limit for all large bodies together. Receiving holds the GIL, and at loopback speed it
 # would starve the thread that steps the model.
 _BYTES_PER_SECOND = 100e6
@@ -19,17 +19,17 @@ _BURST_SECONDS = 0.02  # Uploads may catch up by this much, since Windows has co
 
 # Python holds the GIL while it parses JSON, for a time that grows with the number of values rather
 # than of bytes. So a body's values are counted before it is parsed.
-MAX_PARTS = 300_000  # The most strings, lists and objects in one body.
+MAX_JSON_OBJECTS = 300_000  # The most strings, lists and objects in one body.
 _MAX_PROMPTS = 16  # A body may have numbers enough for this many prompts of token ids.
 _MAX_DIGITS = 400  # More than any float has. Parsing an integer takes time quadratic in its digits.
-_SLICE = 64 << 10
+_SLICE_CHARACTERS = 64 << 10
 
 
-def shutting_down() -> ApiError:
+def shutdown_error() -> ApiError:
     return ApiError(503, "The server is shutting down.", "shutting_down")
 
 
-class Uploads:
+class BodyReceiver:
     """Receives request bodies.
 
     Each body has a size limit, and times out if it stalls. Large bodies also share one rate limit.
@@ -47,9 +47,9 @@ class Uploads:
         `reservation` counts the bytes toward the server's memory limit for request bodies.
         """
         if (declared := http.headers.get("content-length", "")).isdecimal():
-            self._require_size(int(declared))
+            self._check_body_size(int(declared))
         if self._is_stopped:
-            raise shutting_down()
+            raise shutdown_error()
         seconds = self._settings.body_timeout
         timeout = asyncio.timeout(seconds)
         try:
@@ -58,8 +58,8 @@ class Uploads:
                 return await self._read(http, reservation, timeout)
         except TimeoutError:
             if self._is_stopped:
-                raise shutting_down() from None
-            message = f"The body stalled: under {_PROGRESS >> 10} KiB came in {seconds:g} seconds."
+                raise shutdown_error() from None
+            message = f"The body stalled: under {_MIN_PROGRESS_BYTES >> 10} KiB came in {seconds:g} seconds."
             raise ApiError(408, message, "body_timeout") from None
         finally:
             self._timeouts.discard(timeout)
@@ -74,31 +74,33 @@ class Uploads:
     async def _read(
         self, http: Request, reservation: Reservation, timeout: asyncio.Timeout
     ) -> list[bytes]:
-        pieces, size, next_goal = list[bytes](), 0, _PROGRESS
+        pieces, size, next_goal = list[bytes](), 0, _MIN_PROGRESS_BYTES
         try:
             async for piece in http.stream():
                 size += len(piece)
-                self._require_size(size)
+                self._check_body_size(size)
                 reservation.hold_bytes(size)
                 pieces.append(piece)
                 if size >= next_goal and not self._is_stopped:
-                    next_goal = size + _PROGRESS
+                    next_goal = size + _MIN_PROGRESS_BYTES
                     now = asyncio.get_running_loop().time()
                     timeout.reschedule(now + self._settings.body_timeout)
-                if size > SMALL_BODY:
+                if size > SMALL_BODY_BYTES:
                     await self._pace(len(piece))
         except BaseException:
             pieces.clear()  # The traceback would keep them until the next garbage collection.
             raise
         return pieces
 
-    async def _pace(self, count: int) -> None:
+    async def _pace(self, num_bytes: int) -> None:
         now = asyncio.get_running_loop().time()
-        self._paced_until = max(self._paced_until, now - _BURST_SECONDS) + count / _BYTES_PER_SECOND
+        self._paced_until = (
+            max(self._paced_until, now - _BURST_SECONDS) + num_bytes / _BYTES_PER_SECOND
+        )
         await asyncio.sleep(self._paced_until - now)
 
-    def _require_size(self, size: int) -> None:
-        if size > (limit := self._settings.max_body_bytes):
+    def _check_body_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._settings.max_body_bytes):
             raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", "body_too_large")
 
 
@@ -111,8 +113,8 @@ def parse_body(data: bytes, context_length: int) -> Body:
     """
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
-        _require_few_values(text, context_length)
-        body = json.loads(text, parse_int=_integer, parse_float=_real)
+        _check_value_count(text, context_length)
+        body = json.loads(text, parse_int=_parse_int, parse_float=_parse_float)
     except ArgumentError:
         raise
     except (ValueError, RecursionError) as cause:
@@ -122,12 +124,12 @@ def parse_body(data: bytes, context_length: int) -> Body:
     return {key: value for key, value in body.items() if value is not None}
 
 
-def _require_few_values(text: str, context_length: int) -> None:
-    most_items = MAX_PARTS + _MAX_PROMPTS * context_length
-    for parts, commas in running_counts(text):
-        if parts > MAX_PARTS:
+def _check_value_count(text: str, context_length: int) -> None:
+    most_items = MAX_JSON_OBJECTS + _MAX_PROMPTS * context_length
+    for parts, commas in count_json_values(text):
+        if parts > MAX_JSON_OBJECTS:
             raise ArgumentError(
-                f"The body has over {MAX_PARTS:,} strings, lists and objects, which is the limit."
+                f"The body has over {MAX_JSON_OBJECTS:,} strings, lists and objects, which is the limit."
             )
         if commas > most_items:
             raise TooLongError(
@@ -136,7 +138,7 @@ def _require_few_values(text: str, context_length: int) -> None:
             )
 
 
-def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
+def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Count the values in JSON text without parsing it.
 
     After every `step` characters, yield two running totals. The first total is the number of
@@ -157,11 +159,11 @@ def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
 
 
 # Calling these Python functions lets other threads take the GIL while many numbers are parsed.
-def _integer(digits: str) -> int:
+def _parse_int(digits: str) -> int:
     if len(digits) > _MAX_DIGITS:
         raise ArgumentError(f"The body has a number of over {_MAX_DIGITS} digits.")
     return int(digits)
 
 
-def _real(digits: str) -> float:
+def _parse_float(digits: str) -> float:
     return float(digits)

@@ -17,7 +17,7 @@ from genloop.server.sites import require_known_site
 from genloop.server.wire import error_response
 
 
-def api_of(path: str, apis: Sequence[Api]) -> Api:
+def api_for_path(path: str, apis: Sequence[Api]) -> Api:
     """Return the API, such as OpenAI's or Anthropic's, that a URL path belongs to.
 
     A path belongs to an API if the path is one of the API's routes, or is below such a route. Any
@@ -39,11 +39,11 @@ class Guard:
             try:
                 self._check(scope)
             except ApiError as error:
-                app = error_response(scope, api_of(scope["path"], self._apis), error)
+                app = error_response(scope, api_for_path(scope["path"], self._apis), error)
         await app(scope, receive, send)
 
 
-def guards(settings: ServerSettings, apis: Sequence[Api]) -> list[Middleware]:
+def guard_middleware(settings: ServerSettings, apis: Sequence[Api]) -> list[Middleware]:
     """Return the list of middleware that checks every request.
 
     The order is the `Origin` and `Host` check, then CORS, then the API key. CORS comes before the
@@ -71,7 +71,7 @@ def guards(settings: ServerSettings, apis: Sequence[Api]) -> list[Middleware]:
     ]
 
 
-def credentials(headers: Headers, apis: Sequence[Api]) -> list[str]:
+def client_api_keys(headers: Headers, apis: Sequence[Api]) -> list[str]:
     """Return every API key that a client sent, in any protocol's header.
 
     An `Authorization` header that is not a bearer token is returned whole.
@@ -87,7 +87,7 @@ def credentials(headers: Headers, apis: Sequence[Api]) -> list[str]:
 
 
 def _require_key(headers: Headers, key: str, apis: Sequence[Api]) -> None:
-    offered = credentials(headers, apis)
+    offered = client_api_keys(headers, apis)
     if not any(hmac.compare_digest(given.encode(), key.encode()) for given in offered):
         names = [api.key_header for api in apis if api.key_header]
         ways = " or in ".join(["as a bearer token", *names])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from genloop.frontend import ModelHandle
 from genloop.results import Chunk, Result
 from genloop.server.settings import ServerSettings
-from genloop.text.codec import Codec
+from genloop.text.codec import TextCodec
 from genloop.text.tokenizer import Tokenizer
 
 Body = dict[str, Any]
@@ -33,35 +33,37 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedRequest:
     """An HTTP request for generation, translated to genloop's prompts and options.
 
-    Each prompt gets `choices` completions.
+    Each prompt gets `num_choices` completions.
     """
 
     prompts: list[Any]
     options: Body
     stream: bool
-    fields: Any  # The request as its protocol read it, for the writer of the reply.
-    ignored: list[str]  # The fields that were given but have no effect, which the reply names.
-    sender: list[Any]  # Calls share cached prefixes only if these values are equal.
-    choices: int = 1
+    request: Any  # The request as its protocol read it, for the writer of the reply.
+    ignored_fields: list[
+        str
+    ]  # The fields that were given but have no effect, which the reply names.
+    client_identity: list[Any]  # Calls share cached prefixes only if these values are equal.
+    num_choices: int = 1
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """The model that is being served, with its tokenizer and the server's settings."""
 
     handle: ModelHandle
     settings: ServerSettings
-    codec: Codec
+    codec: TextCodec
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.codec.tokenizer
 
 
-class Event(NamedTuple):
+class ServerSentEvent(NamedTuple):
     """A server-sent event.
 
     If `data` is a string, it is sent unchanged. Otherwise `data` is encoded as JSON.
@@ -71,60 +73,60 @@ class Event(NamedTuple):
     name: str | None = None
 
 
-class Writer(Protocol):
+class ReplyWriter(Protocol):
     """Formats the reply to one generation request, as a JSON body or as server-sent events."""
 
-    def whole(self, results: list[Result]) -> Body:
+    def full_body(self, results: list[Result]) -> Body:
         """Return the body of a reply that is not streamed."""
 
-    def opening(self, prompt_tokens: list[int]) -> Iterable[Event]:
+    def start_events(self, prompt_lengths: list[int]) -> Iterable[ServerSentEvent]:
         """Return the first events of a streamed reply.
 
-        `prompt_tokens` has the prompt's length for each completion. If the stream has to open
-        before the prompts are tokenized, `prompt_tokens` is `[0]`.
+        `prompt_lengths` has the prompt's length for each completion. If the stream has to open
+        before the prompts are tokenized, `prompt_lengths` is `[0]`.
         """
 
-    def heartbeat(self) -> Iterable[Event]:
+    def heartbeat_events(self) -> Iterable[ServerSentEvent]:
         """Return events with no content, which show the client that the stream is still alive.
 
         An SSE comment would not be enough, since some clients reset their timeout only on events.
         """
 
-    def events(self, index: int, chunk: Chunk) -> Iterable[Event]:
+    def chunk_events(self, index: int, chunk: Chunk) -> Iterable[ServerSentEvent]:
         """Return the events for one chunk of a completion.
 
         `index` says which of the request's completions the chunk belongs to.
         """
 
-    def closing(self, results: list[Result]) -> Iterable[Event]:
+    def end_events(self, results: list[Result]) -> Iterable[ServerSentEvent]:
         """Return a stream's last events, once every completion has ended."""
 
-    def failure(self, error: ApiError) -> Iterable[Event]:
+    def error_events(self, error: ApiError) -> Iterable[ServerSentEvent]:
         """Return the last events of a stream that fails after its HTTP status was sent."""
 
 
 @dataclass(frozen=True)
-class AnswerRoute:
+class GenerationRoute:
     """A POST route that generates completions.
 
-    `read` translates the request's body to prompts and options, and runs in a worker thread.
-    `writer` creates the object that formats the reply.
+    `parse` translates the request's body to prompts and options, and runs in a worker thread.
+    `make_writer` creates the object that formats the reply.
     """
 
     path: str
-    read: Callable[[Body, Served], Call]
-    writer: Callable[[Call, Served], Writer]
+    parse: Callable[[Body, ServedModel], ParsedRequest]
+    make_writer: Callable[[ParsedRequest, ServedModel], ReplyWriter]
 
 
 @dataclass(frozen=True)
 class QueryRoute:
     """A POST route that needs no generation, such as a route for counting tokens.
 
-    `reply` computes the response's body from the request's body, and runs in a worker thread.
+    `handler` computes the response's body from the request's body, and runs in a worker thread.
     """
 
     path: str
-    reply: Callable[[Body, Served], Body]
+    handler: Callable[[Body, ServedModel], Body]
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,6 @@ class Api:
     An API consists of its routes, its error format, and the header that carries the API key.
     """
 
-    routes: Sequence[AnswerRoute | QueryRoute]
+    routes: Sequence[GenerationRoute | QueryRoute]
     error_body: Callable[[ApiError], Body]
     key_header: str | None = None  # It holds the bare key. A bearer token is always accepted too.

@@ -5,16 +5,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from genloop.frontend import ModelHandle
 from genloop.results import Result
-from genloop.server.admission import Admission
+from genloop.server.admission import AdmissionControl
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_MONITORING = ("/health", "/metrics")
+_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_MONITORING_PATHS = ("/health", "/metrics")
 
 
 class Metrics:
     """One server's Prometheus counters and gauges."""
 
-    def __init__(self, handle: ModelHandle, admission: Admission) -> None:
+    def __init__(self, handle: ModelHandle, admission: AdmissionControl) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
 
@@ -29,14 +29,14 @@ class Metrics:
         self._first_token = prometheus.Histogram(
             "genloop_first_token_seconds",
             "Time to the first token.",
-            buckets=_SECONDS,
+            buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
         workload = handle.workload
         for name, text, read in (
-            ("requests_running", "Answers in progress.", lambda: workload().running),
-            ("requests_waiting", "Requests in the queue.", lambda: workload().waiting),
-            ("seats_taken", "Uploads, answers and unsent replies.", lambda: admission.taken),
+            ("requests_running", "Answers in progress.", lambda: workload().num_running),
+            ("requests_waiting", "Requests in the queue.", lambda: workload().num_waiting),
+            ("seats_taken", "Uploads, answers and unsent replies.", lambda: admission.slots_in_use),
             ("body_bytes", "Request bodies that are held.", lambda: admission.body_bytes),
             (
                 "active_cache_bytes",
@@ -67,7 +67,7 @@ class Metrics:
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
 
 
-class CountResponses:
+class ResponseCounter:
     """ASGI middleware that counts responses by status, including refusals and unknown routes.
 
     Successful responses on `/health` and `/metrics` are left out, since monitoring polls those.
@@ -81,16 +81,16 @@ class CountResponses:
             return await self._app(scope, receive, send)
         has_begun = False
 
-        async def counting(message: Message) -> None:
+        async def count_and_send(message: Message) -> None:
             nonlocal has_begun
             if message["type"] == "http.response.start":
                 has_begun = True
-                if message["status"] != 200 or scope["path"] not in _MONITORING:
+                if message["status"] != 200 or scope["path"] not in _MONITORING_PATHS:
                     self._responses.labels(message["status"]).inc()
             await send(message)
 
         try:
-            return await self._app(scope, receive, counting)
+            return await self._app(scope, receive, count_and_send)
         except Exception:
             if not has_begun:  # Starlette's outer middleware will send a 500.
                 self._responses.labels(500).inc()

@@ -17,7 +17,9 @@ from genloop import Model
 from genloop.server.app import make_app
 from genloop.server.settings import ServerSettings
 
-_LAST_WRITES = 2  # Extra seconds after the shutdown timeout, in which to send clients its error.
+_FINAL_WRITE_SECONDS = (
+    2  # Extra seconds after the shutdown timeout, in which to send clients its error.
+)
 # A step releases the GIL many times. With Python's default switch interval, a thread that reads a
 # large request could keep the GIL for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
@@ -25,7 +27,7 @@ _SWITCH_SECONDS = 0.0002
 # than clients and proxies keep theirs: 5 s in httpx, 60 s in nginx and 90 s in Go.
 _IDLE_SECONDS = 120
 _STANDARD_ERROR = 2
-_MOST_LINES = 1000  # The most log lines that may wait to be written.
+_MAX_QUEUED_LINES = 1000  # The most log lines that may wait to be written.
 
 
 class Server(uvicorn.Server):
@@ -37,8 +39,8 @@ class Server(uvicorn.Server):
     def __init__(self, model: Model, settings: ServerSettings) -> None:
         app = make_app(model, settings)
         self._service = app.state.service
-        self._log = ErrorLog()
-        longest = math.ceil(settings.shutdown_timeout) + _LAST_WRITES
+        self._log = StderrLogHandler()
+        longest = math.ceil(settings.shutdown_timeout) + _FINAL_WRITE_SECONDS
         config = uvicorn.Config(
             app,
             log_level="warning",
@@ -64,7 +66,7 @@ class Server(uvicorn.Server):
         self._log.flush()  # uvicorn raises the signal again, which ends the process at once.
 
 
-class ErrorLog(logging.Handler):
+class StderrLogHandler(logging.Handler):
     """A log handler that writes to standard error from a background thread.
 
     Lines are dropped when the queue is full. Any client can cause a log line, so without this
@@ -73,7 +75,7 @@ class ErrorLog(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines = queue.Queue[str](_MOST_LINES)
+        self._lines = queue.Queue[str](_MAX_QUEUED_LINES)
 
     def start(self) -> None:
         """Start logging genloop's warnings, and every refused or failed request."""

@@ -13,25 +13,32 @@ from starlette.types import Receive, Scope, Send
 
 from genloop import GenloopError, ModelError
 from genloop.frontend import ModelHandle, PreparedAnswer
-from genloop.providers.device import return_freed_memory
+from genloop.providers.device import trim_heap
 from genloop.results import Chunk, Result
-from genloop.server.admission import Admission, Reservation
-from genloop.server.answers import Answers
-from genloop.server.bodies import Uploads, parse_body, shutting_down
-from genloop.server.guards import credentials
+from genloop.server.admission import AdmissionControl, Reservation
+from genloop.server.answers import CompletionStreams
+from genloop.server.bodies import BodyReceiver, parse_body, shutdown_error
+from genloop.server.guards import client_api_keys
 from genloop.server.interface import (
-    AnswerRoute,
     Api,
     ApiError,
     Body,
-    Call,
+    GenerationRoute,
+    ParsedRequest,
     QueryRoute,
-    Served,
-    Writer,
+    ReplyWriter,
+    ServedModel,
 )
 from genloop.server.metrics import Metrics
 from genloop.server.settings import ServerSettings
-from genloop.server.wire import EventStream, Reply, as_api_error, event_text, json_text, log_error
+from genloop.server.wire import (
+    EventStream,
+    ReplySender,
+    as_api_error,
+    encode_events,
+    encode_json,
+    log_error,
+)
 
 T = TypeVar("T")
 
@@ -47,26 +54,28 @@ class Service:
 
     def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:
         self._handle, self._settings, self._apis = handle, settings, apis
-        self.served = Served(handle, settings, handle.require_codec("serving"))
+        self.served = ServedModel(handle, settings, handle.require_codec("serving"))
         handle.max_batch = settings.max_batch
         # Otherwise the allocator would keep the memory of a burst of large bodies for good.
-        self._admission = Admission(settings, lambda: handle.submit(return_freed_memory))
-        self._uploads = Uploads(settings)
-        self._answering: set[Answers] = set()
+        self._admission = AdmissionControl(settings, lambda: handle.run_in_thread(trim_heap))
+        self._uploads = BodyReceiver(settings)
+        self._active_streams: set[CompletionStreams] = set()
         self._is_stopped = False
         self.metrics = Metrics(handle, self._admission)
 
     async def respond(
-        self, route: AnswerRoute | QueryRoute, scope: Scope, receive: Receive, send: Send
+        self, route: GenerationRoute | QueryRoute, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        http, reply = Request(scope, receive), Reply(send, self._settings.reply_timeout)
+        http, reply = Request(scope, receive), ReplySender(send, self._settings.reply_timeout)
         try:
             with self._admission.reserve() as reservation:
-                if isinstance(route, AnswerRoute):
-                    await self._answer(route, http, reservation, reply)
+                if isinstance(route, GenerationRoute):
+                    await self._generate_reply(route, http, reservation, reply)
                 else:
-                    text = await self._work_on_body(
-                        http, reservation, lambda body: json_text(route.reply(body, self.served))
+                    text = await self._process_body(
+                        http,
+                        reservation,
+                        lambda body: encode_json(route.handler(body, self.served)),
                     )
                     await reply.send_json(text)
         except ClientDisconnect:
@@ -81,67 +90,73 @@ class Service:
         `shutdown_timeout` seconds is cancelled.
         """
         self._uploads.stop()
-        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._stop_answers)
+        asyncio.get_running_loop().call_later(
+            self._settings.shutdown_timeout, self._cancel_completions
+        )
 
-    def _stop_answers(self) -> None:
+    def _cancel_completions(self) -> None:
         self._is_stopped = True
-        for answers in self._answering:
-            answers.stop(shutting_down())
+        for answers in self._active_streams:
+            answers.stop(shutdown_error())
 
-    async def _answer(
-        self, route: AnswerRoute, http: Request, reservation: Reservation, reply: Reply
+    async def _generate_reply(
+        self, route: GenerationRoute, http: Request, reservation: Reservation, reply: ReplySender
     ) -> None:
-        def read(body: Body) -> tuple[Call, Writer]:
-            call = route.read(body, self.served)
-            return call, route.writer(call, self.served)
+        def read(body: Body) -> tuple[ParsedRequest, ReplyWriter]:
+            parsed = route.parse(body, self.served)
+            return parsed, route.make_writer(parsed, self.served)
 
-        call, writer = await self._work_on_body(http, reservation, read)
-        keys = credentials(http.headers, self._apis)
-        encoding = self._in_worker(partial(self._prepare, call, keys), reservation.is_large)
-        if call.stream:
+        parsed, writer = await self._process_body(http, reservation, read)
+        keys = client_api_keys(http.headers, self._apis)
+        preparation = self._run_in_worker(
+            partial(self._prepare, parsed, keys), reservation.is_large
+        )
+        if parsed.stream:
             events = EventStream(reply, writer, self._settings.heartbeat_interval)
-            await self._stream(encoding, events, http, reservation)
+            await self._stream_reply(preparation, events, http, reservation)
             return
-        async with self._running(await encoding, False, http, reservation) as answers:
+        async with self._run_completions(await preparation, False, http, reservation) as answers:
             results = await answers.results()
-            text = await self._write(results, lambda large: json_text(writer.whole(results), large))
+            text = await self._serialize(
+                results, lambda large: encode_json(writer.full_body(results), large)
+            )
             await reply.send_json(text)
 
-    def _prepare(self, call: Call, keys: list[str]) -> list[PreparedAnswer]:
+    def _prepare(self, parsed: ParsedRequest, api_keys: list[str]) -> list[PreparedAnswer]:
         """Turn an HTTP request into generation requests that are ready to start.
 
-        `keys` has the API keys that the client sent. The prefix cache's salt is derived from those
+        `api_keys` has the API keys that the client sent. The prefix cache's salt is derived from those
         keys and from fields such as `user`, so that different clients never share cached prefixes.
         """
-        salt = hashlib.sha256(json.dumps([keys, call.sender]).encode()).hexdigest()
-        options = self._settings.options | call.options | {"cache_salt": salt}
+        salt = hashlib.sha256(json.dumps([api_keys, parsed.client_identity]).encode()).hexdigest()
+        options = self._settings.options | parsed.options | {"cache_salt": salt}
         try:
             return self._handle.prepare(
-                call.prompts, options, call.choices, self._settings.max_prompt_tokens
+                parsed.prompts, options, parsed.num_choices, self._settings.max_prompt_tokens
             )
         except ModelError as cause:
             # The chat template is known to work, so these messages are at fault.
             raise ApiError(400, str(cause)) from None
 
     @asynccontextmanager
-    async def _running(
+    async def _run_completions(
         self,
         prepared: list[PreparedAnswer],
-        in_chunks: bool,
+        is_streaming: bool,
         http: Request,
         reservation: Reservation,
-    ) -> AsyncIterator[Answers]:
+    ) -> AsyncIterator[CompletionStreams]:
         """Run an HTTP request's completions for the duration of an `async with` block.
 
-        The completions are cancelled if the client disconnects or the block ends. With `in_chunks`,
+        The completions are cancelled if the client disconnects or the block ends. With `is_streaming`,
         the yielded object gives each chunk as it is generated, and otherwise only the final
         results. `reservation` is resized to hold one of the server's request slots per completion.
         """
 
         def on_end(result: Result | None) -> None:
             self.metrics.record(result)
-            if reservation.count > 1:
-                reservation.resize(reservation.count - 1)
+            if reservation.num_slots > 1:
+                reservation.resize(reservation.num_slots - 1)
 
         async def watch_client() -> None:
             while (await http.receive())["type"] != "http.disconnect":
@@ -149,55 +164,57 @@ class Service:
             answers.stop(ClientDisconnect())
 
         if self._is_stopped:
-            raise shutting_down()
+            raise shutdown_error()
         reservation.resize(len(prepared))
-        answers = Answers([answer.start(on_end) for answer in prepared], in_chunks)
-        self._answering.add(answers)
+        answers = CompletionStreams([answer.start(on_end) for answer in prepared], is_streaming)
+        self._active_streams.add(answers)
         watcher = asyncio.create_task(watch_client())
         try:
             yield answers
         finally:
             watcher.cancel()
-            self._answering.remove(answers)
+            self._active_streams.remove(answers)
             await answers.aclose()
 
-    async def _stream(
+    async def _stream_reply(
         self,
-        encoding: Awaitable[list[PreparedAnswer]],
+        preparation: Awaitable[list[PreparedAnswer]],
         events: EventStream,
         http: Request,
         reservation: Reservation,
     ) -> None:
         """Send a reply as server-sent events.
 
-        `encoding` tokenizes the prompts, and gives the generation requests to run. Heartbeat events
+        `preparation` tokenizes the prompts, and gives the generation requests to run. Heartbeat events
         are sent whenever tokenization or generation keeps the client waiting.
         """
         writer = events.writer
 
-        def written(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
-            return event_text((e for pair in chunks for e in writer.events(*pair)), is_large)
+        def encode_chunks(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
+            return encode_events(
+                (e for pair in chunks for e in writer.chunk_events(*pair)), is_large
+            )
 
         try:
-            prepared = await events.wait_for(encoding)
-            async with self._running(prepared, True, http, reservation) as answers:
-                events.begin_soon([answer.prompt_tokens for answer in prepared])
-                while chunks := await events.wait_for(answers.next_chunks()):
+            prepared = await events.wait_with_heartbeats(preparation)
+            async with self._run_completions(prepared, True, http, reservation) as answers:
+                events.begin_soon([answer.num_prompt_tokens for answer in prepared])
+                while chunks := await events.wait_with_heartbeats(answers.next_chunks()):
                     await events.begin()
                     parts = [chunk for _, chunk in chunks]
-                    await events.send(await self._write(parts, partial(written, chunks)))
+                    await events.send(await self._serialize(parts, partial(encode_chunks, chunks)))
                 results = await answers.results()
-                last = await self._write(
-                    results, lambda large: event_text(writer.closing(results), large)
+                last = await self._serialize(
+                    results, lambda large: encode_events(writer.end_events(results), large)
                 )
         except (ApiError, GenloopError) as cause:
             if not events.has_begun:
                 raise
             log_error(http.scope, as_api_error(cause))
-            last = event_text(writer.failure(as_api_error(cause)))
+            last = encode_events(writer.error_events(as_api_error(cause)))
         await events.send(last, is_last=True)
 
-    async def _work_on_body(
+    async def _process_body(
         self, http: Request, reservation: Reservation, work: Callable[[Body], T]
     ) -> T:
         """Receive a request's JSON body, and return `work(body)`.
@@ -211,18 +228,20 @@ class Service:
             pieces.clear()
             return work(parse_body(data, self._handle.model.context_length))
 
-        return await self._in_worker(parse_and_work, reservation.is_large)
+        return await self._run_in_worker(parse_and_work, reservation.is_large)
 
-    async def _write(self, parts: list[Chunk] | list[Result], write: Callable[[bool], str]) -> str:
-        """Serialize the chunks or results in `parts` by calling `write(is_large)`.
+    async def _serialize(
+        self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
+    ) -> str:
+        """Serialize the chunks or results in `outputs` by calling `encode(is_large)`.
 
-        `is_large` is True if `parts` holds many log-probabilities, and `write` then runs in a
+        `is_large` is True if `outputs` holds many log-probabilities, and `encode` then runs in a
         worker thread.
         """
-        lists = (entries for p in parts for entries in (p.logprobs, p.prompt_logprobs) if entries)
+        lists = (entries for p in outputs for entries in (p.logprobs, p.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
-            return write(False)
-        return await self._in_worker(partial(write, True), is_large=True)
+            return encode(False)
+        return await self._run_in_worker(partial(encode, True), is_large=True)
 
-    async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:
-        return await asyncio.wrap_future(self._handle.submit(work, is_large))
+    async def _run_in_worker(self, work: Callable[[], T], is_large: bool) -> T:
+        return await asyncio.wrap_future(self._handle.run_in_thread(work, is_large))

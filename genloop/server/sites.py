@@ -22,16 +22,16 @@ _PROXY_HEADERS = """forwarded via x-forwarded-for x-forwarded-host x-forwarded-p
 _PRIVATE_DOMAINS = (".localhost", ".internal")
 
 
-def checked_origin(given: str) -> str:
+def normalise_origin(text: str) -> str:
     """Validate a web origin, and return it in the form that a browser sends.
 
     The wildcard "*", which allows any origin, is also accepted.
     """
-    origin = given.lower().rstrip("/")
+    origin = text.lower().rstrip("/")
     if origin not in ("*", "null") and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
         raise ArgumentError(
             f"An origin is a scheme, a host and any port, such as https://chat.example:8443, or "
-            f"else *. It cannot be {given!r:.60}."
+            f"else *. It cannot be {text!r:.60}."
         )
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
@@ -56,7 +56,7 @@ def require_known_site(scope: Scope, settings: ServerSettings) -> None:
             "origin_not_allowed",
         )
     # Proxy headers do not exempt a request, since a page that uses DNS rebinding can send them too.
-    if not _is_known_host(name := _name_in(host), settings):
+    if not _is_known_host(name := _hostname(host), settings):
         raise ApiError(
             403,
             f"This server does not answer to the name {host:.100}. If it should, start it with "
@@ -72,8 +72,8 @@ def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> boo
     if scheme not in ("http", "https"):
         # Other schemes are desktop apps or extensions. Any page can send "null", which has none.
         return bool(separator)
-    name = _name_in(place)
-    address = _address(name)
+    name = _hostname(place)
+    address = _parse_ip(name)
     if f".{name}".endswith(".localhost") or (address and address.is_loopback):
         return True
     # Allow a page behind the same proxy as this server. Only a proxy can have served it over TLS.
@@ -83,7 +83,7 @@ def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> boo
     # By default nginx adds no header, but it speaks HTTP/1.0, which no browser does.
     is_proxied = scope["http_version"] == "1.0" or any(key in headers for key in _PROXY_HEADERS)
     fronts = (headers.get(key, "").lower() for key in ("host", "x-forwarded-host"))
-    return is_proxied and scheme == "https" and bool(name) and name in map(_name_in, fronts)
+    return is_proxied and scheme == "https" and bool(name) and name in map(_hostname, fronts)
 
 
 def _is_known_host(name: str, settings: ServerSettings) -> bool:
@@ -93,12 +93,12 @@ def _is_known_host(name: str, settings: ServerSettings) -> bool:
     names without a dot and private domains are safe, since an attacker cannot register them in
     public DNS.
     """
-    if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name):
+    if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _parse_ip(name):
         return True
-    return not {"*", name}.isdisjoint(_name_in(host) for host in settings.allowed_hosts)
+    return not {"*", name}.isdisjoint(_hostname(host) for host in settings.allowed_hosts)
 
 
-def _name_in(host: str) -> str:
+def _hostname(host: str) -> str:
     """Return the lower-case name in a `host[:port]` string."""
     try:
         return (urlsplit(f"//{host}").hostname or host).removesuffix(".")
@@ -106,7 +106,7 @@ def _name_in(host: str) -> str:
         return host
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)
     except ValueError:

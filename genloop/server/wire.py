@@ -12,7 +12,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope, Send
 
-from genloop.server.interface import Api, ApiError, Body, Event, Writer
+from genloop.server.interface import Api, ApiError, Body, ReplyWriter, ServerSentEvent
 from genloop_models.errors import OutOfMemoryError, TooLongError
 
 T = TypeVar("T")
@@ -20,12 +20,12 @@ T = TypeVar("T")
 logger = logging.getLogger("genloop.server")
 
 # A stream's HTTP status is held back this long, so that an early failure can still set it.
-_EARLY_SECONDS = 0.25
+_STATUS_DELAY_SECONDS = 0.25
 _CLIENT_LEFT = 499  # nginx's status for a client that closed the connection.
-_WRITE = 256 << 10  # The most characters in one write.
+_MAX_WRITE_CHARACTERS = 256 << 10  # The most characters in one write.
 
 
-def json_text(body: Body, is_large: bool = False) -> str:
+def encode_json(body: Body, is_large: bool = False) -> str:
     """Encode a body as ASCII JSON.
 
     With `is_large`, use the slower pure-Python encoder, since the C encoder would hold the GIL
@@ -57,10 +57,10 @@ def error_response(scope: Scope, api: Api, error: ApiError) -> Response:
     return response
 
 
-def event_text(events: Iterable[Event], is_large: bool = False) -> str:
+def encode_events(events: Iterable[ServerSentEvent], is_large: bool = False) -> str:
     return "".join(
         (f"event: {name}\n" if name else "")
-        + f"data: {data if isinstance(data, str) else json_text(data, is_large)}\n\n"
+        + f"data: {data if isinstance(data, str) else encode_json(data, is_large)}\n\n"
         for data, name in events
     )
 
@@ -82,14 +82,14 @@ def as_api_error(error: BaseException) -> ApiError:
     return ApiError(status, str(error), code)
 
 
-class Reply:
+class ReplySender:
     """Sends a successful response, no faster than the client reads it.
 
     A client that reads nothing for `patience` seconds counts as disconnected.
     """
 
-    def __init__(self, send: Send, patience: float) -> None:
-        self._send, self._patience = send, patience
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send, self._timeout = send, timeout
         self._has_begun = False
 
     async def send_json(self, text: str) -> None:
@@ -105,11 +105,11 @@ class Reply:
         await self._begin(200, headers)
 
     async def send(self, text: str, is_last: bool = False) -> None:
-        for start in range(0, len(text) or is_last, _WRITE):
-            more = not is_last or start + _WRITE < len(text)
-            body = text[start : start + _WRITE].encode()
+        for start in range(0, len(text) or is_last, _MAX_WRITE_CHARACTERS):
+            more = not is_last or start + _MAX_WRITE_CHARACTERS < len(text)
+            body = text[start : start + _MAX_WRITE_CHARACTERS].encode()
             try:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     await self._send(
                         {"type": "http.response.body", "body": body, "more_body": more}
                     )
@@ -143,36 +143,36 @@ class EventStream:
     error response.
     """
 
-    def __init__(self, reply: Reply, writer: Writer, interval: float) -> None:
+    def __init__(self, reply: ReplySender, writer: ReplyWriter, heartbeat_interval: float) -> None:
         self.writer = writer
         self.has_begun = False
-        self._reply, self._interval = reply, interval
-        self._prompt_tokens = [0]
-        self._heartbeat_at = time.monotonic() + interval
+        self._reply, self._heartbeat_interval = reply, heartbeat_interval
+        self._prompt_lengths = [0]
+        self._heartbeat_at = time.monotonic() + heartbeat_interval
 
-    def begin_soon(self, prompt_tokens: list[int]) -> None:
+    def begin_soon(self, prompt_lengths: list[int]) -> None:
         """Make the stream open shortly, even if no token is ready by then.
 
         Opening the stream sends the HTTP status. So call this method once the prompts are
-        tokenized, when few errors remain that could change the status. `prompt_tokens` has the
+        tokenized, when few errors remain that could change the status. `prompt_lengths` has the
         prompts' lengths, for the opening events.
         """
-        self._prompt_tokens = prompt_tokens
-        self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _EARLY_SECONDS)
+        self._prompt_lengths = prompt_lengths
+        self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)
 
     async def begin(self) -> None:
         """Send the HTTP status and the opening events, unless they were already sent."""
         if not self.has_begun:
             self.has_begun = True
             await self._reply.begin_events()
-            await self.send(event_text(self.writer.opening(self._prompt_tokens)))
+            await self.send(encode_events(self.writer.start_events(self._prompt_lengths)))
 
     async def send(self, text: str, is_last: bool = False) -> None:
         await self._reply.send(text, is_last)
         if text:
-            self._heartbeat_at = time.monotonic() + self._interval
+            self._heartbeat_at = time.monotonic() + self._heartbeat_interval
 
-    async def wait_for(self, work: Awaitable[T]) -> T:
+    async def wait_with_heartbeats(self, work: Awaitable[T]) -> T:
         """Await `work`, sending heartbeat events to the client during the wait."""
         task = asyncio.ensure_future(work)
         try:
@@ -181,7 +181,7 @@ class EventStream:
                     await asyncio.wait([task], timeout=seconds)
                 else:
                     await self.begin()
-                    await self.send(event_text(self.writer.heartbeat()))
+                    await self.send(encode_events(self.writer.heartbeat_events()))
             return task.result()
         finally:
             if not (task.cancel() or task.cancelled()):

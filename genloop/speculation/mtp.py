@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Prediction
 from genloop.engine.engine import Engine
-from genloop.engine.sequence import Sequence, common_length
-from genloop.engine.step import Work
-from genloop.sampling.draw import likeliest
+from genloop.engine.sequence import Sequence, common_prefix_length
+from genloop.engine.step import StepWork
+from genloop.sampling.draw import greedy_token
 from genloop.speculation.proposers import Proposer
-from genloop_kv import Cache
+from genloop_kv import SequenceCache
 from genloop_models.errors import GenloopError, OutOfMemoryError
 
 logger = logging.getLogger("genloop")
 
-_KEPT_CACHES = 8
+_MAX_HEAD_CACHES = 8
 
 
 @dataclass(eq=False)
@@ -35,22 +35,24 @@ class _HeadCache:
     The cache can be rebuilt from the main model's hidden states.
     """
 
-    owner: weakref.ref[Sequence]
-    cache: Cache
-    made_from: NDArray[np.int64]  # The tokens that the rows were computed from, without drafts.
-    scope: Hashable
+    sequence_ref: weakref.ref[Sequence]
+    cache: SequenceCache
+    source_tokens: NDArray[np.int64]  # The tokens that the rows were computed from, without drafts.
+    cache_scope: Hashable
 
-    def usable_rows(self, tokens: NDArray[np.int64]) -> int:
+    def num_reusable_rows(self, tokens: NDArray[np.int64]) -> int:
         """Return how many cached rows a sequence with these tokens can reuse.
 
         The sequence's last row never counts, since it must be computed again to get logits.
         """
-        return self.cache.resume_point(max(common_length(self.made_from, tokens[:-1]) - 1, 0))
+        return self.cache.resume_point(
+            max(common_prefix_length(self.source_tokens, tokens[:-1]) - 1, 0)
+        )
 
     @property
     def is_abandoned(self) -> bool:
         """Return whether the owning sequence was garbage-collected, or its KV cache was emptied."""
-        owner = self.owner()
+        owner = self.sequence_ref()
         return owner is None or not owner.cache.length
 
 
@@ -61,25 +63,29 @@ class MtpProposer(Proposer):
     to first token.
     """
 
-    def __init__(self, model: Engine, head: Engine) -> None:
+    def __init__(self, target: Engine, head: Engine) -> None:
         self.head = head
-        self._model = model
+        self._target = target
         self._caches: list[_HeadCache] = []  # Least recently used first.
         self._has_failed = False
 
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
-        rows = len(sequence.tokens) - 1
-        count = min(count, self.head.limits.context_length - rows)
-        if count <= 0 or not 0 < rows <= min(sequence.num_computed, len(sequence.hidden.rows)):
+    def propose(self, sequence: Sequence, num_drafts: int) -> list[int]:
+        num_rows = len(sequence.tokens) - 1
+        num_drafts = min(num_drafts, self.head.limits.context_length - num_rows)
+        if num_drafts <= 0 or not 0 < num_rows <= min(
+            sequence.num_computed, len(sequence.hidden.rows)
+        ):
             return []
-        with self._model.working("to draft"):
+        with self._target.locked("to draft"):
             try:
                 prediction, cache = self.predict(sequence)
-                draft = [likeliest(prediction)]
-                while len(draft) < count:
+                draft = [greedy_token(prediction)]
+                while len(draft) < num_drafts:
                     assert prediction.hidden is not None
-                    prediction = self._run(cache, cache.length, draft[-1:], prediction.hidden[None])
-                    draft.append(likeliest(prediction))
+                    prediction = self._run_head(
+                        cache, cache.length, draft[-1:], prediction.hidden[None]
+                    )
+                    draft.append(greedy_token(prediction))
             except OutOfMemoryError:
                 return []
             except GenloopError as error:
@@ -90,27 +96,31 @@ class MtpProposer(Proposer):
                 return []
         return draft
 
-    def predict(self, sequence: Sequence) -> tuple[Prediction, Cache]:
+    def predict(self, sequence: Sequence) -> tuple[Prediction, SequenceCache]:
         """Run the multi-token prediction (MTP) head up to the end of the sequence.
 
         Return the head's prediction of the next token, and the head's updated KV cache.
         """
         tokens = np.array(sequence.tokens, np.int64)
-        own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
-        with self.head.working("to draft"):
-            start = own.cache.rewind(own.usable_rows(tokens))
-        own.made_from = tokens  # Set after the rewind, so that every row left matches them.
+        head_cache, num_rows = self._cache_for(sequence, tokens), len(tokens) - 1
+        with self.head.locked("to draft"):
+            start = head_cache.cache.rewind(head_cache.num_reusable_rows(tokens))
+        head_cache.source_tokens = (
+            tokens  # Set after the rewind, so that every row left matches them.
+        )
         while True:
-            end = start + self.head.limits.next_chunk(start, rows, rows)
+            end = start + self.head.limits.next_chunk_size(start, num_rows, num_rows)
             following = sequence.tokens[start + 1 : end + 1]
             hidden = sequence.hidden.rows[start:end]
-            prediction = self._run(own.cache, start, following, hidden, expected_length=rows)
-            if (start := end) == rows:
-                return prediction, own.cache
+            prediction = self._run_head(
+                head_cache.cache, start, following, hidden, expected_length=num_rows
+            )
+            if (start := end) == num_rows:
+                return prediction, head_cache.cache
 
-    def _run(
+    def _run_head(
         self,
-        cache: Cache,
+        cache: SequenceCache,
         start: int,
         tokens: list[int],
         hidden: NDArray[Any],
@@ -122,10 +132,10 @@ class MtpProposer(Proposer):
         in the head's KV cache. During prefill, `expected_length` is the length that the cache will
         reach, so that the cache is grown only once.
         """
-        work = Work(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
-        to_come = max(expected_length - work.end, 0)
+        work = StepWork(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
+        num_upcoming = max(expected_length - work.end, 0)
         # With this step limit, lack of memory is an error at once, and the answer gets no draft.
-        (result,) = self.head.run([work._replace(to_come=to_come, step_limit=1)])
+        (result,) = self.head.run([work._replace(num_upcoming=num_upcoming, max_step_tokens=1)])
         if result.error:
             raise result.error
         assert result.predictions
@@ -138,21 +148,23 @@ class MtpProposer(Proposer):
         This also frees the head's caches for finished sequences, and the least recently used caches
         if there are too many.
         """
-        own = next((held for held in self._caches if held.owner() is sequence), None)
-        if own is None:
-            own = _HeadCache(weakref.ref(sequence), Cache(self.head.pool), tokens, sequence.scope)
-            shared = (held for held in self._caches if held.scope == sequence.scope)
-            source = max(shared, key=lambda held: held.usable_rows(tokens), default=None)
-            with self.head.working("to draft"):
+        head_cache = next((held for held in self._caches if held.sequence_ref() is sequence), None)
+        if head_cache is None:
+            head_cache = _HeadCache(
+                weakref.ref(sequence), SequenceCache(self.head.pool), tokens, sequence.cache_scope
+            )
+            shared = (held for held in self._caches if held.cache_scope == sequence.cache_scope)
+            source = max(shared, key=lambda held: held.num_reusable_rows(tokens), default=None)
+            with self.head.locked("to draft"):
                 if source and source.is_abandoned:
-                    own = source
-                    own.owner = weakref.ref(sequence)
+                    head_cache = source
+                    head_cache.sequence_ref = weakref.ref(sequence)
                 elif source:
-                    own.cache.copy_from(source.cache, source.usable_rows(tokens))
-        others = [held for held in self._caches if held is not own]
-        kept = [held for held in others if not held.is_abandoned][1 - _KEPT_CACHES :]
-        self._caches = [*kept, own]
+                    head_cache.cache.copy_from(source.cache, source.num_reusable_rows(tokens))
+        others = [held for held in self._caches if held is not head_cache]
+        kept = [held for held in others if not held.is_abandoned][1 - _MAX_HEAD_CACHES :]
+        self._caches = [*kept, head_cache]
         for held in others:
             if held not in kept:
                 held.cache.clear()
-        return own
+        return head_cache

@@ -14,48 +14,57 @@ from collections import deque
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
 
-from genloop.decoder.inputs import is_pending, pending_draft
+from genloop.decoder.inputs import is_pending_draft, pending_draft
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.timing import StepTimes
 from genloop.speculation.proposers import Proposer
 
-_LENGTHS = (1, 2, 3, 5, 7, 15)  # They are few, since each is a step shape to time and to capture.
-LONGEST_DRAFT = _LENGTHS[-1]
-_LONGEST_UNPROVEN = 3
+_DRAFT_LENGTHS = (
+    1,
+    2,
+    3,
+    5,
+    7,
+    15,
+)  # They are few, since each is a step shape to time and to capture.
+LONGEST_DRAFT = _DRAFT_LENGTHS[-1]
+_LONGEST_UNTIL_ACCEPTED = 3
 # The least speed-up worth drafting for. A smaller one is within the estimates' error.
-_LEAST_GAIN = 1.03
-_HOPED_COST = 0.04  # A draft token's assumed cost, in plain steps, until such a step is timed.
-_MEMORY = 0.92  # The decay of the acceptance counts, for each draft token that is judged.
+_MIN_SPEEDUP = 1.03
+_ASSUMED_TOKEN_COST = (
+    0.04  # A draft token's assumed cost, in plain steps, until such a step is timed.
+)
+_ACCEPTANCE_DECAY = 0.92  # The decay of the acceptance counts, for each draft token that is judged.
 _PROBE_SHARE = 0.01  # The share of the time that may go on probing a proposer that does not pay.
 _LONGEST_PAUSE = 256
 
 
-class TrackRecord:
+class DraftStats:
     """The recent acceptance rate and per-token drafting time of one source of draft tokens."""
 
     def __init__(self) -> None:
         self._accepted, self._judged = 0.6, 1.0  # A hopeful start, which two misses overturn.
-        self.has_been_right = False
+        self.has_accepted_any = False
         self._costs: deque[float] = deque(maxlen=6)
         self.seconds_per_token = 0.0
 
     @property
-    def acceptance(self) -> float:
+    def acceptance_rate(self) -> float:
         return self._accepted / self._judged
 
-    def judge(self, draft: Items[int], actual: list[int]) -> None:
+    def record_acceptance(self, draft: Items[int], actual: list[int]) -> None:
         """Update the acceptance rate by comparing a draft with the tokens actually generated.
 
         Draft tokens after the first mismatch are ignored, since they follow a wrong token.
         """
         for proposed, token in zip(draft, actual, strict=False):
-            self._accepted = self._accepted * _MEMORY + (proposed == token)
-            self._judged = self._judged * _MEMORY + 1
+            self._accepted = self._accepted * _ACCEPTANCE_DECAY + (proposed == token)
+            self._judged = self._judged * _ACCEPTANCE_DECAY + 1
             if proposed != token:
                 break
-            self.has_been_right = True
+            self.has_accepted_any = True
 
     def record_cost(self, seconds_per_token: float) -> None:
         """Record how many seconds per token a draft took to produce.
@@ -73,16 +82,16 @@ class DraftPolicy:
     def __init__(self, limits: StepLimits, times: StepTimes) -> None:
         self._limits = limits
         self._times = times
-        self._records: dict[Hashable, TrackRecord] = {}
+        self._stats: dict[Hashable, DraftStats] = {}
 
-    def record_of(self, proposer: Proposer) -> TrackRecord:
+    def stats_for(self, proposer: Proposer) -> DraftStats:
         """Return the acceptance rate and drafting time measured for a source of draft tokens.
 
         Requests normally share these statistics. If `proposer.key` is None, each call returns a
         new, unshared record.
         """
-        key = proposer.key
-        return TrackRecord() if key is None else self._records.setdefault(key, TrackRecord())
+        key = proposer.stats_key
+        return DraftStats() if key is None else self._stats.setdefault(key, DraftStats())
 
     def longest_draft(self, position: int) -> int:
         """Return the most tokens that may be drafted after the token at `position`.
@@ -90,34 +99,34 @@ class DraftPolicy:
         Return 0 until steps without a draft have been timed, since they are the baseline for every
         estimate.
         """
-        return self._limits.longest_draft(position) if self._times.seconds(1) else 0
+        return self._limits.longest_draft(position) if self._times.best_seconds(1) else 0
 
-    def best_length(self, record: TrackRecord, longest: int) -> int:
-        """Return the draft length, from 0 to `longest`, that should decode fastest."""
-        plain = step = self._times.seconds(1) or math.inf
-        best, best_gain, chance = 0, _LEAST_GAIN, record.acceptance
-        if not record.has_been_right:
-            longest = min(longest, _LONGEST_UNPROVEN)
-        for length in sorted({min(length, longest) for length in _LENGTHS}):
+    def best_length(self, stats: DraftStats, max_drafts: int) -> int:
+        """Return the draft length, from 0 to `max_drafts`, that should decode fastest."""
+        plain = step = self._times.best_seconds(1) or math.inf
+        best, best_gain, chance = 0, _MIN_SPEEDUP, stats.acceptance_rate
+        if not stats.has_accepted_any:
+            max_drafts = min(max_drafts, _LONGEST_UNTIL_ACCEPTED)
+        for length in sorted({min(length, max_drafts) for length in _DRAFT_LENGTHS}):
             # A step that is not measured yet takes at least as long as a shorter one.
-            hoped = max(step, plain * (1 + _HOPED_COST * length))
-            step = self._times.seconds(1 + length) or hoped
+            hoped = max(step, plain * (1 + _ASSUMED_TOKEN_COST * length))
+            step = self._times.best_seconds(1 + length) or hoped
             tokens = sum(chance**accepted for accepted in range(length + 1))
-            redone = 1 - chance**length if self._limits.has_state else 0
-            seconds = step * (1 + redone) + length * record.seconds_per_token
+            redone = 1 - chance**length if self._limits.has_recurrent_state else 0
+            seconds = step * (1 + redone) + length * stats.seconds_per_token
             gain = (tokens + redone) * plain / seconds
             if gain > best_gain:
                 best, best_gain = length, gain
         return best
 
-    def pause_after(self, seconds: float) -> int:
+    def tokens_until_probe(self, probe_seconds: float) -> int:
         """Return how many tokens to decode without speculation before the next probe.
 
-        A probe drafts one token, only to see whether speculation would help again. `seconds` is how
+        A probe drafts one token, only to see whether speculation would help again. `probe_seconds` is how
         long the last probe took. The pause keeps probes to a small share of the total time.
         """
-        plain = self._times.seconds(1) or math.inf
-        return min(int(seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
+        plain = self._times.best_seconds(1) or math.inf
+        return min(int(probe_seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
 
 
 class Speculator:
@@ -129,21 +138,23 @@ class Speculator:
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
-        self.key = proposer.key  # It is equal for answers whose drafts have the same source.
-        self._source = proposer.for_answer()
+        self.proposer_key = (
+            proposer.stats_key
+        )  # It is equal for answers whose drafts have the same source.
+        self._base_proposer = proposer.for_request()
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
         """Forget earlier drafts. Call this before the first draft, and after any rewind."""
-        self._proposer = self._source.restarted(sequence)
-        self._in_step = self._proposer.drafts_in_step
-        self._record = self._policy.record_of(self._proposer)
+        self._proposer = self._base_proposer.for_sequence(sequence)
+        self._drafts_in_step = self._proposer.drafts_in_step
+        self._stats = self._policy.stats_for(self._proposer)
         self._paused_until = 0  # The sequence's length at which the next probe is due.
         self._last_start = 0  # The position of the last proposal's first token.
         self._last_proposal: Items[int] = []  # Kept until it is compared with the chosen tokens.
 
-    def draft(self, sequence: Sequence, room: int) -> Items[int]:
-        """Return a draft of up to `room` tokens for the next step to verify.
+    def draft(self, sequence: Sequence, max_drafts: int) -> Items[int]:
+        """Return a draft of up to `max_drafts` tokens for the next step to verify.
 
         This first updates the acceptance rate with the outcome of the previous draft.
         """
@@ -151,21 +162,23 @@ class Speculator:
         is_judged = bool(self._last_proposal)
         if is_judged:
             proposal = (
-                sequence.last_draft if is_pending(self._last_proposal) else self._last_proposal
+                sequence.last_draft
+                if is_pending_draft(self._last_proposal)
+                else self._last_proposal
             )
-            self._record.judge(proposal, sequence.tokens[self._last_start :])
+            self._stats.record_acceptance(proposal, sequence.tokens[self._last_start :])
             self._last_proposal = []
         is_paused = length < self._paused_until
         if is_paused and not is_judged:
             return []
-        longest = min(room, self._policy.longest_draft(length - 1))
-        count = self._policy.best_length(self._record, longest) if longest > 0 else 0
+        longest = min(max_drafts, self._policy.longest_draft(length - 1))
+        count = self._policy.best_length(self._stats, longest) if longest > 0 else 0
         if count:
             self._paused_until = 0
-            self._propose(sequence, count, self._in_step)
+            self._propose(sequence, count, self._drafts_in_step)
             return self._last_proposal
         if longest > 0 and not is_paused:
-            self._paused_until = length + self._policy.pause_after(self._probe(sequence))
+            self._paused_until = length + self._policy.tokens_until_probe(self._probe(sequence))
         return []
 
     def is_paused_at(self, length: int) -> bool:
@@ -178,20 +191,20 @@ class Speculator:
         Return the seconds that the drafting took.
         """
         started = timing.clock()
-        self._propose(sequence, 1, is_left_to_step=False)
+        self._propose(sequence, 1, drafts_in_step=False)
         return timing.clock() - started
 
-    def _propose(self, sequence: Sequence, count: int, is_left_to_step: bool) -> None:
-        """Draft `count` tokens, and store them in `_last_proposal`.
+    def _propose(self, sequence: Sequence, num_drafts: int, drafts_in_step: bool) -> None:
+        """Draft `num_drafts` tokens, and store them in `_last_proposal`.
 
-        `is_left_to_step` says that the GPU will draft the tokens during the next step. In that case
+        `drafts_in_step` says that the GPU will draft the tokens during the next step. In that case
         only placeholder ids are stored.
         """
         started = timing.clock()
         self._last_start = len(sequence.tokens)
-        if is_left_to_step:
-            self._last_proposal = pending_draft(0 if sequence.last_hidden is None else count)
+        if drafts_in_step:
+            self._last_proposal = pending_draft(0 if sequence.last_hidden is None else num_drafts)
             return
-        self._last_proposal = self._proposer.propose(sequence, count)
-        if self._last_proposal and not self._in_step:
-            self._record.record_cost((timing.clock() - started) / len(self._last_proposal))
+        self._last_proposal = self._proposer.propose(sequence, num_drafts)
+        if self._last_proposal and not self._drafts_in_step:
+            self._stats.record_cost((timing.clock() - started) / len(self._last_proposal))

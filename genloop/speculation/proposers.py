@@ -17,25 +17,25 @@ from genloop.decoder.decoder import Decoder
 from genloop.engine.direct import compute_pending
 from genloop.engine.engine import Engine
 from genloop.engine.limits import LONGEST_DRAFT
-from genloop.engine.sequence import Sequence, common_length
-from genloop.sampling.draw import likeliest
-from genloop_kv import Cache
+from genloop.engine.sequence import Sequence, common_prefix_length
+from genloop.sampling.draw import greedy_token
+from genloop_kv import SequenceCache
 from genloop_models.errors import GenloopError, OutOfMemoryError
 
 logger = logging.getLogger("genloop")
 
-_NGRAM = 3
+_NGRAM_SIZE = 3
 
 
 class Proposer(ABC):
     """A source of draft tokens. By default, one instance serves all of a model's requests."""
 
     @abstractmethod
-    def propose(self, sequence: Sequence, count: int) -> Items[int]:
-        """Return up to `count` tokens that are likely to follow the sequence's tokens."""
+    def propose(self, sequence: Sequence, num_drafts: int) -> Items[int]:
+        """Return up to `num_drafts` tokens that are likely to follow the sequence's tokens."""
 
     @property
-    def key(self) -> Hashable:
+    def stats_key(self) -> Hashable:
         """Return the key under which this proposer's acceptance rate and drafting time are stored.
 
         Requests whose proposers have equal keys share those statistics. A key of None means that
@@ -52,7 +52,7 @@ class Proposer(ABC):
         """
         return False
 
-    def for_answer(self) -> "Proposer":
+    def for_request(self) -> "Proposer":
         """Return the proposer to use for a new request.
 
         By default this returns `self`. A proposer that keeps per-request state can return a new
@@ -60,7 +60,7 @@ class Proposer(ABC):
         """
         return self
 
-    def restarted(self, sequence: Sequence) -> "Proposer":
+    def for_sequence(self, sequence: Sequence) -> "Proposer":
         """Return the proposer that should draft tokens for `sequence` from now on.
 
         This is called when a request starts, and again whenever the sequence is rewound.
@@ -77,29 +77,29 @@ class NgramProposer(Proposer):
 
     def __init__(self) -> None:
         # For each n-gram so far, the position after its latest occurrence.
-        self._followers: dict[tuple[int, ...], int] = {}
-        self._indexed = _NGRAM
+        self._ngram_ends: dict[tuple[int, ...], int] = {}
+        self._indexed = _NGRAM_SIZE
 
     @property
-    def key(self) -> None:
+    def stats_key(self) -> None:
         """Return None: n-gram acceptance depends on the text, so each request measures its own."""
         return None
 
-    def restarted(self, sequence: Sequence) -> Proposer:
+    def for_sequence(self, sequence: Sequence) -> Proposer:
         return NgramProposer()
 
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
+    def propose(self, sequence: Sequence, num_drafts: int) -> list[int]:
         tokens = sequence.tokens
         for end in range(self._indexed, len(tokens)):
-            self._followers[tuple(tokens[end - _NGRAM : end])] = end
-        self._indexed = max(len(tokens), _NGRAM)
-        at = self._followers.get(tuple(tokens[-_NGRAM:]), 0)
+            self._ngram_ends[tuple(tokens[end - _NGRAM_SIZE : end])] = end
+        self._indexed = max(len(tokens), _NGRAM_SIZE)
+        at = self._ngram_ends.get(tuple(tokens[-_NGRAM_SIZE:]), 0)
         matched = 0
         while matched < min(at, LONGEST_DRAFT) and tokens[at - 1 - matched] == tokens[-1 - matched]:
             matched += 1
         # A longer match earns a longer draft. A draft that reaches the text's end starts over.
-        count = min(count, max(matched - 1, 0))
-        return [tokens[at + offset % (len(tokens) - at)] for offset in range(count)]
+        num_drafts = min(num_drafts, max(matched - 1, 0))
+        return [tokens[at + offset % (len(tokens) - at)] for offset in range(num_drafts)]
 
 
 class ModelProposer(Proposer):
@@ -109,17 +109,17 @@ class ModelProposer(Proposer):
         self._engine = engine
         self._context_length = engine.limits.context_length
         # `new_sequence` would raise if the draft model has been closed.
-        self._own = Sequence(Cache(engine.pool), engine.limits.rope_thresholds)
+        self._draft_sequence = Sequence(SequenceCache(engine.pool), engine.limits.rope_thresholds)
         self._has_failed = False
 
     @property
-    def key(self) -> Hashable:
+    def stats_key(self) -> Hashable:
         return id(self._engine)
 
-    def for_answer(self) -> Proposer:
+    def for_request(self) -> Proposer:
         return ModelProposer(self._engine)
 
-    def restarted(self, sequence: Sequence) -> Proposer:
+    def for_sequence(self, sequence: Sequence) -> Proposer:
         """Return the proposer that should draft tokens for `sequence`.
 
         That is normally `self`. A prompt with images or audio gets an n-gram proposer instead,
@@ -127,37 +127,39 @@ class ModelProposer(Proposer):
         """
         return NgramProposer() if sequence.media else self
 
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
-        """Return the draft model's next `count` tokens.
+    def propose(self, sequence: Sequence, num_drafts: int) -> list[int]:
+        """Return the draft model's next `num_drafts` tokens.
 
         The list is empty if the draft model has failed or has been closed.
         """
         try:
-            return [] if self._has_failed else self._continue(sequence.tokens, count)
+            return [] if self._has_failed else self._generate_greedily(sequence.tokens, num_drafts)
         except GenloopError as error:
             level = logging.DEBUG if self._engine.closed else logging.WARNING
             logger.log(level, "The draft model failed, so this answer goes on alone. %s", error)
             self._has_failed = True
             return []
 
-    def _continue(self, tokens: list[int], count: int) -> list[int]:
-        """Return up to `count` tokens that the draft model generates greedily after `tokens`."""
-        own = self._own
-        count = min(count, self._context_length - len(tokens))
-        if count <= 0:
+    def _generate_greedily(self, tokens: list[int], num_drafts: int) -> list[int]:
+        """Return up to `num_drafts` tokens that the draft model generates greedily after `tokens`."""
+        draft_sequence = self._draft_sequence
+        num_drafts = min(num_drafts, self._context_length - len(tokens))
+        if num_drafts <= 0:
             return []
-        own.truncate(common_length(np.array(own.tokens), np.array(tokens)))
-        if not own.tokens:
-            own.extend(tokens)
-        for token in tokens[len(own.tokens) :]:
-            own.append(token)
+        draft_sequence.truncate(
+            common_prefix_length(np.array(draft_sequence.tokens), np.array(tokens))
+        )
+        if not draft_sequence.tokens:
+            draft_sequence.extend(tokens)
+        for token in tokens[len(draft_sequence.tokens) :]:
+            draft_sequence.append(token)
         # Any recurrent state is then checkpointed before the draft.
-        own.expect_branches_at([0, len(tokens)])
-        for _ in range(count):
-            compute_pending(self._engine, [own])
-            assert own.prediction is not None
-            own.append(likeliest(own.prediction))
-        return own.tokens[len(tokens) :]
+        draft_sequence.set_branch_points([0, len(tokens)])
+        for _ in range(num_drafts):
+            compute_pending(self._engine, [draft_sequence])
+            assert draft_sequence.prediction is not None
+            draft_sequence.append(greedy_token(draft_sequence.prediction))
+        return draft_sequence.tokens[len(tokens) :]
 
 
 class AssistantProposer(Proposer):
@@ -174,16 +176,22 @@ class AssistantProposer(Proposer):
     def drafts_in_step(self) -> bool:
         return self._engine.is_fused and not self._decoder.drafter
 
-    def propose(self, sequence: Sequence, count: int) -> Items[int]:
+    def propose(self, sequence: Sequence, num_drafts: int) -> Items[int]:
         cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
-        with suppress(OutOfMemoryError), self._engine.working("to draft"):
-            if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:
+        with suppress(OutOfMemoryError), self._engine.locked("to draft"):
+            if (
+                hidden is None
+                or num_drafts <= 0
+                or min(sequence.num_computed, cache.length) < position
+            ):
                 return []
-            if cache.is_batched or any(place.block.compact for place in cache.places.values()):
+            if cache.is_batched or any(
+                location.block.is_compact for location in cache.locations.values()
+            ):
                 # The assistant cannot read a cache that is batched or parked. The next step would
                 # move it to blocks of its own anyway.
                 if cache.rewind(position) != position:
                     return []
                 cache.reserve(1)
-            return self._decoder.draft(cache, position, sequence.tokens[-1], hidden, count)
+            return self._decoder.draft(cache, position, sequence.tokens[-1], hidden, num_drafts)
         return []

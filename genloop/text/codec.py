@@ -5,8 +5,8 @@ from itertools import accumulate
 
 from genloop.text import tokenizer as tokenizing
 from genloop.text.messages import Message
-from genloop.text.structure import Structure
-from genloop.text.templates.rendering import Renderer, Rendering
+from genloop.text.structure import ParsingChatFormat
+from genloop.text.templates.rendering import PromptRenderer, RenderOptions
 from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
@@ -14,12 +14,12 @@ from genloop_models.package.package import Package
 from genloop_models.package.section import Section
 
 MAX_PROMPT_CHARACTERS = 16 << 20
-_CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
-_FEW_TOKENS = 1 << 19  # `require_few_tokens` allows this many, however short the context is.
-_PIECE = 1 << 15  # The characters that it encodes at a time.
+_MAX_CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
+_MIN_TOKEN_LIMIT = 1 << 19  # `require_few_tokens` allows this many, however short the context is.
+_PIECE_CHARACTERS = 1 << 15  # The characters that it encodes at a time.
 
 # These tokens stop generation in any model that has them. The chat template may add another.
-_TURN_ENDS = (
+_END_OF_TURN_TOKENS = (
     "<turn|>",
     "<|tool_response>",
     "<end_of_turn>",
@@ -31,83 +31,91 @@ _TURN_ENDS = (
 )
 
 
-class Codec:
+class TextCodec:
     """A model's tokenizer and chat template, which together turn a prompt into token ids."""
 
     def __init__(self, package: Package, vocab_size: int) -> None:
         folder = package.folder
         context_length = package.context_length or MAX_PROMPT_CHARACTERS
-        self._longest = min(context_length * _CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS)
-        self._most_tokens = max(2 * (package.context_length or 0), _FEW_TOKENS)
+        self._max_characters = min(
+            context_length * _MAX_CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS
+        )
+        self._max_tokens = max(2 * (package.context_length or 0), _MIN_TOKEN_LIMIT)
         self._config = Section.read(folder, "tokenizer_config.json")
         listed = self._config.values.get("added_tokens_decoder")
         self.tokenizer = tokenizing.Tokenizer(folder, vocab_size, listed)
         self.named_tokens = _named_tokens(
             Section.read(folder, "special_tokens_map.json"), self._config
         )
-        if package.bos_id in self.tokenizer.added and "bos_token" not in self._config.values:
-            self.named_tokens.setdefault("bos_token", self.tokenizer.added[package.bos_id or 0])
-        self.template = ChatTemplate.find(folder, self._config, self.named_tokens)
-        self.bos_id = self.tokenizer.id_of(self.named_tokens.get("bos_token"))
-        self.structure = Structure(self.tokenizer, self.template)
-        markers = (*_TURN_ENDS, self.named_tokens.get("eos_token"))
-        self.stop_ids = {i for i in map(self.tokenizer.id_of, markers) if i in self.tokenizer.added}
-        self._is_gemma = package.family.startswith("gemma")
+        if package.bos_id in self.tokenizer.added_tokens and "bos_token" not in self._config.values:
+            self.named_tokens.setdefault(
+                "bos_token", self.tokenizer.added_tokens[package.bos_id or 0]
+            )
+        self.template = ChatTemplate.load(folder, self._config, self.named_tokens)
+        self.bos_id = self.tokenizer.token_to_id(self.named_tokens.get("bos_token"))
+        self.chat_format = ParsingChatFormat(self.tokenizer, self.template)
+        markers = (*_END_OF_TURN_TOKENS, self.named_tokens.get("eos_token"))
+        self.stop_ids = {
+            i for i in map(self.tokenizer.token_to_id, markers) if i in self.tokenizer.added_tokens
+        }
+        self._is_gemma = package.model_type.startswith("gemma")
 
     @classmethod
-    def find(cls, package: Package, vocab_size: int) -> "Codec | None":
+    def load(cls, package: Package, vocab_size: int) -> "TextCodec | None":
         """Load the tokenizer and chat template of a model package.
 
         Return None if the package has no tokenizer.
         """
-        is_there = has_file(package.folder, tokenizing.FILE)
+        is_there = has_file(package.folder, tokenizing.TOKENIZER_FILE)
         return cls(package, vocab_size) if is_there else None
 
-    def encode_text(self, text: str, adds_bos: bool = True) -> list[int]:
+    def encode_text(self, text: str, add_bos: bool = True) -> list[int]:
         """Encode raw text, without the chat template.
 
-        A control token's string in the text is encoded as that token. If `adds_bos` is true and the
+        A control token's string in the text is encoded as that token. If `add_bos` is true and the
         model expects a BOS token, the ids begin with exactly one BOS.
         """
-        self._require_length(len(text))
-        if not adds_bos:
+        self._check_character_limit(len(text))
+        if not add_bos:
             return self.tokenizer.encode(text)
         return self._with_one_bos(
-            self.tokenizer.encode(text), self._needs_bos or self._template_bos
+            self.tokenizer.encode(text), self._needs_bos or self._template_adds_bos
         )
 
-    def encode_messages(self, messages: list[Message], rendering: Rendering) -> list[int]:
+    def encode_messages(self, messages: list[Message], options: RenderOptions) -> list[int]:
         """Render normalised messages through the chat template, and encode the result.
 
         Each image or audio clip becomes one placeholder token.
         """
-        self._require_length(len(str([messages, rendering.tools, rendering.variables])))
-        return self._with_one_bos(self._renderer.encode(messages, rendering), self._needs_bos)
+        self._check_character_limit(len(str([messages, options.tools, options.variables])))
+        return self._with_one_bos(self._renderer.encode(messages, options), self._needs_bos)
 
-    def require_few_tokens(self, text: str) -> None:
+    def check_token_limit(self, text: str) -> None:
         """Raise TooLongError if the text has far more tokens than the context holds.
 
         The text is encoded in pieces, and only until it proves too long. Encoding a huge text at
         once would block other threads.
         """
-        self._require_length(len(text))
-        if len(text) > self._most_tokens:
-            pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+        self._check_character_limit(len(text))
+        if len(text) > self._max_tokens:
+            pieces = (
+                text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)
+            )
             counts = accumulate(len(self.tokenizer.encode(piece)) for piece in pieces)
-            if any(count > self._most_tokens for count in counts):
+            if any(count > self._max_tokens for count in counts):
                 raise TooLongError(
-                    f"The prompt has over {self._most_tokens:,} tokens, far more than the model's "
+                    f"The prompt has over {self._max_tokens:,} tokens, far more than the model's "
                     "context holds. Shorten it."
                 )
 
     @cached_property
-    def _renderer(self) -> Renderer:
+    def _renderer(self) -> PromptRenderer:
         if self.template is None:
             raise ArgumentError(
                 "This model has no chat template, so it cannot take messages. Pass a string, or "
                 "add chat_template.jinja to its folder."
             )
-        return Renderer(self.template, self.structure)
+        return PromptRenderer(self.template, self.chat_format)
 
     @cached_property
     def _needs_bos(self) -> bool:
@@ -115,26 +123,26 @@ class Codec:
         return bool(self._is_gemma or declared or self.bos_id in self.tokenizer.leading_ids())
 
     @cached_property
-    def _template_bos(self) -> bool:
+    def _template_adds_bos(self) -> bool:
         spelling = self.named_tokens.get("bos_token")
-        return bool(self.template and spelling and self.template.opens_with(spelling))
+        return bool(self.template and spelling and self.template.starts_with_token(spelling))
 
-    def _require_length(self, characters: int) -> None:
+    def _check_character_limit(self, num_characters: int) -> None:
         """Raise TooLongError if a prompt has far too many characters for the model's context.
 
         This check is cheap, and runs before any encoding.
         """
-        if characters > self._longest:
+        if num_characters > self._max_characters:
             raise TooLongError(
-                f"The prompt has {characters:,} characters, far more than the model's context "
-                f"holds; the limit is {self._longest:,}."
+                f"The prompt has {num_characters:,} characters, far more than the model's context "
+                f"holds; the limit is {self._max_characters:,}."
             )
 
-    def _with_one_bos(self, ids: list[int], needed: bool) -> list[int]:
+    def _with_one_bos(self, ids: list[int], needs_bos: bool) -> list[int]:
         if self.bos_id is None:
             return ids
         count = next((i for i, id_ in enumerate(ids) if id_ != self.bos_id), len(ids))
-        return [self.bos_id, *ids[count:]] if needed or count else ids
+        return [self.bos_id, *ids[count:]] if needs_bos or count else ids
 
 
 def _named_tokens(*sections: Section) -> dict[str, str]:

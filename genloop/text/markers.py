@@ -30,28 +30,28 @@ def looks_like_marker(spelling: str) -> bool:
     return has_letter and re.search(r"[^\w\s▁]", spelling) is not None
 
 
-def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
+def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
     """Return the delimiter tokens whose strings occur in the text, as {id: string}.
 
     A delimiter token is a control token, or an added token that mixes letters and punctuation.
     """
     return {
         id_: spelling
-        for id_, spelling in tokenizer.added.items()
-        if spelling in text and (id_ in tokenizer.special or looks_like_marker(spelling))
+        for id_, spelling in tokenizer.added_tokens.items()
+        if spelling in text and (id_ in tokenizer.special_tokens or looks_like_marker(spelling))
     }
 
 
-def strings_of(rows: Iterable[Any]) -> str:
+def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
     """Join all the strings in some output formats, with newlines between the strings.
 
-    Each of `rows` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
+    Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
     Callers search the result for the delimiter tokens that those formats use.
     """
-    return "\n".join(_strings(tuple(rows)))
+    return "\n".join(_nested_strings(tuple(syntaxes)))
 
 
-class Markers:
+class MarkerCodes:
     """Maps delimiter tokens, such as `<think>`, to one-character codes and back.
 
     Text that holds these codes in place of the tokens is called "marked text".
@@ -68,49 +68,51 @@ class Markers:
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @classmethod
-    def of(cls, rows: Iterable[Any], tokenizer: Tokenizer) -> "Markers":
-        """Assign a one-character code to each delimiter token that occurs in `rows`.
+    def from_syntaxes(cls, syntaxes: Iterable[Any], tokenizer: Tokenizer) -> "MarkerCodes":
+        """Assign a one-character code to each delimiter token that occurs in `syntaxes`.
 
-        Each of `rows` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
+        Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
         """
-        return cls(tokens_in(strings_of(rows), tokenizer), tokenizer.special)
+        return cls(
+            find_marker_tokens(join_syntax_strings(syntaxes), tokenizer), tokenizer.special_tokens
+        )
 
     def mark(self, text: str) -> str:
         """Replace each delimiter token's string with its one-character code."""
         return self._pattern.sub(lambda match: self._code_of[match[0]], text)
 
-    def spell(self, marked: str) -> str:
+    def unmark(self, marked_text: str) -> str:
         """Replace each delimiter token's one-character code with the token's string.
 
         The codes are Unicode surrogates. Parsing a JSON escape can produce a surrogate that is not
         a code, and such a surrogate becomes U+FFFD.
         """
-        return _SURROGATE.sub("\ufffd", marked.translate(self._spellings))
+        return _SURROGATE.sub("\ufffd", marked_text.translate(self._spellings))
 
-    def visible(self, marked: str) -> str:
+    def to_visible_text(self, marked_text: str) -> str:
         """Convert parser text to the text that a user sees.
 
-        In `marked`, each delimiter token is a one-character code. A control token's code is
+        In `marked_text`, each delimiter token is a one-character code. A control token's code is
         dropped. Any other code is replaced by the token's string.
         """
-        return marked if marked.isascii() else marked.translate(self._visible)
+        return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 
-    def has_token(self, marked: str) -> bool:
+    def has_marker_token(self, marked_text: str) -> bool:
         """Return whether the text holds the one-character code of any delimiter token."""
-        return not self.ids.keys().isdisjoint(marked)
+        return not self.ids.keys().isdisjoint(marked_text)
 
-    def has_control_token(self, marked: str) -> bool:
+    def has_control_token(self, marked_text: str) -> bool:
         """Return whether the text holds the one-character code of a control (special) token.
 
         A model writes a control token only as a delimiter. By contrast, other added tokens can
         appear in prose, as when a model explains `<think>` tags.
         """
-        return not self._special.isdisjoint(marked)
+        return not self._special.isdisjoint(marked_text)
 
 
-def _strings(value: object) -> Iterator[str]:
+def _nested_strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from _strings(item)
+            yield from _nested_strings(item)

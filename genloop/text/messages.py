@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from genloop.text.tool_calls.scanner import parse_json
 from genloop.text.tool_calls.tools import json_copy
 from genloop_models.errors import ArgumentError, TooLongError
-from genloop_models.package.media import ENCODERS, MediaKind
+from genloop_models.package.media import ENCODER_FIELDS, MediaKind
 
 Message = dict[str, Any]  # In OpenAI's form. Its parts, and tools, are dicts of this type too.
 
@@ -43,18 +43,20 @@ def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
     if len(messages) > MAX_MESSAGES:
         raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
     media: list[Media] = []
-    normalised = [_message(message, f"messages[{i}]", media) for i, message in enumerate(messages)]
-    return link_results(normalised), media
+    normalised = [
+        _normalise_message(message, f"messages[{i}]", media) for i, message in enumerate(messages)
+    ]
+    return link_tool_results(normalised), media
 
 
-def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+def group_with_tool_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
     """Yield each message together with the tool results that directly follow it."""
     starts = [i for i, message in enumerate(messages) if i == 0 or message["role"] != "tool"]
     for start, end in pairwise([*starts, len(messages)]):
         yield messages[start], messages[start + 1 : end]
 
 
-def link_results(messages: list[Message]) -> list[Message]:
+def link_tool_results(messages: list[Message]) -> list[Message]:
     """Match each tool result to its tool call.
 
     The messages are changed in place: every call gets an id, and every result gets the id and name
@@ -66,7 +68,7 @@ def link_results(messages: list[Message]) -> list[Message]:
     """
     linked: list[Message] = []
     calls: dict[str, Message] = {}
-    for message, results in with_results(messages):
+    for message, results in group_with_tool_results(messages):
         own = message.get("tool_calls", [])
         for index, call in enumerate(own):
             call["id"] = call.get("id") or f"call_{len(linked)}_{index}"
@@ -87,7 +89,7 @@ def link_results(messages: list[Message]) -> list[Message]:
     return linked
 
 
-def with_system(messages: list[Message], system: str | None) -> list[Message]:
+def prepend_system_prompt(messages: list[Message], system: str | None) -> list[Message]:
     """Put the system prompt `system` at the start of the messages.
 
     If the messages already begin with a system message, `system` is prepended to that message.
@@ -97,10 +99,10 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
-    return [first | {"content": joined(system, first["content"])}, *rest]
+    return [first | {"content": join_contents(system, first["content"])}, *rest]
 
 
-def joined(first: Any, second: Any) -> Any:
+def join_contents(first: Any, second: Any) -> Any:
     """Concatenate two message contents, each a string or a list of parts."""
     if not (first and second):
         return first or second
@@ -113,20 +115,22 @@ def as_parts(content: Any) -> list[Message]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
-def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
+def attach_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
     """Insert separately passed images and audio clips into the messages.
 
     If the messages have exactly one placeholder such as `{"type": "image"}` per image or clip, the
     media fill those placeholders, as in transformers. Otherwise the media go before the text of the
     last user message, with images first.
     """
-    for kind in reversed(ENCODERS):
+    for kind in reversed(ENCODER_FIELDS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
-            messages = _with_parts(messages, parts, kind)
+            messages = _insert_media_parts(messages, parts, kind)
     return list(messages)
 
 
-def _with_parts(messages: Sequence[Any], parts: list[Message], kind: MediaKind) -> list[Any]:
+def _insert_media_parts(
+    messages: Sequence[Any], parts: list[Message], kind: MediaKind
+) -> list[Any]:
     bare = {"type": kind}
     present = [p for m in messages if isinstance(m, Mapping) and has_parts(m) for p in m["content"]]
     if present.count(bare) == len(parts):
@@ -146,7 +150,7 @@ def _with_parts(messages: Sequence[Any], parts: list[Message], kind: MediaKind) 
     return [*messages[:index], changed, *messages[index + 1 :]]
 
 
-def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
+def flatten_content(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
     """Join a message's parts into one string, for templates that take only text.
 
     Each image or audio clip becomes the string of its placeholder token.
@@ -180,86 +184,97 @@ def role_of(message: object) -> object:
     )
 
 
-def _message(message: object, where: str, media: list[Media]) -> Message:
+def _normalise_message(message: object, field_path: str, media: list[Media]) -> Message:
     if not isinstance(message, Mapping) or role_of(message) not in _ROLES:
-        raise ArgumentError(f"{where} must be a mapping whose role is one of {', '.join(_ROLES)}.")
+        raise ArgumentError(
+            f"{field_path} must be a mapping whose role is one of {', '.join(_ROLES)}."
+        )
     rest = {key: value for key, value in message.items() if key != "content" and value is not None}
-    copy: Message = json_copy(rest, where) | {"role": role_of(message)}
+    copy: Message = json_copy(rest, field_path) | {"role": role_of(message)}
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(copy.get(key, ""), str):
-            raise ArgumentError(f"{where}.{key} must be text.")
+            raise ArgumentError(f"{field_path}.{key} must be text.")
     if calls := copy.pop("tool_calls", None):
         listed = calls if isinstance(calls, list) else [None]
-        copy["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in listed]
+        copy["tool_calls"] = [
+            _normalise_tool_call(call, f"{field_path}.tool_calls") for call in listed
+        ]
     if reasoning := next(filter(None, map(copy.get, REASONING_KEYS)), None):
         copy |= dict.fromkeys(REASONING_KEYS, reasoning)
     else:
         copy.pop("reasoning", None)
     content: Any = message.get("content")
     if has_parts(message):
-        content = [_part(part, f"{where}.content[{i}]", media) for i, part in enumerate(content)]
+        content = [
+            _normalise_part(part, f"{field_path}.content[{i}]", media)
+            for i, part in enumerate(content)
+        ]
     elif content is None and copy["role"] == "assistant":
         content = ""
     elif not isinstance(content, str) and copy["role"] == "tool":
-        content = json.dumps(json_copy(content, f"{where}.content"), ensure_ascii=False)
+        content = json.dumps(json_copy(content, f"{field_path}.content"), ensure_ascii=False)
     elif not isinstance(content, str):
         raise ArgumentError(
-            f"{where}.content must be text or a list of parts, not {content!r:.60}."
+            f"{field_path}.content must be text or a list of parts, not {content!r:.60}."
         )
     return copy | {"content": content}
 
 
-def _part(part: Mapping[str, Any], where: str, media: list[Media]) -> Message:
+def _normalise_part(part: Mapping[str, Any], field_path: str, media: list[Media]) -> Message:
     if part["type"] == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
     if part["type"] == "text" or part["type"] not in _PART_TYPES:
         raise ArgumentError(
-            f"{where} must be a text, an image or an audio part; its type is {part['type']!r:.40}."
+            f"{field_path} must be a text, an image or an audio part; its type is {part['type']!r:.40}."
         )
     kind = _MEDIA_PARTS[part["type"]]
-    media.append(Media(kind, _source(part, kind, where)))
+    media.append(Media(kind, _media_source(part, kind, field_path)))
     return {"type": kind}
 
 
-def _source(part: Mapping[str, Any], kind: MediaKind, where: str) -> Any:
+def _media_source(part: Mapping[str, Any], kind: MediaKind, field_path: str) -> Any:
     if part["type"] == "input_audio":
         match part.get("input_audio"):
             # This is never a path. Its `format` is not needed, since the content shows that.
             case {"data": str(data)}:
                 return data if data.startswith("data:") else f"data:audio/*;base64,{data}"
-        raise ArgumentError(f"{where}.input_audio needs data: the file's content, in base64.")
+        raise ArgumentError(f"{field_path}.input_audio needs data: the file's content, in base64.")
     keys = (f"{kind}_url", kind, "url", "path")
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if source is None:
         option = "images" if kind == "image" else "audio"
-        raise ArgumentError(f"{where} has no {kind}. Put one in it, or give one each as {option}.")
+        raise ArgumentError(
+            f"{field_path} has no {kind}. Put one in it, or give one each as {option}."
+        )
     return source.get("url", source) if isinstance(source, Mapping) else source
 
 
-def _call(call: object, where: str) -> Message:
+def _normalise_tool_call(call: object, field_path: str) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
     if not (isinstance(call, dict) and function and isinstance(name, str)):
-        raise ArgumentError(f"Each of {where} needs a function's name, and its arguments.")
+        raise ArgumentError(f"Each of {field_path} needs a function's name, and its arguments.")
     if not isinstance(call.get("id") or "", str):
-        raise ArgumentError(f"The id of each of {where} must be text.")
-    arguments = _arguments(function.get("arguments") or {}, where)
+        raise ArgumentError(f"The id of each of {field_path} must be text.")
+    arguments = _normalise_arguments(function.get("arguments") or {}, field_path)
     function = {"name": name, "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def _arguments(given: object, where: str) -> Message:
+def _normalise_arguments(arguments: object, field_path: str) -> Message:
     """Convert a tool call's arguments to the dict that chat templates need.
 
-    `given` is a dict or JSON text. Text that is not a JSON object, such as truncated JSON, is kept
-    under the key `unparsed_arguments`. `where` locates the call, for error messages.
+    `arguments` is a dict or JSON text. Text that is not a JSON object, such as truncated JSON, is kept
+    under the key `unparsed_arguments`. `field_path` locates the call, for error messages.
     """
-    if isinstance(given, dict):
-        return given
-    if not isinstance(given, str):
-        raise ArgumentError(f"The arguments of each of {where} must be an object, or JSON text.")
+    if isinstance(arguments, dict):
+        return arguments
+    if not isinstance(arguments, str):
+        raise ArgumentError(
+            f"The arguments of each of {field_path} must be an object, or JSON text."
+        )
     try:
-        parsed = json_copy(parse_json(given), where) if given.strip() else {}
+        parsed = json_copy(parse_json(arguments), field_path) if arguments.strip() else {}
     except (ValueError, RecursionError):
         parsed = None
-    return parsed if isinstance(parsed, dict) else {"unparsed_arguments": given}
+    return parsed if isinstance(parsed, dict) else {"unparsed_arguments": arguments}

@@ -6,70 +6,76 @@ Only whole characters are emitted, and the text ends at the first stop string.
 import codecs
 from collections.abc import Sequence
 
-from genloop.text.markers import Markers
-from genloop.text.markup import Ending, MarkupParser, Piece, first_marker
+from genloop.text.markers import MarkerCodes
+from genloop.text.markup import EndReason, MarkupParser, OutputDelta, find_first_marker
 from genloop.text.tokenizer import Tokenizer
 
 
-class StopStrings:
+class StopStringMatcher:
     """Cuts streamed text at the first stop string, even one that spans several chunks.
 
     If stop strings overlap, the one that ends first wins.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
-        self.found: str | None = None
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        self._stops, self._held = stop_strings, ""
+        self.matched: str | None = None
 
-    def feed(self, text: str, final: bool = False) -> str:
+    def feed(self, text: str, is_final: bool = False) -> str:
         """Return the part of the streamed text that is now safe to emit.
 
-        Text that may be the start of a stop string is held back. `final` says that no more text
+        Text that may be the start of a stop string is held back. `is_final` says that no more text
         will come, so nothing is held back.
         """
-        if self.found or not self._stops:
-            return "" if self.found else text
+        if self.matched or not self._stops:
+            return "" if self.matched else text
         text = self._held + text
         ends = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if ends:
             end, safe = min(ends)
-            self.found = text[safe:end]
+            self.matched = text[safe:end]
         else:
-            safe = first_marker(text, self._stops, final)[0]
+            safe = find_first_marker(text, self._stops, is_final)[0]
         self._held = text[safe:]
         return text[:safe]
 
 
-class MarkedDecoder:
+class MarkingDetokenizer:
     """A streaming detokenizer that replaces each delimiter token with a one-character code.
 
     The codes let a parser tell a token such as `<think>` from the same characters in prose. The
     bytes of an incomplete UTF-8 character are held back.
     """
 
-    def __init__(self, tokenizer: Tokenizer, markers: Markers, stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, markers: MarkerCodes, stop_strings: Sequence[str] = ()
+    ) -> None:
         """Create a streaming detokenizer for one completion.
 
         Each token in `markers` is emitted as a one-character code. Any other control token is
-        dropped, unless the token's string is one of the stop strings in `stops`.
+        dropped, unless the token's string is one of the stop strings in `stop_strings`.
         """
         self._tokenizer = tokenizer
-        hidden = {id_: "" for id_, spelling in tokenizer.special.items() if spelling not in stops}
+        hidden = {
+            id_: ""
+            for id_, spelling in tokenizer.special_tokens.items()
+            if spelling not in stop_strings
+        }
         self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.strips_space = False  # Drop a leading space from the next token that has text.
 
-    def decode(self, token_id: int | None, final: bool = False) -> str:
+    def decode(self, token_id: int | None, is_final: bool = False) -> str:
         replacement = self._replacements.get(token_id)
         if replacement is not None:
-            return self._characters.decode(b"", final or bool(replacement)) + replacement
+            return self._utf8_decoder.decode(b"", is_final or bool(replacement)) + replacement
         data = self._tokenizer.token_bytes(token_id or 0)
         if self.strips_space and data:
             data, self.strips_space = data.removeprefix(b" "), False
-        return self._characters.decode(data, final)
+        return self._utf8_decoder.decode(data, is_final)
 
 
-class Reader:
+class CompletionReader:
     """Turns one completion's streamed tokens into text, reasoning and tool calls.
 
     `markup` is the parser that finds reasoning and tool calls. If `markup` is None, all of the
@@ -77,35 +83,38 @@ class Reader:
     """
 
     def __init__(
-        self, decoder: MarkedDecoder, markup: MarkupParser | None, stops: Sequence[str]
+        self,
+        detokenizer: MarkingDetokenizer,
+        parser: MarkupParser | None,
+        stop_strings: Sequence[str],
     ) -> None:
-        self._decoder = decoder
-        self._markup = markup
-        self._stops = StopStrings(stops)
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = StopStringMatcher(stop_strings)
         self.stopped = False  # By a stop string, or by the one call that was allowed.
 
     @property
     def is_reasoning(self) -> bool:
-        return self._markup is not None and self._markup.is_reasoning
+        return self._parser is not None and self._parser.is_reasoning
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.found
+        return self._stops.matched
 
-    def read(self, token_id: int | None, ending: Ending = None) -> Piece:
+    def read(self, token_id: int | None, end_reason: EndReason = None) -> OutputDelta:
         """Return the text, reasoning and tool calls that one more token adds.
 
-        The last call must set `ending`: "stop" if the model chose to stop, or "cut" if generation
+        The last call must set `end_reason`: "stop" if the model chose to stop, or "cut" if generation
         was cut short. In that call, `token_id` may be None.
         """
-        final = ending is not None
-        text = self._decoder.decode(token_id, final)
-        if self._markup is None:
-            piece = Piece(text)
+        final = end_reason is not None
+        text = self._detokenizer.decode(token_id, final)
+        if self._parser is None:
+            delta = OutputDelta(text)
         else:
-            piece = self._markup.feed(text, ending)
-            if self._markup.is_done:
+            delta = self._parser.feed(text, end_reason)
+            if self._parser.is_done:
                 self.stopped = final = True
-        piece.text = self._stops.feed(piece.text, final)
-        self.stopped |= self._stops.found is not None
-        return piece
+        delta.text = self._stops.feed(delta.text, final)
+        self.stopped |= self._stops.matched is not None
+        return delta

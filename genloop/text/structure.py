@@ -5,55 +5,59 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress, count
 
-from genloop.text.markers import Markers
+from genloop.text.markers import MarkerCodes
 from genloop.text.markup import MarkupParser
-from genloop.text.reader import MarkedDecoder, Reader
+from genloop.text.reader import CompletionReader, MarkingDetokenizer
 from genloop.text.templates.probes import ChatFormat
 from genloop.text.tool_calls import dialects
 from genloop.text.tool_calls.calls import CallParser
 from genloop.text.tool_calls.dialects import Dialect
-from genloop.text.tool_calls.tools import ToolUse
+from genloop.text.tool_calls.tools import ToolPolicy
 
 _TAIL_TOKENS = 256  # How much of a prompt is searched for an opener that is unlikely to be there.
 
 
-class Structure(ChatFormat):
+class ParsingChatFormat(ChatFormat):
     """A model's chat format, with methods that build parsers for the model's completions."""
 
-    def raw_reader(self, stops: Sequence[str]) -> Reader:
+    def make_raw_reader(self, stop_strings: Sequence[str]) -> CompletionReader:
         """Return a `Reader` that detokenizes output without parsing reasoning or tool calls."""
-        return Reader(MarkedDecoder(self.tokenizer, Markers({}), stops), None, stops)
+        return CompletionReader(
+            MarkingDetokenizer(self.tokenizer, MarkerCodes({}), stop_strings), None, stop_strings
+        )
 
-    def reader(
+    def make_reader(
         self,
         prompt: Sequence[int],
-        tools: ToolUse,
-        stops: Sequence[str],
+        tools: ToolPolicy,
+        stop_strings: Sequence[str],
         is_constrained: bool,
-        continues: bool,
-    ) -> Reader:
+        continues_message: bool,
+    ) -> CompletionReader:
         """Return a `Reader` that splits one completion into text, reasoning and tool calls.
 
-        The reader starts inside any reasoning or tool call that the prompt left open. `stops` are
+        The reader starts inside any reasoning or tool call that the prompt left open. `stop_strings` are
         the stop strings. `is_constrained` says that a grammar constrains the completion.
-        `continues` says that the prompt ends partway through the assistant's message.
+        `continues_message` says that the prompt ends partway through the assistant's message.
         """
-        known, markers = self._with_tools if tools.allowed else self._without_tools
+        known, markers = self._syntax_with_tools if tools.allowed else self._syntax_without_tools
         parser = CallParser(known, markers, tools)
         markup = MarkupParser(self.reasoning, parser, markers, is_constrained)
         # A grammar may begin with a call, however much of the message is already written.
-        is_mid_answer = continues and not (is_constrained and tools.allowed)
-        enabling_token = self.tokenizer.id_of(self.reasoning.enabling_token)
-        markup.awaits_thought = (
+        is_mid_answer = continues_message and not (is_constrained and tools.allowed)
+        enabling_token = self.tokenizer.token_to_id(self.reasoning.enabling_token)
+        markup.expects_reasoning = (
             enabling_token is not None and not is_constrained and enabling_token in prompt
         )
-        markup.resume(self._unfinished_markup(prompt, parser, markers, continues), is_mid_answer)
-        decoder = MarkedDecoder(self.tokenizer, markers, stops)
-        decoder.strips_space = self.tokenizer.strips_first_space and not continues
-        return Reader(decoder, markup, stops)
+        markup.feed_prompt_tail(
+            self._unfinished_markup(prompt, parser, markers, continues_message), is_mid_answer
+        )
+        decoder = MarkingDetokenizer(self.tokenizer, markers, stop_strings)
+        decoder.strips_space = self.tokenizer.strips_first_space and not continues_message
+        return CompletionReader(decoder, markup, stop_strings)
 
     @cached_property
-    def _with_tools(self) -> tuple[list[Dialect], Markers]:
+    def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
         """The tool-call syntaxes to parse when tools are offered, and their delimiter tokens.
 
         The model's own syntax comes first. Others with the same opening delimiter follow, since
@@ -61,54 +65,58 @@ class Structure(ChatFormat):
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
-        return known, Markers.of([self.reasoning, *known], self.tokenizer)
+        return known, MarkerCodes.from_syntaxes([self.reasoning, *known], self.tokenizer)
 
     @cached_property
-    def _without_tools(self) -> tuple[list[Dialect], Markers]:
+    def _syntax_without_tools(self) -> tuple[list[Dialect], MarkerCodes]:
         """The tool-call syntaxes to parse when no tools are offered, and their delimiter tokens.
 
         A syntax is included only if its calls open with a control token, since any other opening
         could be ordinary prose.
         """
-        controls = set(self.tokenizer.special.values())
+        controls = set(self.tokenizer.special_tokens.values())
         known = [dialect for dialect in dialects.DIALECTS if dialect.opener in controls]
-        return known, Markers.of([self.reasoning, *known], self.tokenizer)
+        return known, MarkerCodes.from_syntaxes([self.reasoning, *known], self.tokenizer)
 
     def _unfinished_markup(
-        self, prompt: Sequence[int], parser: CallParser, markers: Markers, continues: bool
+        self,
+        prompt: Sequence[int],
+        parser: CallParser,
+        markers: MarkerCodes,
+        continues_message: bool,
     ) -> str:
         """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
 
         The result starts at the last delimiter that opens reasoning or a call in the prompt's final
-        turn. If there is no such delimiter, return "". `continues` says that the prompt ends
+        turn. If there is no such delimiter, return "". `continues_message` says that the prompt ends
         partway through the assistant's message.
         """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
         turn = prompt[len(prompt) - length :]
         opener = markers.mark(self.reasoning.opener)
-        if not markers.has_token(opener) and (
-            thought := self._open_thought_in_text(turn, continues)
+        if not markers.has_marker_token(opener) and (
+            thought := self._unclosed_plain_reasoning(turn, continues_message)
         ):
             return thought
-        for start in (opener, *parser.opened_by):
+        for start in (opener, *parser.dialects_by_opener):
             token = markers.ids.get(start[0])
             if token is not None and token in turn:
                 last = len(turn) - 1 - turn[::-1].index(token)
-                return "".join(map(MarkedDecoder(self.tokenizer, markers).decode, turn[last:]))
+                return "".join(map(MarkingDetokenizer(self.tokenizer, markers).decode, turn[last:]))
         return ""
 
-    def _open_thought_in_text(self, turn: Sequence[int], continues: bool) -> str:
+    def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
         """Return the unclosed reasoning in the prompt's final turn, with its opening tag.
 
         Return "" if no reasoning is open. This method is for models whose `<think>` tag is not a
         single token. A user can type such a tag, so the tag counts only at the start of the
         assistant's message or at the very end of the prompt.
 
-        `continues` says that the prompt ends partway through the assistant's message.
+        `continues_message` says that the prompt ends partway through the assistant's message.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
-        is_likely = continues or (self.template and opener in self.template.source)
+        is_likely = continues_message or (self.template and opener in self.template.source)
         text = self.tokenizer.decode_quickly(turn if is_likely else turn[-_TAIL_TOKENS:])
         before, found, thought = text.rpartition(opener)
         begins_answer = re.search(r"(^|assistant|model)\W*$", before[-40:], re.I)

@@ -13,7 +13,7 @@ import tokenizers
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import read_text
 
-FILE = "tokenizer.json"
+TOKENIZER_FILE = "tokenizer.json"
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # Of an added token.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,42 +27,48 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """A model's tokenizer, loaded from tokenizer.json.
 
-    `added` maps the id of each added token to the token's string. `special` is the subset of
-    `added` that holds the control tokens.
+    `added_tokens` maps the id of each added token to the token's string. `special_tokens` is the subset of
+    `added_tokens` that holds the control tokens.
     """
 
-    def __init__(self, folder: Path, vocab_size: int, listed: object = None) -> None:
+    def __init__(self, folder: Path, vocab_size: int, added_tokens_decoder: object = None) -> None:
         """Load tokenizer.json from `folder`.
 
-        `listed` is the value of `added_tokens_decoder` in tokenizer_config.json. Any of those
+        `added_tokens_decoder` is the value of `added_tokens_decoder` in tokenizer_config.json. Any of those
         tokens that tokenizer.json lacks are added.
         """
-        self._path, self.vocab_size = folder / FILE, vocab_size
-        source = read_text(folder, FILE)
+        self._path, self.vocab_size = folder / TOKENIZER_FILE, vocab_size
+        source = read_text(folder, TOKENIZER_FILE)
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(source)
             self._is_compiled = hasattr(loaded, "compile")
-            ready = self._ready(loaded)
-            known = {token.content for token in self._added_to(ready).values()}
-            if more := {id_: t for id_, t in _listed(listed).items() if t.content not in known}:
+            ready = self._prepare_backend(loaded)
+            known = {token.content for token in self._read_added_tokens(ready).values()}
+            if more := {
+                id_: t
+                for id_, t in _parse_added_tokens(added_tokens_decoder).items()
+                if t.content not in known
+            }:
                 loaded.add_tokens(list(more.values()))
-                ready = self._ready(loaded)
+                ready = self._prepare_backend(loaded)
         except Exception as cause:
             raise ModelError(
                 f"{self._path} is not a tokenizer that can be read: {cause}. Download it again."
             ) from None
-        self._inner, self._lock = ready, threading.Lock()
-        added = self._added_to(ready)
-        self.added = {id_: str(token.content) for id_, token in added.items()}
-        self.special = {id_: self.added[id_] for id_, token in added.items() if token.special}
+        self._backend, self._lock = ready, threading.Lock()
+        added = self._read_added_tokens(ready)
+        self.added_tokens = {id_: str(token.content) for id_, token in added.items()}
+        self.special_tokens = {
+            id_: self.added_tokens[id_] for id_, token in added.items() if token.special
+        }
         self._bytes: dict[int, bytes] = {}
-        self._size = ready.get_vocab_size(with_added_tokens=False)
+        self._base_vocab_size = ready.get_vocab_size(with_added_tokens=False)
         self._check_vocab_size()
         for id_, token in more.items():
             if (given := ready.token_to_id(token.content)) != id_:
                 warn(
                     f"{folder / 'tokenizer_config.json'} lists {token.content!r:.60} as token "
-                    f"{id_}, but beside {FILE} it is token {given}. One of the files is wrong."
+                    f"{id_}, but beside {TOKENIZER_FILE} it is token {given}. One of the files is wrong."
                 )
                 break
 
@@ -74,33 +80,35 @@ class Tokenizer:
         return self._encode(text, False)
 
     def encode_plain(
-        self, text: str, avoided: Mapping[int, str], is_start: bool = True
+        self, text: str, banned_tokens: Mapping[int, str], is_start: bool = True
     ) -> list[int]:
-        """Encode text without producing any control token, or any token in `avoided`.
+        """Encode text without producing any control token, or any token in `banned_tokens`.
 
         Pass `is_start=False` for text that continues other text. That suppresses the leading space
         which some tokenizers add.
         """
-        ids = self._encode(text, True) if is_start else self._encode_inner(text)
-        if avoided.keys().isdisjoint(ids):
+        ids = self._encode(text, True) if is_start else self._encode_continuation(text)
+        if banned_tokens.keys().isdisjoint(ids):
             return ids
         # No token can span a cut, so one is made after the first character of each spelling.
-        spelt = "|".join(re.escape(spelling) for spelling in avoided.values() if spelling in text)
+        spelt = "|".join(
+            re.escape(spelling) for spelling in banned_tokens.values() if spelling in text
+        )
         cuts = [match.start() + 1 for match in re.finditer(f"(?={spelt or '(?!)'})", text)]
         first, *rest = (text[a:b] for a, b in pairwise([0, *cuts, len(text)]))
-        ids = self._encode(first, True) if is_start else self._encode_inner(first)
-        return ids + [id_ for piece in rest for id_ in self._encode_inner(piece)]
+        ids = self._encode(first, True) if is_start else self._encode_continuation(first)
+        return ids + [id_ for piece in rest for id_ in self._encode_continuation(piece)]
 
-    def id_of(self, token: str | None) -> int | None:
-        found: int | None = self._inner.token_to_id(token) if token else None
+    def token_to_id(self, token: str | None) -> int | None:
+        found: int | None = self._backend.token_to_id(token) if token else None
         return found if found is not None and found < self.vocab_size else None
 
-    def spelling(self, token_id: int) -> str:
-        return self._inner.id_to_token(token_id) or ""
+    def id_to_token(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
 
     def leading_ids(self) -> list[int]:
         """Return the tokens, such as BOS, that the tokenizer's own settings put before a text."""
-        bare, framed = self._encode("a", False), self._inner.encode("a").ids
+        bare, framed = self._encode("a", False), self._backend.encode("a").ids
         return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -109,11 +117,11 @@ class Tokenizer:
         The bytes may be only part of a character.
         """
         if token_id not in self._bytes:
-            self._bytes[token_id] = self.find_bytes(token_id)
+            self._bytes[token_id] = self.compute_token_bytes(token_id)
         return self._bytes[token_id]
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        kept = (id_ for id_ in ids if not (skip_special and id_ in self.special))
+        kept = (id_ for id_ in ids if not (skip_special and id_ in self.special_tokens))
         text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_first_space else text
 
@@ -123,19 +131,19 @@ class Tokenizer:
         The result is good enough to search, but less exact than that of `decode`: invalid UTF-8 may
         garble nearby characters.
         """
-        return self._decode([id_ for id_ in ids if id_ < self._size])
+        return self._decode([id_ for id_ in ids if id_ < self._base_vocab_size])
 
     @cached_property
     def strips_first_space(self) -> bool:
-        word = self.id_of("▁a")
+        word = self.token_to_id("▁a")
         return word is not None and self._decode([word]) == "a"
 
-    def find_bytes(self, token_id: int) -> bytes:
+    def compute_token_bytes(self, token_id: int) -> bytes:
         """Compute the UTF-8 bytes that a token decodes to.
 
         `token_bytes` is the cached version of this method.
         """
-        spelling = self.added.get(token_id) or self.spelling(token_id)
+        spelling = self.added_tokens.get(token_id) or self.id_to_token(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
         if (byte := _BYTE_TOKEN.fullmatch(spelling)) and self._decode([token_id]) != spelling:
@@ -146,7 +154,7 @@ class Tokenizer:
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        space = self.id_of("Ġ")
+        space = self.token_to_id("Ġ")
         return space is not None and self._decode([space]) == " "
 
     @cached_property
@@ -158,7 +166,7 @@ class Tokenizer:
     def _adds_first_space(self) -> bool:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
-    def _ready(self, loaded: Any) -> Any:
+    def _prepare_backend(self, loaded: Any) -> Any:
         """Prepare a tokenizer from the tokenizers library for encoding.
 
         Padding and truncation are turned off. If the library has a `compile` step, the compiled
@@ -171,19 +179,21 @@ class Tokenizer:
         loaded.no_truncation()
         return loaded
 
-    def _added_to(self, ready: Any) -> dict[int, Any]:
-        return dict(ready.added_tokens if self._is_compiled else ready.get_added_tokens_decoder())
+    def _read_added_tokens(self, backend: Any) -> dict[int, Any]:
+        return dict(
+            backend.added_tokens if self._is_compiled else backend.get_added_tokens_decoder()
+        )
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=False))
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def _encode_inner(self, text: str) -> list[int]:
+    def _encode_continuation(self, text: str) -> list[int]:
         """Encode plain text that continues other text, and so must get no leading space."""
         if not self._adds_first_space:
             return self._encode(text, True)
         return self._encode("\n" + text, True)[len(self._encode("\n", True)) :]
 
-    def _encode(self, text: str, plain: bool) -> list[int]:
+    def _encode(self, text: str, split_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as cause:
@@ -193,26 +203,28 @@ class Tokenizer:
             ) from None
         if self._is_compiled:
             return list(
-                self._inner.encode(text, add_special_tokens=False, encode_special_tokens=plain).ids
+                self._backend.encode(
+                    text, add_special_tokens=False, encode_special_tokens=split_special_tokens
+                ).ids
             )
         with self._lock:
-            self._inner.encode_special_tokens = plain
-            return list(self._inner.encode(text, add_special_tokens=False).ids)
+            self._backend.encode_special_tokens = split_special_tokens
+            return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def _check_vocab_size(self) -> None:
         # Added tokens may lie beyond a text-only model, and models pad their vocabularies.
-        size = self._size
+        size = self._base_vocab_size
         fact = f"{self._path} has {size:,} tokens and the model {self.vocab_size:,}"
         if size > self.vocab_size:
             raise ModelError(
                 f"{fact}: it belongs to another model. Use this model's tokenizer, or remove the "
                 "file and work with token ids."
             )
-        if size + len(self.added) < self.vocab_size * 0.9:
+        if size + len(self.added_tokens) < self.vocab_size * 0.9:
             warn(f"{fact}: it may belong to another model. The other ids will give no text.")
 
 
-def _listed(entries: object) -> dict[int, Any]:
+def _parse_added_tokens(entries: object) -> dict[int, Any]:
     """Parse the `added_tokens_decoder` of tokenizer_config.json into {id: AddedToken}.
 
     The result is sorted by id. Malformed entries are skipped.

@@ -21,83 +21,93 @@ from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.sequence import Sequence
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
-from genloop.verify import trials
-from genloop.verify.comparison import LIMITS, MOST_REROUTED, distances
+from genloop.verify import scenarios
+from genloop.verify.comparison import MAX_REROUTED_FRACTION, TOLERANCES, error_and_reference_norms
 from genloop_models.errors import OutOfMemoryError
 
-_PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. `_PROMPT` is added to the window's length.
-_TIMINGS = 2  # The first may include tuning, so the quicker counts.
-_LOOSEST_LIMIT = 0.05
+_PROMPT_TOKENS, _COMPARED_TOKENS, _TIMED_TOKENS = (
+    24,
+    24,
+    16,
+)  # Tokens. `_PROMPT_TOKENS` is added to the window's length.
+_NUM_TIMINGS = 2  # The first may include tuning, so the quicker counts.
+_MAX_TOLERANCE = 0.05
 # The share of one-token drafts that must match the provider's. Rounding changes few, and a wrong
 # drafter nearly all.
-_LEAST_AGREEMENT = 0.5
+_MIN_DRAFT_AGREEMENT = 0.5
 
 
-def run_provider(source: str, load: dict[str, Any], record: str) -> None:
-    """Run the model on the provider's kernels, and save the baseline to the file `record`.
+def record_baseline(source: str, load_options: dict[str, Any], baseline_path: str) -> None:
+    """Run the model on the provider's kernels, and save the baseline to the file `baseline_path`.
 
-    The baseline is the logits, any draft tokens, and the milliseconds per decoded token. `load` has
+    The baseline is the logits, any draft tokens, and the milliseconds per decoded token. `load_options` has
     the fields of `LoadOptions`.
     """
-    with _loaded(source, load, fused=False) as runtime:
-        prompt, forced = _text(runtime)
-        with _after(runtime, prompt) as sequence:
-            sequence.extend(forced)
+    with _open_runtime(source, load_options, fused=False) as runtime:
+        prompt, continuation = _trial_tokens(runtime)
+        with _prefilled_sequence(runtime, prompt) as sequence:
+            sequence.extend(continuation)
             # Steps of several tokens are the most exact, since they round no activations.
             expected = np.concatenate(list(all_logits(runtime.engine, sequence)))
-        with _after(runtime, prompt) as sequence:
-            decoded, drafts = _decoded(runtime, sequence, forced)
-        milliseconds = _time_a_token(runtime, prompt)
-    np.savez(record, expected=expected, decoded=decoded, drafts=drafts, milliseconds=milliseconds)
+        with _prefilled_sequence(runtime, prompt) as sequence:
+            decoded, drafts = _decode_one_by_one(runtime, sequence, continuation)
+        milliseconds = _ms_per_token(runtime, prompt)
+    np.savez(
+        baseline_path, expected=expected, decoded=decoded, drafts=drafts, milliseconds=milliseconds
+    )
 
 
-def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any] | None:
+def check_fused_kernels(
+    source: str, load_options: dict[str, Any], baseline_path: str
+) -> dict[str, Any] | None:
     """Run the model on genloop's fused kernels, and compare the results with a baseline.
 
-    `record` is the path of the baseline file from `run_provider`. `load` has the fields of
+    `baseline_path` is the path of the baseline file from `record_baseline`. `load_options` has the fields of
     `LoadOptions`. Return the outcome as the fields of a `Verdict`, or None if memory ran out.
     """
-    with np.load(record) as stored:
-        provider = dict(stored)
+    with np.load(baseline_path) as stored:
+        baseline = dict(stored)
     try:
-        with _loaded(source, load, fused=True) as runtime:
-            return _judge(runtime, provider)
+        with _open_runtime(source, load_options, fused=True) as runtime:
+            return _compare_with_baseline(runtime, baseline)
     except OutOfMemoryError:
         return None
 
 
-def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any]:
+def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) -> dict[str, Any]:
     """Measure the accuracy and speed of the fused kernels under each kernel launch configuration.
 
-    `provider` holds the baseline logits, draft tokens and timing from the provider's own kernels.
+    `baseline` holds the baseline logits, draft tokens and timing from the provider's own kernels.
     Return the outcome as the fields of a `Verdict`. The outcome is "wrong" if any configuration
     disagrees with the baseline.
     """
-    fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
+    fused, (prompt, continuation) = runtime.decoder.fused, _trial_tokens(runtime)
     assert fused is not None
-    excused = MOST_REROUTED if runtime.plan.expert_shapes else 0
-    expected, exact = provider["expected"], LIMITS[runtime.plan.activation_dtype]
+    outlier_fraction = MAX_REROUTED_FRACTION if runtime.plan.expert_shapes else 0
+    expected, tolerance = baseline["expected"], TOLERANCES[runtime.plan.activation_dtype]
     # The kernels may be as far from the provider's most exact logits as its own decoding is.
-    own_error = float(np.nan_to_num(_error(provider["decoded"], expected, excused)))
-    limit = max(exact, min(own_error, _LOOSEST_LIMIT))
+    own_error = float(np.nan_to_num(_rms_error(baseline["decoded"], expected, outlier_fraction)))
+    limit = max(tolerance, min(own_error, _MAX_TOLERANCE))
     errors, times = [], {}
-    for name, settings in fused.model.gpu.shapes.items():
-        fused.settle()
-        fused.model.reshape(settings)
-        (alone, *together), drafts = _in_steps_of_each_size(runtime, prompt, forced)
-        errors.append(_error(alone, expected, excused))
-        apart = np.max([np.divide(*distances(logits, alone)) for logits in together])
+    for name, settings in fused.model.gpu.settings_by_name.items():
+        fused.synchronize()
+        fused.model.apply_settings(settings)
+        (alone, *together), drafts = _logits_by_step_size(runtime, prompt, continuation)
+        errors.append(_rms_error(alone, expected, outlier_fraction))
+        apart = np.max(
+            [np.divide(*error_and_reference_norms(logits, alone)) for logits in together]
+        )
         if not errors[-1] <= limit:
             reason = f"the logits differ from the provider's by {errors[-1]:.2g}, over {limit:.2g}"
-        elif not apart <= exact:
+        elif not apart <= tolerance:
             reason = f"a token's logits differ by {apart:.2g} between steps of different sizes"
-        elif drafts and np.mean(provider["drafts"] == drafts) < _LEAST_AGREEMENT:
+        elif drafts and np.mean(baseline["drafts"] == drafts) < _MIN_DRAFT_AGREEMENT:
             reason = "most of their drafts differ from the provider's"
         else:
-            times[name] = _time_a_token(runtime, prompt)
+            times[name] = _ms_per_token(runtime, prompt)
             continue
         return {"outcome": "wrong", "reason": f"with {name}, {reason}"}
-    provider_ms = float(provider["milliseconds"])
+    provider_ms = float(baseline["milliseconds"])
     return {
         "outcome": "quicker" if min(times.values()) < provider_ms else "slower",
         "error": max(errors),
@@ -107,42 +117,44 @@ def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any
     }
 
 
-def _error(actual: Logits, expected: Logits, excused: float) -> float:
+def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> float:
     """Return the root mean square, over positions, of the logits' relative L2 error.
 
-    `excused` is the fraction of positions to leave out, worst first, since rounding can route a few
+    `outlier_fraction` is the fraction of positions to leave out, worst first, since rounding can route a few
     tokens to different experts.
     """
-    errors = np.sort(np.divide(*distances(actual, expected)))
-    kept = errors[: len(errors) - int(excused * len(errors))]
+    errors = np.sort(np.divide(*error_and_reference_norms(actual, expected)))
+    kept = errors[: len(errors) - int(outlier_fraction * len(errors))]
     return float(np.sqrt(np.mean(kept**2))) if np.isfinite(errors).all() else np.nan
 
 
-def _in_steps_of_each_size(
-    runtime: Runtime, prompt: list[int], forced: list[int]
+def _logits_by_step_size(
+    runtime: Runtime, prompt: list[int], continuation: list[int]
 ) -> tuple[list[Logits], list[int]]:
     """Compute the logits of a fixed continuation of `prompt`, once for each step size.
 
-    `forced` is the continuation, and `STEP_SIZES` lists the numbers of tokens per step. Return one
+    `continuation` is the continuation, and `STEP_SIZES` lists the numbers of tokens per step. Return one
     array of logits for each step size, and any tokens that the draft model proposed. All step sizes
     read the same KV cache, so their logits should agree closely.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
-    with _after(runtime, prompt) as sequence:
-        for start in range(0, len(forced), longest):
-            tokens = forced[start : start + longest]
+    with _prefilled_sequence(runtime, prompt) as sequence:
+        for start in range(0, len(continuation), longest):
+            tokens = continuation[start : start + longest]
             for size in STEP_SIZES[1:]:
                 sequence.extend(tokens)
                 rows[size] += all_logits(runtime.engine, sequence, size)
                 sequence.truncate(len(prompt) + start)
-            logits, own = _decoded(runtime, sequence, tokens)
+            logits, own = _decode_one_by_one(runtime, sequence, tokens)
             rows[1].append(logits)
             drafts += own
     return [np.concatenate(own) for own in rows.values()], drafts
 
 
-def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[Logits, list[int]]:
+def _decode_one_by_one(
+    runtime: Runtime, sequence: Sequence, tokens: list[int]
+) -> tuple[Logits, list[int]]:
     """Feed `tokens` to the model one at a time, and return the logits and any draft tokens.
 
     If there is a draft model, it proposes one token after each input token. Input tokens whose
@@ -153,58 +165,63 @@ def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[L
         sequence.append(token)
         if runtime.drafter and index % max(STEP_SIZES):
             drafts += runtime.drafter.propose(sequence, 1) or [-1]
-        rows.append(trials.decoded_logits(runtime, sequence))
+        rows.append(scenarios.checked_next_logits(runtime, sequence))
     return np.stack(rows), drafts
 
 
-def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
+def _ms_per_token(runtime: Runtime, prompt: list[int]) -> float:
     """Time greedy decoding through the scheduler, and return the milliseconds per token."""
-    options = runtime.options(
-        {"max_new_tokens": _TIMED, "temperature": 0, "ignore_eos": True, "speculate": False}
+    options = runtime.resolve_options(
+        {"max_new_tokens": _TIMED_TOKENS, "temperature": 0, "ignore_eos": True, "speculate": False}
     )
 
     def tokens_per_second() -> float:
-        runtime.scheduler.submit(request := runtime.request(prompt, options))
-        runtime.scheduler.run_until(lambda: request.is_over)
+        runtime.scheduler.submit(request := runtime.new_request(prompt, options))
+        runtime.scheduler.run_until(lambda: request.is_finished)
         if request.error:
             raise request.error
         assert request.result is not None
         return request.result.timings.decode_tokens_per_s
 
-    return 1000 / max(tokens_per_second() for _ in range(_TIMINGS))
+    return 1000 / max(tokens_per_second() for _ in range(_NUM_TIMINGS))
 
 
-def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
+def _trial_tokens(runtime: Runtime) -> tuple[list[int], list[int]]:
     """Return the tokens for testing the fused kernels, as `(prompt, continuation)`.
 
     The prompt is longer than the sliding window, if the context allows. Logits are compared on the
     continuation.
     """
-    length = min(trials.widest_window(runtime) + _PROMPT + _COMPARED, runtime.context_length)
-    tokens, compared = trials.sample_tokens(runtime, length), min(_COMPARED, length // 2)
+    length = min(
+        scenarios.widest_window(runtime) + _PROMPT_TOKENS + _COMPARED_TOKENS, runtime.context_length
+    )
+    tokens, compared = (
+        scenarios.make_test_tokens(runtime, length),
+        min(_COMPARED_TOKENS, length // 2),
+    )
     return tokens[:-compared], tokens[-compared:]
 
 
 @contextmanager
-def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
+def _prefilled_sequence(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
     """Yield a new sequence whose KV cache is prefilled with the prompt."""
-    with trials.new_sequences(runtime, 1) as (sequence,):
+    with scenarios.new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt)
         next_logits(runtime.engine, sequence)
         yield sequence
 
 
 @contextmanager
-def _loaded(source: str, load: dict[str, Any], fused: bool) -> Iterator[Runtime]:
+def _open_runtime(source: str, load_options: dict[str, Any], fused: bool) -> Iterator[Runtime]:
     """Load the model for a kernel test, and close the model afterwards.
 
-    `load` has the fields of `LoadOptions`. `fused` selects genloop's fused kernels instead of the
+    `load_options` has the fields of `LoadOptions`. `fused` selects genloop's fused kernels instead of the
     provider's kernels.
     """
-    options = replace(LoadOptions(**load), fused_decode=fused, is_on_trial=True)
+    options = replace(LoadOptions(**load_options), fused_decode=fused, is_on_trial=True)
     # `verify` has turned rounding off, which would slow the provider unfairly.
     if not options.rounds_activations:
-        for name in options.target().provider.unrounded_environment:
+        for name in options.planning_device().provider.unrounded_environment:
             os.environ.pop(name, None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The load that waits for this trial gives them itself.

@@ -6,35 +6,41 @@ sequence. A `Cache` is one sequence's rows in every group, and a `Pool` allocate
 """
 
 from genloop_kv.batch import gather_batch
-from genloop_kv.block import Block, GroupSpec, Place, TensorSpec
-from genloop_kv.cache import Cache, CacheStats, View
-from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
-from genloop_kv.pool import CacheTooLargeError, Pool, bytes_needed, longest_within
-from genloop_kv.retention import Full, GraphWindow, RecurrentState, Retention, Window
+from genloop_kv.block import Block, GroupSpec, RowLocation, TensorSpec
+from genloop_kv.cache import CacheStats, GroupView, SequenceCache
+from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, StridedRows
+from genloop_kv.pool import BlockPool, CacheTooLargeError, bytes_needed, max_length_within
+from genloop_kv.retention import (
+    FullRetention,
+    GraphWindowRetention,
+    Retention,
+    StateRetention,
+    WindowRetention,
+)
 from genloop_kv.storing import SavedRows
 
 __all__ = [
     "STORAGE_TYPES",
     "Block",
+    "BlockPool",
     "Buffer",
-    "Cache",
     "CacheStats",
     "CacheTooLargeError",
-    "Full",
-    "GraphWindow",
+    "FullRetention",
+    "GraphWindowRetention",
     "GroupSpec",
+    "GroupView",
     "HostMemory",
     "Memory",
-    "Place",
-    "Pool",
-    "RecurrentState",
     "Retention",
-    "Rows",
+    "RowLocation",
     "SavedRows",
+    "SequenceCache",
+    "StateRetention",
+    "StridedRows",
     "TensorSpec",
-    "View",
-    "Window",
+    "WindowRetention",
     "bytes_needed",
     "gather_batch",
-    "longest_within",
+    "max_length_within",
 ]

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from genloop_kv.block import Block, Place
-from genloop_kv.checkpoint import CacheCheckpoint, least_useful, resume_lengths
-from genloop_kv.placement import Placement
-from genloop_kv.pool import Pool, bytes_needed
+from genloop_kv.block import Block, RowLocation
+from genloop_kv.checkpoint import CacheCheckpoint, checkpoint_to_evict, needed_checkpoint_lengths
+from genloop_kv.placement import CacheStorage
+from genloop_kv.pool import BlockPool, bytes_needed
 from genloop_kv.storing import (
     SavedRows,
-    compact,
-    first_usable,
+    copy_to_compact_block,
+    first_position_to_load,
     read_rows,
     write_rows,
 )
@@ -32,7 +32,7 @@ class CacheStats:
     checkpoint_bytes: int  # Held now, besides, in copies of the window layers and state.
 
 
-class View(NamedTuple):
+class GroupView(NamedTuple):
     """The KV cache buffers and row counts that a forward call binds for one group of layers.
 
     The buffers may have two copies, called arenas. The call reads `past_arena` and writes
@@ -46,14 +46,14 @@ class View(NamedTuple):
     present_rows: int
 
 
-class Cache(Placement):
+class SequenceCache(CacheStorage):
     """The KV cache of one sequence, with checkpoints to rewind to.
 
     The cache counts positions and knows nothing of tokens. To run a step, call `reserve`, run the
     model on the buffers from `views`, and then call `advance`.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: BlockPool) -> None:
         super().__init__(pool)
         self.checkpoints: list[CacheCheckpoint] = []
         # Set while the cache is only a stored prefix. The pool may then empty it, oldest first.
@@ -61,12 +61,15 @@ class Cache(Placement):
         self._is_undoable = False  # Of the step that was last reserved.
         # The cache before an undoable step. It lies in the working blocks, so it lasts only
         # until they are next written.
-        self._before_step: CacheCheckpoint | None = None
+        self._undo_checkpoint: CacheCheckpoint | None = None
         pool.caches.add(self)
 
     def stats(self) -> CacheStats:
         return CacheStats(
-            sum(place.block.nbytes // place.block.slots for place in list(self.places.values())),
+            sum(
+                location.block.nbytes // location.block.num_slots
+                for location in list(self.locations.values())
+            ),
             self._allocations,
             self._moved_bytes,
             sum(checkpoint.nbytes for checkpoint in self.checkpoints),
@@ -74,72 +77,84 @@ class Cache(Placement):
 
     # Steps
 
-    def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
-        """Make room for `new` tokens, in buffers that no other sequence shares.
+    def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
+        """Make room for `num_new` tokens, in buffers that no other sequence shares.
 
-        `to_come` is the number of prompt tokens that later steps will add. `undoable` matters only
+        `num_upcoming` is the number of prompt tokens that later steps will add. `undoable` matters only
         for recurrent layers. It makes the step write their state to a second buffer, so that the
         step can be undone with no checkpoint and no copying.
         """
-        self._before_step, self._is_undoable = None, undoable
-        needed = self.length + new
-        if new > 1 and (wide := self.pool.nbytes(needed, new) - self.pool.nbytes(needed)):
+        self._undo_checkpoint, self._is_undoable = None, undoable
+        needed = self.length + num_new
+        if num_new > 1 and (
+            wide := self.pool.bytes_to_allocate(needed, num_new)
+            - self.pool.bytes_to_allocate(needed)
+        ):
             # A long step must leave room for the rest of the prompt, and for narrowing again.
-            wanted = wide + bytes_needed(self.pool.groups, needed + to_come)
-            self.pool.require(wanted - self.stats().nbytes)
+            wanted = wide + bytes_needed(self.pool.groups, needed + num_upcoming)
+            self.pool.ensure_free(wanted - self.stats().nbytes)
         for group, spec in enumerate(self.pool.groups):
             # A group whose unused rows are read too is slower with more of them, so it is not
             # allocated ahead for the rest of a prompt.
-            if spec.read_whole and to_come:
-                self._ensure_room(group, needed, new, is_answer_next=False)
+            if spec.reads_unused_rows and num_upcoming:
+                self._ensure_room(group, needed, num_new, is_decode_next=False)
             else:
-                self._ensure_room(group, needed + to_come, new)
+                self._ensure_room(group, needed + num_upcoming, num_new)
 
-    def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
+    def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
         """Shrink the sliding-window buffers after a long prefill step has enlarged them.
 
         If shrinking drops rows, the old buffers are kept as a checkpoint for later rewinds, memory
-        permitting. `byte_limit` caps the total size of the checkpoints. `likely` lists the lengths
+        permitting. `byte_limit` caps the total size of the checkpoints. `likely_lengths` lists the lengths
         that rewinds are expected to ask for, and checkpoints for those lengths have priority.
         """
         wide = {
-            group: place
-            for group, place in self.places.items()
-            if place.block.capacity > place.block.spec.most_rows() and self._owns(place.block)
+            group: location
+            for group, location in self.locations.items()
+            if location.block.capacity > location.block.spec.max_rows()
+            and self._is_sole_user(location.block)
         }
-        if any(self.start_before_step(group, 1) > place.start for group, place in wide.items()):
-            self._take_checkpoint(byte_limit, likely, wide)
+        if any(
+            self.start_before_step(group, 1) > location.start for group, location in wide.items()
+        ):
+            self._take_checkpoint(byte_limit, likely_lengths, wide)
         for group in wide:
             self._ensure_room(group, self.length, 1)
 
-    def views(self, new: int) -> tuple[View, ...]:
-        """Return the buffers to bind for a step of `new` tokens.
+    def views(self, num_new: int) -> tuple[GroupView, ...]:
+        """Return the buffers to bind for a step of `num_new` tokens.
 
-        There is one `View` for each group of layers, such as the sliding-window layers.
+        There is one `GroupView` for each group of layers, such as the sliding-window layers.
         """
         views = []
         for group, spec in enumerate(self.pool.groups):
-            block, _, arena, _, pitch = self.places[group]
-            present_rows = pitch + new if spec.exact_rows else pitch
-            views.append(View(block, arena, arena ^ self._swaps(block), pitch, present_rows))
+            block, _, arena, _, pitch = self.locations[group]
+            present_rows = pitch + num_new if spec.exact_rows else pitch
+            views.append(
+                GroupView(block, arena, arena ^ self._swaps_arenas(block), pitch, present_rows)
+            )
         return tuple(views)
 
-    def advance(self, new: int) -> None:
-        """Extend the cache's length by the `new` positions that a successful forward call wrote."""
-        length, places = self.length + new, {}
-        for group, (block, slot, arena, start, pitch) in self.places.items():
+    def advance(self, num_new: int) -> None:
+        """Extend the cache's length by the `num_new` positions that a successful forward call wrote."""
+        length, locations = self.length + num_new, {}
+        for group, (block, slot, arena, start, pitch) in self.locations.items():
             spec = block.spec
             start = spec.retention.start_after_step(start, length)
-            places[group] = Place(
-                block, slot, arena ^ self._swaps(block), start, pitch + new * spec.exact_rows
+            locations[group] = RowLocation(
+                block,
+                slot,
+                arena ^ self._swaps_arenas(block),
+                start,
+                pitch + num_new * spec.exact_rows,
             )
         before = None
         if self._is_undoable and not self.is_batched:
-            state = {g: p for g, p in self.places.items() if p.block.spec.is_state}
-            before = CacheCheckpoint(self.length, places | state) if state else None
-        self.length, self.places, self._before_step = length, places, before
+            state = {g: p for g, p in self.locations.items() if p.block.spec.is_recurrent}
+            before = CacheCheckpoint(self.length, locations | state) if state else None
+        self.length, self.locations, self._undo_checkpoint = length, locations, before
 
-    def fall_back(self) -> None:
+    def recover_from_failed_step(self) -> None:
         """Recover from a failed step that may have overwritten rows.
 
         The cache returns to its latest checkpoint, or is emptied if it has none.
@@ -150,35 +165,37 @@ class Cache(Placement):
         with suppress(Exception):  # A device that cannot even copy leaves the cache empty.
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
-    def _swaps(self, block: Block) -> bool:
+    def _swaps_arenas(self, block: Block) -> bool:
         """Return whether the current step uses double buffering for this block of cache tensors.
 
         Such a step reads one copy of the buffers and writes the other copy.
         """
-        return block.spec.swap or (self._is_undoable and block.arenas == 2)
+        return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
 
     # Rewinding
 
     def resume_point(self, length: int) -> int:
         """Return the greatest length, at most `length`, that the cache can be rewound to."""
-        return self._best_source(length).length
+        return self._rewind_source(length).length
 
-    def would_lose(self, lengths: Collection[int], start: int, new: int) -> bool:
+    def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
         """Return whether a step would evict rows that are needed to rewind to any of `lengths`.
 
-        The step computes `new` tokens from position `start`. Taking a checkpoint before the step
+        The step computes `num_new` tokens from position `start`. Taking a checkpoint before the step
         prevents the loss.
         """
         if not lengths:
             return False
-        held = self._best_source(start).places if start < self.length else self.places
-        for place in held.values():
-            retention = place.block.spec.retention
-            before = retention.start_before_step(place.start, start, new)
-            if (after := retention.start_after_step(before, start + new)) != place.start and any(
-                retention.can_resume(place.start, length)
+        held = self._rewind_source(start).locations if start < self.length else self.locations
+        for location in held.values():
+            retention = location.block.spec.retention
+            before = retention.start_before_step(location.start, start, num_new)
+            if (
+                after := retention.start_after_step(before, start + num_new)
+            ) != location.start and any(
+                retention.can_resume(location.start, length)
                 and not retention.can_resume(after, length)
-                and self.last_checkpoint(length) < length <= start
+                and self.last_checkpoint_length(length) < length <= start
                 for length in lengths
             ):
                 return True
@@ -194,97 +211,111 @@ class Cache(Placement):
             self.copy_from(self, length)
         return self.length
 
-    def copy_from(self, other: "Cache", length: int) -> None:
+    def copy_from(self, other: "SequenceCache", length: int) -> None:
         """Replace this cache's contents with a prefix of the cache `other`.
 
         The prefix has `length` positions, or fewer if `other` cannot be rewound to exactly
         `length`.
         """
-        self._restore(other, other._best_source(length))
+        self._restore(other, other._rewind_source(length))
 
-    def _restore(self, other: "Cache", source: CacheCheckpoint) -> None:
-        places = {**other.places, **source.places}
-        kept = {c.length: c for old in other.checkpoints if (c := old.cut(source.length))}
-        with self.changing():
-            self.length, self._before_step = source.length, None
+    def _restore(self, source_cache: "SequenceCache", checkpoint: CacheCheckpoint) -> None:
+        locations = {**source_cache.locations, **checkpoint.locations}
+        kept = {
+            c.length: c
+            for old in source_cache.checkpoints
+            if (c := old.truncated(checkpoint.length))
+        }
+        with self.clear_on_error():
+            self.length, self._undo_checkpoint = checkpoint.length, None
             self.checkpoints = [c for c in kept.values() if c.length]
-            for group, place in places.items():
-                start = place.start if self.length else 0
-                is_parked = place.block.compact and place is self.places.get(group)
+            for group, location in locations.items():
+                start = location.start if self.length else 0
+                is_parked = location.block.is_compact and location is self.locations.get(group)
                 if is_parked and self.length:
                     continue  # Its next step moves it.
-                if other is not self or place.block.compact:
-                    self._copy_in(group, place, start)
-                elif place.block.spec.exact_rows or start != place.start:
-                    self.move(group, place.block, place.slot, start)
+                if source_cache is not self or location.block.is_compact:
+                    self._copy_in(group, location, start)
+                elif location.block.spec.exact_rows or start != location.start:
+                    self.move_rows(group, location.block, location.slot, start)
                 else:
-                    self.places[group] = place  # Undone state is in its block's other arena.
+                    self.locations[group] = location  # Undone state is in its block's other arena.
 
-    def checkpoint(self, byte_limit: int, likely: Collection[int] = ()) -> None:
+    def checkpoint(self, byte_limit: int, likely_lengths: Collection[int] = ()) -> None:
         """Snapshot the sliding windows and recurrent state, for a later rewind to this length.
 
-        Older checkpoints are dropped to keep the total size within `byte_limit`. `likely` lists the
+        Older checkpoints are dropped to keep the total size within `byte_limit`. `likely_lengths` lists the
         lengths that rewinds are expected to ask for. A checkpoint for a likely length is never
         dropped to make room for a checkpoint at an unlikely length.
         """
-        if self.last_checkpoint(self.length) < self.length:
-            self._take_checkpoint(byte_limit, likely, {})
+        if self.last_checkpoint_length(self.length) < self.length:
+            self._take_checkpoint(byte_limit, likely_lengths, {})
 
     def _take_checkpoint(
-        self, byte_limit: int, likely: Collection[int], given: dict[int, Place]
+        self, byte_limit: int, likely_lengths: Collection[int], adopted: dict[int, RowLocation]
     ) -> None:
         """Add a checkpoint at the current length, so that a later rewind can resume there.
 
         Nothing is added if the checkpoint exceeds the free memory or `byte_limit`. Checkpoints for
-        the `likely` rewind lengths have priority over other checkpoints.
+        the `likely_lengths` rewind lengths have priority over other checkpoints.
 
-        `given` maps layer groups to buffers that the checkpoint takes over instead of copying. The
+        `adopted` maps layer groups to buffers that the checkpoint takes over instead of copying. The
         caller must then move those groups to new buffers.
         """
-        specs = {group: self.pool.groups[group] for group in self._partial_groups()}
-        rows = {group: self.rows(group) for group in specs}
-        for group in (group for group in specs if rows[group] > specs[group].most_rows()):
+        specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
+        rows = {group: self.num_rows(group) for group in specs}
+        for group in (group for group in specs if rows[group] > specs[group].max_rows()):
             rows[group] = self.length - self.start_before_step(group, 1)  # Not a whole chunk's.
-        copied = sum(specs[g].row_bytes * rows[g] for g in specs.keys() - given.keys())
-        size = copied + sum(place.block.nbytes for place in given.values())
+        copied = sum(specs[g].row_bytes * rows[g] for g in specs.keys() - adopted.keys())
+        size = copied + sum(location.block.nbytes for location in adopted.values())
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
-        spared = resume_lengths([*kept, CacheCheckpoint(self.length, {})], likely)
+        spared = needed_checkpoint_lengths(
+            [*kept, CacheCheckpoint(self.length, {})], likely_lengths
+        )
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
-            dropped = least_useful(kept, spared).length
+            dropped = checkpoint_to_evict(kept, spared).length
             if dropped in spared and self.length not in spared:
                 return
             kept = [c for c in kept if c.length != dropped]
         self.checkpoints = kept
-        if not self.pool.has_room(copied + sum(specs[g].nbytes(self.length) for g in given)):
+        if not self.pool.has_room(
+            copied + sum(specs[g].bytes_to_allocate(self.length) for g in adopted)
+        ):
             return
-        places = {
-            g: given.get(g) or compact(self.pool, self.places[g], self.length - count, self.length)
+        locations = {
+            g: adopted.get(g)
+            or copy_to_compact_block(self.pool, self.locations[g], self.length - count, self.length)
             for g, count in rows.items()
         }
-        for place in given.values():
-            place.block.compact = place.block.is_checkpoint = True
-            place.block.worth_keeping = False
-        self.checkpoints = [*kept, CacheCheckpoint(self.length, places)]
+        for location in adopted.values():
+            location.block.is_compact = location.block.is_checkpoint = True
+            location.block.keep_as_spare = False
+        self.checkpoints = [*kept, CacheCheckpoint(self.length, locations)]
 
-    def thin_checkpoints(self, likely: Collection[int]) -> bool:
-        """Drop the checkpoints that are not needed to rewind to any of the `likely` lengths.
+    def prune_checkpoints(self, likely_lengths: Collection[int]) -> bool:
+        """Drop the checkpoints that are not needed to rewind to any of the `likely_lengths` lengths.
 
         Return whether any checkpoint was dropped.
         """
-        spared, count = resume_lengths(self.checkpoints, likely), len(self.checkpoints)
+        spared, count = (
+            needed_checkpoint_lengths(self.checkpoints, likely_lengths),
+            len(self.checkpoints),
+        )
         self.checkpoints = [c for c in self.checkpoints if c.length in spared]
         return len(self.checkpoints) < count
 
-    def last_checkpoint(self, length: int) -> int:
+    def last_checkpoint_length(self, length: int) -> int:
         """Return the greatest length, at most `length`, that a checkpoint can restore.
 
         Return 0 if no checkpoint is usable.
         """
-        return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
+        return max(
+            (c.length for old in self.checkpoints if (c := old.truncated(length))), default=0
+        )
 
-    def _best_source(self, length: int) -> CacheCheckpoint:
+    def _rewind_source(self, length: int) -> CacheCheckpoint:
         """Return the cache state from which a rewind to `length` should resume.
 
         The candidates are the current rows, the state before an undoable step, and the checkpoints.
@@ -292,14 +323,14 @@ class Cache(Placement):
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
-        live = CacheCheckpoint(self.length, self.places)
-        if length <= self.length and (exact := live.cut(length)):
+        live = CacheCheckpoint(self.length, self.locations)
+        if length <= self.length and (exact := live.truncated(length)):
             return exact  # The usual case, as after a rejected draft.
-        held = live, self._before_step, *self.checkpoints
-        sources = (c.cut(length) for c in held if c)
+        held = live, self._undo_checkpoint, *self.checkpoints
+        sources = (c.truncated(length) for c in held if c)
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
-    def _partial_groups(self) -> list[int]:
+    def _evicting_groups(self) -> list[int]:
         """Return the indices of the layer groups that discard old positions.
 
         These are the sliding-window and recurrent-state groups. Rewinding them needs checkpoints.
@@ -308,7 +339,7 @@ class Cache(Placement):
 
     # Storing
 
-    def park(self) -> None:
+    def compact(self) -> None:
         """Move an idle cache into buffers of exactly the size it needs, to free memory.
 
         Rows are moved only if their current buffers belong to a batch, are worth passing on to
@@ -316,10 +347,12 @@ class Cache(Placement):
         """
         if not self.length:
             self.clear()
-        for group, (block, _, _, start, _) in list(self.places.items()):
+        for group, (block, _, _, start, _) in list(self.locations.items()):
             rows = self.length - start
-            is_tight = 2 * block.slots * block.capacity * block.arenas <= 3 * rows
-            if not block.compact and (block.worth_keeping or block.slots > 1 or not is_tight):
+            is_tight = 2 * block.num_slots * block.capacity * block.num_arenas <= 3 * rows
+            if not block.is_compact and (
+                block.keep_as_spare or block.num_slots > 1 or not is_tight
+            ):
                 self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
@@ -328,10 +361,10 @@ class Cache(Placement):
         The rows have the shape `[heads, rows, head_size]`. If `length` is given, the rows are what
         the cache would hold after a rewind to `length`.
         """
-        source = self._best_source(self.length if length is None else length)
-        places = {**self.places, **source.places}
+        source = self._rewind_source(self.length if length is None else length)
+        locations = {**self.locations, **source.locations}
         for group in range(len(self.pool.groups) if source.length else 0):
-            yield from read_rows(self.pool, places[group], source.length)
+            yield from read_rows(self.pool, locations[group], source.length)
 
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Yield the sliding windows and recurrent state as they were at `length` tokens.
@@ -339,22 +372,22 @@ class Cache(Placement):
         Each item is `(tensor name, first position, rows)`. The cache must be able to rewind to
         exactly `length`.
         """
-        source = self._best_source(length)
-        for group in self._partial_groups():
-            yield from read_rows(self.pool, source.places[group], length)
+        source = self._rewind_source(length)
+        for group in self._evicting_groups():
+            yield from read_rows(self.pool, source.locations[group], length)
 
     def load(self, length: int, saved: SavedRows) -> bool:
         """Replace the cache's contents with `length` positions that `export` saved.
 
         If `saved` lacks any required row, return False and leave the cache unchanged.
         """
-        starts = [first_usable(spec, saved, length) for spec in self.pool.groups]
+        starts = [first_position_to_load(spec, saved, length) for spec in self.pool.groups]
         if None in starts:
             return False
         self.clear()
-        with self.changing():
+        with self.clear_on_error():
             for group, spec in enumerate(self.pool.groups):
-                self._set_place(group, write_rows(self.pool, spec, saved, length))
+                self._set_location(group, write_rows(self.pool, spec, saved, length))
             self.length = length
         return True
 
@@ -363,18 +396,18 @@ class Cache(Placement):
 
         Call `load` first. The checkpoint is ignored if `saved` lacks any required row.
         """
-        specs = {group: self.pool.groups[group] for group in self._partial_groups()}
+        specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         if length < self.length and all(
-            first_usable(spec, saved, length) is not None for spec in specs.values()
+            first_position_to_load(spec, saved, length) is not None for spec in specs.values()
         ):
-            places = {g: write_rows(self.pool, spec, saved, length) for g, spec in specs.items()}
-            held = [*self.checkpoints, CacheCheckpoint(length, places)]
+            locations = {g: write_rows(self.pool, spec, saved, length) for g, spec in specs.items()}
+            held = [*self.checkpoints, CacheCheckpoint(length, locations)]
             self.checkpoints = sorted(held, key=lambda checkpoint: checkpoint.length)
 
     def clear(self, poisoned: bool = False) -> None:
-        self.checkpoints, self._before_step = [], None
+        self.checkpoints, self._undo_checkpoint = [], None
         super().clear(poisoned)
 
-    def _set_place(self, group: int, place: Place) -> None:
-        self._before_step = None
-        super()._set_place(group, place)
+    def _set_location(self, group_index: int, location: RowLocation) -> None:
+        self._undo_checkpoint = None
+        super()._set_location(group_index, location)

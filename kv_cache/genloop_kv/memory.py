@@ -25,7 +25,7 @@ class Buffer:
 
     handle: Any
     address: int
-    rows: int
+    num_rows: int
     width: int
     dtype: str
 
@@ -34,7 +34,7 @@ class Buffer:
         return self.width * STORAGE_TYPES[self.dtype].itemsize
 
 
-class Rows(NamedTuple):
+class StridedRows(NamedTuple):
     """A strided region of a buffer, with one contiguous run of rows for each attention head.
 
     The first run starts at row `first`, and each later run starts `pitch` rows further on.
@@ -48,10 +48,12 @@ class Rows(NamedTuple):
 class Memory(Protocol):
     """Allocates and copies cache buffers on one device."""
 
-    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer: ...
+    def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer: ...
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
-        """Do a strided copy of `runs` ranges, each of `count` contiguous rows.
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
+        """Do a strided copy of `num_runs` ranges, each of `rows_per_run` contiguous rows.
 
         The source and the target must not overlap.
         """
@@ -72,26 +74,31 @@ class HostMemory:
     def __init__(self, free_bytes: Callable[[], int | None] = lambda: None) -> None:
         self._free_bytes = free_bytes
 
-    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+    def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
         # Zeroed pages cost nothing until touched. Vector loads favour whole cache lines.
-        size = rows * width * STORAGE_TYPES[dtype].itemsize
+        size = num_rows * width * STORAGE_TYPES[dtype].itemsize
         raw = np.zeros(size + 64, np.uint8)
         skip = -raw.ctypes.data % 64
-        array = raw[skip : skip + size].view(STORAGE_TYPES[dtype]).reshape(rows, width)
-        return Buffer(array, raw.ctypes.data + skip, rows, width, dtype)
+        array = raw[skip : skip + size].view(STORAGE_TYPES[dtype]).reshape(num_rows, width)
+        return Buffer(array, raw.ctypes.data + skip, num_rows, width, dtype)
 
-    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
-        for run in range(runs):
-            read, written = source.first + run * source.pitch, target.first + run * target.pitch
-            target.buffer.handle[written : written + count] = source.buffer.handle[
-                read : read + count
+    def copy(
+        self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
+    ) -> None:
+        for run in range(num_runs):
+            read, written = (
+                source.first + run * source.pitch,
+                destination.first + run * destination.pitch,
+            )
+            destination.buffer.handle[written : written + rows_per_run] = source.buffer.handle[
+                read : read + rows_per_run
             ]
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         return np.array(buffer.handle)
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        buffer.handle[...] = values.reshape(buffer.rows, buffer.width)
+        buffer.handle[...] = values.reshape(buffer.num_rows, buffer.width)
 
     def free_bytes(self) -> int | None:
         return self._free_bytes()

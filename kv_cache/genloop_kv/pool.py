@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from genloop_kv.block import Block, GroupSpec, TensorSpec
-from genloop_kv.checkpoint import least_useful
+from genloop_kv.checkpoint import checkpoint_to_evict
 from genloop_kv.memory import Buffer, Memory
 
 if TYPE_CHECKING:
-    from genloop_kv.cache import Cache
+    from genloop_kv.cache import SequenceCache
 
 
 class CacheTooLargeError(MemoryError):
@@ -18,12 +18,14 @@ class CacheTooLargeError(MemoryError):
 
     __module__ = "genloop_kv"  # The name under which tracebacks show it.
 
-    def __init__(self, needed: int, free: int) -> None:
-        super().__init__(needed, free)  # Unpickling calls the class with these arguments.
-        self.needed, self.free = needed, free
+    def __init__(self, needed_bytes: int, free_bytes: int) -> None:
+        super().__init__(
+            needed_bytes, free_bytes
+        )  # Unpickling calls the class with these arguments.
+        self.needed_bytes, self.free_bytes = needed_bytes, free_bytes
 
     def __str__(self) -> str:
-        return f"{self.needed} bytes are needed and {self.free} are free"
+        return f"{self.needed_bytes} bytes are needed and {self.free_bytes} are free"
 
 
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
@@ -31,18 +33,18 @@ def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
 
     The total includes headroom to resize one buffer.
     """
-    sizes = [(group, group.retention.capacity(length) * group.arenas(1)) for group in groups]
-    resizing = max(group.part_row_bytes * rows for group, rows in sizes)
+    sizes = [(group, group.retention.capacity(length) * group.num_arenas(1)) for group in groups]
+    resizing = max(group.max_buffer_row_bytes * rows for group, rows in sizes)
     return resizing + sum(group.row_bytes * rows for group, rows in sizes)
 
 
-def longest_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int) -> int:
+def max_length_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int) -> int:
     """Return the length of the longest sequence whose cache fits in `nbytes`."""
     lengths = range(1, context_length + 1)
     return bisect_right(lengths, nbytes, key=lambda length: bytes_needed(groups, length))
 
 
-class Pool:
+class BlockPool:
     """Allocates the KV cache buffers for all of one model's sequences.
 
     Buffers come in sets called blocks. Unused blocks that are worth reusing are kept as spares. A
@@ -53,30 +55,30 @@ class Pool:
         self,
         groups: Sequence[GroupSpec],
         memory: Memory,
-        spare_limit: int = 0,
-        limit: int | None = None,
+        max_spare_bytes: int = 0,
+        max_bytes: int | None = None,
     ) -> None:
         """Create a pool of KV cache buffers.
 
-        `limit` caps the total bytes of all buffers. `spare_limit` caps the bytes of the unused
+        `max_bytes` caps the total bytes of all buffers. `max_spare_bytes` caps the bytes of the unused
         buffers that are kept for reuse.
         """
         self.groups, self.memory = tuple(groups), memory
-        self.spare_limit, self.limit = spare_limit, limit
-        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self.max_spare_bytes, self.max_bytes = max_spare_bytes, max_bytes
+        self.caches: weakref.WeakSet[SequenceCache] = weakref.WeakSet()
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._spares: list[Block] = []
-        self._guests: list[Pool] = []
+        self._draft_pools: list[BlockPool] = []
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
-    def host(self, guest: "Pool") -> None:
+    def share_limit_with(self, draft_pool: "BlockPool") -> None:
         """Count another pool's memory against this pool's limit.
 
-        `guest` is typically a draft model's pool. This pool may empty the guest's caches to make
+        `draft_pool` is typically a draft model's pool. This pool may empty the guest's caches to make
         room.
         """
-        guest.limit, guest._blocks = self.limit, self._blocks
-        self._guests.append(guest)
+        draft_pool.max_bytes, draft_pool._blocks = self.max_bytes, self._blocks
+        self._draft_pools.append(draft_pool)
 
     @property
     def spare_bytes(self) -> int:
@@ -86,22 +88,22 @@ class Pool:
     def held_bytes(self) -> int:
         return sum(block.nbytes for block in self._blocks)
 
-    def nbytes(self, length: int, new: int = 1) -> int:
-        """Return the bytes to allocate when a step adds `new` tokens, for `length` in all."""
-        return sum(group.nbytes(length, new) for group in self.groups)
+    def bytes_to_allocate(self, length: int, num_new: int = 1) -> int:
+        """Return the bytes to allocate when a step adds `num_new` tokens, for `length` in all."""
+        return sum(group.bytes_to_allocate(length, num_new) for group in self.groups)
 
     def free_bytes(self) -> int | None:
         """Return the bytes that can be allocated without evicting anything, or None if unknown."""
         free = self.memory.free_bytes()
-        if self.limit is None:
+        if self.max_bytes is None:
             return free
-        allowed = self.limit - self.held_bytes
+        allowed = self.max_bytes - self.held_bytes
         return allowed if free is None else min(free, allowed)
 
     def has_room(self, nbytes: int) -> bool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
-    def room_for(self, caches: Sequence[object]) -> int | None:
+    def max_bytes_for(self, caches: Sequence[object]) -> int | None:
         """Return the most bytes that `caches` could occupy after every possible eviction.
 
         The total includes the bytes that `caches` hold now. Return None if the amount of free
@@ -112,17 +114,17 @@ class Pool:
         others = (c for c in self.caches if c.idle_since is None and c not in caches)
         return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
-    def require(self, nbytes: int) -> None:
-        """Evict cached data until `nbytes` bytes are free, or raise CacheTooLargeError.
+    def ensure_free(self, nbytes: int) -> None:
+        """Evict cached data until `bytes_to_allocate` bytes are free, or raise CacheTooLargeError.
 
         Call this before allocating. If the device has unified memory, an allocation that is too
         large does not fail cleanly.
         """
         while (free := self.free_bytes()) is not None and nbytes > free:
-            if not self.give_way():
+            if not self.evict_one():
                 raise CacheTooLargeError(nbytes, free)
 
-    def give_way(self) -> bool:
+    def evict_one(self) -> bool:
         """Evict one item to free memory.
 
         Items go in order of how cheap they are to lose: spare buffers, checkpoints, idle caches,
@@ -133,54 +135,58 @@ class Pool:
             del self._spares[0]
         elif holders := [cache for cache in self.caches if cache.checkpoints]:
             cache = max(holders, key=lambda cache: len(cache.checkpoints))
-            dropped = least_useful(cache.checkpoints)
+            dropped = checkpoint_to_evict(cache.checkpoints)
             cache.checkpoints = [kept for kept in cache.checkpoints if kept is not dropped]
-        elif idle := [c for c in self.caches if c.idle_since is not None and c.places]:
+        elif idle := [c for c in self.caches if c.idle_since is not None and c.locations]:
             min(idle, key=lambda cache: cache.idle_since or 0).clear()
-        elif drafting := [c for guest in self._guests for c in guest.caches if c.places]:
+        elif drafting := [c for guest in self._draft_pools for c in guest.caches if c.locations]:
             drafting[0].clear()
         else:
-            return any(guest.give_way() for guest in self._guests)
+            return any(guest.evict_one() for guest in self._draft_pools)
         return True
 
-    def give_way_wholly(self) -> None:
-        while self.give_way():
+    def evict_all(self) -> None:
+        while self.evict_one():
             pass
 
-    def spare(self, spec: GroupSpec, slots: int, capacity: int) -> Block | None:
+    def take_spare(self, spec: GroupSpec, num_slots: int, capacity: int) -> Block | None:
         """Take an unused block of cache buffers from the pool's spares.
 
-        The block must hold exactly `slots` sequences of `capacity` rows each. Return None if no
+        The block must hold exactly `num_slots` sequences of `capacity` rows each. Return None if no
         spare block matches.
         """
         for block in reversed(self._spares):
-            if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
+            if block.spec is spec and (block.num_slots, block.capacity) == (num_slots, capacity):
                 self._spares.remove(block)
                 return block
         return None
 
-    def take(self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False) -> Block:
-        """Allocate a block of cache buffers for `slots` sequences of `capacity` rows each.
+    def allocate_block(
+        self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool = False
+    ) -> Block:
+        """Allocate a block of cache buffers for `num_slots` sequences of `capacity` rows each.
 
-        Other cached data is evicted if memory is short. A `compact` block is only for storage, and
+        Other cached data is evicted if memory is short. A `is_compact` block is only for storage, and
         no step can use it.
         """
-        block = self.unallocated(spec, slots, capacity, compact)
-        self.require(spec.row_bytes * slots * capacity * block.arenas)
-        for part in spec.parts:
-            block.allocate(self.memory, part)
+        block = self.new_unallocated_block(spec, num_slots, capacity, is_compact)
+        self.ensure_free(spec.row_bytes * num_slots * capacity * block.num_arenas)
+        for tensor_range in spec.tensor_ranges:
+            block.allocate_buffer(self.memory, tensor_range)
         return block
 
-    def unallocated(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> Block:
+    def new_unallocated_block(
+        self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool
+    ) -> Block:
         """Create a cache `Block` without allocating its buffers.
 
-        The block is sized for `slots` sequences of `capacity` rows each. A `compact` block is only
-        for storage. The caller must call `require` to make room before allocating the buffers.
+        The block is sized for `num_slots` sequences of `capacity` rows each. A `is_compact` block is only
+        for storage. The caller must call `ensure_free` to make room before allocating the buffers.
         """
-        self._blocks.add(block := Block(spec, slots, capacity, compact))
+        self._blocks.add(block := Block(spec, num_slots, capacity, is_compact))
         return block
 
-    def zeros(self, tensor: TensorSpec) -> Buffer:
+    def zero_row(self, tensor: TensorSpec) -> Buffer:
         """Return a shared row of zeros of this tensor's width and type.
 
         An empty sequence's recurrent state is initialised by copying this row.
@@ -189,17 +195,17 @@ class Pool:
             self._zeros[key] = self.memory.allocate(1, *key, zeroed=True)
         return self._zeros[key]
 
-    def leave(self, block: Block, user: object) -> None:
-        """Record that the cache `user` no longer uses a block of buffers.
+    def release_block(self, block: Block, cache: object) -> None:
+        """Record that the cache `cache` no longer uses a block of buffers.
 
         A block with no users left is kept for reuse if its `worth_keeping` flag is set.
         """
-        if user not in block.users:
+        if cache not in block.users:
             return
-        block.users.discard(user)
-        if block.worth_keeping and not block.users:
+        block.users.discard(cache)
+        if block.keep_as_spare and not block.users:
             self._spares.append(block)
-            while self.spare_bytes > self.spare_limit:
+            while self.spare_bytes > self.max_spare_bytes:
                 del self._spares[0]
 
     def close(self) -> None:

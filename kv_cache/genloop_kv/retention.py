@@ -19,29 +19,29 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
-class Full:
+class FullRetention:
     """The KV cache layout of a full-attention layer, which keeps every position."""
 
     keeps_all_rows: ClassVar[bool] = True
     steps_overwrite_rows: ClassVar[bool] = False
 
-    granule: int = 256
-    limit: int | None = None  # No buffer needs more rows than the context has positions.
-    fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
+    growth_rows: int = 256
+    max_rows: int | None = None  # No buffer needs more rows than the context has positions.
+    is_fixed_size: bool = False  # The graph's shape is `max_rows` rows, whatever is in use.
 
-    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        """Return the rows to allocate for `length` positions, plus `ahead` rows for future tokens.
+    def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
+        """Return the rows to allocate for `length` positions, plus `lookahead_rows` rows for future tokens.
 
         The count is rounded up in steps that grow with the buffer, so rounding wastes at most an
-        eighth of a large buffer. `new`, the step's number of tokens, has no effect here.
+        eighth of a large buffer. `num_new`, the step's number of tokens, has no effect here.
         """
-        if self.fixed and self.limit is not None:
-            return self.limit
-        step = max(self.granule, 1 << max((length + ahead).bit_length() - 4, 0))
-        rows = _round_up(length + ahead, step)
-        return rows if self.limit is None else max(min(rows, self.limit), length)
+        if self.is_fixed_size and self.max_rows is not None:
+            return self.max_rows
+        step = max(self.growth_rows, 1 << max((length + lookahead_rows).bit_length() - 4, 0))
+        rows = _round_up(length + lookahead_rows, step)
+        return rows if self.max_rows is None else max(min(rows, self.max_rows), length)
 
-    def start_before_step(self, start: int, length: int, new: int) -> int:
+    def start_before_step(self, start: int, length: int, num_new: int) -> int:
         return 0
 
     def start_after_step(self, start: int, length: int) -> int:
@@ -52,7 +52,7 @@ class Full:
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowRetention:
     """The KV cache layout of a sliding-window layer whose old rows genloop itself evicts.
 
     A query attends to `size` keys, including its own. When the buffer is full, the window is copied
@@ -67,15 +67,15 @@ class Window:
     size: int
     slack: int
     margin: int = 0
-    granule: int = 256  # What a buffer grows by, until it holds a whole window.
-    multiple: int = 1  # Every buffer's rows are a multiple of this.
+    growth_rows: int = 256  # What a buffer grows by, until it holds a whole window.
+    row_multiple: int = 1  # Every buffer's rows are a multiple of this.
 
-    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        rows = min(_round_up(length + ahead, self.granule), self._most_rows(new))
-        return _round_up(rows, self.multiple)
+    def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
+        rows = min(_round_up(length + lookahead_rows, self.growth_rows), self._max_rows(num_new))
+        return _round_up(rows, self.row_multiple)
 
-    def start_before_step(self, start: int, length: int, new: int) -> int:
-        if length + new - start <= self._most_rows(new):
+    def start_before_step(self, start: int, length: int, num_new: int) -> int:
+        if length + num_new - start <= self._max_rows(num_new):
             return start
         return length - (self.size - 1 + self.margin)
 
@@ -85,12 +85,12 @@ class Window:
     def can_resume(self, start: int, length: int) -> bool:
         return start <= max(length - (self.size - 1), 0)
 
-    def _most_rows(self, new: int) -> int:
-        return self.size - 1 + self.margin + max(self.slack, new)
+    def _max_rows(self, num_new: int) -> int:
+        return self.size - 1 + self.margin + max(self.slack, num_new)
 
 
 @dataclass(frozen=True)
-class GraphWindow:
+class GraphWindowRetention:
     """The KV cache layout of a sliding-window layer whose old rows onnxruntime evicts.
 
     The attention operator evicts rows itself if it has `sliding_window_cache=1`. This class repeats
@@ -101,17 +101,17 @@ class GraphWindow:
     steps_overwrite_rows: ClassVar[bool] = True
 
     size: int
-    rows: int
+    num_rows: int
 
-    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        return self.rows
+    def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
+        return self.num_rows
 
-    def start_before_step(self, start: int, length: int, new: int) -> int:
+    def start_before_step(self, start: int, length: int, num_new: int) -> int:
         return start
 
     def start_after_step(self, start: int, length: int) -> int:
-        stride = self.rows - self.size + 1
-        return max(-(-(length - self.rows) // stride), 0) * stride
+        stride = self.num_rows - self.size + 1
+        return max(-(-(length - self.num_rows) // stride), 0) * stride
 
     def can_resume(self, start: int, length: int) -> bool:
         # The operator derives the layout from the length alone.
@@ -119,7 +119,7 @@ class GraphWindow:
 
 
 @dataclass(frozen=True)
-class RecurrentState:
+class StateRetention:
     """The cache layout of a layer with recurrent or convolution state.
 
     A single row summarises all positions so far, and is treated as belonging to the last position.
@@ -129,10 +129,10 @@ class RecurrentState:
     keeps_all_rows: ClassVar[bool] = False
     steps_overwrite_rows: ClassVar[bool] = True
 
-    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
+    def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
         return 1
 
-    def start_before_step(self, start: int, length: int, new: int) -> int:
+    def start_before_step(self, start: int, length: int, num_new: int) -> int:
         return length - 1
 
     def start_after_step(self, start: int, length: int) -> int:
@@ -142,4 +142,4 @@ class RecurrentState:
         return start == length - 1
 
 
-Retention = Full | Window | GraphWindow | RecurrentState
+Retention = FullRetention | WindowRetention | GraphWindowRetention | StateRetention

@@ -6,62 +6,74 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop_kv.block import Block, GroupSpec, Place, copy_positions
-from genloop_kv.pool import Pool
+from genloop_kv.block import Block, GroupSpec, RowLocation, copy_positions
+from genloop_kv.pool import BlockPool
 
 # By a tensor's name: its first position, and its rows as [heads, rows, head_size].
 SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 
 
-def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
+def copy_to_compact_block(
+    pool: BlockPool, source: RowLocation, start: int, end: int
+) -> RowLocation:
     """Copy the cache rows for positions `start` to `end - 1` into new buffers of exactly that size.
 
     Return the location of the copy.
     """
-    target = Place(pool.take(source.block.spec, 1, end - start, True), 0, 0, start, end - start)
-    for part in source.block.spec.parts:
-        copy_positions(pool.memory, source, target, end, part)
-    return target
+    destination = RowLocation(
+        pool.allocate_block(source.block.spec, 1, end - start, True), 0, 0, start, end - start
+    )
+    for tensor_range in source.block.spec.tensor_ranges:
+        copy_positions(pool.memory, source, destination, end, tensor_range)
+    return destination
 
 
-def room_to_transfer(source: Block, target: Block) -> int:
-    """Return the peak extra bytes that `transfer` needs to move cache rows between two blocks."""
-    old, new = (block.slots * block.capacity * block.arenas for block in (source, target))
-    return max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.part_row_bytes
+def transfer_peak_bytes(source: Block, destination: Block) -> int:
+    """Return the peak extra bytes that `transfer_rows` needs to move cache rows between two blocks."""
+    old, new = (
+        block.num_slots * block.capacity * block.num_arenas for block in (source, destination)
+    )
+    return (
+        max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.max_buffer_row_bytes
+    )
 
 
-def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
-    """Move the cache rows before position `end` from `source` to `target`, one buffer at a time.
+def transfer_rows(pool: BlockPool, source: RowLocation, destination: RowLocation, end: int) -> None:
+    """Move the cache rows before position `end` from `source` to `destination`, one buffer at a time.
 
     The target's buffers must not be allocated yet. Each source buffer is freed as soon as it is
     copied, to keep peak memory low.
     """
-    source.block.worth_keeping = False
-    for part in source.block.spec.parts:
-        target.block.allocate(pool.memory, part)
-        copy_positions(pool.memory, source, target, end, part)
-        source.block.release(part)
+    source.block.keep_as_spare = False
+    for tensor_range in source.block.spec.tensor_ranges:
+        destination.block.allocate_buffer(pool.memory, tensor_range)
+        copy_positions(pool.memory, source, destination, end, tensor_range)
+        source.block.release_buffer(tensor_range)
 
 
-def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
+def read_rows(
+    pool: BlockPool, source: RowLocation, length: int
+) -> Iterator[tuple[str, int, NDArray[Any]]]:
     """Copy the cache rows before position `length` to host memory.
 
     Yield `(name, first position, rows)` for each cache tensor.
     """
     spec, count = source.block.spec, length - source.start
-    target = Place(pool.unallocated(spec, 1, count, compact=True), 0, 0, source.start, count)
-    for part in spec.parts:
-        pool.require(count * spec.part_row_bytes)
-        target.block.allocate(pool.memory, part)
-        copy_positions(pool.memory, source, target, length, part)
-        values = pool.memory.read(target.block.buffers[part][0])
-        target.block.release(part)
-        for index, own in zip(part, np.split(values, len(part)), strict=True):
+    destination = RowLocation(
+        pool.new_unallocated_block(spec, 1, count, is_compact=True), 0, 0, source.start, count
+    )
+    for tensor_range in spec.tensor_ranges:
+        pool.ensure_free(count * spec.max_buffer_row_bytes)
+        destination.block.allocate_buffer(pool.memory, tensor_range)
+        copy_positions(pool.memory, source, destination, length, tensor_range)
+        values = pool.memory.read(destination.block.buffers[tensor_range][0])
+        destination.block.release_buffer(tensor_range)
+        for index, own in zip(tensor_range, np.split(values, len(tensor_range)), strict=True):
             tensor = spec.tensors[index]
             yield tensor.name, source.start, own.reshape(tensor.heads, -1, tensor.head_size)
 
 
-def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
+def first_position_to_load(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
     """Return the first position to load from `saved` when restoring a cache of `length` tokens.
 
     `spec` describes the group of cache tensors to restore. Return None if `saved` lacks tensors or
@@ -75,15 +87,15 @@ def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
     return start if start >= held and spec.retention.can_resume(start, length) else None
 
 
-def write_rows(pool: Pool, spec: GroupSpec, saved: SavedRows, length: int) -> Place:
+def write_rows(pool: BlockPool, spec: GroupSpec, saved: SavedRows, length: int) -> RowLocation:
     """Load saved cache rows into new storage-only buffers, and return their location.
 
-    The caller must first check with `first_usable` that `saved` has the rows for `length` tokens.
+    The caller must first check with `first_position_to_load` that `saved` has the rows for `length` tokens.
     """
-    start = first_usable(spec, saved, length)
+    start = first_position_to_load(spec, saved, length)
     assert start is not None
-    block = pool.take(spec, 1, length - start, compact=True)
-    for part, (buffer,) in block.buffers.items():
-        tensors = (saved[spec.tensors[index].name] for index in part)
+    block = pool.allocate_block(spec, 1, length - start, is_compact=True)
+    for tensor_range, (buffer,) in block.buffers.items():
+        tensors = (saved[spec.tensors[index].name] for index in tensor_range)
         pool.memory.write(buffer, np.stack([rows[:, start - first :] for first, rows in tensors]))
-    return Place(block, 0, 0, start, block.capacity)
+    return RowLocation(block, 0, 0, start, block.capacity)

@@ -42,34 +42,34 @@ class OperatorRule:
 
     Each rule sets one of four fields, which determines when a node breaks the rule:
 
-    - `attribute`: the node's value for that attribute is not in `allowed`.
-    - `input`: the node has an input at that position. If `input_types` is given, the input must
+    - `attribute`: the node's value for that attribute is not in `allowed_values`.
+    - `input_index`: the node has an input at that position. If `input_types` is given, the input must
       also have one of those types.
-    - `output`: the node has an output at that position.
+    - `output_index`: the node has an output at that position.
     - `condition`: the node meets that condition, as checked by graph/conditions.py.
     """
 
     operator: str  # A contrib operator is written `com.microsoft.Name`.
     consequence: str  # The end of the sentence that reports it, such as "is ignored".
     attribute: str | None = None
-    allowed: tuple[int | float | str, ...] = ()
+    allowed_values: tuple[int | float | str, ...] = ()
     default: int | float | str | None = None  # The attribute's value where a node omits it.
-    input: int | None = None
+    input_index: int | None = None
     input_types: tuple[str, ...] = ()
-    output: int | None = None
+    output_index: int | None = None
     condition: Condition | None = None
 
 
 @dataclass(frozen=True)
-class Int8Cache:
+class Int8CacheLimits:
     """The limits within which a provider's GroupQueryAttention can keep a KV cache in int8."""
 
     dtypes: tuple[str, ...]  # The float types that the model may compute in.
     head_sizes: tuple[int, ...] | range
     # The head sizes for a layer with a sliding window or an attention sink. None: `head_sizes`.
     window_head_sizes: tuple[int, ...] | None = None
-    groups: tuple[int, ...] | None = None  # The allowed query heads per KV head. None: any.
-    casts: bool = True  # Cast works on int8, which masked attention and drafters need.
+    group_sizes: tuple[int, ...] | None = None  # The allowed query heads per KV head. None: any.
+    supports_cast: bool = True  # Cast works on int8, which masked attention and drafters need.
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,16 @@ class Capabilities:
     dtypes: frozenset[str] = frozenset({"float32", "float16"})
     widens_bfloat16: bool = False  # It lacks bfloat16 kernels, so such a graph runs in float32.
     # Every operator that it runs. This is set only for a provider that takes a whole graph or none.
-    operators: frozenset[str] | None = None
-    rules: tuple[OperatorRule, ...] = ()
+    supported_operators: frozenset[str] | None = None
+    operator_rules: tuple[OperatorRule, ...] = ()
     # Its compiler derives each Reshape from the input's and the result's types, and gets some
     # wrong. So masked attention is written to reshape only the last axes, which it gets right.
-    reshapes_last_axes: bool = False
+    reshapes_only_last_axes: bool = False
     # It copies every initializer as it compiles. So weights that genloop holds are graph inputs.
     weights_as_inputs: bool = False
 
     # How checkpoints are converted for the provider.
-    activations: Literal["float32", "float16"] = "float32"  # For quantised weights.
+    activation_dtype: Literal["float32", "float16"] = "float32"  # For quantised weights.
     default_precision: Precision = "fp32"
     # It runs every operator of a decoder in bfloat16. So a model whose residual would overflow
     # float16 is converted to bfloat16.
@@ -103,54 +103,60 @@ class Capabilities:
     # It gets a scaled float16 residual, constants folded into weights, rotary angles by Cos and
     # Sin, experts padded to a size that QMoE takes, and planning/rewrite/speed/heads.py.
     saves_launches: bool = False
-    int8_blocks: tuple[int, ...] = (128, 64, 32)  # How many weights may share a scale, best first.
+    int8_block_sizes: tuple[int, ...] = (
+        128,
+        64,
+        32,
+    )  # How many weights may share a scale, best first.
     # How routed experts are computed:
     # - "grouped" sorts tokens by expert. It needs Split sizes that come from the data and may be 0.
     # - "geglu" is one MoE or QMoE node with exact GELU.
     # - "swiglu_int4" is one QMoE node with a sigmoid gate, for int4 weights only.
     # - "dense" runs every expert on every token.
-    experts: ExpertKernel = "grouped"
+    expert_kernel: ExpertKernel = "grouped"
 
     # How attention is rewritten. The GQA form is one GroupQueryAttention node. Beyond that form's
-    # limits, attention takes the masked form, two MatMuls and a mask, in any of `masked_dtypes`.
-    masked_dtypes: frozenset[str] = frozenset()
+    # limits, attention takes the masked form, two MatMuls and a mask, in any of `masked_attention_dtypes`.
+    masked_attention_dtypes: frozenset[str] = frozenset()
     gqa_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
-    gqa_head_size: int | None = None  # The largest head that the GQA form should be given.
-    gqa_group: int | None = None  # The most query heads for one KV head in the GQA form.
+    max_gqa_head_size: int | None = None  # The largest head that the GQA form should be given.
+    max_gqa_group_size: int | None = None  # The most query heads for one KV head in the GQA form.
     cache_writer: CacheWriter = "ScatterND"  # Writes the cache in place, in the masked form.
     # Its GroupQueryAttention can normalise Q and K, and rotate them at positions that it is given.
-    attention_prologue: bool = False
-    graph_window_slack: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
+    gqa_fuses_norm_and_rope: bool = False
+    extra_window_rows: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
     # With a static cache, a step may take several tokens even when the cache is not empty.
-    static_attention_chunks: bool = True
-    int8_cache: Int8Cache | None = None
+    chunks_with_static_cache: bool = True
+    int8_cache: Int8CacheLimits | None = None
     why_no_int8_cache: str = ""  # Ends "has no kernel for it", as " on this GPU" does.
 
     # The operators whose past and present state may be one buffer. Other state swaps between two.
-    state_in_place: frozenset[str] = frozenset()
+    in_place_state_operators: frozenset[str] = frozenset()
     # It has onnxruntime's fused operators LinearAttentionGate, GatedRMSNorm and MRotaryEmbedding.
     fused_gates: bool = False
 
     # Which other rewrites make the provider quicker.
     merges_embedding: bool = True  # A separate embedding graph becomes part of the decoder.
-    transposed_matmul: bool = False  # FusedMatMul reads a transposed weight at full speed.
-    transposed_gemm: bool = False  # It lacks FusedMatMul, so Gemm reads transposed weights.
+    has_fast_transposed_matmul: bool = False  # FusedMatMul reads a transposed weight at full speed.
+    uses_transposed_gemm: bool = False  # It lacks FusedMatMul, so Gemm reads transposed weights.
     # Projections of one input are merged if their weights total at most this. For larger weights,
     # the overhead of an extra node is negligible.
-    merged_projection_bytes: int = 0
+    max_merged_projection_bytes: int = 0
     # Its skip norm, SkipSimplifiedLayerNormalization, is quicker than an Add and then a norm.
-    joins_residual_norms: bool = False
-    doubles_norms: bool = False  # Its skip norm of x + x is even quicker than a plain norm of x.
+    prefers_skip_norm: bool = False
+    prefers_doubled_skip_norm: bool = (
+        False  # Its skip norm of x + x is even quicker than a plain norm of x.
+    )
     # It tunes its kernels anew for each step length, so steps are padded to one of a few lengths.
     pads_steps: bool = False
     # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
     tuned_matmul_tile: int | None = None
     # Adjacent Slices become one Split of up to this many parts, the most that capture can replay.
-    widest_split: int = 0
+    max_split_outputs: int = 0
     # How many of the likeliest tokens its graphs give beside the logits. 0 if TopK would not pay.
-    candidates: int = 0
-    serial_top_k: bool = False  # Its TopK searches each row with one thread, which is slow.
+    num_candidates: int = 0
+    has_serial_top_k: bool = False  # Its TopK searches each row with one thread, which is slow.
 
     # Graph capture, in which a step's kernels are recorded once and then replayed.
-    captured_operators: frozenset[str] = frozenset()  # The operators that replay correctly.
-    captured_windows: bool = True  # GroupQueryAttention keeps its sliding window when replayed.
+    capturable_operators: frozenset[str] = frozenset()  # The operators that replay correctly.
+    can_capture_windows: bool = True  # GroupQueryAttention keeps its sliding window when replayed.

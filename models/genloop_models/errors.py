@@ -55,7 +55,7 @@ for _public in (
     _public.__module__ = "genloop"
 
 
-def unsupported_model(message: str) -> ModelError:
+def unsupported_model_error(message: str) -> ModelError:
     """Make a ModelError for a model whose files are intact but whose kind is unsupported."""
     error = ModelError(message)
     error._is_unsupported = True
@@ -63,7 +63,7 @@ def unsupported_model(message: str) -> ModelError:
 
 
 def is_unsupported(error: ModelError) -> bool:
-    """Return whether the error came from `unsupported_model`."""
+    """Return whether the error came from `unsupported_model_error`."""
     return error._is_unsupported
 
 
@@ -75,10 +75,10 @@ def warn(message: str) -> None:
     warnings.warn(message, GenloopWarning, stacklevel=3)
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(nbytes: float) -> str:
     """Return a size in binary units, such as "1.50 GiB"."""
     for unit in ("B", "KiB", "MiB"):
-        if abs(count) < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.2f} GiB"
+        if abs(nbytes) < 1024:
+            return f"{nbytes:.0f} {unit}" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.2f} GiB"

@@ -13,15 +13,15 @@ from typing import Any
 import platformdirs
 
 from genloop_models.errors import GenloopError, ModelError
-from genloop_models.in_use import is_in_use, patiently
+from genloop_models.in_use import is_in_use, retry_while_in_use
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
 _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.part", re.S)
 _CACHE_FOLDERS = ("choices", "converted", "graphs", "hub", "kernels", "memos", "verdicts")
 _OTHERS_ACCESS = 0o077
-_KEEP = "keep"  # A scratch folder with a file of this name is never deleted as abandoned.
-_PATIENCE_FOR_FOLDERS = 60.0  # In seconds. A virus scanner may be reading gigabytes.
+_KEEP_MARKER = "keep"  # A scratch folder with a file of this name is never deleted as abandoned.
+_FOLDER_RETRY_SECONDS = 60.0  # In seconds. A virus scanner may be reading gigabytes.
 
 
 def cache_dir() -> Path:
@@ -47,17 +47,19 @@ def _make_private(folder: Path) -> None:
             folder.chmod(mode & ~_OTHERS_ACCESS)
 
 
-def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelError) -> str:
+def decode_text(
+    data: bytes, display_name: object, error_type: type[GenloopError] = ModelError
+) -> str:
     """Decode UTF-8, UTF-16 or UTF-32 bytes to text.
 
-    CRLF and CR line endings become LF. Invalid bytes raise `error`. `origin` is the name for the
+    CRLF and CR line endings become LF. Invalid bytes raise `error_type`. `display_name` is the name for the
     data in that error's message, such as a file's path.
     """
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
-        raise error(
-            f"{origin} is not UTF-8 or UTF-16 text (see byte {cause.start}). Save it as UTF-8."
+        raise error_type(
+            f"{display_name} is not UTF-8 or UTF-16 text (see byte {cause.start}). Save it as UTF-8."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -89,7 +91,7 @@ def allowed_roots(folder: Path) -> tuple[Path, ...]:
     return real, *((owner / "blobs").resolve() for owner in owners)
 
 
-def path_in(folder: Path, name: str | Path) -> Path:
+def safe_join(folder: Path, name: str | Path) -> Path:
     """Return `folder / name`, for an untrusted file name from a model's configuration.
 
     Raises ModelError if `name` is an absolute path outside `folder`. Call this before passing the
@@ -105,12 +107,12 @@ def path_in(folder: Path, name: str | Path) -> Path:
     return path
 
 
-def package_file(folder: Path, name: str | Path) -> Path:
+def resolve_package_file(folder: Path, name: str | Path) -> Path:
     """Return the real path of a package's file, with links resolved.
 
     Raises ModelError if the file is missing, is outside the package, or is only a Git LFS pointer.
     """
-    path = path_in(folder, name)
+    path = safe_join(folder, name)
     try:
         real = path.resolve()
         if not any(real.is_relative_to(root) for root in allowed_roots(folder)):
@@ -136,29 +138,29 @@ def has_file(folder: Path, name: str | Path) -> bool:
 
     A broken symlink counts as present, so that the attempt to read it reports the damage.
     """
-    return os.path.lexists(path_in(folder, name))
+    return os.path.lexists(safe_join(folder, name))
 
 
 def read_text(folder: Path, name: str) -> str:
-    path = package_file(folder, name)
+    path = resolve_package_file(folder, name)
     if path.stat().st_size > _MAX_TEXT_BYTES:
         raise ModelError(f"{folder / name} is over {_MAX_TEXT_BYTES >> 20} MiB, the limit.")
     return decode_text(path.read_bytes(), folder / name)
 
 
-def read_into(target: memoryview, path: Path, offset: int) -> None:
-    """Fill `target` with a file's bytes from `offset` on, or raise ModelError."""
+def read_into(destination: memoryview, path: Path, offset: int) -> None:
+    """Fill `destination` with a file's bytes from `offset` on, or raise ModelError."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
-            count = file.readinto(target)
+            count = file.readinto(destination)
     except OSError as cause:
         raise ModelError(f"{path} cannot be read: {cause}") from None
-    if count != target.nbytes:
+    if count != destination.nbytes:
         raise ModelError(f"{path} became shorter while it was read. Try again.")
 
 
-def json_number(text: str) -> float:
+def parse_json_number(text: str) -> float:
     """Parse a JSON float literal, as the `parse_float` hook of json.loads.
 
     A whole number such as 2.0 becomes an int.
@@ -175,7 +177,7 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     if not has_file(folder, name):
         return {}
     try:
-        value = json.loads(read_text(folder, name), parse_float=json_number)
+        value = json.loads(read_text(folder, name), parse_float=parse_json_number)
     except (ValueError, RecursionError) as cause:
         raise ModelError(
             f"{folder / name} is not valid JSON: {cause}. JSON allows no comments or trailing "
@@ -195,10 +197,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         with scratch_folder(path) as folder:
             yield (scratch := folder / "new")
-            _flush(scratch)
+            _fsync(scratch)
             with suppress(OSError):  # A file that was private stays private.
                 shutil.copymode(path, scratch)
-            patiently(lambda: scratch.replace(path))
+            retry_while_in_use(lambda: scratch.replace(path))
     except OSError as cause:
         if any(map(_SCRATCH.fullmatch, Path(str(cause.filename)).parts[-3:])):
             cause.filename = str(path)
@@ -210,36 +212,36 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def publish_folder(content: Path, target: Path) -> None:
-    """Move the finished folder `content` to `target` by renaming it.
+def publish_folder(finished: Path, destination: Path) -> None:
+    """Move the finished folder `finished` to `destination` by renaming it.
 
-    `content` must come from `scratch_folder`. `target` must be absent or an empty folder.
+    `finished` must come from `scratch_folder`. `destination` must be absent or an empty folder.
 
-    On Windows the rename fails if another program keeps a file in `content` open. `content` is then
+    On Windows the rename fails if another program keeps a file in `finished` open. `finished` is then
     preserved, and a GenloopError tells the user where to find it.
     """
 
     def rename() -> None:
-        if target.is_dir():
-            target.rmdir()  # Windows does not rename over a folder, even an empty one.
-        content.rename(target)
+        if destination.is_dir():
+            destination.rmdir()  # Windows does not rename over a folder, even an empty one.
+        finished.rename(destination)
 
-    for path in filter(Path.is_file, content.rglob("*")):
-        _flush(path)
+    for path in filter(Path.is_file, finished.rglob("*")):
+        _fsync(path)
     try:
-        patiently(rename, _PATIENCE_FOR_FOLDERS)
+        retry_while_in_use(rename, _FOLDER_RETRY_SECONDS)
     except OSError as cause:
         if not is_in_use(cause):
             raise
-        (content.parent / _KEEP).touch()
+        (finished.parent / _KEEP_MARKER).touch()
         raise GenloopError(
-            f"The package is finished, but could not be moved to {target}. Another program, such "
-            f"as a virus scanner, may have its files open. It is kept in {content}: load it from "
+            f"The package is finished, but could not be moved to {destination}. Another program, such "
+            f"as a virus scanner, may have its files open. It is kept in {finished}: load it from "
             "there, or move it yourself."
         ) from cause
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     """Sync a file to disk.
 
     A PermissionError is ignored. Windows needs write access to sync a file, and a virus scanner may
@@ -250,41 +252,43 @@ def _flush(path: Path) -> None:
 
 
 @contextmanager
-def scratch_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty temporary folder, hidden beside `target`.
+def scratch_folder(destination: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder, hidden beside `destination`.
 
     The folder is locked during the `with` block, and deleted afterwards. If the process is killed,
-    the folder is deleted by the next call whose `target` has the same parent.
+    the folder is deleted by the next call whose `destination` has the same parent.
     """
     from filelock import FileLock
 
-    _remove_abandoned(target)
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
+    _remove_abandoned(destination)
+    scratch = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.part")
     scratch.mkdir()
     try:
         with FileLock(scratch / "lock"):
             (content := scratch / "package").mkdir()
             yield content
     finally:
-        if not (scratch / _KEEP).exists():
+        if not (scratch / _KEEP_MARKER).exists():
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _remove_abandoned(target: Path) -> None:
-    """Delete the scratch folders beside `target` that killed processes left behind.
+def _remove_abandoned(destination: Path) -> None:
+    """Delete the scratch folders beside `destination` that killed processes left behind.
 
     A scratch folder is abandoned if it has a `package` subfolder and is unlocked. A running writer
     takes the lock before it creates `package`, so its folder never looks abandoned.
     """
     from filelock import FileLock
 
-    for scratch in target.parent.glob(".*.part"):
-        if not (match := _SCRATCH.fullmatch(scratch.name)) or os.path.lexists(scratch / _KEEP):
+    for scratch in destination.parent.glob(".*.part"):
+        if not (match := _SCRATCH.fullmatch(scratch.name)) or os.path.lexists(
+            scratch / _KEEP_MARKER
+        ):
             continue
         with suppress(OSError):  # filelock's Timeout is an OSError too.
             if (scratch / "package").is_dir() and not scratch.is_symlink():
                 with FileLock(scratch / "lock", timeout=0):
                     shutil.rmtree(scratch / "package")
                 shutil.rmtree(scratch)
-            elif scratch.is_file() and match[1] == target.name:  # genloop 0.1 used files.
+            elif scratch.is_file() and match[1] == destination.name:  # genloop 0.1 used files.
                 scratch.unlink()

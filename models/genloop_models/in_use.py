@@ -12,7 +12,7 @@ from genloop_models.errors import GenloopError
 T = TypeVar("T")
 
 # How long to wait for a virus scanner or an indexer to close a file, in seconds.
-PATIENCE = 3.0
+RETRY_SECONDS = 3.0
 # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_LOCK_VIOLATION.
 _WINDOWS_CODES = (5, 32, 33)
 
@@ -25,12 +25,12 @@ def is_in_use(error: OSError) -> bool:
     return getattr(error, "winerror", None) in _WINDOWS_CODES
 
 
-def patiently(action: Callable[[], T], seconds: float | None = None) -> T:
+def retry_while_in_use(action: Callable[[], T], timeout: float | None = None) -> T:
     """Call `action`, retrying while Windows reports that another program has a file open.
 
-    The retries stop after `seconds`, which defaults to `PATIENCE`.
+    The retries stop after `timeout`, which defaults to `RETRY_SECONDS`.
     """
-    deadline = time.monotonic() + (PATIENCE if seconds is None else seconds)
+    deadline = time.monotonic() + (RETRY_SECONDS if timeout is None else timeout)
     while True:
         try:
             return action()
@@ -55,7 +55,7 @@ def _require_deletable(path: Path) -> None:
         return
     try:
         # Renaming a file to its own name does nothing, but Windows checks it as it does a deletion.
-        patiently(lambda: path.replace(path))
+        retry_while_in_use(lambda: path.replace(path))
     except PermissionError as cause:
         raise GenloopError(
             f"{path} cannot be deleted: {str(cause.strerror).rstrip('.')}. Close any program "

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 from genloop.kernels.gpu import Allocation, KernelError
-from genloop.kernels.shapes import KernelSettings
+from genloop.kernels.launch_config import KernelSettings
 from genloop.providers import table
 from genloop.providers.device import Device
 from genloop.runtime import loading
@@ -41,10 +41,10 @@ class _Event:
 class HostGpu:
     """A `Gpu` on the host. It runs kernels only when they are awaited, as late as a device may."""
 
-    compiler = "the host's"
+    compiler_id = "the host's"
 
     def __init__(self):
-        self.shapes = {"default": KernelSettings(3, 99 << 10)}
+        self.settings_by_name = {"default": KernelSettings(3, 99 << 10)}
         self.pending, self._done = [], 0
 
     def compile(self, source):
@@ -67,9 +67,9 @@ class HostGpu:
         ctypes.memmove(into.ctypes.data, address, into.nbytes)
 
     def launch(self, launch):
-        self.replay(self.record([launch]))
+        self.replay(self.capture_graph([launch]))
 
-    def record(self, launches):
+    def capture_graph(self, launches):
         return [
             (kernel, blocks, threads, (ctypes.c_uint64 * len(words))(*words))
             for kernel, blocks, threads, words, _ in launches
@@ -81,7 +81,7 @@ class HostGpu:
     def new_event(self):
         return _Event()
 
-    def mark(self, event):
+    def record_event(self, event):
         event.place = self._done + len(self.pending)
 
     def wait(self, event):
@@ -107,7 +107,7 @@ class _IdleMemory(HostMemory):
 
 
 class _Sessionless(Device):
-    def session(self, *arguments):
+    def create_session(self, *arguments):
         return SimpleNamespace(get_inputs=list)
 
 

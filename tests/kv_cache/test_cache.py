@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genloop_kv import (
-    Cache,
+    BlockPool,
     CacheTooLargeError,
-    Full,
+    FullRetention,
     GroupSpec,
     HostMemory,
-    Pool,
-    RecurrentState,
+    SequenceCache,
+    StateRetention,
     TensorSpec,
-    Window,
+    WindowRetention,
     gather_batch,
 )
 
@@ -27,32 +27,43 @@ ACTIONS = "feed batch batch prompts narrow rewind mark park fork reload draft fa
 
 
 class StrictMemory(HostMemory):
-    def allocate(self, rows, width, dtype, zeroed=False):
-        buffer = super().allocate(rows, width, dtype)
+    def allocate(self, num_rows, width, dtype, zeroed=False):
+        buffer = super().allocate(num_rows, width, dtype)
         buffer.handle.view(np.uint8)[:] = 0 if zeroed else 0xFF  # NaN, as a device may hand out.
         return buffer
 
-    def copy(self, source, target, count, runs):
+    def copy(self, source, destination, rows_per_run, num_runs):
         def cells(rows):
-            return {rows.first + r * rows.pitch + i for r in range(runs) for i in range(count)}
+            return {
+                rows.first + r * rows.pitch + i
+                for r in range(num_runs)
+                for i in range(rows_per_run)
+            }
 
-        assert source.buffer is not target.buffer or cells(source).isdisjoint(cells(target))
-        super().copy(source, target, count, runs)
+        assert source.buffer is not destination.buffer or cells(source).isdisjoint(
+            cells(destination)
+        )
+        super().copy(source, destination, rows_per_run, num_runs)
 
 
 def make_pool(swap=False, exact_rows=False, memory=None, state=False):
     joined = tuple(TensorSpec(f"a{index}", 2, 32, "float32") for index in range(3))
     windowed = *joined, TensorSpec("odd", 2, 3, "float32")
-    window = Window(WINDOW, SLACK, margin=1, granule=2)
+    window = WindowRetention(WINDOW, SLACK, margin=1, growth_rows=2)
     groups = [
-        GroupSpec(windowed, window, swap, exact_rows, ahead=1, joins_tensors=True),
+        GroupSpec(windowed, window, swap, exact_rows, lookahead_rows=1, packs_tensors=True),
         GroupSpec(
-            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, exact_rows, True, ahead=0
+            (TensorSpec("b", 3, 2, "bfloat16"),),
+            FullRetention(growth_rows=4),
+            swap,
+            exact_rows,
+            True,
+            lookahead_rows=0,
         ),
     ]
     for name, swaps in (("c", swap), ("d", True)) if state else ():
-        groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), RecurrentState(), swaps))
-    return Pool(groups, memory or StrictMemory(), spare_limit=20_000)
+        groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), StateRetention(), swaps))
+    return BlockPool(groups, memory or StrictMemory(), max_spare_bytes=20_000)
 
 
 def summary(history):
@@ -110,7 +121,7 @@ def feed(cache, history, tokens, undoable=False):
 @given(st.integers(0, 1 << 30), st.booleans())
 def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed, state):
     rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows, state=state)
-    caches, histories = [Cache(pool) for _ in range(5)], [[] for _ in range(5)]
+    caches, histories = [SequenceCache(pool) for _ in range(5)], [[] for _ in range(5)]
     for _ in range(80):
         index, other = rng.permutation(5)[:2]
         cache, history = caches[index], histories[index]
@@ -162,13 +173,13 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
             forward(order, [histories[caches.index(c)] for c in order], tokens)
         else:
             feed(cache, history, rng.integers(1000, size=rng.integers(1, 22)).tolist())
-        assert pool.spare_bytes <= pool.spare_limit
+        assert pool.spare_bytes <= pool.max_spare_bytes
     for cache, history in zip(caches, histories, strict=True):
         feed(cache, history, [1])
 
 
 def test_a_checkpoint_spares_recomputing_from_the_start():
-    cache, history = Cache(make_pool()), []
+    cache, history = SequenceCache(make_pool()), []
     feed(cache, history, list(range(30)))
     assert cache.resume_point(20) == 0
     cache.checkpoint(byte_limit=1 << 20)
@@ -177,21 +188,24 @@ def test_a_checkpoint_spares_recomputing_from_the_start():
 
 
 def test_checkpoints_that_serve_likely_lengths_outlast_the_others():
-    cache, history = Cache(make_pool(state=True)), []
+    cache, history = SequenceCache(make_pool(state=True)), []
     for length in range(1, 60):
         feed(cache, history, [length])
-        cache.checkpoint(byte_limit=26_000, likely=[3, 20])
+        cache.checkpoint(byte_limit=26_000, likely_lengths=[3, 20])
     assert [cache.resume_point(length) for length in (3, 20, 21)] == [3, 20, 20]
-    assert cache.last_checkpoint(59) == 59
-    assert cache.thin_checkpoints([21])
+    assert cache.last_checkpoint_length(59) == 59
+    assert cache.prune_checkpoints([21])
     assert [checkpoint.length for checkpoint in cache.checkpoints] == [20]
 
 
 def test_a_request_beyond_free_memory_is_refused_with_its_size():
-    cache = Cache(make_pool(memory=HostMemory(lambda: 100)))
+    cache = SequenceCache(make_pool(memory=HostMemory(lambda: 100)))
     with pytest.raises(CacheTooLargeError) as raised:
         cache.reserve(1)
-    assert (raised.value.needed, raised.value.free) == (2 * cache.pool.groups[0].row_bytes, 100)
+    assert (raised.value.needed_bytes, raised.value.free_bytes) == (
+        2 * cache.pool.groups[0].row_bytes,
+        100,
+    )
 
 
 def test_an_interrupted_move_leaves_an_empty_cache():
@@ -199,7 +213,7 @@ def test_an_interrupted_move_leaves_an_empty_cache():
         def copy(self, *arguments):
             raise KeyboardInterrupt
 
-    cache = Cache(make_pool(memory=Interrupted()))
+    cache = SequenceCache(make_pool(memory=Interrupted()))
     with pytest.raises(KeyboardInterrupt):
         feed(cache, [], list(range(20)))
     assert cache.length == cache.stats().nbytes == 0

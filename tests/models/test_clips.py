@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, TooLongError
 from genloop_models.media import clips
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
-from genloop_models.media.clips import least_length, load_clip
+from genloop_models.media.clips import load_clip, min_clip_samples
 from sounds import DENSE, EDGE, MOBIUS, A, written
 from support import DATA
 
@@ -77,7 +77,7 @@ def test_every_form_of_source_gives_the_same_samples():
     arrays = samples, (stereo, 16_000), (stereo.T, 16e3), {"array": samples, "sampling_rate": 16000}
     for source in (A, str(A), content, url, *arrays):
         np.testing.assert_array_equal(load_clip(source), samples)
-        assert least_length(source) == len(samples)
+        assert min_clip_samples(source) == len(samples)
     assert not np.shares_memory(load_clip(samples), samples)  # A chat keeps it.
 
 
@@ -101,7 +101,7 @@ def test_any_rate_and_channels_give_the_mean_at_16_khz(format, subtype, rate, ch
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else np.ones(1)
     content = written(tone(rate)[:, None] * gains, rate, format, subtype)
     samples = load_clip(content)
-    assert least_length(content) <= len(samples) == pytest.approx(8000, abs=1)
+    assert min_clip_samples(content) <= len(samples) == pytest.approx(8000, abs=1)
     assert np.abs(samples[500:7500] - tone(16_000)[500:7500]).max() < tolerance
 
 
@@ -124,7 +124,7 @@ VOICE_NOTES = {
 def test_voice_notes_give_pyavs_samples(name):
     samples = load_clip(content := VOICE_NOTES[name])
     np.testing.assert_array_equal(samples, load_clip(decoded_by_pyav(content)))
-    assert least_length(content) <= len(samples) >= 1600
+    assert min_clip_samples(content) <= len(samples) >= 1600
 
 
 def test_a_voice_note_may_last_thirty_seconds_but_not_be_cut():

@@ -143,7 +143,9 @@ def encode(graph, picture, settings):
 @pytest.mark.parametrize("name", ["edge-split-gqa", "moe-split-attention"])
 def test_exported_encoders_take_padded_patches(name):
     package = DATA / "packages" / name
-    settings = replace(ImageSettings.read(package), positions=32)  # Only its graph says so.
+    settings = replace(
+        ImageSettings.read(package), max_patches_per_side=32
+    )  # Only its graph says so.
     encode(package / "vision_encoder" / "model.onnx", "rgb.png", settings)
 
 

@@ -28,7 +28,7 @@ def test_a_file_that_stays_open_is_unchanged(tmp_path):
 def test_other_failures_are_not_waited_for(tmp_path):
     attempts = []
     with pytest.raises(FileNotFoundError):
-        in_use.patiently(lambda: attempts.append(1) or (tmp_path / "absent").unlink())
+        in_use.retry_while_in_use(lambda: attempts.append(1) or (tmp_path / "absent").unlink())
     assert attempts == [1]
 
 

@@ -65,7 +65,7 @@ def test_the_onnx_community_layout_and_its_variants(tmp_path):
 @pytest.mark.parametrize("as_list", [False, True])
 def test_a_fixed_shape_pipeline(tmp_path, as_list):
     model = fresh_model(fixed_shape_pipeline(tmp_path / "model", as_list=as_list))
-    assert (model.context_length, runtime_of(model).limits.chunk) == (140, 12)
+    assert (model.context_length, runtime_of(model).limits.chunk_size) == (140, 12)
     for case in text_cases("moe-gqa"):
         generator = check_case(model, case)
         generator.rewind(len(case["prompt_ids"]))

@@ -297,6 +297,6 @@ def test_any_changed_byte_in_a_graph_is_read_or_refused_by_name(tmp_path_factory
     folder.mkdir(exist_ok=True)
     (folder / "model.onnx").write_bytes(GRAPH[:at] + bytes([byte]) + GRAPH[at + 1 :])
     try:
-        assert load_graph(folder, "model.onnx", weights=False).model.graph.outputs
+        assert load_graph(folder, "model.onnx", require_weights=False).model.graph.outputs
     except genloop.ModelError as error:
         assert str(folder) in str(error)

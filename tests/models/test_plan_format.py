@@ -9,7 +9,7 @@ import pytest
 from genloop_models.errors import ModelError
 from genloop_models.package.section import Section
 from genloop_models.planning import plan as plans
-from genloop_models.planning.plan_format import read_plan, write_plan
+from genloop_models.planning.plan_format import decode_plan, encode_plan
 from support import DATA
 
 ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids num_logits_to_keep
@@ -98,7 +98,7 @@ STORED = {
 
 
 def read(stored):
-    return read_plan(Section(stored, "plan.json"))
+    return decode_plan(Section(stored, "plan.json"))
 
 
 def fixture(version):
@@ -116,8 +116,8 @@ def places(value, path=()):
 
 
 def test_every_stored_key_is_read_and_written_back():
-    assert write_plan(read(STORED)) == STORED
-    assert write_plan(read(fixture(2))) == fixture(2)
+    assert encode_plan(read(STORED)) == STORED
+    assert encode_plan(read(fixture(2))) == fixture(2)
 
 
 def test_no_field_of_a_plan_is_left_out_of_the_format():

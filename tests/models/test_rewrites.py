@@ -19,7 +19,7 @@ from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop_models.package.package import read_package
 from genloop_models.planning import planner
-from genloop_models.planning.cache import prepare
+from genloop_models.planning.cache import prepare_model
 from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
@@ -41,7 +41,7 @@ WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 def plan_of(folder, target=CPU, **settings):
     return planner.make_plan(
-        read_package(folder), PlanOptions(target, **settings), weights=False
+        read_package(folder), PlanOptions(target, **settings), has_weights=False
     ).plan
 
 
@@ -77,8 +77,8 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
     folder = copy_package("moe-attention", tmp_path / "model")
     onnx.save(onnx.load(folder / "model.onnx"), folder / "model.onnx")
     (folder / "model.onnx.data").unlink()
-    graph = prepare(
-        read_package(folder), PlanOptions(replace(CPU, merged_projection_bytes=0))
+    graph = prepare_model(
+        read_package(folder), PlanOptions(replace(CPU, max_merged_projection_bytes=0))
     ).graphs["decoder"]
     assert len(graph.content) < (folder / "model.onnx").stat().st_size / 2
     check_case(fresh_model(folder), cases("moe-attention")["window_x5"])
@@ -94,7 +94,7 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
     """The plan keeps the provider's rules, so the load also fails if the graph breaks one."""
     options = PlanOptions(PROVIDERS[provider].capabilities)
-    monkeypatch.setattr(LoadOptions, "settings", lambda *_: options)
+    monkeypatch.setattr(LoadOptions, "plan_options", lambda *_: options)
     model = fresh_model(name, prefill_chunk=7)
     for case in cases(name).values():
         check_case(model, case)

@@ -20,13 +20,13 @@ from genloop.runtime.runtime import Runtime
 from genloop.runtime.warming import tune_kernels
 from genloop_models import families
 from genloop_models.convert import convert
-from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.package import build_graphs, write_graphs_and_configs
 from genloop_models.convert.recipe import Recipe
-from genloop_models.graph.follow import dims
+from genloop_models.graph.patterns import dims
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.package.package import read_package
 from genloop_models.planning import planner
-from genloop_models.planning.plan import EMBEDDED
+from genloop_models.planning.plan import EMBEDDING_ROLES
 from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
@@ -48,13 +48,13 @@ needs_newest = pytest.mark.skipif(ORT_VERSION < (1, 32), reason="needs onnxrunti
 
 
 def planned(folder, target):
-    prepared = planner.make_plan(read_package(folder), PlanOptions(target), weights=False)
+    prepared = planner.make_plan(read_package(folder), PlanOptions(target), has_weights=False)
     return prepared.plan, onnx.load_from_string(prepared.graphs["decoder"].content).graph
 
 
 def plan_for(monkeypatch, target, mode="auto"):
     """Let the CPU run the graph that another provider would get."""
-    monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target, mode))
+    monkeypatch.setattr(LoadOptions, "plan_options", lambda *_: PlanOptions(target, mode))
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
@@ -65,7 +65,9 @@ def plan_for(monkeypatch, target, mode="auto"):
 )
 def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, monkeypatch):
     entry = PROVIDERS[provider]
-    target = replace(entry.capabilities, merged_projection_bytes=0, transposed_matmul=False)
+    target = replace(
+        entry.capabilities, max_merged_projection_bytes=0, has_fast_transposed_matmul=False
+    )
     plan_for(monkeypatch, target, "auto" if entry.aliases_buffers else "swap")
     options = LoadOptions("cpu", precision="fp32", threads=1, profile_prefix=str(tmp_path / "run"))
     runtime, case = Runtime(source, options), cases(source)["window_x5"]
@@ -88,7 +90,7 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
 def test_a_step_of_a_split_package_is_one_call(source):
     model = fresh_model(source, precision="fp32", prefill_chunk=7)
     programs = runtime_of(model).plan.programs.values()
-    assert not any(feed.role in EMBEDDED for program in programs for feed in program.feeds)
+    assert not any(feed.role in EMBEDDING_ROLES for program in programs for feed in program.feeds)
     for case in cases(source).values():
         check_case(model, case)
 
@@ -110,7 +112,9 @@ def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
     logits = []
     for model in (fresh_model(name), fresh_model(name, rewrite=False)):
         sequence = runtime_of(model).engine.new_sequence()
-        sequence.extend([*random_tokens(5), runtime_of(model).package.placeholders["image"], 200])
+        sequence.extend(
+            [*random_tokens(5), runtime_of(model).package.placeholder_ids["image"], 200]
+        )
         logits.append(next_logits(runtime_of(model).engine, sequence))
     assert_close(*logits)
 
@@ -125,7 +129,7 @@ def test_rotation_inside_attention_keeps_absolute_positions(tmp_path, monkeypatc
     prompts = [random_tokens(length, length) for length in (3, 70)]
     expected = [cold_logits(folder, prompt) for prompt in prompts]
     answers = fresh_model(folder).generate_batch(prompts, max_new_tokens=30, ignore_eos=True)
-    plan_for(monkeypatch, replace(CPU, attention_prologue=True))
+    plan_for(monkeypatch, replace(CPU, gqa_fuses_norm_and_rope=True))
     model = fresh_model(folder, prefill_chunk=7)
     assert "rotation inside it" in runtime_of(model).plan.layers[0].rewrites
     for prompt, logits in zip(prompts, expected, strict=True):
@@ -156,9 +160,9 @@ def test_every_published_size_is_captured_on_cuda(size, tmp_path):
     config = SIZES[size]
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "config.json").write_text(json.dumps(config))
-    model = families.describe(config)
+    model = families.read_architecture(config)
     graphs, _ = build_graphs(model, Recipe.choose("int4", CUDA))
-    write_graphs(tmp_path / "checkpoint", tmp_path, model, graphs)
+    write_graphs_and_configs(tmp_path / "checkpoint", tmp_path, model, graphs)
     plan, graph = planned(tmp_path, CUDA)
     program, counts = plan.programs["decoder"], Counter(node.op_type for node in graph.node)
     assert (program.capturable, program.why_uncaptured, program.tuned_matmuls) == (True, "", True)
@@ -190,7 +194,7 @@ def test_an_uneven_split_is_sliced_so_that_the_step_can_be_captured(tmp_path, mo
             at + 2, onnx.helper.make_node("Concat", ["less", "rest"], ["joined"], axis=-1)
         )
     expected = cold_logits(folder, tokens := random_tokens(30))
-    plan_for(monkeypatch, replace(CPU, captured_operators=CUDA.captured_operators))
+    plan_for(monkeypatch, replace(CPU, capturable_operators=CUDA.capturable_operators))
     model = fresh_model(folder)
     assert "1 uneven splits sliced" in runtime_of(model).plan.rewrites
     assert runtime_of(model).plan.programs["decoder"].why_uncaptured.startswith("Concat node")
@@ -247,7 +251,7 @@ def test_warming_up_meets_every_power_of_two_and_leaves_nothing():
 
 def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, monkeypatch):
     folder = convert(EDGE, tmp_path, "fp32", CPU)
-    plan_for(monkeypatch, replace(CPU, widest_split=5))
+    plan_for(monkeypatch, replace(CPU, max_split_outputs=5))
     model = fresh_model(folder, prefill_chunk=8)
     # Four Slices cut every token, and six cut only the wanted rows. Of those six, five are joined.
     assert "9 slices joined into splits" in runtime_of(model).plan.rewrites
@@ -257,9 +261,12 @@ def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, mo
 @pytest.mark.parametrize("name", ["edge-split-attention", "moe-split-attention"])
 def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
     # Only a graph beside the fused kernels is written so, and those do not run on the CPU.
-    rewrite, wanted = planner.rewrite_program, replace(CPU, gqa_group=1, transposed_matmul=True)
+    rewrite, wanted = (
+        planner.rewrite_decoder,
+        replace(CPU, max_gqa_group_size=1, has_fast_transposed_matmul=True),
+    )
     monkeypatch.setattr(
-        planner, "rewrite_program", lambda graph, *_, **__: rewrite(graph, only_prompts=True)
+        planner, "rewrite_decoder", lambda graph, *_, **__: rewrite(graph, prefill_only=True)
     )
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
     plan_for(monkeypatch, wanted)

@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from genloop_models.graph.file import load_graph
-from genloop_models.graph.follow import UnprovedError
-from genloop_models.planning.analysis.spread import spread_of
+from genloop_models.graph.patterns import PatternMismatchError
+from genloop_models.planning.analysis.magnitudes import estimate_magnitudes
 
 K, N, BLOCK = 48, 6, 32
 node, random = helper.make_node, np.random.default_rng(0)
@@ -100,11 +100,11 @@ def test_the_estimate_is_the_mean_square_over_uncorrelated_inputs(tmp_path, form
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(tmp_path / "m.onnx", options, ["CPUExecutionProvider"])
     (outputs,) = session.run(None, {"input": 100 * np.eye(K, dtype=np.float32)[None]})
-    found = spread_of(file.model.graph.outputs[0], file).squares()
+    found = estimate_magnitudes(file.model.graph.outputs[0], file).mean_squares()
     np.testing.assert_allclose(found, np.mean(outputs[0] ** 2, axis=0), rtol=0.01)
 
 
 def test_an_unknown_node_is_named(tmp_path):
     file = projection(tmp_path, [node("Exp", ["x"], ["y"], name="odd")], {})
-    with pytest.raises(UnprovedError, match="cannot be followed back past Exp node 'odd'"):
-        spread_of(file.model.graph.outputs[0], file)
+    with pytest.raises(PatternMismatchError, match="cannot be followed back past Exp node 'odd'"):
+        estimate_magnitudes(file.model.graph.outputs[0], file)

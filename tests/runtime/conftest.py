@@ -39,7 +39,7 @@ def fusing_hip_library(hip_library, tmp_path_factory):
 def providers_own_kernels(request, monkeypatch):
     """Turn fused kernels off on the real HIP provider, unless the test asks for them."""
     if _REAL and "fusing_hip_library" not in request.fixturenames:
-        monkeypatch.setattr(discovery, "has_kernels", lambda architecture: False)
+        monkeypatch.setattr(discovery, "supports_fused_kernels", lambda architecture: False)
 
 
 @pytest.fixture

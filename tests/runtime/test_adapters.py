@@ -13,9 +13,9 @@ import safetensors.numpy
 
 import genloop
 from genloop.api.model import runtime_of
-from genloop.bench.first_load import Setup
+from genloop.bench.first_load import ResolvedModel
 from genloop.bench.job import BenchJob
-from genloop.bench.sweep import Arm, ReadyArm, RowShape
+from genloop.bench.sweep import Arm, PreparedArm, RowShape
 from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import matrix
 from genloop_models.source import hub
@@ -86,7 +86,7 @@ def test_tokens_and_logits_are_pefts(name):
 
 @pytest.mark.parametrize("name", ["edge-dora", "edge-tables", "moe-experts"])
 def test_rarer_settings_give_pefts_logits(name, monkeypatch):
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 2_500)  # Pieces then end inside a matrix.
+    monkeypatch.setattr(matrix, "CHUNK_ELEMENTS", 2_500)  # Pieces then end inside a matrix.
     base = DATA / "checkpoints" / f"gemma4-{name.split('-')[0]}"
     case = cases(ADAPTERS / name)["long"]
     assert_close(logits(tuned(base, adapter=ADAPTERS / name), case), case["prompt_logits"])
@@ -254,8 +254,8 @@ def test_more_training_is_a_new_conversion_and_another_model(adapter, tmp_path):
     after = tuned(adapter=adapter)
     assert np.abs(logits(after, case) - case["prompt_logits"]).max() > 0.1
     runtime = runtime_of(after)
-    for converter in (runtime.package.converter, "that of a later genloop"):
-        runtime.package = replace(runtime.package, converter=converter)
+    for converter in (runtime.package.converter_id, "that of a later genloop"):
+        runtime.package = replace(runtime.package, converter_id=converter)
         with pytest.raises(genloop.ArgumentError, match="saved from another model"):
             after.restore(tmp_path / "state")
 
@@ -293,8 +293,8 @@ def test_convert_writes_a_package_that_needs_no_adapter(cli, tmp_path):
 
 def test_bench_measures_the_converted_package():
     job = BenchJob("genloop", str(BASE), {"adapter": str(SMALL), "precision": "fp32", "threads": 1})
-    setup = Setup("cpu", "converted/model.onnx", "converted", 128, False, 0, {})
-    measured = ReadyArm(Arm("tuned", job, ""), setup).job(RowShape(1, 4, 4, None))
+    setup = ResolvedModel("cpu", "converted/model.onnx", "converted", 128, False, 0, {})
+    measured = PreparedArm(Arm("tuned", job, ""), setup).make_job(RowShape(1, 4, 4, None))
     assert (measured.source, measured.load) == (setup.source, {"provider": "cpu", "threads": 1})
 
 

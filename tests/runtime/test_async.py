@@ -11,7 +11,7 @@ import pytest
 
 import genloop
 from genloop.api.model import runtime_of
-from genloop.api.streams import RUN_AHEAD, afinish
+from genloop.api.streams import MAX_UNREAD_CHUNKS, aread_to_end
 from genloop.jobs import lines
 from genloop.scheduler import request as requests
 from support import fresh_model, package, shared_model
@@ -51,7 +51,7 @@ async def until(condition):
 
 
 def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, monkeypatch):
-    options = {"max_new_tokens": RUN_AHEAD + 9, "ignore_eos": True, "temperature": 1}
+    options = {"max_new_tokens": MAX_UNREAD_CHUNKS + 9, "ignore_eos": True, "temperature": 1}
     expected = [model.generate(f"n{seed}", seed=seed, **options) for seed in range(3)]
     engine, sizes = runtime_of(model).engine, []
     real_run = engine.run
@@ -62,7 +62,7 @@ def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, m
             in_thread = model.stream("n2", seed=2, **options)
             async with model.astream("n1", seed=1, **options) as second:
                 chunks = [chunk async for chunk in first]
-                await asyncio.gather(asyncio.to_thread(list, in_thread), afinish(second))
+                await asyncio.gather(asyncio.to_thread(list, in_thread), aread_to_end(second))
         assert "".join(chunk.text for chunk in chunks) == first.result.text
         return [first.result, second.result, in_thread.result]
 
@@ -72,7 +72,7 @@ def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, m
 
 
 def test_neither_the_prompt_nor_a_step_runs_in_the_event_loop(model, monkeypatch):
-    prompter, threads = runtime_of(model).prompter, []
+    prompter, threads = runtime_of(model).prompt_encoder, []
     encode = prompter.encode
 
     def noting(function):
@@ -143,7 +143,7 @@ def test_an_unread_stream_pauses_and_ends_when_it_is_dropped_or_cancelled(model,
         dropped, kept = model.astream("a", **ENDLESS), model.astream("b", **ENDLESS)
         await anext(dropped), await anext(kept)
         await until(lambda: not is_stepping(model))
-        assert [len(request.unread) for request in made] == [RUN_AHEAD] * 2
+        assert [len(request.unread) for request in made] == [MAX_UNREAD_CHUNKS] * 2
         del dropped
         await until(lambda: made[0].is_over)
         await asyncio.to_thread(kept.cancel)
@@ -283,8 +283,8 @@ def test_timeouts_at_their_edges(model, made):
 
 def test_a_batch_jobs_line_does_not_spend_its_timeout_in_the_queue(model, ticking, monkeypatch):
     monkeypatch.setattr(runtime_of(model).scheduler, "max_batch", 1)
-    items = [lines.Item(number, json.dumps({"prompt": "hello"}), "") for number in (1, 2, 3)]
-    records = lines.answer(items, model, ticking | {"timeout": 1500})
+    items = [lines.InputLine(number, json.dumps({"prompt": "hello"}), "") for number in (1, 2, 3)]
+    records = lines.generate_records(items, model, ticking | {"timeout": 1500})
     assert [(r["finish_reason"], len(r["token_ids"])) for r in records] == [("timeout", 2)] * 3
 
 

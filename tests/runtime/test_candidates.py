@@ -11,9 +11,9 @@ from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.decoder.prediction import Prediction, StepOutputs
 from genloop.providers.device import HOST
 from genloop.runtime.loading import LoadOptions
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from genloop.sampling.sampler import Sampler
-from genloop.verify.paths import verify
+from genloop.verify.verification import verify
 from support import assert_close, cold_logits, fresh_model, package, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -24,7 +24,7 @@ PROMPTS = [random_tokens(length, length) for length in (5, 30, 41)]
 def with_candidates():
     """Within a test, the CPU's graphs give 32 candidates, in one buffer."""
     plain = HOST.provider
-    capabilities = replace(plain.capabilities, candidates=32)
+    capabilities = replace(plain.capabilities, num_candidates=32)
     shared_model(NAME), shared_model(NAME, rewrite=False, prefill_chunk=2048)
     object.__setattr__(
         HOST, "provider", replace(plain, capabilities=capabilities, binds_at_offsets=True)
@@ -134,7 +134,7 @@ def test_one_bad_logit_is_noticed_without_reading_them_all(value, is_finite):
     ),
 )
 def test_a_seed_draws_what_it_draws_from_all_the_logits_ties_included(seed, grain, size, given):
-    random, options = np.random.default_rng(seed), Options(**given)
+    random, options = np.random.default_rng(seed), RequestOptions(**given)
     logits = (np.round(random.normal(0, 2, size) / grain) * grain).astype(np.float32)
     prompt = np.argsort(-logits)[:12:3].tolist()
 
@@ -145,11 +145,13 @@ def test_a_seed_draws_what_it_draws_from_all_the_logits_ties_included(seed, grai
             [],
         )
         for _ in range(10):
-            tokens.append(sampler.choose(prediction, [], stream))
+            tokens.append(sampler.sample(prediction, [], stream))
             sampler.record(tokens[-1])
         return tokens
 
     # A processor makes the sampler work on the whole vocabulary.
-    whole = drawn(Prediction.of(logits), replace(options, logits_processors=[lambda _, x: x]))
+    whole = drawn(
+        Prediction.from_logits(logits), replace(options, logits_processors=[lambda _, x: x])
+    )
     assert drawn(predicted(logits, 16, random), options) == whole
-    assert drawn(Prediction.of(logits), options) == whole
+    assert drawn(Prediction.from_logits(logits), options) == whole

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from genloop.api.model import runtime_of
-from genloop.decoder.ort.capture import DEVICE_USERS, CapturedSteps
+from genloop.decoder.ort.capture import CAPTURE_GUARD, CapturedStepCache
 from genloop.providers.table import PROVIDERS
 from genloop.runtime import runtime
 from support import fresh_model
@@ -20,8 +20,8 @@ class Model:
 
     def __init__(self, on_capture=lambda: None):
         self.lock, self.runs, self._on_capture = threading.RLock(), [], on_capture
-        self._steps = CapturedSteps(self, PROVIDERS["cuda"].capture)
-        DEVICE_USERS.add(self.lock)
+        self._steps = CapturedStepCache(self, PROVIDERS["cuda"].capture)
+        CAPTURE_GUARD.register(self.lock)
 
     def run_with_iobinding(self, io, options):
         graph_id = int(options.get_run_config_entry("gpu_graph_id"))
@@ -47,7 +47,7 @@ def in_another_thread(context):
 @pytest.mark.parametrize("is_loading", [False, True])
 def test_a_step_runs_uncaptured_until_other_models_pause(is_loading):
     model, other = Model(), Model()
-    with in_another_thread(DEVICE_USERS.loading() if is_loading else other.lock):
+    with in_another_thread(CAPTURE_GUARD.loading() if is_loading else other.lock):
         model.step()
     model.step()
     with in_another_thread(other.lock):
@@ -103,6 +103,6 @@ def test_a_real_load_puts_off_captures(monkeypatch):
 
 def test_a_model_on_a_device_puts_off_captures_during_its_steps(on_hip):
     model, other = Model(), on_hip("edge-split-gqa")
-    with in_another_thread(runtime_of(other).engine.working()):
+    with in_another_thread(runtime_of(other).engine.locked()):
         model.step()
     assert model.runs == [-1]

@@ -104,7 +104,7 @@ def test_the_thread_that_steps_never_uses_a_matcher(monkeypatch):
 def test_a_prompt_and_its_grammar_are_prepared_once_for_all_choices(monkeypatch):
     content = [picture("teal")] * 2
     resized = calls_of(monkeypatch, Image.Image, "resize")
-    compiled = calls_of(monkeypatch, grammars.Grammars, "compile")
+    compiled = calls_of(monkeypatch, grammars.GrammarCompiler, "compile")
     reply = chat(content, n=4, max_tokens=1, regex="[ab]+")
     assert (len(reply.json()["choices"]), len(resized), len(compiled)) == (4, 1, 1)
     assert chat(content, max_tokens=1).status_code == 200
@@ -122,7 +122,7 @@ def test_images_that_cannot_fit_are_refused_from_their_headers(monkeypatch, path
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
 def test_a_huge_text_is_refused_from_its_beginning(monkeypatch, path):
     codec = runtime_of(shared_model(NAME)).codec
-    monkeypatch.setattr(codec, "_most_tokens", 5000)
+    monkeypatch.setattr(codec, "_max_tokens", 5000)
     encoded = calls_of(monkeypatch, codec.tokenizer, "encode")
     text = "word " * 40_000
     for reply in chat(text, path), post(path.replace("/chat", ""), {"prompt": text}):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from genloop.decoder.inputs import is_pending
+from genloop.decoder.inputs import is_pending_draft
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
@@ -31,11 +31,13 @@ class Simulation(Proposer):
         self.limits = limits or StepLimits(100_000, 64, 64, 256, 64)
         monkeypatch.setattr(timing, "clock", lambda: self.now)
 
-    def propose(self, sequence, count):
-        self.now += count * self.proposing_time
+    def propose(self, sequence, num_drafts):
+        self.now += num_drafts * self.proposing_time
         self.proposals += 1
         return (
-            (self.random.random(count) >= self.accuracy(len(sequence.tokens))).astype(int).tolist()
+            (self.random.random(num_drafts) >= self.accuracy(len(sequence.tokens)))
+            .astype(int)
+            .tolist()
         )
 
     def speed(self, tokens, in_step=False):
@@ -48,7 +50,7 @@ class Simulation(Proposer):
             sequence.last_hidden = np.zeros(1)
             draft = speculator.draft(sequence, tokens - len(sequence.tokens) - 1)
             started = self.now
-            if is_pending(draft):
+            if is_pending_draft(draft):
                 draft = sequence.last_draft = self.propose(sequence, len(draft))
             self.now += self.step_time(1 + len(draft))
             times.record(1 + len(draft), (self.now - started) * self.random.uniform(1, 1.05))

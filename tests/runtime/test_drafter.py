@@ -57,8 +57,10 @@ def paired(assistant=EDGE, load=shared_model, **options):
 
 def plan_for(monkeypatch, target):
     """Let the CPU run the graphs that another provider would get."""
-    settings = LoadOptions.settings
-    monkeypatch.setattr(LoadOptions, "settings", lambda *a: replace(settings(*a), target=target))
+    settings = LoadOptions.plan_options
+    monkeypatch.setattr(
+        LoadOptions, "plan_options", lambda *a: replace(settings(*a), capabilities=target)
+    )
 
 
 @pytest.fixture
@@ -292,7 +294,7 @@ def test_caches_in_a_batch_or_parked_are_moved_first():
         for sequence, case in zip(sequences, chosen, strict=True):
             sequence.append(case["generated_ids"][step])
     assert all(sequence.cache.is_batched for sequence in sequences)
-    sequences[0].cache.park()
+    sequences[0].cache.compact()
     for sequence, case in zip(sequences, chosen, strict=True):
         assert propose(model, sequence) == case["draft_ids"][1]
 
@@ -313,7 +315,7 @@ def test_drafting_neither_writes_nor_copies_the_cache():
         cache = sequence_of(generator).cache
 
         def state():
-            buffers = (own[0] for p in cache.places.values() for own in p.block.buffers.values())
+            buffers = (own[0] for p in cache.locations.values() for own in p.block.buffers.values())
             return cache.stats(), [buffer.handle.tobytes() for buffer in buffers]
 
         before = state()

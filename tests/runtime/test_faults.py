@@ -190,7 +190,7 @@ def test_an_overflow_is_an_error_for_its_own_request_only(tmp_path):
 
 def test_a_float16_overflow_suggests_a_wider_precision():
     model = fresh_model(package("../families/fp16-edge-gqa"))
-    nans = Prediction.of(np.full(512, np.nan, np.float32))
+    nans = Prediction.from_logits(np.full(512, np.nan, np.float32))
     with (
         intercepting_forward(model, lambda step, forward: [nans]),
         pytest.raises(genloop.ProviderError, match="float16.*fp32"),

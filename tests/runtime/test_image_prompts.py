@@ -109,8 +109,10 @@ def test_a_rewind_into_an_image_equals_a_cold_run():
 @pytest.mark.parametrize("has_room", [True, False])
 def test_mixed_traffic_loads_the_image_graph_once(has_room, monkeypatch):
     model, loaded = fresh_model(NAME), []
-    decoder, make_session = runtime_of(model).decoder, Device.session
-    monkeypatch.setattr(Device, "session", lambda *a: loaded.append(a[1].name) or make_session(*a))
+    decoder, make_session = runtime_of(model).decoder, Device.create_session
+    monkeypatch.setattr(
+        Device, "create_session", lambda *a: loaded.append(a[1].name) or make_session(*a)
+    )
     if not has_room:
         decoder.device = replace(decoder.device, free_bytes=lambda: 1000)
     with nullcontext() if has_room else pytest.warns(genloop.GenloopWarning, match="no room"):

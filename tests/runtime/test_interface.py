@@ -9,7 +9,7 @@ import pytest
 import genloop
 from genloop.api.keywords import LoadAndGenerationOptions
 from genloop.decoder.decoder import Decoder
-from genloop.sampling.options import Options
+from genloop.sampling.options import RequestOptions
 from support import fresh_model, package, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -17,7 +17,7 @@ ONE_CALL = {"model": package(NAME), "provider": "cpu", "max_new_tokens": 6, "ign
 
 
 def test_the_typed_options_are_the_real_ones():
-    names = {field.name for field in fields(Options)}
+    names = {field.name for field in fields(RequestOptions)}
     assert set(genloop.GenerationOptions.__annotations__) == names
     assert set(LoadAndGenerationOptions.__annotations__) == {*names, *genloop.load.__kwdefaults__}
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import genloop
 from genloop.api.model import runtime_of
 from genloop.decoder.inputs import ForwardBatch
-from genloop.decoder.ort.workspace import Workspace
+from genloop.decoder.ort.arena import ArenaShrinker
 from genloop.server.wire import as_api_error
-from genloop_kv import Cache, GroupSpec, HostMemory, Pool, View, bytes_needed
+from genloop_kv import BlockPool, GroupSpec, GroupView, HostMemory, SequenceCache, bytes_needed
 from support import (
     LFM2,
     QWEN,
@@ -95,8 +95,12 @@ def test_only_the_prompt_being_read_has_room_for_a_chunk():
     pool = runtime_of(model).engine.pool
     meter = Meter([pool])
     model.generate_batch([random_tokens(800, seed) for seed in range(4)], max_new_tokens=1)
-    one = bytes_needed(pool.groups, 800) + pool.nbytes(800, 200) - pool.nbytes(800)
-    assert 4 * pool.nbytes(800) < meter.peak <= 3 * pool.nbytes(800) + one
+    one = (
+        bytes_needed(pool.groups, 800)
+        + pool.bytes_to_allocate(800, 200)
+        - pool.bytes_to_allocate(800)
+    )
+    assert 4 * pool.bytes_to_allocate(800) < meter.peak <= 3 * pool.bytes_to_allocate(800) + one
 
 
 def test_a_prompt_that_cannot_fit_is_refused_at_once_with_the_length_that_would():
@@ -208,7 +212,7 @@ def tight_and_unlimited(name):
     Their caches grow by few rows at a time, so that even short sequences compete.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(GroupSpec, "ahead", 4)
+        patch.setattr(GroupSpec, "lookahead_rows", 4)
         patch.setattr("genloop.engine.cache_specs._GROWTH_ROWS", 16)
         options = {"prefill_chunk": 48}
         unlimited = fresh_model(name, **options)
@@ -268,12 +272,12 @@ def test_any_traffic_keeps_within_the_limit_and_gets_the_same_tokens(name, seed)
 
 
 def test_the_arena_is_emptied_only_when_a_step_outgrows_it():
-    workspace, cache = Workspace("gpu:0"), Cache(Pool([], HostMemory()))
+    workspace, cache = ArenaShrinker("gpu:0"), SequenceCache(BlockPool([], HostMemory()))
 
     def empties(start, tokens, length):
         cache.length = start
         step = ForwardBatch([cache], np.zeros((1, tokens)), 1, sequence_length=length)
-        with workspace.sized_for(step, [View(None, 0, 0, 0, start + tokens)]) as options:
+        with workspace.run_options_for(step, [GroupView(None, 0, 0, 0, start + tokens)]) as options:
             return options is not None
 
     def long_prompt():

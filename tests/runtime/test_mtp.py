@@ -100,10 +100,10 @@ def test_the_head_follows_batches_and_reused_prefixes_and_reads_only_what_is_new
     monkeypatch.setattr(runtime.mtp.head, "run", lambda w: read.append(len(w[0].tokens)) or run(w))
     for turn in range(2):
         tokens += random_tokens(5, turn)
-        request = runtime.request(tokens, runtime.options(options))
+        request = runtime.new_request(tokens, runtime.resolve_options(options))
         runtime.scheduler.submit(request)
-        runtime.scheduler.run_until(lambda request=request: request.is_over)
-        assert request.cached_tokens == len(tokens) - 6
+        runtime.scheduler.run_until(lambda request=request: request.is_finished)
+        assert request.num_cached_tokens == len(tokens) - 6
         tokens = list(request.sequence.tokens)
         read.clear()
         assert_close(head_logits(model, request.sequence), fresh_head_logits(tokens))

@@ -60,11 +60,11 @@ def test_long_decoding_allocates_only_for_full_layers(name):
         generator = model.generator(temperature=0, ignore_eos=True, logit_bias={507: -100})
         generator.append(random_tokens(5))
         cache = generator._sequence.cache
-        windows = {g: cache.places[g].block for g, group in enumerate(groups) if group.window}
+        windows = {g: cache.locations[g].block for g, group in enumerate(groups) if group.window}
         before = generator.cache.stats().allocations
         for _ in range(min(1000, model.context_length - 5)):
             generator.step()
-        assert all(cache.places[group].block is block for group, block in windows.items())
+        assert all(cache.locations[group].block is block for group, block in windows.items())
         full_tensors = sum(len(group.tensors) for group in groups if not group.window)
         assert generator.cache.stats().allocations - before <= 3 * full_tensors
         assert_close(generator.logits(), cold_logits(name, generator.tokens))

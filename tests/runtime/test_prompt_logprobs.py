@@ -34,7 +34,7 @@ def test_a_prompt_of_one_token_has_none():
 
 
 def test_steps_hold_few_logits_and_other_answers_go_on_between_them(monkeypatch):
-    monkeypatch.setattr("genloop.engine.limits._SCORED_BYTES", 1)  # Two rows to a step.
+    monkeypatch.setattr("genloop.engine.limits._SCORING_LOGITS_BYTES", 1)  # Two rows to a step.
     with fresh_model(NAME) as model, counting_tokens(model) as counts:
         other = model.stream([200], max_new_tokens=5, ignore_eos=True)
         next(other)

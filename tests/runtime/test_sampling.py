@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.decoder.prediction import Prediction
-from genloop.sampling.draw import best, draw
-from genloop.sampling.options import Options
+from genloop.sampling.draw import draw_token, top_k_ids
+from genloop.sampling.options import RequestOptions
 from genloop.sampling.sampler import Sampler
 from support import cold_logits, random_tokens, shared_model
 
@@ -15,8 +15,8 @@ DRAWS = 6000
 
 
 def frequencies(logits, **options):
-    random, chosen = np.random.default_rng(0), Options(**options)
-    drawn = [draw(np.array(logits, np.float32), chosen, random) for _ in range(DRAWS)]
+    random, chosen = np.random.default_rng(0), RequestOptions(**options)
+    drawn = [draw_token(np.array(logits, np.float32), chosen, random) for _ in range(DRAWS)]
     return np.bincount(drawn, minlength=len(logits)) / DRAWS
 
 
@@ -52,7 +52,7 @@ def test_frequencies_match_a_sorting_sampler(options):
 @given(st.integers(1, 40_000), st.integers(1, 200), st.integers(0, 99))
 def test_best_finds_the_largest_logits(size, count, seed):
     logits = np.random.default_rng(seed).permutation(size).astype(np.float32)
-    assert best(logits, count).tolist() == sorted(np.argsort(logits)[-count:])
+    assert top_k_ids(logits, count).tolist() == sorted(np.argsort(logits)[-count:])
 
 
 @given(
@@ -71,10 +71,10 @@ def test_penalising_only_the_likeliest_tokens_draws_the_same_tokens(
     options |= {"repetition_penalty": factor, "presence_penalty": presence}
 
     def tokens(**more):
-        sampler = Sampler(Options(**options, **more), prompt, [], None)
+        sampler = Sampler(RequestOptions(**options, **more), prompt, [], None)
         random, drawn = np.random.default_rng(seed), []
         for _ in range(8):
-            drawn.append(sampler.choose(Prediction.of(logits), prompt, random))
+            drawn.append(sampler.sample(Prediction.from_logits(logits), prompt, random))
             sampler.record(drawn[-1])
         return drawn
 
@@ -83,18 +83,21 @@ def test_penalising_only_the_likeliest_tokens_draws_the_same_tokens(
 
 
 def test_penalties_and_bias():
-    options = Options(
+    options = RequestOptions(
         repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 9}
     )
     seen = []
-    options = Options(
+    options = RequestOptions(
         **vars(options)
         | {"logits_processors": [lambda ids, logits: seen.append(logits.copy()) or logits]}
     )
     sampler, logits = Sampler(options, [0, 1], [], None), np.float32([4, -4, 6, 2, 1])
     for token in (2, 2, 1):
         sampler.record(token)
-    assert sampler.choose(Prediction.of(logits), [0, 1, 2, 2, 1], np.random.default_rng()) == 4
+    assert (
+        sampler.sample(Prediction.from_logits(logits), [0, 1, 2, 2, 1], np.random.default_rng())
+        == 4
+    )
     assert seen[0].tolist() == [2, -8.75, 2, 2, 10]
     assert logits.tolist() == [4, -4, 6, 2, 1]
 

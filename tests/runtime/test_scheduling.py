@@ -10,14 +10,22 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.api.model import runtime_of
-from genloop.decoder.inputs import Span
+from genloop.decoder.inputs import MediaSpan
 from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.limits import StepLimits
-from genloop.engine.scheduling import schedule_batch, schedule_scoring, schedule_step
+from genloop.engine.scheduling import schedule_decode_batch, schedule_scoring, schedule_step
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult
-from genloop_kv import Cache, Full, GroupSpec, HostMemory, Pool, TensorSpec, Window
+from genloop_kv import (
+    BlockPool,
+    FullRetention,
+    GroupSpec,
+    HostMemory,
+    SequenceCache,
+    TensorSpec,
+    WindowRetention,
+)
 from support import assert_close, cold_logits, fresh_model, random_tokens
 
 NAME = "gemma2-oga-gqa"
@@ -29,9 +37,9 @@ def limits_with(chunk=8, **more):
 
 
 def new_sequence(limits):
-    retentions = Full(), Window(6, limits.longest_step, margin=2)
+    retentions = FullRetention(), WindowRetention(6, limits.longest_step, margin=2)
     groups = [GroupSpec((TensorSpec("key", 1, 1, "float32"),), kind) for kind in retentions]
-    return Sequence(Cache(Pool(groups, HostMemory())))
+    return Sequence(SequenceCache(BlockPool(groups, HostMemory())))
 
 
 def pretend_to_run(sequence, work):
@@ -42,7 +50,7 @@ def pretend_to_run(sequence, work):
     work.cache.advance(count)
     if work.checkpoint_after:
         work.cache.checkpoint(1 << 20)
-    sequence.commit(StepResult(work, [Prediction.of(np.zeros(2))] * work.num_logits))
+    sequence.commit(StepResult(work, [Prediction.from_logits(np.zeros(2))] * work.num_logits))
 
 
 def state_of(sequence):
@@ -61,7 +69,7 @@ def test_scheduled_steps_cover_the_tokens_once_and_keep_images_whole(data):
         first, count = len(sequence.tokens), data.draw(st.integers(1, 90))
         size = data.draw(st.integers(0, min(count, IMAGE_TOKENS)))
         start = first + data.draw(st.integers(0, count - size))
-        spans = [Span("image", start, np.zeros((size, 1)), b"digest!")] if size else []
+        spans = [MediaSpan("image", start, np.zeros((size, 1)), b"digest!")] if size else []
         sequence.extend(range(first, first + count), spans)
         computed = []
         while sequence.prediction is None:
@@ -72,7 +80,7 @@ def test_scheduled_steps_cover_the_tokens_once_and_keep_images_whole(data):
             assert not any(
                 s.start < edge < s.end for s in sequence.media for edge in (work.start, work.end)
             )
-            assert len(work.tokens) <= limits.chunk or len(work.media[0].features) == len(
+            assert len(work.tokens) <= limits.chunk_size or len(work.media[0].features) == len(
                 work.tokens
             )
             computed += work.tokens
@@ -92,9 +100,9 @@ def decoding(limits, length):
 def test_a_far_longer_sequence_is_left_out_of_the_batch():
     limits = limits_with(1024, batches=True)
     short = [decoding(limits, length) for length in (5, 9, 30, 40)]
-    assert len(schedule_batch([*short, decoding(limits, 2000)], limits)) == 5
-    assert list(schedule_batch([decoding(limits, 3000), *short], limits)) == short
-    assert schedule_batch(short, limits_with(1024)) == {}
+    assert len(schedule_decode_batch([*short, decoding(limits, 2000)], limits)) == 5
+    assert list(schedule_decode_batch([decoding(limits, 3000), *short], limits)) == short
+    assert schedule_decode_batch(short, limits_with(1024)) == {}
 
 
 def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
@@ -105,7 +113,7 @@ def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
         work = schedule_step(sequence, limits_with(16))
         pretend_to_run(sequence, work._replace(tokens=work.tokens[:-1]))
     assert schedule_step(long, limits).checkpoint_after
-    assert set(schedule_batch([answer, short, long], limits)) == {answer, short}
+    assert set(schedule_decode_batch([answer, short, long], limits)) == {answer, short}
 
 
 def test_a_draft_ends_with_the_context_and_needs_a_step_that_can_be_undone():

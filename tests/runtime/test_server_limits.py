@@ -22,11 +22,11 @@ from hypothesis import strategies as st
 import genloop
 from genloop.api.model import runtime_of
 from genloop.server import bodies
-from genloop.server.admission import SMALL_BODY
+from genloop.server.admission import SMALL_BODY_BYTES
 from genloop.server.app import APIS, make_app
 from genloop.server.running import Server
 from genloop.server.settings import ServerSettings
-from genloop.server.sites import checked_origin
+from genloop.server.sites import normalise_origin
 from support import package, shared_model
 
 NAME, PATH = "edge-split-gqa", "/v1/completions"
@@ -158,7 +158,7 @@ def test_a_key_a_network_address_or_a_flag_lets_other_sites_in():
 
 
 def test_an_allowed_page_gets_cors_headers_even_on_errors():
-    origin, name = checked_origin("HTTPS://ui.example:443/"), "access-control-allow-origin"
+    origin, name = normalise_origin("HTTPS://ui.example:443/"), "access-control-allow-origin"
     client = in_process(is_loopback=True, api_key="k", allowed_origins=[origin])
     asking = {
         "Access-Control-Request-Method": "POST",
@@ -175,7 +175,7 @@ def test_an_allowed_page_gets_cors_headers_even_on_errors():
     ]
     assert name not in client.options(PATH, headers=stranger | asking).headers
     with pytest.raises(genloop.ArgumentError, match="scheme"):
-        checked_origin("ui.example")
+        normalise_origin("ui.example")
 
 
 @pytest.mark.parametrize("path", POST_PATHS)
@@ -185,7 +185,7 @@ def test_every_route_has_every_guard_and_its_own_form_of_error(path):
         401: in_process(api_key="k").post(path, json={}),
         403: local.post(path, json={}, headers={"Origin": "https://evil.example"}),
         413: local.post(path, content=iter([b" " * 1_000_001] * 2)),
-        400: local.post(path, content=b'{"unknown": [' + b"[]," * bodies.MAX_PARTS + b"0]}"),
+        400: local.post(path, content=b'{"unknown": [' + b"[]," * bodies.MAX_JSON_OBJECTS + b"0]}"),
     }
     assert [response.status_code for response in responses.values()] == list(responses)
     assert "strings, lists and objects" in responses[400].text
@@ -235,7 +235,7 @@ def counted(value):
 
 @given(VALUES, st.integers(1, 9), st.booleans())
 def test_values_are_counted_wherever_the_text_is_sliced(value, step, is_ascii):
-    *_, last = bodies.running_counts(json.dumps(value, ensure_ascii=is_ascii), step)
+    *_, last = bodies.count_json_values(json.dumps(value, ensure_ascii=is_ascii), step)
     assert last == counted(value)
 
 
@@ -255,7 +255,7 @@ def test_a_large_reply_is_the_same_as_a_small_one(monkeypatch):
     body = {"prompt": "hi é", "max_tokens": 3, "logprobs": 3, "echo": True, "n": 2}
     small = in_process().post(PATH, json=body).json()["choices"]
     monkeypatch.setattr("genloop.server.service._MANY_LOGPROBS", 0)
-    monkeypatch.setattr("genloop.server.wire._WRITE", 7)
+    monkeypatch.setattr("genloop.server.wire._MAX_WRITE_CHARACTERS", 7)
     large = in_process().post(PATH, json=body).json()["choices"]
     assert [(c["text"], c["logprobs"]["tokens"]) for c in large] == [
         (c["text"], c["logprobs"]["tokens"]) for c in small
@@ -305,7 +305,7 @@ def test_a_stalled_or_trickling_upload_times_out():
 
 def test_large_bodies_share_one_rate(monkeypatch):
     monkeypatch.setattr(bodies, "_BYTES_PER_SECOND", 2e6)
-    body = SHORT | {"user": " " * (SMALL_BODY + 300_000)}
+    body = SHORT | {"user": " " * (SMALL_BODY_BYTES + 300_000)}
     with listening() as client, ThreadPoolExecutor() as pool:
         started = time.monotonic()
         replies = list(pool.map(lambda _: client.post(PATH, json=body), range(4)))
@@ -319,7 +319,9 @@ def test_answers_that_outlast_a_shutdown_end_with_an_error():
         bodies = ENDLESS, ENDLESS | {"stream": True}
         whole, streamed = (pool.submit(client.post, PATH, json=body) for body in bodies)
         scheduler = runtime_of(shared_model(NAME)).scheduler
-        wait_until(lambda: [r.generation.generated > 1 for r in scheduler.running] == [True] * 2)
+        wait_until(
+            lambda: [r.generation.num_generated > 1 for r in scheduler.running] == [True] * 2
+        )
         client.server.should_exit = True
         assert whole.result().status_code == 503
         assert "shutting down" in streamed.result().text

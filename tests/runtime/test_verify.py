@@ -15,8 +15,8 @@ from derived import edited_graph
 from genloop.decoder.decoder import Decoder
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
-from genloop.verify import trials
-from genloop.verify.comparison import Reference, compare
+from genloop.verify import scenarios
+from genloop.verify.comparison import ReferenceModel, compare_logits
 from support import DATA, cases, check_case, copy_package, fresh_model, package
 
 ON_CPU = "--provider", "cpu", "--threads", 1
@@ -122,25 +122,27 @@ def test_only_a_near_tie_excuses_a_position_and_a_few_after_it(margin, moved, pa
     actual[50] *= 1.3
     actual[51 : 51 + moved] *= 1.05
     reference = Mock(run=lambda trial: (expected, margins, None))
-    trial = trials.Trial([], list(range(100)), actual)
-    assert compare(trial, reference, "cpu", "float16").passes == passing
+    trial = scenarios.RecordedLogits([], list(range(100)), actual)
+    assert compare_logits(trial, reference, "cpu", "float16").passes == passing
 
 
 def test_a_tie_before_the_first_compared_position_counts():
     expected, margins = np.ones((50, 8), np.float32), np.ones(60)
     (actual := expected.copy())[:5] *= 1.3
     reference = Mock(run=lambda trial: (expected, margins, None))
-    trial = trials.Trial([], list(range(10, 60)), actual)
-    assert not compare(trial, reference, "cpu", "float16").passes
+    trial = scenarios.RecordedLogits([], list(range(10, 60)), actual)
+    assert not compare_logits(trial, reference, "cpu", "float16").passes
     margins[4] = 0.001
-    assert compare(trial, reference, "cpu", "float16").passes
+    assert compare_logits(trial, reference, "cpu", "float16").passes
 
 
 def test_the_reference_finds_a_routers_near_ties():
     folder = DATA / "families" / "fp16-moe-attention"
     with closing(Runtime(folder, LoadOptions("cpu", rewrite=False, reports_ties=True))) as runtime:
-        trial = trials.Trial(trials.sample_tokens(runtime, 112), list(range(16, 112)), None)
-        _, margins, _ = Reference(runtime, 512).run(trial)
+        trial = scenarios.RecordedLogits(
+            scenarios.make_test_tokens(runtime, 112), list(range(16, 112)), None
+        )
+        _, margins, _ = ReferenceModel(runtime, 512).run(trial)
     assert margins[87] < 0.01
     assert (margins >= 0).all() and (margins < 0.01).sum() < 10
 
@@ -155,12 +157,12 @@ def test_a_wrong_window_fails_a_model_with_experts_in_float16(verify, tmp_path):
 
 
 def test_one_wrong_position_with_no_tie_fails(verify, monkeypatch):
-    text = trials.text
+    text = scenarios.run_text
 
     def spoilt(runtime, tokens):
         (trial := text(runtime, tokens)).logits[1] *= 1.3
         return trial
 
-    monkeypatch.setattr(trials, "text", spoilt)
+    monkeypatch.setattr(scenarios, "run_text", spoilt)
     found = verify(DATA / "families" / "fp16-moe-attention")["checks"]["text"]
     assert (found["passes"], found["median_l2"] < found["limit"]) == (False, True)

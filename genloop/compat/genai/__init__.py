@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from genloop.compat.genai.config import Config, Model, is_available, libraries
+from genloop.compat.genai.config import Config, Model, is_provider_available, plugin_paths
 from genloop.compat.genai.generator import Generator, GeneratorParams
 from genloop.compat.genai.logs import set_log_callback, set_log_options
 from genloop.compat.genai.tokenizer import Tokenizer, TokenizerStream
-from genloop.compat.genai.unsupported import NotSupportedError, placeholder
+from genloop.compat.genai.unsupported import NotSupportedError, unsupported_stub
 
 __version__ = "0.18.0"  # The release whose interface this follows.
 __all__ = [
@@ -31,7 +31,7 @@ __all__ = [
 
 
 def register_execution_provider_library(name: str, path: str) -> None:
-    libraries[name.lower().removesuffix("executionprovider")] = path
+    plugin_paths[name.lower().removesuffix("executionprovider")] = path
 
 
 def enable_telemetry_events() -> None:
@@ -43,26 +43,26 @@ def disable_telemetry_events() -> None:
 
 
 def is_cuda_available() -> bool:
-    return is_available("cuda")
+    return is_provider_available("cuda")
 
 
 def is_webgpu_available() -> bool:
-    return is_available("webgpu")
+    return is_provider_available("webgpu")
 
 
 def is_dml_available() -> bool:
-    return is_available("dml")
+    return is_provider_available("dml")
 
 
 def is_openvino_available() -> bool:
-    return is_available("openvino")
+    return is_provider_available("openvino")
 
 
 def is_qnn_available() -> bool:
-    return is_available("qnn")
+    return is_provider_available("qnn")
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        return placeholder(name)
+        return unsupported_stub(name)

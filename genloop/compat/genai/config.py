@@ -6,59 +6,72 @@ from pathlib import Path
 from typing import Any
 
 import genloop
-from genloop.compat.genai.unsupported import ModelNotSupportedError, Partial, refuse
+from genloop.compat.genai.unsupported import (
+    ModelNotSupportedError,
+    PartlySupported,
+    raise_unsupported,
+)
 from genloop.frontend import ModelHandle
 from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
-from genloop.text.codec import Codec
+from genloop.text.codec import TextCodec
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, is_unsupported
-from genloop_models.files import json_number
+from genloop_models.files import parse_json_number
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG
 
-libraries: dict[str, str] = {}  # The paths of registered provider plugins, by lower-case name.
+plugin_paths: dict[str, str] = {}  # The paths of registered provider plugins, by lower-case name.
 
 
-class Config(Partial):
+class Config(PartlySupported):
     """A model's path, providers and search options, as in onnxruntime-genai's `Config`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
         stored = Section.read(Path(path), GENAI_CONFIG) if Path(path).is_dir() else None
         self.search: dict[str, Any] = dict(stored.section("search").values) if stored else {}
-        self._loading: dict[str, Any] = {}
+        self._load_args: dict[str, Any] = {}
         self._provider_options: dict[str, dict[str, str]] = {}
         self._providers: list[str] = []
         if stored:
             session = stored.section("model").section("decoder").section("session_options")
-            self._providers = [_key(name) for name in session.section("provider_options").values]
+            self._providers = [
+                _normalize_provider_name(name)
+                for name in session.section("provider_options").values
+            ]
 
     def overlay(self, text: str) -> None:
         try:
-            overlay = dict(json.loads(text, parse_float=json_number))
+            overlay = dict(json.loads(text, parse_float=parse_json_number))
         except (ValueError, TypeError) as cause:
             raise ArgumentError(f"The overlay is not a JSON object: {cause}") from None
-        for key, value in _leaves(overlay):
+        for key, value in _flatten(overlay):
             match key:
                 case ("search", name):
                     self.search[name] = value
                 case ("model", "decoder", "session_options", "intra_op_num_threads"):
-                    self._loading["threads"] = value
+                    self._load_args["threads"] = value
                 case ("model", "speech", "config_filename") if not value:
                     pass  # OGA needs this to load a Gemma-4 package that has no audio.
                 case _:
-                    refuse(f"Overlaying {'.'.join(key)}", "changes to the model's configuration")
+                    raise_unsupported(
+                        f"Overlaying {'.'.join(key)}", "changes to the model's configuration"
+                    )
 
     def clear_providers(self) -> None:
         self._providers = []
 
     def append_provider(self, name: str) -> None:
-        self._providers.append(_key(name))
+        self._providers.append(_normalize_provider_name(name))
 
     def set_provider_option(self, provider: str, name: str, value: str) -> None:
-        self._provider_options.setdefault(_key(provider), {})[name] = value
-        self._providers += [] if _key(provider) in self._providers else [_key(provider)]
+        self._provider_options.setdefault(_normalize_provider_name(provider), {})[name] = value
+        self._providers += (
+            []
+            if _normalize_provider_name(provider) in self._providers
+            else [_normalize_provider_name(provider)]
+        )
 
     def load_options(self) -> LoadOptions:
         """Convert this configuration to genloop's `LoadOptions`.
@@ -68,17 +81,17 @@ class Config(Partial):
         name = next(iter(self._providers), "cpu")
         options = self._provider_options.get(name, {})
         return LoadOptions(
-            provider=_provider(name),
-            ep_library=libraries.get(name),
+            provider=_to_genloop_provider(name),
+            ep_library=plugin_paths.get(name),
             device_id=int(options.get("device_id", 0)),
             prefill_chunk=int(self.search.get("chunk_size") or 0) or None,
             provider_options=options,
             needs_tokenizer=False,  # OGA reads the tokenizer only when a `Tokenizer` is made.
-            **self._loading,
+            **self._load_args,
         )
 
 
-class Model(Partial):
+class Model(PartlySupported):
     """A loaded model, with the interface of onnxruntime-genai's `Model`."""
 
     def __init__(self, config: Config | str | os.PathLike[str]) -> None:
@@ -93,24 +106,24 @@ class Model(Partial):
         self.handle = ModelHandle(genloop.Model(runtime))
         self.search = {key: value for key, value in config.search.items() if value is not None}
 
-    def require_codec(self, needed_for: str) -> Codec:
+    def require_codec(self, feature: str) -> TextCodec:
         """Return the model's `Codec`, which holds its tokenizer and chat template.
 
         A model with a missing or broken tokenizer still loads, so the tokenizer's error is raised
-        here instead. `needed_for` names the feature that needs the tokenizer, for the error
+        here instead. `feature` names the feature that needs the tokenizer, for the error
         message.
         """
         handle = self.handle
         if handle.codec is None:
-            Codec.find(handle.package, handle.model.vocab_size)
-        return handle.require_codec(needed_for)
+            TextCodec.load(handle.package, handle.model.vocab_size)
+        return handle.require_codec(feature)
 
     @property
     def type(self) -> str:
         package = self.handle.package
         return (
             Section.read(package.folder, GENAI_CONFIG).section("model").get("type", str)
-            or package.family
+            or package.model_type
         )
 
     @property
@@ -119,30 +132,40 @@ class Model(Partial):
         return {"webgpu": "WebGPU", "hip": "AMDGPU"}.get(name, name.upper())
 
 
-def is_available(name: str) -> bool:
+def is_provider_available(genai_name: str) -> bool:
     """Return whether an execution provider has a usable device.
 
-    `name` is onnxruntime-genai's name for the provider.
+    `genai_name` is onnxruntime-genai's name for the provider.
     """
     try:
-        return bool(next(LoadOptions(_provider(name), ep_library=libraries.get(name)).devices()))
+        return bool(
+            next(
+                LoadOptions(
+                    _to_genloop_provider(genai_name), ep_library=plugin_paths.get(genai_name)
+                ).devices()
+            )
+        )
     except GenloopError:
         return False
 
 
-def _key(name: str) -> str:
+def _normalize_provider_name(name: str) -> str:
     return name.lower().removesuffix("executionprovider")
 
 
-def _provider(name: str) -> str:
+def _to_genloop_provider(genai_name: str) -> str:
     """Translate an execution provider's name in onnxruntime-genai to its name in genloop."""
-    ours = next((ours for ours, known in PROVIDERS.items() if name in known.config_names), None)
-    if ours is None and name not in libraries:
-        refuse(f"The provider {name}", "a built-in provider of that name (register its plugin)")
-    return ours or name
+    ours = next(
+        (ours for ours, known in PROVIDERS.items() if genai_name in known.config_names), None
+    )
+    if ours is None and genai_name not in plugin_paths:
+        raise_unsupported(
+            f"The provider {genai_name}", "a built-in provider of that name (register its plugin)"
+        )
+    return ours or genai_name
 
 
-def _leaves(
+def _flatten(
     values: dict[str, Any], path: tuple[str, ...] = ()
 ) -> list[tuple[tuple[str, ...], Any]]:
     """Flatten nested dicts to a list of (path of keys, value) pairs."""
@@ -150,6 +173,6 @@ def _leaves(
         leaf
         for key, value in values.items()
         for leaf in (
-            _leaves(value, (*path, key)) if isinstance(value, dict) else [((*path, key), value)]
+            _flatten(value, (*path, key)) if isinstance(value, dict) else [((*path, key), value)]
         )
     ]

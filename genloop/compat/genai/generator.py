@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.generator import sole_use
+from genloop.api.generator import lock_or_raise
 from genloop.api.model import runtime_of
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
-from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.compat.genai.unsupported import PartlySupported, raise_unsupported
 from genloop.engine.direct import all_logits, compute_pending, next_logits
-from genloop.engine.sequence import Sequence, common_length
-from genloop.runtime.prompts import token_ids
-from genloop.sampling.options import whole_number
+from genloop.engine.sequence import Sequence, common_prefix_length
+from genloop.runtime.prompts import checked_token_ids
+from genloop.sampling.options import validate_int
 from genloop_models.errors import ArgumentError, GenloopError
 
 _DEFAULTS: dict[str, Any] = {
@@ -38,7 +38,7 @@ _DEFAULTS: dict[str, Any] = {
     "top_k": 50,
     "top_p": 0,
 }
-_ONLY_DEFAULT = {
+_UNSUPPORTED_OPTIONS = {
     "num_beams": "beam search",
     "num_return_sequences": "beam search",
     "no_repeat_ngram_size": "n-gram blocking",
@@ -46,7 +46,7 @@ _ONLY_DEFAULT = {
 _GUIDANCE = {"json_schema": "json_schema", "regex": "regex", "lark_grammar": "grammar"}
 
 
-class GeneratorParams(Partial):
+class GeneratorParams(PartlySupported):
     """The settings for a `Generator`, under the names that onnxruntime-genai uses.
 
     "Search options" control sampling and length. "Guidance" constrains the output to a JSON schema,
@@ -81,7 +81,7 @@ class GeneratorParams(Partial):
             raise ArgumentError(f"The schema is not valid JSON: {cause}") from None
 
 
-class Generator(Partial):
+class Generator(PartlySupported):
     """Generates a batch of sequences token by token, as onnxruntime-genai's `Generator` does.
 
     As in onnxruntime-genai, lengths include the prompt, and the stop token that ends generation is
@@ -89,7 +89,7 @@ class Generator(Partial):
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
-        search, self._runtime, self._pad = (
+        search, self._runtime, self._pad_id = (
             params.search,
             runtime_of(model.handle.model),
             pad_id(model),
@@ -108,80 +108,92 @@ class Generator(Partial):
             "repetition_penalty": search["repetition_penalty"],
             "raw": True,
         }
-        options, seed = self._runtime.options(given | params.guidance), int(search["random_seed"])
+        options, seed = (
+            self._runtime.resolve_options(given | params.guidance),
+            int(search["random_seed"]),
+        )
         self._rows = [
-            self._runtime.generation(
+            self._runtime.new_generation(
                 replace(options, seed=None if seed < 0 else seed + row),
                 self._engine.new_sequence(),
             )
-            for row in range(whole_number("batch_size", int(search["batch_size"]), 1))
+            for row in range(validate_int("batch_size", int(search["batch_size"]), 1))
         ]
-        self._sequences: list[list[int]] = [[] for _ in self._rows]  # With their padding.
-        self._padding: list[set[int]] = [set() for _ in self._rows]  # The padding's positions.
-        self._next = [self._pad] * len(self._rows)
-        self._last_run = range(0)  # The positions that were computed last, for `get_output`.
-        self._scored: dict[int, Sequence] = {}
+        self._padded_tokens: list[list[int]] = [[] for _ in self._rows]  # With their padding.
+        self._pad_positions: list[set[int]] = [
+            set() for _ in self._rows
+        ]  # The padding's positions.
+        self._next_tokens = [self._pad_id] * len(self._rows)
+        self._last_positions = range(0)  # The positions that were computed last, for `get_output`.
+        self._scoring_sequences: dict[int, Sequence] = {}
         self._is_terminated = False
-        self._in_use = threading.Lock()
+        self._lock = threading.Lock()
 
     def append_tokens(self, tokens: Any) -> None:
-        flat = token_ids(np.ravel(tokens), self._runtime.vocab_size)
+        flat = checked_token_ids(np.ravel(tokens), self._runtime.vocab_size)
         width, extra = divmod(len(flat), len(self._rows))
-        with sole_use(self._in_use):
+        with lock_or_raise(self._lock):
             if extra or not width or self.token_count() + width > self._max_length:
                 raise ArgumentError(
                     f"{len(flat):,} tokens cannot be added to {len(self._rows)} sequence(s) of "
                     f"{self.token_count():,}: max_length is {self._max_length:,}."
                 )
             rows = [flat[first : first + width] for first in range(0, len(flat), width)]
-            for sequence, padding, row in zip(self._sequences, self._padding, rows, strict=True):
-                padding.update(len(sequence) + index for index in self._padded_ends(row))
+            for sequence, padding, row in zip(
+                self._padded_tokens, self._pad_positions, rows, strict=True
+            ):
+                padding.update(len(sequence) + index for index in self._find_padding(row))
                 sequence += row
-            self._follow_sequences(as_prompts=True)
-            self._next = [row[-1] for row in rows]
-            self._compute()
-            self._last_run = range(self.token_count() - width, self.token_count())
+            self._sync_engine(starts_new_answer=True)
+            self._next_tokens = [row[-1] for row in rows]
+            self._compute_pending()
+            self._last_positions = range(self.token_count() - width, self.token_count())
 
     def generate_next_token(self) -> None:
-        with sole_use(self._in_use):
+        with lock_or_raise(self._lock):
             if self.is_done():
                 raise GenloopError("Generation is done. Append tokens or rewind to go on.")
-            self._compute()
-            picked = [None if row.finish_reason else row.pick().token_ids[0] for row in self._rows]
-            self._next = [self._pad if token is None else token for token in picked]
+            self._compute_pending()
+            picked = [
+                None if row.finish_reason else row.sample_and_append().token_ids[0]
+                for row in self._rows
+            ]
+            self._next_tokens = [self._pad_id if token is None else token for token in picked]
             if all(row.finish_reason == "stop" for row in self._rows):
                 return
-            for index, sequence in enumerate(self._sequences):
+            for index, sequence in enumerate(self._padded_tokens):
                 if picked[index] is None:
-                    self._padding[index].add(len(sequence))
-                sequence.append(self._next[index])
+                    self._pad_positions[index].add(len(sequence))
+                sequence.append(self._next_tokens[index])
 
     def is_done(self) -> bool:
         is_full = self.token_count() >= self._max_length
         return self._is_terminated or is_full or all(row.finish_reason for row in self._rows)
 
     def token_count(self) -> int:
-        return len(self._sequences[0])
+        return len(self._padded_tokens[0])
 
     def get_next_tokens(self) -> NDArray[np.int32]:
-        return np.array(self._next, np.int32)
+        return np.array(self._next_tokens, np.int32)
 
     def get_sequence(self, index: int) -> NDArray[np.int32]:
         if not 0 <= index < len(self._rows):
             raise IndexError(f"There is no sequence {index} in a batch of {len(self._rows)}.")
-        return np.array(self._sequences[index], np.int32)
+        return np.array(self._padded_tokens[index], np.int32)
 
     def rewind_to(self, length: int) -> None:
-        with sole_use(self._in_use):
-            length = whole_number("length", length, 0, self.token_count())
-            self._sequences = [sequence[:length] for sequence in self._sequences]
-            self._padding = [{at for at in padding if at < length} for padding in self._padding]
-            self._follow_sequences(as_prompts=False)
-            self._last_run = range(max(length - 1, 0), length)
+        with lock_or_raise(self._lock):
+            length = validate_int("length", length, 0, self.token_count())
+            self._padded_tokens = [sequence[:length] for sequence in self._padded_tokens]
+            self._pad_positions = [
+                {at for at in padding if at < length} for padding in self._pad_positions
+            ]
+            self._sync_engine(starts_new_answer=False)
+            self._last_positions = range(max(length - 1, 0), length)
 
     def get_logits(self) -> NDArray[np.float32]:
-        with sole_use(self._in_use):
-            self._compute()
+        with lock_or_raise(self._lock):
+            self._compute_pending()
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def get_output(self, name: str) -> NDArray[np.float32]:
@@ -191,16 +203,18 @@ class Generator(Partial):
         position's logits, so this method runs the model again, with a separate KV cache.
         """
         if name != "logits":
-            refuse(f"The output {name}", "access to a graph's tensors")
-        with sole_use(self._in_use):
-            run, size = self._last_run, self._runtime.vocab_size
+            raise_unsupported(f"The output {name}", "access to a graph's tensors")
+        with lock_or_raise(self._lock):
+            run, size = self._last_positions, self._runtime.vocab_size
             logits = np.zeros((len(self._rows), len(run), size), np.float32)
-            for row, padding in enumerate(self._padding):
+            for row, padding in enumerate(self._pad_positions):
                 tokens = [
-                    t for at, t in enumerate(self._sequences[row][: run.stop]) if at not in padding
+                    t
+                    for at, t in enumerate(self._padded_tokens[row][: run.stop])
+                    if at not in padding
                 ]
-                if places := [at - run.start for at in run if at not in padding]:
-                    logits[row, places] = self._last_logits(row, tokens, len(places))
+                if columns := [at - run.start for at in run if at not in padding]:
+                    logits[row, columns] = self._recompute_logits(row, tokens, len(columns))
             return logits
 
     def set_logits(self, logits: Any) -> None:
@@ -209,68 +223,72 @@ class Generator(Partial):
             raise ArgumentError(
                 f"Logits of shape {values.shape} do not fit this batch and vocabulary."
             )
-        with sole_use(self._in_use):
-            self._compute()
+        with lock_or_raise(self._lock):
+            self._compute_pending()
             for row, scores in zip(self._rows, values.reshape(len(self._rows), -1), strict=True):
                 row.sequence.replace_logits(scores)
 
     def set_runtime_option(self, name: str, value: str) -> None:
         if name != "terminate_session":
-            refuse(f"The option {name}", "its profiler (use `genloop bench --profile`)")
+            raise_unsupported(f"The option {name}", "its profiler (use `genloop bench --profile`)")
         self._is_terminated = value == "1"
 
-    def _last_logits(self, row: int, tokens: list[int], count: int) -> NDArray[np.float32]:
-        """Compute the logits at the last `count` positions of a batch row's `tokens`.
+    def _recompute_logits(
+        self, row_index: int, tokens: list[int], num_positions: int
+    ) -> NDArray[np.float32]:
+        """Compute the logits at the last `num_positions` positions of a batch row's `tokens`.
 
         This uses a separate KV cache for the row, so that generation is not disturbed.
         """
-        if row not in self._scored:
-            self._scored[row] = self._engine.new_sequence()
-        sequence, before = self._scored[row], tokens[:-count]
-        sequence.truncate(common_length(np.array(sequence.tokens), np.array(before)))
+        if row_index not in self._scoring_sequences:
+            self._scoring_sequences[row_index] = self._engine.new_sequence()
+        sequence, before = self._scoring_sequences[row_index], tokens[:-num_positions]
+        sequence.truncate(common_prefix_length(np.array(sequence.tokens), np.array(before)))
         sequence.extend(tokens[len(sequence.tokens) :])
         last = np.empty((0, self._runtime.vocab_size), np.float32)
         for rows in all_logits(self._engine, sequence):
-            last = np.concatenate([last, rows])[-count:]
+            last = np.concatenate([last, rows])[-num_positions:]
         return last
 
-    def _padded_ends(self, row: list[int]) -> list[int]:
+    def _find_padding(self, tokens: list[int]) -> list[int]:
         """Return the positions of a batch row's leading and trailing pad tokens.
 
         A batch of one row is never treated as padded.
         """
-        real = [index for index, token in enumerate(row) if token != self._pad] or [-1]
-        outside = [index for index in range(len(row)) if not real[0] <= index <= real[-1]]
+        real = [index for index, token in enumerate(tokens) if token != self._pad_id] or [-1]
+        outside = [index for index in range(len(tokens)) if not real[0] <= index <= real[-1]]
         return outside if len(self._rows) > 1 else []
 
-    def _follow_sequences(self, as_prompts: bool) -> None:
+    def _sync_engine(self, starts_new_answer: bool) -> None:
         """Bring the engine up to date with each batch row's tokens, after an append or a rewind.
 
         Padding is not passed to the engine. Each row's length limits and sampling state are
-        rebuilt. With `as_prompts`, all the tokens so far count as the prompt of a new completion.
+        rebuilt. With `starts_new_answer`, all the tokens so far count as the prompt of a new completion.
         """
-        for row, padded, padding in zip(self._rows, self._sequences, self._padding, strict=True):
+        for row, padded, padding in zip(
+            self._rows, self._padded_tokens, self._pad_positions, strict=True
+        ):
             tokens = [token for at, token in enumerate(padded) if at not in padding] or padded
             sequence = row.sequence
-            sequence.truncate(common_length(np.array(sequence.tokens), np.array(tokens)))
-            if as_prompts or len(tokens) > len(sequence.tokens):
+            sequence.truncate(common_prefix_length(np.array(sequence.tokens), np.array(tokens)))
+            if starts_new_answer or len(tokens) > len(sequence.tokens):
                 sequence.extend(tokens[len(sequence.tokens) :])
-            before_answer = len(padded) - row.generated
+            before_answer = len(padded) - row.num_generated
             most = self._max_length - before_answer
             least = min(max(self._min_length - before_answer, 0), most)
             row.options = replace(row.options, min_new_tokens=least, max_new_tokens=most)
             row.restart()
 
-    def _compute(self) -> None:
+    def _compute_pending(self) -> None:
         if not self.token_count():
             raise ArgumentError("The generator has no tokens yet. Call append_tokens first.")
         going = [row.sequence for row in self._rows if row.finish_reason != "stop"]
         compute_pending(self._engine, going)
-        if self._last_run.stop != (length := self.token_count()):
-            self._last_run = range(length - 1, length)
+        if self._last_positions.stop != (length := self.token_count()):
+            self._last_positions = range(length - 1, length)
 
 
 def _refuse_unsupported(search: dict[str, Any]) -> None:
-    for name, feature in _ONLY_DEFAULT.items():
+    for name, feature in _UNSUPPORTED_OPTIONS.items():
         if search[name] != _DEFAULTS[name]:
-            refuse(f"{name}={search[name]}", feature)
+            raise_unsupported(f"{name}={search[name]}", feature)

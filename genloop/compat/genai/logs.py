@@ -9,7 +9,7 @@ from genloop_models.errors import ArgumentError
 logger = logging.getLogger("genloop")
 
 
-class _Callback(logging.Handler):
+class _CallbackHandler(logging.Handler):
     def __init__(self, callback: Callable[[str], object]) -> None:
         super().__init__()
         self._callback = callback
@@ -18,7 +18,7 @@ class _Callback(logging.Handler):
         self._callback(f"{self.format(record)}\n")
 
 
-_destination: list[logging.Handler] = []  # At most one: a file and a callback replace each other.
+_handlers: list[logging.Handler] = []  # At most one: a file and a callback replace each other.
 
 
 def set_log_options(enabled: bool = False, filename: str | None = None, **details: Any) -> None:
@@ -29,7 +29,7 @@ def set_log_options(enabled: bool = False, filename: str | None = None, **detail
     """
     if filename is not None:
         try:
-            _send_to(logging.FileHandler(filename, "w", "utf-8") if filename else None)
+            _set_handler(logging.FileHandler(filename, "w", "utf-8") if filename else None)
         except OSError as cause:
             raise ArgumentError(f"The log file cannot be written: {cause}") from None
     if enabled or not filename:  # Naming a file alone leaves the log on.
@@ -37,13 +37,13 @@ def set_log_options(enabled: bool = False, filename: str | None = None, **detail
 
 
 def set_log_callback(callback: Callable[[str], object] | None) -> None:
-    _send_to(_Callback(callback) if callback else None)
+    _set_handler(_CallbackHandler(callback) if callback else None)
 
 
-def _send_to(handler: logging.Handler | None) -> None:
-    while _destination:
-        logger.removeHandler(previous := _destination.pop())
+def _set_handler(handler: logging.Handler | None) -> None:
+    while _handlers:
+        logger.removeHandler(previous := _handlers.pop())
         previous.close()
     if handler:
-        _destination.append(handler)
+        _handlers.append(handler)
         logger.addHandler(handler)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.compat.genai.config import Model
-from genloop.compat.genai.unsupported import Partial, refuse
-from genloop.frontend import token_ids
+from genloop.compat.genai.unsupported import PartlySupported, raise_unsupported
+from genloop.frontend import checked_token_ids
 from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError
 
 
-class Batch(np.ndarray[Any, np.dtype[np.int32]]):
+class PaddedTokenArray(np.ndarray[Any, np.dtype[np.int32]]):
     """A NumPy array of padded token ids.
 
     The array has an `as_numpy` method, so it can stand in for onnxruntime-genai's `Tensor`.
@@ -25,17 +25,17 @@ class Batch(np.ndarray[Any, np.dtype[np.int32]]):
         return np.asarray(self)
 
 
-class Tokenizer(Partial):
+class Tokenizer(PartlySupported):
     def __init__(self, model: Model) -> None:
         self._codec = model.require_codec("a Tokenizer")
-        self._inner, structure = self._codec.tokenizer, self._codec.structure
-        self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
+        self._tokenizer, structure = self._codec.tokenizer, self._codec.chat_format
+        self._skips_special, self._adds_bos, self._template_kwargs = True, False, dict[str, Any]()
         self.eos_token_ids = np.array(sorted(model.handle.stop_ids), np.int32)
         self.bos_token_id, self.pad_token_id = self._codec.bos_id, pad_id(model)
         dialect, reasoning = structure.call_format.dialect, structure.reasoning
         markers = dialect.opener, dialect.closer, reasoning.opener, reasoning.closer
         self.bot_token_id, self.eot_token_id, self.bor_token_id, self.eor_token_id = map(
-            self._inner.id_of, markers
+            self._tokenizer.token_to_id, markers
         )
 
     def update_options(self, **options: Any) -> None:
@@ -45,32 +45,33 @@ class Tokenizer(Partial):
             elif name == "add_special_tokens":
                 self._adds_bos = str(value).lower() in ("true", "1")
             elif name == "chat_template_kwargs":
-                self._variables = json.loads(value) if isinstance(value, str) else dict(value)
+                self._template_kwargs = json.loads(value) if isinstance(value, str) else dict(value)
             else:
-                refuse(f"The option {name}", "onnxruntime-extensions' tokenizer")
+                raise_unsupported(f"The option {name}", "onnxruntime-extensions' tokenizer")
 
     def encode(self, text: str) -> NDArray[np.int32]:
         return np.array(
-            self._codec.encode_text(text) if self._adds_bos else self._inner.encode(text), np.int32
+            self._codec.encode_text(text) if self._adds_bos else self._tokenizer.encode(text),
+            np.int32,
         )
 
-    def encode_batch(self, texts: Sequence[str]) -> Batch:
+    def encode_batch(self, texts: Sequence[str]) -> PaddedTokenArray:
         rows = [self.encode(text) for text in texts]
         batch = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
         for padded, row in zip(batch, rows, strict=True):
             padded[: len(row)] = row
-        return batch.view(Batch)
+        return batch.view(PaddedTokenArray)
 
     def decode(self, ids: Any) -> str:
-        return self._inner.decode(
-            token_ids(np.ravel(ids), self._inner.vocab_size), self._skips_special
+        return self._tokenizer.decode(
+            checked_token_ids(np.ravel(ids), self._tokenizer.vocab_size), self._skips_special
         )
 
     def decode_batch(self, rows: Any) -> list[str]:
         return [self.decode(row) for row in rows]
 
     def to_token_id(self, token: str) -> int:
-        if (found := self._inner.id_of(token)) is None:
+        if (found := self._tokenizer.token_to_id(token)) is None:
             raise ArgumentError(f"{token!r:.60} is not a token of this model.")
         return found
 
@@ -79,9 +80,9 @@ class Tokenizer(Partial):
 
         A special token gives no bytes while the option `skip_special_tokens` is on.
         """
-        (token,) = token_ids(np.ravel(token), self._inner.vocab_size)
-        is_hidden = self._skips_special and token in self._inner.special
-        return b"" if is_hidden else self._inner.token_bytes(token)
+        (token,) = checked_token_ids(np.ravel(token), self._tokenizer.vocab_size)
+        is_hidden = self._skips_special and token in self._tokenizer.special_tokens
+        return b"" if is_hidden else self._tokenizer.token_bytes(token)
 
     def create_stream(self) -> "TokenizerStream":
         return TokenizerStream(self)
@@ -103,7 +104,7 @@ class Tokenizer(Partial):
             parsed = json.loads(messages), json.loads(tools or "null")
         except ValueError as cause:
             raise ArgumentError(f"messages and tools must be JSON text: {cause}") from None
-        return template.render(*parsed, add_generation_prompt, **self._variables)
+        return template.render(*parsed, add_generation_prompt, **self._template_kwargs)
 
 
 class TokenizerStream:
@@ -111,10 +112,10 @@ class TokenizerStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def decode(self, token: int) -> str:
-        return self._characters.decode(self._tokenizer.token_bytes(token))
+        return self._utf8_decoder.decode(self._tokenizer.token_bytes(token))
 
 
 def pad_id(model: Model) -> int:

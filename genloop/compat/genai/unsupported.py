@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from genloop_models.errors import GenloopError, ModelError
 
-_FEATURES = {
+_NAMES_BY_FEATURE = {
     "adapters": "Adapters set_active_adapter",
     "audio": "Audios StreamingProcessor create_streaming_processor",
     "the multimodal processor (pass images to genloop.Model.generate)": """Images
@@ -25,7 +25,9 @@ _FEATURES = {
     "process-wide settings": """get_current_gpu_device_id set_current_gpu_device_id
         unregister_execution_provider_library""",
 }
-_FEATURE_OF = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
+_FEATURE_OF = {
+    name: feature for feature, names in _NAMES_BY_FEATURE.items() for name in names.split()
+}
 
 
 class NotSupportedError(GenloopError, NotImplementedError):
@@ -36,11 +38,13 @@ class ModelNotSupportedError(NotSupportedError, ModelError):
     """The model is of a kind that genloop cannot run."""
 
 
-def refuse(what: str, feature: str) -> NoReturn:
-    raise NotSupportedError(f"{what} needs {feature}, which genloop.compat.genai does not support.")
+def raise_unsupported(usage: str, missing_feature: str) -> NoReturn:
+    raise NotSupportedError(
+        f"{usage} needs {missing_feature}, which genloop.compat.genai does not support."
+    )
 
 
-def placeholder(name: str) -> Any:
+def unsupported_stub(name: str) -> Any:
     """Return a stand-in for an onnxruntime-genai class or function that genloop lacks.
 
     Calling the stand-in raises `NotSupportedError`. Merely looking up the name must not raise that
@@ -50,18 +54,18 @@ def placeholder(name: str) -> Any:
         raise AttributeError(name)
 
     def refuse_use(*arguments: object, **options: object) -> NoReturn:
-        refuse(name, _FEATURE_OF[name])
+        raise_unsupported(name, _FEATURE_OF[name])
 
     return type(
         name, (), dict.fromkeys(("__new__", "open", "open_bytes"), staticmethod(refuse_use))
     )
 
 
-class Partial:
+class PartlySupported:
     """The base of the onnxruntime-genai classes that genloop implements only in part.
 
     Calling a method that the class lacks raises `NotSupportedError`.
     """
 
     def __getattr__(self, name: str) -> Any:
-        return placeholder(name)
+        return unsupported_stub(name)

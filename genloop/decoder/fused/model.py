@@ -5,41 +5,48 @@ from typing import Any, Literal
 
 from genloop.decoder.fused.weights import DeviceWeights
 from genloop.kernels.gpu import Gpu, Launch
-from genloop.kernels.launches import Launches, aligned
+from genloop.kernels.launch_config import KernelSettings
+from genloop.kernels.launches import StepLaunches, aligned
 from genloop.kernels.library import load_kernels
-from genloop.kernels.records import MOST_TOKENS, Records
-from genloop.kernels.shapes import KernelSettings
+from genloop.kernels.structs import MAX_PASS_TOKENS, StructLayouts
 from genloop_models.planning.plan import Plan
 from genloop_models.planning.step_program import StepProgram
 from genloop_models.store.held import HeldFile
 
 # Kernels are compiled for these numbers of tokens. A step uses the smallest that fits.
-STEP_SIZES = (1, 4, MOST_TOKENS)
+STEP_SIZES = (1, 4, MAX_PASS_TOKENS)
 
-Kind = int | Literal["assistant"]
+GraphKey = int | Literal["assistant"]
 
 
-def records_for(plan: Plan) -> Records:
+def struct_layouts_for(plan: Plan) -> StructLayouts:
     """Return the memory layouts of the structs that the host shares with the fused kernels."""
     tensors = tuple(len(group.tensors) for group in plan.groups)
     hidden = [output for output in plan.programs["decoder"].outputs if output.role == "hidden"]
-    return Records(tensors, hidden[0].dtype, hidden[0].width) if hidden else Records(tensors)
+    return (
+        StructLayouts(tensors, hidden[0].dtype, hidden[0].width)
+        if hidden
+        else StructLayouts(tensors)
+    )
 
 
-def launches_for(
-    program: StepProgram, assistant: StepProgram | None, settings: KernelSettings, records: Records
-) -> dict[Kind, Launches]:
+def build_launches(
+    program: StepProgram,
+    assistant_program: StepProgram | None,
+    settings: KernelSettings,
+    layouts: StructLayouts,
+) -> dict[GraphKey, StepLaunches]:
     """Return the kernel launches that make up a step, for each token count in `STEP_SIZES`.
 
-    `program` lists the model's operations. `assistant` lists the operations of Gemma's assistant
+    `program` lists the model's operations. `assistant_program` lists the operations of Gemma's assistant
     draft model, if there is one. The draft model's launches are under the key "assistant".
-    `records` has the layouts of the structs that the host shares with the kernels.
+    `layouts` has the layouts of the structs that the host shares with the kernels.
     """
-    launches: dict[Kind, Launches] = {
-        size: Launches(program, size, settings, records) for size in STEP_SIZES
+    launches: dict[GraphKey, StepLaunches] = {
+        size: StepLaunches(program, size, settings, layouts) for size in STEP_SIZES
     }
-    if assistant:
-        launches["assistant"] = Launches(assistant, 1, settings, records, True)
+    if assistant_program:
+        launches["assistant"] = StepLaunches(assistant_program, 1, settings, layouts, True)
     return launches
 
 
@@ -54,73 +61,101 @@ class FusedModel:
         gpu: Gpu,
         plan: Plan,
         program: StepProgram,
-        assistant: StepProgram | None,
-        files: Iterable[HeldFile],
+        assistant_program: StepProgram | None,
+        weight_files: Iterable[HeldFile],
     ) -> None:
-        self.gpu, self.records, self._programs = gpu, records_for(plan), (program, assistant)
-        self.gives_hidden, self.has_assistant = program.hidden is not None, assistant is not None
-        self.reshape(next(iter(gpu.shapes.values())))
-        self.weights = DeviceWeights(gpu, [program, assistant] if assistant else [program])
-        self.weights.upload(files, self._kernels, self._threads)
-        self._graph(1)
+        self.gpu, self.layouts, self._programs = (
+            gpu,
+            struct_layouts_for(plan),
+            (program, assistant_program),
+        )
+        self.outputs_hidden, self.has_assistant = (
+            program.hidden is not None,
+            assistant_program is not None,
+        )
+        self.apply_settings(next(iter(gpu.settings_by_name.values())))
+        self.weights = DeviceWeights(
+            gpu, [program, assistant_program] if assistant_program else [program]
+        )
+        self.weights.upload(weight_files, self._kernels, self._threads)
+        self._gpu_graph(1)
 
-    def reshape(self, settings: KernelSettings) -> None:
+    def apply_settings(self, settings: KernelSettings) -> None:
         """Compile the kernels with these launch settings, and switch to them.
 
         Call this only while no kernel is running.
         """
         self._threads = settings.threads
-        self._launches = launches_for(*self._programs, settings, self.records)
+        self._launches = build_launches(*self._programs, settings, self.layouts)
         every = self._launches.values()
         sources = {kernel.name: kernel.source for own in every for kernel in own.kernels}
-        self._kernels = load_kernels(self.gpu, settings.threads, self.records, sources)
+        self._kernels = load_kernels(self.gpu, settings.threads, self.layouts, sources)
 
-        self.logits = self._launches[1].logits  # Where a token's logits lie in a step's buffer.
-        self.logits_bytes = max(MOST_TOKENS * own.logits.buffer.row_bytes for own in every)
-        sizes = self.records.step.itemsize, self.records.carried_bytes
+        self.logits_ref = self._launches[
+            1
+        ].logits_ref  # Where a token's logits lie in a step's buffer.
+        self.logits_bytes = max(MAX_PASS_TOKENS * own.logits_ref.buffer.row_bytes for own in every)
+        sizes = self.layouts.step.itemsize, self.layouts.carried_bytes
         self._memory = self.gpu.allocate(
             sum(map(aligned, sizes)) + max(o.workspace_bytes for o in every)
         )
-        self._step = self._memory.address
-        self._carried = self._step + aligned(sizes[0])
-        self._workspace = self._carried + aligned(sizes[1])
-        self._graphs: dict[Kind, Any] = {}
+        self._step_address = self._memory.address
+        self._carried_address = self._step_address + aligned(sizes[0])
+        self._workspace_address = self._carried_address + aligned(sizes[1])
+        self._graphs: dict[GraphKey, Any] = {}
 
-    def begin(self, request: int, count: int, guessed_from: int, for_assistant: bool) -> None:
-        """Launch the kernel that sets up the inputs of a forward pass of `count` tokens.
+    def launch_setup(
+        self,
+        request_address: int,
+        num_tokens: int,
+        previous_rows_per_sequence: int,
+        for_assistant: bool,
+    ) -> None:
+        """Launch the kernel that sets up the inputs of a forward pass of `num_tokens` tokens.
 
-        `request` is the address of the struct that describes the forward pass.
+        `request_address` is the address of the struct that describes the forward pass.
 
-        `guessed_from` is a row count: the number of output rows per sequence in the previous
+        `previous_rows_per_sequence` is a row count: the number of output rows per sequence in the previous
         forward pass. The GPU samples each input token from those rows, without waiting for the
         host. Pass 0 to use the token ids in the struct instead.
 
         `for_assistant` says that Gemma's assistant draft model runs next. The kernel then also sets
         the draft model's initial hidden state. See `kernels/source/begin.cuh`.
         """
-        arguments = [request, self._step, self._carried, guessed_from, for_assistant]
-        self.gpu.launch(Launch(self._kernels["begin"], count, self._threads, arguments))
+        arguments = [
+            request_address,
+            self._step_address,
+            self._carried_address,
+            previous_rows_per_sequence,
+            for_assistant,
+        ]
+        self.gpu.launch(Launch(self._kernels["begin"], num_tokens, self._threads, arguments))
 
-    def compute(self, count: int) -> None:
-        """Queue the model's kernels for a forward pass of `count` tokens.
+    def launch_forward(self, num_tokens: int) -> None:
+        """Queue the model's kernels for a forward pass of `num_tokens` tokens.
 
-        `begin` must already have set up the inputs.
+        `launch_setup` must already have set up the inputs.
         """
-        self.gpu.replay(self._graph(next(size for size in STEP_SIZES if size >= count)))
+        self.gpu.replay(self._gpu_graph(next(size for size in STEP_SIZES if size >= num_tokens)))
 
-    def draft(self, count: int) -> None:
-        """Queue `count` steps of Gemma's assistant draft model, which drafts one token per step."""
-        for _ in range(count):
-            self.gpu.replay(self._graph("assistant"))
+    def launch_draft(self, num_drafts: int) -> None:
+        """Queue `num_drafts` steps of Gemma's assistant draft model, which drafts one token per step."""
+        for _ in range(num_drafts):
+            self.gpu.replay(self._gpu_graph("assistant"))
 
-    def _graph(self, kind: Kind) -> Any:
+    def _gpu_graph(self, key: GraphKey) -> Any:
         """Return the recorded GPU graph that launches all the kernels of one step.
 
-        `kind` is the step's number of tokens, or "assistant" for a step of Gemma's assistant draft
+        `key` is the step's number of tokens, or "assistant" for a step of Gemma's assistant draft
         model. The graph is recorded on first use.
         """
-        if kind not in self._graphs:
-            addresses = self.weights.addresses, self._workspace, self._step, self._carried
-            launches = self._launches[kind].bound(self._kernels, *addresses)
-            self._graphs[kind] = self.gpu.record(launches)
-        return self._graphs[kind]
+        if key not in self._graphs:
+            addresses = (
+                self.weights.addresses,
+                self._workspace_address,
+                self._step_address,
+                self._carried_address,
+            )
+            launches = self._launches[key].bind_addresses(self._kernels, *addresses)
+            self._graphs[key] = self.gpu.capture_graph(launches)
+        return self._graphs[key]

@@ -9,15 +9,15 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.inputs import ForwardBatch
-from genloop.decoder.ort.feeds import CONSTANT_ROLES, fill
+from genloop.decoder.ort.feeds import CONSTANT_ROLES, compute_feed
 from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.providers.device import HOST, Device
-from genloop.providers.memory import ONNX_TYPES, Location, aligned
+from genloop.providers.memory import ONNX_TYPES, MemoryLocation, aligned
 from genloop.providers.ort_binding import raw_binding
-from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
+from genloop_kv import STORAGE_TYPES, Buffer, GroupView, Memory
 from genloop_models.planning.plan import CacheGroup, Feed, Program
 
-_HOST = Location().for_binding()
+_HOST = MemoryLocation().to_ort_device()
 
 
 class Binding:
@@ -31,22 +31,24 @@ class Binding:
         self, session: ort.InferenceSession, program: Program, memory: Memory, device: Device
     ) -> None:
         self.io = device.new_binding(session)
-        self._raw, self._device = raw_binding(self.io), device.location.for_binding()
+        self._raw, self._device = raw_binding(self.io), device.location.to_ort_device()
         self._program, self._memory, self._reads_host = program, memory, device is HOST
         # An input bound from the host is copied into the session's own memory. A captured graph
         # uses the same memory for its intermediate results, and overwrites it whenever it replays.
         self._shares_replayed_memory = device.provider.capture is not None
-        self._joins_inputs = device.provider.binds_at_offsets
-        self._fixed: dict[str, Buffer | None] = {}
+        self._packs_inputs = device.provider.binds_at_offsets
+        self._fixed_buffers: dict[str, Buffer | None] = {}
         self._is_replayed = False
         # One buffer for all the fixed inputs that change, and the host array that they lie in.
-        self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
+        self._packed_inputs: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
-        self.uses = 0
+        self.use_count = 0
         self.outputs: OutputBuffers
-        self.every_hidden: Buffer | None = None
+        self.all_hidden_states: Buffer | None = None
 
-    def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
+    def bind_cache(
+        self, groups: Sequence[CacheGroup], views: Sequence[GroupView], batch_size: int
+    ) -> None:
         presents = {}
         for group, view in zip(groups, views, strict=True):
             arenas = view.block.addresses
@@ -54,28 +56,35 @@ class Binding:
                 group.tensors, arenas[view.past_arena], arenas[view.present_arena], strict=True
             ):
                 kind = self._device, ONNX_TYPES[tensor.dtype]
-                shape = tensor.shape(batch, view.past_rows)
+                shape = tensor.shape(batch_size, view.past_rows)
                 self._raw.bind_input(tensor.past, *kind, shape, past)
-                shape = tensor.shape(batch, view.present_rows)
+                shape = tensor.shape(batch_size, view.present_rows)
                 presents[tensor.present] = (*kind, shape, present)
                 self._raw.bind_output(tensor.present, *presents[tensor.present])
         for echo, present_name in self._program.aliased_outputs:
             self._raw.bind_output(echo, *presents[present_name])
 
-    def bind_outputs(self, outputs: OutputBuffers, batch: int, new: int) -> None:
+    def bind_outputs(self, outputs: OutputBuffers, batch_size: int, num_new: int) -> None:
         self.outputs = outputs
-        for output, width, address in outputs.places():
-            kind, shape = ONNX_TYPES[output.dtype], [batch, outputs.rows // batch, width]
+        for output, width, address in outputs.iter_addresses():
+            kind, shape = (
+                ONNX_TYPES[output.dtype],
+                [batch_size, outputs.num_rows // batch_size, width],
+            )
             self._raw.bind_output(output.name, self._device, kind, shape, address)
         for output in (output for output in self._program.outputs if output.role == "every_hidden"):
-            self.every_hidden = self._memory.allocate(batch * new, output.width, output.dtype)
-            kind, shape = ONNX_TYPES[output.dtype], [batch, new, output.width]
-            self._raw.bind_output(output.name, self._device, kind, shape, self.every_hidden.address)
+            self.all_hidden_states = self._memory.allocate(
+                batch_size * num_new, output.width, output.dtype
+            )
+            kind, shape = ONNX_TYPES[output.dtype], [batch_size, num_new, output.width]
+            self._raw.bind_output(
+                output.name, self._device, kind, shape, self.all_hidden_states.address
+            )
 
     @property
-    def output_rows(self) -> int:
+    def num_output_rows(self) -> int:
         """Return the number of rows in the longest output."""
-        return self.every_hidden.rows if self.every_hidden else self.outputs.rows
+        return self.all_hidden_states.num_rows if self.all_hidden_states else self.outputs.num_rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Keep the named inputs in device buffers whose addresses never change.
@@ -83,45 +92,47 @@ class Binding:
         A captured GPU graph requires fixed addresses. `is_replayed` says that this binding is for
         such a graph. Pass False if the binding is for ordinary runs.
         """
-        self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
+        self._fixed_buffers, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(
-        self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
+        self, step: ForwardBatch, views: Sequence[GroupView], embeddings: Mapping[str, ArrayLike]
     ) -> None:
         """Set this step's small inputs, such as token ids and positions.
 
         Inputs that can change between steps are uploaded again. `views` describes the KV cache
-        buffers. `embedded` has the outputs of any separate embedding graph, such as
+        buffers. `embeddings` has the outputs of any separate embedding graph, such as
         "inputs_embeds".
         """
-        frozen, changed = self._is_replayed, []
+        is_replayed, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
-            is_fixed = feed.name in self._fixed
-            is_frozen = frozen and feed.role == "row_count" and not is_fixed
+            is_fixed = feed.name in self._fixed_buffers
+            is_frozen = is_replayed and feed.role == "row_count" and not is_fixed
             if staged is not None and (feed.role in CONSTANT_ROLES or is_frozen):
-                if self._shares_replayed_memory and not frozen:
-                    self._send(feed, staged)
+                if self._shares_replayed_memory and not is_replayed:
+                    self._send_input(feed, staged)
                 continue
             values = (
-                embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)
+                embeddings[feed.role]
+                if feed.role in embeddings
+                else compute_feed(feed, step, views, is_replayed)
             )
             if staged is None or feed.role == "attention_mask":
                 staged, is_new = np.array(values, STORAGE_TYPES[feed.dtype], order="C"), True
             else:
                 staged[...], is_new = values, False
-            if self._joins_inputs and is_fixed and feed.role not in CONSTANT_ROLES:
+            if self._packs_inputs and is_fixed and feed.role not in CONSTANT_ROLES:
                 changed.append(feed)
             # The CPU reads the array itself. For a device, it is copied as it is bound.
             elif is_new or not self._reads_host:
-                self._send(feed, staged)
+                self._send_input(feed, staged)
             # It is recorded last, so that an input is sent again if this step is interrupted.
             self._staged[feed.name] = staged
         if changed:
-            self._joined = self._joined or self._join(changed)
-            self._memory.write(*self._joined)
+            self._packed_inputs = self._packed_inputs or self._pack_inputs(changed)
+            self._memory.write(*self._packed_inputs)
 
-    def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
+    def _pack_inputs(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
         """Pack these inputs into one device buffer and one host array, and return the two.
 
         Every upload waits for the device, so one upload is faster than several.
@@ -137,18 +148,18 @@ class Binding:
             self._raw.bind_input(feed.name, self._device, *kind, buffer.address + offset)
         return buffer, words
 
-    def _send(self, feed: Feed, values: NDArray[Any]) -> None:
+    def _send_input(self, feed: Feed, values: NDArray[Any]) -> None:
         """Pass one input's values to onnxruntime.
 
         If the input has a fixed device buffer, the values are written to that buffer. Otherwise the
         host array itself is bound.
         """
         kind = ONNX_TYPES[feed.dtype], values.shape
-        if feed.name not in self._fixed:
+        if feed.name not in self._fixed_buffers:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)
             return
-        if (buffer := self._fixed[feed.name]) is None:
+        if (buffer := self._fixed_buffers[feed.name]) is None:
             buffer = self._memory.allocate(1, values.size, feed.dtype)
             self._raw.bind_input(feed.name, self._device, *kind, buffer.address)
-            self._fixed[feed.name] = buffer
+            self._fixed_buffers[feed.name] = buffer
         self._memory.write(buffer, values)

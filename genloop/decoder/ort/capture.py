@@ -14,22 +14,22 @@ import onnxruntime as ort
 
 from genloop.providers.device import Device, SessionConfig
 from genloop.providers.memory import DeviceTensor
-from genloop.providers.table import Capture
+from genloop.providers.table import CaptureSettings
 from genloop_kv import Block
 from genloop_models.errors import ProviderError, warn
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import SerialisedGraph
 
 logger = logging.getLogger("genloop")
 
 _UNCAPTURED = -1
-_PATIENCE = 0.05  # Seconds that a capture waits for another model's step to end.
+_LOCK_WAIT_SECONDS = 0.05  # Seconds that a capture waits for another model's step to end.
 
 
-class _Bound(Protocol):
+class _HasIoBinding(Protocol):
     io: ort.IOBinding
 
 
-B = TypeVar("B", bound=_Bound)  # A kind of binding.
+B = TypeVar("B", bound=_HasIoBinding)  # A kind of binding.
 
 
 def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
@@ -42,7 +42,7 @@ def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
     return options
 
 
-class DeviceUsers:
+class CaptureGuard:
     """Keeps the other models in this process off the GPU while one model captures a GPU graph.
 
     onnxruntime captures in CUDA's global mode. In that mode, an allocation or a synchronization by
@@ -51,14 +51,14 @@ class DeviceUsers:
     """
 
     def __init__(self) -> None:
-        self._changing = threading.Lock()  # A capture holds it throughout.
-        self._locks = weakref.WeakSet[threading.RLock]()
+        self._registry_lock = threading.Lock()  # A capture holds it throughout.
+        self._model_locks = weakref.WeakSet[threading.RLock]()
         self._loading: list[int] = []  # The ids of threads that are loading a model.
 
-    def add(self, lock: threading.RLock) -> None:
+    def register(self, lock: threading.RLock) -> None:
         """Register a model. `lock` is the lock that the model holds while it uses its device."""
-        with self._changing:
-            self._locks.add(lock)
+        with self._registry_lock:
+            self._model_locks.add(lock)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class DeviceUsers:
         A model that is still loading has not yet registered its lock.
         """
         thread = threading.get_ident()
-        with self._changing:
+        with self._registry_lock:
             self._loading.append(thread)
         try:
             yield
@@ -75,7 +75,7 @@ class DeviceUsers:
             self._loading.remove(thread)
 
     @contextmanager
-    def excluded(self) -> Iterator[bool]:
+    def try_lock_all(self) -> Iterator[bool]:
         """Try to lock every model for a graph capture, and yield whether that succeeded."""
         with ExitStack() as held:
 
@@ -85,16 +85,16 @@ class DeviceUsers:
                 return is_taken
 
             is_alone = (
-                take(self._changing, 0)
+                take(self._registry_lock, 0)
                 and set(self._loading) <= {threading.get_ident()}
-                and all(take(lock, _PATIENCE) for lock in list(self._locks))
+                and all(take(lock, _LOCK_WAIT_SECONDS) for lock in list(self._model_locks))
             )
             if not is_alone:
                 held.close()
             yield is_alone
 
 
-DEVICE_USERS = DeviceUsers()
+CAPTURE_GUARD = CaptureGuard()
 
 
 class CapturedStep(Generic[B]):
@@ -103,19 +103,19 @@ class CapturedStep(Generic[B]):
     def __init__(self, graph_id: int, binding: B, blocks: Sequence[Block]) -> None:
         self.graph_id, self.binding = graph_id, binding
         self.options = run_options(graph_id)
-        self.is_new = True  # onnxruntime captures it within its first run.
+        self.needs_capture = True  # onnxruntime captures it within its first run.
         self.blocks = [weakref.ref(block) for block in blocks]
 
 
-class CapturedSteps(Generic[B]):
+class CapturedStepCache(Generic[B]):
     """An LRU cache of one session's captured GPU graphs.
 
     Graphs are keyed by buffer addresses and shapes, so any sequence that is given the same buffers
     can replay the same graph.
     """
 
-    def __init__(self, session: ort.InferenceSession, capture: Capture) -> None:
-        self._session, self._capture = session, capture
+    def __init__(self, session: ort.InferenceSession, settings: CaptureSettings) -> None:
+        self._session, self._settings = session, settings
         self._steps: OrderedDict[Hashable, CapturedStep[B]] = OrderedDict()
         self._ids = count(1)
         self._worker = ThreadPoolExecutor(1, "genloop-replay")
@@ -127,12 +127,12 @@ class CapturedSteps(Generic[B]):
         """Return the captured step for this key and the calling thread, if there is one."""
         # Release the graphs whose cache blocks are gone. They would keep the buffers allocated, and
         # a new block may get the same handle.
-        for stale, step in list(self._steps.items()) if self._capture.releases else ():
+        for stale, step in list(self._steps.items()) if self._settings.can_release else ():
             if any(block() is None for block in step.blocks):
                 self._release(stale)
-        found = self._steps.get((key, self._delegates()))
+        found = self._steps.get((key, self._needs_worker_thread()))
         if found:
-            self._steps.move_to_end((key, self._delegates()))
+            self._steps.move_to_end((key, self._needs_worker_thread()))
         return found
 
     def make_room(self) -> bool:
@@ -141,12 +141,14 @@ class CapturedSteps(Generic[B]):
         If the cache is full, the least recently used graph is released. Some providers cannot
         release graphs.
         """
-        if len(self._steps) >= self._capture.limit and self._capture.releases:
+        if len(self._steps) >= self._settings.max_graphs and self._settings.can_release:
             self._release(next(iter(self._steps)))
-        return len(self._steps) < self._capture.limit
+        return len(self._steps) < self._settings.max_graphs
 
     def add(self, key: Hashable, binding: B, blocks: Sequence[Block]) -> CapturedStep[B]:
-        step = self._steps[key, self._delegates()] = CapturedStep(next(self._ids), binding, blocks)
+        step = self._steps[key, self._needs_worker_thread()] = CapturedStep(
+            next(self._ids), binding, blocks
+        )
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
@@ -155,17 +157,17 @@ class CapturedSteps(Generic[B]):
         The graph is captured on the step's first run. If another model is busy at that time, the
         step runs without capture, and capture is tried again on the next run.
         """
-        if not step.is_new:
+        if not step.needs_capture:
             self._run(step, step.options)
             return
-        with DEVICE_USERS.excluded() as is_alone:
+        with CAPTURE_GUARD.try_lock_all() as is_alone:
             if is_alone:
                 self._capture_now(step)
                 return
         self._run(step, run_options())
 
     def close(self) -> None:
-        for key in list(self._steps) if self._capture.releases else ():
+        for key in list(self._steps) if self._settings.can_release else ():
             self._release(key)
         self._steps.clear()
         self._worker.shutdown()
@@ -178,16 +180,16 @@ class CapturedSteps(Generic[B]):
             self._run(step, uncaptured := run_options())
             logger.info("A step could not be captured, and runs more slowly. %s", cause)
             step.options = uncaptured
-        step.is_new = False
+        step.needs_capture = False
 
     def _run(self, step: CapturedStep[B], options: ort.RunOptions) -> None:
         run = self._session.run_with_iobinding
-        if self._delegates():
+        if self._needs_worker_thread():
             self._worker.submit(run, step.binding.io, options).result()
         else:
             run(step.binding.io, options)
 
-    def _delegates(self) -> bool:
+    def _needs_worker_thread(self) -> bool:
         """Return whether the calling thread must hand graph capture and replay to a worker thread.
 
         On some providers, a GPU graph can be replayed only by the thread that captured it. Callers'
@@ -195,18 +197,18 @@ class CapturedSteps(Generic[B]):
         worker.
         """
         return (
-            self._capture.per_thread and threading.current_thread() is not threading.main_thread()
+            self._settings.per_thread and threading.current_thread() is not threading.main_thread()
         )
 
     def _release(self, key: Hashable) -> None:
-        if not (step := self._steps.pop(key)).is_new:
+        if not (step := self._steps.pop(key)).needs_capture:
             self._session.release_captured_graph(step.graph_id)
 
 
 class CapturingSession(Generic[B]):
     """An onnxruntime session with its I/O bindings and any captured GPU graphs.
 
-    This is the base class of `Runner` and `Drafter`. `captured` is None if graph capture is off.
+    This is the base class of `Runner` and `Drafter`. `captured_steps` is None if graph capture is off.
     """
 
     _activity: str  # How warnings name the session's work, such as "Decoding".
@@ -214,13 +216,13 @@ class CapturingSession(Generic[B]):
     def __init__(
         self,
         device: Device,
-        graph: GraphBytes,
+        graph: SerialisedGraph,
         config: SessionConfig,
         *,
         wants_capture: bool,
-        tuned_matmuls: bool,
+        tunes_matmuls: bool,
         why_uncaptured: str = "",
-        shared: Mapping[str, DeviceTensor] | None = None,
+        shared_weights: Mapping[str, DeviceTensor] | None = None,
     ) -> None:
         """Open an onnxruntime session for the ONNX graph `graph`.
 
@@ -228,44 +230,52 @@ class CapturingSession(Generic[B]):
         the session without capture. `why_uncaptured` is the reason that capture is impossible, if
         the caller already knows one.
 
-        `tuned_matmuls` turns on autotuning of quantized matmuls. `shared` has the initializers that
+        `tunes_matmuls` turns on autotuning of quantized matmuls. `shared_weights` has the initializers that
         are already on the device.
         """
         capture = device.provider.capture if wants_capture else None
-        entries = device.tuned_matmul_entries(config) if tuned_matmuls else {}
+        entries = device.tuned_matmul_entries(config) if tunes_matmuls else {}
         try:
             if capture and why_uncaptured:
                 raise ProviderError(f"Its {why_uncaptured}.")
-            self.session = device.session(graph, config, capture is not None, entries, shared)
+            self.session = device.create_session(
+                graph, config, capture is not None, entries, shared_weights
+            )
         except ProviderError as reason:
             if not capture:
                 raise
-            self.session, capture = device.session(graph, config, False, entries, shared), None
+            self.session, capture = (
+                device.create_session(graph, config, False, entries, shared_weights),
+                None,
+            )
             self._warn_uncaptured(str(reason))
-        self.captured: CapturedSteps[B] | None = None
-        self._uncaptured: ort.RunOptions | None = (
+        self.captured_steps: CapturedStepCache[B] | None = None
+        self._uncaptured_options: ort.RunOptions | None = (
             None  # The options for a run that is not captured.
         )
         if capture:
-            self.captured, self._uncaptured = CapturedSteps(self.session, capture), run_options()
+            self.captured_steps, self._uncaptured_options = (
+                CapturedStepCache(self.session, capture),
+                run_options(),
+            )
         self._has_room_to_capture = True
         self._bindings: dict[Hashable, B] = {}  # For steps that are not captured.
 
     def close(self) -> None:
-        if self.captured is not None:
-            self.captured.close()
+        if self.captured_steps is not None:
+            self.captured_steps.close()
         self._bindings.clear()
-        del self.session, self.captured
+        del self.session, self.captured_steps
 
-    def _make_room_to_capture(self, captured: CapturedSteps[B]) -> bool:
+    def _make_room_to_capture(self, captured_steps: CapturedStepCache[B]) -> bool:
         """Try to make room for one more captured GPU graph, and return whether there is room.
 
         The first failure issues a warning.
         """
-        if self._has_room_to_capture and not captured.make_room():
+        if self._has_room_to_capture and not captured_steps.make_room():
             self._has_room_to_capture = False
             self._warn_uncaptured(
-                f"The provider holds {len(captured)} graphs and cannot release any, so steps on "
+                f"The provider holds {len(captured_steps)} graphs and cannot release any, so steps on "
                 "new buffers or shapes are not captured until the model is reloaded."
             )
         return self._has_room_to_capture

@@ -11,20 +11,20 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.decoder.floats import stored_as
+from genloop.decoder.floats import to_storage_dtype
 from genloop.decoder.ort.capture import CapturedStep, CapturingSession
 from genloop.providers.device import HOST, Device, SessionConfig
 from genloop.providers.memory import ONNX_TYPES, aligned
 from genloop.providers.ort_binding import raw_binding
-from genloop_kv import STORAGE_TYPES, Buffer, Cache, Memory, View
+from genloop_kv import STORAGE_TYPES, Buffer, GroupView, Memory, SequenceCache
 from genloop_models.errors import OutOfMemoryError, format_bytes
-from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
+from genloop_models.planning.draft_plan import MAX_DRAFTS, DraftStep, TargetTensors
 
-_KEPT_BINDINGS = 8
+_MAX_BINDINGS = 8
 _CARRIED = "token", "hidden", "drafts"  # The tensors that each step passes to the next.
 _TABLED_POSITIONS = 32
 
-_Form = tuple[str, tuple[int, ...]]  # A tensor's type and shape.
+_TensorSpec = tuple[str, tuple[int, ...]]  # A tensor's type and shape.
 
 
 class _Tensor(NamedTuple):
@@ -46,85 +46,94 @@ class DraftBuffers:
     """
 
     def __init__(
-        self, fit: Fit, angle_dtype: str, rows: Sequence[int], memory: Memory, device: Device
+        self,
+        target_tensors: TargetTensors,
+        angle_dtype: str,
+        cache_row_counts: Sequence[int],
+        memory: Memory,
+        device: Device,
     ) -> None:
-        self.fit, self.device = fit, device
+        self.target_tensors, self.device = target_tensors, device
         self._memory = memory
         self._angle_dtype = angle_dtype
-        self._tabled = range(0)  # The positions that the tables of cosines and sines have.
+        self._rope_positions = range(0)  # The positions that the tables of cosines and sines have.
         # Pairs of a staged input and the table that fills it.
-        self._tables: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        dtype = fit.reads[0].tensor.activation_dtype
-        self._blocked = stored_as(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
+        self._rope_tables: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        dtype = target_tensors.caches[0].tensor.activation_dtype
+        self._mask_value = to_storage_dtype(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
         self.tensors: dict[str, _Tensor] = {}
 
-        state: dict[str, _Form] = {
+        state: dict[str, _TensorSpec] = {
             "token": ("int32", (1, 1)),
-            "hidden": (fit.hidden.dtype, (1, 1, fit.hidden.width)),
+            "hidden": (target_tensors.hidden.dtype, (1, 1, target_tensors.hidden.width)),
         }
         uploaded = {f"{name}.0": form for name, form in state.items()}
-        for read, count in zip(fit.reads, rows, strict=True):
+        for read, count in zip(target_tensors.caches, cache_row_counts, strict=True):
             angles = angle_dtype, (1, 1, read.tensor.head_size // 2)
             parts = {"cos": angles, "sin": angles, "bias": (dtype, (1, 1, 1, count))}
             uploaded |= {f"{read.layer_type}.{part}": form for part, form in parts.items()}
         # Each upload waits for the device, so they share a buffer where the provider allows.
         is_joined = device.provider.binds_at_offsets
-        shares = [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
-        self.uploads = [self._allocate(share) for share in shares]
+        upload_groups = (
+            [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
+        )
+        self.uploads = [self._allocate(share) for share in upload_groups]
         for name, form in state.items():
             self._allocate({f"{name}.1": form})
         for turn in (0, 1):
-            self._allocate({f"drafts.{turn}": ("int32", (1, KEPT_DRAFTS))})
+            self._allocate({f"drafts.{turn}": ("int32", (1, MAX_DRAFTS))})
 
-    def stage(self, token: int, hidden: NDArray[Any], position: int, starts: Sequence[int]) -> None:
+    def stage_inputs(
+        self, token: int, hidden: NDArray[Any], position: int, cache_starts: Sequence[int]
+    ) -> None:
         """Write the draft model's initial inputs into host arrays, ready for upload.
 
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
-        hidden state from which `token` was sampled. `starts` has the sequence position of the first
+        hidden state from which `token` was sampled. `cache_starts` has the sequence position of the first
         row in each KV cache buffer.
         """
         tensors = self.tensors
         tensors["token.0"].staged[0] = token
         tensors["hidden.0"].staged[:] = hidden
-        if position not in self._tabled:
-            self._make_tables(range(position, position + _TABLED_POSITIONS))
-        for staged, table in self._tables:
-            staged[:] = table[position - self._tabled.start]
-        for read, start in zip(self.fit.reads, starts, strict=True):
+        if position not in self._rope_positions:
+            self._make_rope_tables(range(position, position + _TABLED_POSITIONS))
+        for staged, table in self._rope_tables:
+            staged[:] = table[position - self._rope_positions.start]
+        for read, start in zip(self.target_tensors.caches, cache_starts, strict=True):
             bias, end = tensors[f"{read.layer_type}.bias"].staged, position - start
-            bias[:] = self._blocked
+            bias[:] = self._mask_value
             bias[max(end - (read.window or end), 0) : end] = 0
 
-    def drafts_after(self, steps: int) -> Buffer:
-        """Return the device buffer that holds the draft tokens after `steps` draft steps.
+    def draft_token_buffer(self, num_steps: int) -> Buffer:
+        """Return the device buffer that holds the draft tokens after `num_steps` draft steps.
 
         The newest token comes first in the buffer.
         """
-        return self.tensors[f"drafts.{steps % 2}"].buffer
+        return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
-    def _make_tables(self, positions: range) -> None:
+    def _make_rope_tables(self, positions: range) -> None:
         """Precompute RoPE's cosines and sines for these positions.
 
         The tables serve many drafts, so the device need not wait for this work before each draft.
         """
-        self._tabled, self._tables = range(0), []
-        for read in self.fit.reads:
+        self._rope_positions, self._rope_tables = range(0), []
+        for read in self.target_tensors.caches:
             angles = np.outer(positions, read.rope.frequencies)
             for part, function in (("cos", np.cos), ("sin", np.sin)):
-                table = stored_as(function(angles) * read.rope.amplitude, self._angle_dtype)
-                self._tables.append((self.tensors[f"{read.layer_type}.{part}"].staged, table))
-        self._tabled = positions
+                table = to_storage_dtype(function(angles) * read.rope.amplitude, self._angle_dtype)
+                self._rope_tables.append((self.tensors[f"{read.layer_type}.{part}"].staged, table))
+        self._rope_positions = positions
 
-    def _allocate(self, forms: Mapping[str, _Form]) -> tuple[Buffer, NDArray[np.int32]]:
+    def _allocate(self, specs: Mapping[str, _TensorSpec]) -> tuple[Buffer, NDArray[np.int32]]:
         """Allocate one device buffer to hold several tensors.
 
-        `forms` maps each tensor's name to its dtype and shape. Return the buffer and a host array
+        `specs` maps each tensor's name to its dtype and shape. Return the buffer and a host array
         of the same size to upload from.
         """
-        sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in forms.values()]
+        sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in specs.values()]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer, offset = self._memory.allocate(1, len(words), "int32"), 0
-        for (name, (dtype, shape)), size in zip(forms.items(), sizes, strict=True):
+        for (name, (dtype, shape)), size in zip(specs.items(), sizes, strict=True):
             staged: NDArray[Any] = np.ndarray(prod(shape), STORAGE_TYPES[dtype], words, offset)
             self.tensors[name] = _Tensor(dtype, shape, buffer, offset, staged)
             offset += size
@@ -139,20 +148,24 @@ class DraftBinding:
     """
 
     def __init__(
-        self, session: ort.InferenceSession, buffers: DraftBuffers, views: Sequence[View], turn: int
+        self,
+        session: ort.InferenceSession,
+        buffers: DraftBuffers,
+        views: Sequence[GroupView],
+        parity: int,
     ) -> None:
         self.io = session.io_binding()
         self.buffers = buffers  # The binding itself holds only their addresses.
-        raw, device = raw_binding(self.io), buffers.device.location.for_binding()
+        raw, device = raw_binding(self.io), buffers.device.location.to_ort_device()
 
         def place(name: str) -> tuple[object, ...]:
             dtype, shape, buffer, offset, _ = buffers.tensors[name]
             return device, ONNX_TYPES[dtype], shape, buffer.address + offset
 
         for name in _CARRIED:
-            raw.bind_input(name, *place(f"{name}.{turn}"))
-            raw.bind_output(f"next_{name}", *place(f"{name}.{1 - turn}"))
-        for read, view in zip(buffers.fit.reads, views, strict=True):
+            raw.bind_input(name, *place(f"{name}.{parity}"))
+            raw.bind_output(f"next_{name}", *place(f"{name}.{1 - parity}"))
+        for read, view in zip(buffers.target_tensors.caches, views, strict=True):
             kind, tensor = read.layer_type, read.tensor
             for part in ("cos", "sin", "bias"):
                 raw.bind_input(f"{kind}.{part}", *place(f"{kind}.{part}"))
@@ -176,30 +189,35 @@ class Drafter(CapturingSession[DraftBinding]):
     def __init__(
         self,
         step: DraftStep,
-        fit: Fit,
+        target_tensors: TargetTensors,
         device: Device,
         memory: Memory,
         session_config: SessionConfig,
     ) -> None:
-        self._step, self._fit, self._device, self._memory = step, fit, device, memory
-        self._refuse_oversize()
+        self._step, self._target_tensors, self._device, self._memory = (
+            step,
+            target_tensors,
+            device,
+            memory,
+        )
+        self._check_weights_fit()
         super().__init__(
             device,
             step.graph,
             # A profile of this session would overwrite the decoder's.
             replace(session_config, profile_prefix=""),
             # Cache buffers that are swapped or resized in every step would never be replayed on.
-            wants_capture=fit.in_place,
-            tuned_matmuls=step.tuned_matmuls,
+            wants_capture=target_tensors.in_place,
+            tunes_matmuls=step.tuned_matmuls,
             why_uncaptured=step.why_uncaptured,
         )
         # Keyed by the cache buffers' numbers of rows. The bindings keep the values alive.
         self._buffers = weakref.WeakValueDictionary[Hashable, DraftBuffers]()
 
     def draft(
-        self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
+        self, cache: SequenceCache, position: int, token: int, hidden: NDArray[Any], num_drafts: int
     ) -> list[int]:
-        """Return up to `count` tokens from Gemma's assistant draft model.
+        """Return up to `num_drafts` tokens from Gemma's assistant draft model.
 
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
         hidden state from which `token` was sampled.
@@ -208,58 +226,64 @@ class Drafter(CapturingSession[DraftBinding]):
         any later rows are ignored. The cache must not share buffers with a batch, or be in the
         prefix cache's compact storage.
         """
-        count = min(count, KEPT_DRAFTS)
-        views, starts = self._read_from(cache)
+        num_drafts = min(num_drafts, MAX_DRAFTS)
+        views, starts = self._target_cache_views(cache)
         rows = tuple(view.past_rows for view in views)
         buffers = self._buffers.get(rows) or DraftBuffers(
-            self._fit, self._step.angle_dtype, rows, self._memory, self._device
+            self._target_tensors, self._step.angle_dtype, rows, self._memory, self._device
         )
         self._buffers[rows] = buffers
-        steps = [self._bound_step(views, buffers, turn) for turn in range(min(count, 2))]
-        buffers.stage(token, hidden, position, starts)
+        steps = [self._get_step(views, buffers, turn) for turn in range(min(num_drafts, 2))]
+        buffers.stage_inputs(token, hidden, position, starts)
         for buffer, words in buffers.uploads:
             self._memory.write(buffer, words)
-        for index in range(count):
+        for index in range(num_drafts):
             step = steps[index % 2]
             if self._device.copies_when_bound:
                 step = DraftBinding(self.session, buffers, views, index % 2)
             if isinstance(step, DraftBinding):
-                self.session.run_with_iobinding(step.io, self._uncaptured)
-            elif self.captured is not None:
-                self.captured.run(step)
-        newest_first = self._memory.read(buffers.drafts_after(count)).ravel()[:count].tolist()
+                self.session.run_with_iobinding(step.io, self._uncaptured_options)
+            elif self.captured_steps is not None:
+                self.captured_steps.run(step)
+        newest_first = (
+            self._memory.read(buffers.draft_token_buffer(num_drafts)).ravel()[:num_drafts].tolist()
+        )
         # A kernel that failed unreported leaves whatever the buffer held.
-        return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, newest_first[::-1]))
+        return list(
+            takewhile(lambda id_: 0 <= id_ < self._target_tensors.vocab_size, newest_first[::-1])
+        )
 
-    def _read_from(self, cache: Cache) -> tuple[list[View], list[int]]:
+    def _target_cache_views(self, cache: SequenceCache) -> tuple[list[GroupView], list[int]]:
         """Return the target model's KV cache buffers that the draft model attends to.
 
         The second list has the sequence position of each buffer's first row.
         """
-        views, groups = cache.views(0), [read.group for read in self._fit.reads]
-        return [views[group] for group in groups], [cache.places[group].start for group in groups]
+        views, groups = cache.views(0), [read.group for read in self._target_tensors.caches]
+        return [views[group] for group in groups], [
+            cache.locations[group].start for group in groups
+        ]
 
-    def _bound_step(
-        self, views: Sequence[View], buffers: DraftBuffers, turn: int
+    def _get_step(
+        self, views: Sequence[GroupView], buffers: DraftBuffers, parity: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
         """Return the captured GPU graph for one step of the draft model.
 
         If capture is unavailable, return a plain I/O binding instead. `views` describes the KV
-        cache buffers. `turn` is 0 for a draft's even steps and 1 for its odd steps, because the two
+        cache buffers. `parity` is 0 for a draft's even steps and 1 for its odd steps, because the two
         use different buffers.
         """
         # A binding holds the cache's addresses, and is found only by the same addresses.
-        key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
-        if self.captured is not None and (found := self.captured.find(key)):
+        key = parity, *[(view.block.address_key, view.past_arena, view.past_rows) for view in views]
+        if self.captured_steps is not None and (found := self.captured_steps.find(key)):
             return found
-        binding = self._bindings.get(key) or DraftBinding(self.session, buffers, views, turn)
-        if self.captured is not None and self._make_room_to_capture(self.captured):
-            return self.captured.add(key, binding, [view.block for view in views])
+        binding = self._bindings.get(key) or DraftBinding(self.session, buffers, views, parity)
+        if self.captured_steps is not None and self._make_room_to_capture(self.captured_steps):
+            return self.captured_steps.add(key, binding, [view.block for view in views])
         if key not in self._bindings:
-            self._bindings = dict([*list(self._bindings.items())[-_KEPT_BINDINGS:], (key, binding)])
+            self._bindings = dict([*list(self._bindings.items())[-_MAX_BINDINGS:], (key, binding)])
         return binding
 
-    def _refuse_oversize(self) -> None:
+    def _check_weights_fit(self) -> None:
         needed, device = self._step.graph.weight_bytes, self._device
         free = None if device is HOST else device.room_for_weights()
         if free is not None and needed > free:

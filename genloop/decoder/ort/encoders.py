@@ -9,13 +9,13 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.floats import as_float32, to_storage_dtype
 from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ModelError, ProviderError
-from genloop_models.package.media import ENCODERS, FEATURE_INPUTS, MediaKind
-from genloop_models.planning.plan import EMBEDDED, Feed
+from genloop_models.package.media import ENCODER_FIELDS, FEATURE_INPUTS, MediaKind
+from genloop_models.planning.plan import EMBEDDING_ROLES, Feed
 
 _DTYPES = {"tensor(float)": "float32"} | {f"tensor({name})": name for name in STORAGE_TYPES}
 _ENCODER_INPUTS: dict[MediaKind, set[str]] = {
@@ -24,7 +24,7 @@ _ENCODER_INPUTS: dict[MediaKind, set[str]] = {
 }
 
 
-class HostGraph:
+class HostIoSession:
     """A session whose inputs and outputs are small enough to pass through host arrays."""
 
     def __init__(self, session: ort.InferenceSession, name: str, known_inputs: set[str]) -> None:
@@ -42,7 +42,7 @@ class HostGraph:
         values = {}
         for name, entry in self.inputs.items():
             dtype = _DTYPES[entry.type]
-            array = stored_as(inputs[name], dtype)
+            array = to_storage_dtype(inputs[name], dtype)
             values[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
         results = self._session.run_with_ort_values(self.outputs, values)
         return dict(zip(self.outputs, map(_to_array, results), strict=True))
@@ -55,12 +55,12 @@ def _to_array(value: ort.OrtValue) -> NDArray[Any]:
     return np.frombuffer(words, np.uint16).reshape(value.shape())
 
 
-class Encoder:
+class EncoderSession:
     """The vision encoder or the audio encoder."""
 
     def __init__(self, session: ort.InferenceSession, name: str, kind: MediaKind) -> None:
-        self._graph = HostGraph(session, name, _ENCODER_INPUTS[kind])
-        self._role = ENCODERS[kind]
+        self._graph = HostIoSession(session, name, _ENCODER_INPUTS[kind])
+        self._role = ENCODER_FIELDS[kind]
 
     def encode(self, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
         """Return the features of one image or clip, with a row for each of its tokens."""
@@ -77,10 +77,10 @@ class Embedder:
     """Runs the token embedding graph, for models that keep it separate from the decoder."""
 
     def __init__(
-        self, session: ort.InferenceSession, name: str, placeholders: Mapping[MediaKind, int]
+        self, session: ort.InferenceSession, name: str, placeholder_ids: Mapping[MediaKind, int]
     ) -> None:
-        self._graph = HostGraph(session, name, {"input_ids", *FEATURE_INPUTS.values()})
-        self._placeholders = placeholders
+        self._graph = HostIoSession(session, name, {"input_ids", *FEATURE_INPUTS.values()})
+        self._placeholder_ids = placeholder_ids
         self.outputs = self._graph.outputs
 
     def embed(self, step: ForwardBatch, feeds: Iterable[Feed]) -> dict[str, NDArray[Any]]:
@@ -91,10 +91,10 @@ class Embedder:
         """
         outputs, embedded = self._run(step), {}
         for feed in feeds:
-            if feed.role in EMBEDDED:
+            if feed.role in EMBEDDING_ROLES:
                 values = outputs[feed.role]
                 if values.dtype != STORAGE_TYPES[feed.dtype]:
-                    values = stored_as(values, feed.dtype)
+                    values = to_storage_dtype(values, feed.dtype)
                 shape = (*values.shape[:2], *feed.shape[2:]) if feed.shape else values.shape
                 embedded[str(feed.role)] = values.reshape(shape)
         return embedded
@@ -121,7 +121,7 @@ class Embedder:
         Only placeholders of this `kind` are included. If the model itself generated a placeholder
         token, there is no matching media, so the row is all zeros.
         """
-        is_placeholder = (step.tokens == self._placeholders.get(kind)).ravel()
+        is_placeholder = (step.tokens == self._placeholder_ids.get(kind)).ravel()
         spans = [span for span in step.media if span.kind == kind]
         if not spans:
             width = self._graph.inputs[FEATURE_INPUTS[kind]].shape[-1]

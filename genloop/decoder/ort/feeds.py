@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from genloop.decoder.floats import stored_as
+from genloop.decoder.floats import to_storage_dtype
 from genloop.decoder.inputs import ForwardBatch
-from genloop_kv import Cache, View
+from genloop_kv import GroupView, SequenceCache
 from genloop_models.planning.plan import Feed
 
 # Inputs with these roles depend only on a step's shape, so a binding fills them once. A step with
@@ -22,18 +22,20 @@ CONSTANT_ROLES = (
 )
 
 
-def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) -> ArrayLike:
+def compute_feed(
+    feed: Feed, step: ForwardBatch, views: Sequence[GroupView], is_replayed: bool
+) -> ArrayLike:
     """Return the value of one ONNX graph input for this step.
 
     `feed` describes the input, and `views` describes the KV cache buffers.
 
-    `frozen` says that the step is captured as a GPU graph. A replay does not see changes to inputs
+    `is_replayed` says that the step is captured as a GPU graph. A replay does not see changes to inputs
     that are read on the host, so such an input needs a value that stays valid for later steps.
 
     Small values are returned as plain lists, because NumPy calls are slow just after a model has
     run, when the CPU's caches are cold.
     """
-    (batch, new), length = step.tokens.shape, step.caches[0].length
+    (batch_size, num_new), length = step.tokens.shape, step.caches[0].length
     match feed.role:
         case "input_ids":
             return step.tokens
@@ -41,47 +43,51 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
             assert step.target_hidden is not None
             return step.target_hidden[None]
         case "last_row":
-            return [cache.rows(feed.group) + new - 1 for cache in step.caches]
+            return [cache.num_rows(feed.group) + num_new - 1 for cache in step.caches]
         case "last_wanted_row":
-            return [cache.rows(feed.group) + new - 1 - step.trailing for cache in step.caches]
-        case "row_count" if frozen:
+            return [
+                cache.num_rows(feed.group) + num_new - 1 - step.padding_added
+                for cache in step.caches
+            ]
+        case "row_count" if is_replayed:
             return [views[feed.group].present_rows]
         case "row_count":
-            return [max([cache.rows(feed.group) for cache in step.caches]) + new]
+            return [max([cache.num_rows(feed.group) for cache in step.caches]) + num_new]
         case "position_ids":
-            positions = [list(_positions(feed, step, cache)) for cache in step.caches]
+            positions = [list(_position_ids(feed, step, cache)) for cache in step.caches]
             # Qwen's have a row each for time, height and width. For text, those are equal.
             return [positions] * feed.shape[0] if len(feed.shape) == 3 else positions
         case "first_new_row":
-            return [cache.rows(feed.group) for cache in step.caches]
+            return [cache.num_rows(feed.group) for cache in step.caches]
         case "new_cells":
-            cells = np.empty((batch, new, feed.shape[2], 3), np.int64)
-            cells[..., 0] = np.arange(batch)[:, None, None]
+            cells = np.empty((batch_size, num_new, feed.shape[2], 3), np.int64)
+            cells[..., 0] = np.arange(batch_size)[:, None, None]
             cells[..., 1] = np.arange(feed.shape[2])
             cells[..., 2] = _new_rows(feed, step)
             return cells
         case "first_visible" | "last_visible":
-            return _visible_edge(feed, step)
+            return _attention_bounds(feed, step)
         case "attention_mask":
-            width = feed.shape[-1] if feed.shape and feed.shape[-1] > 0 else length + new
+            width = feed.shape[-1] if feed.shape and feed.shape[-1] > 0 else length + num_new
             mask = np.zeros((1, width), np.int8)
-            mask[:, : length + new] = 1
+            mask[:, : length + num_new] = 1
             return mask
         case "logit_rows":
-            return np.arange(new - step.num_logits, new) - step.trailing
+            return np.arange(num_new - step.num_logits, num_new) - step.padding_added
         case "row_numbers":
             return np.arange(views[feed.group].present_rows)
         case "token_numbers":
-            return np.arange(batch * new).reshape(batch, new)
+            return np.arange(batch_size * num_new).reshape(batch_size, num_new)
         case "repeated_tokens":
             return np.resize(
-                np.arange(batch * new), max(views[feed.group].present_rows, batch * new)
+                np.arange(batch_size * num_new),
+                max(views[feed.group].present_rows, batch_size * num_new),
             )
         case "image_features":
             features = [np.zeros((1, feed.shape[1])), *(span.features for span in step.media)]
-            return stored_as(np.concatenate(features), feed.dtype)
+            return to_storage_dtype(np.concatenate(features), feed.dtype)
         case "feature_rows":
-            has_features = np.zeros((batch, new), bool)
+            has_features = np.zeros((batch_size, num_new), bool)
             for span in step.media:
                 has_features[0, span.start - length : span.end - length] = True
             return np.where(has_features, has_features.cumsum(axis=1), 0)
@@ -90,39 +96,39 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         "keep_all_logits": 0,
         "use_cache_branch": length > 0,
         "write_indices": length,
-        "nonpad_kv_seqlen": length + new,
+        "nonpad_kv_seqlen": length + num_new,
         # It is negative with padding or a draft, which must not count towards the length.
-        "tokens_to_come": step.sequence_length - length - new,
+        "tokens_to_come": step.sequence_length - length - num_new,
     }
     return np.full((1,) * len(feed.shape), single[feed.role])
 
 
-def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
+def _position_ids(feed: Feed, step: ForwardBatch, cache: SequenceCache) -> range:
     """Return the step's position ids.
 
     Once the sequence is longer than `feed.rope_threshold`, the ids are offset so that they index
     the model's second (long-context) RoPE table.
     """
-    first, new = cache.length, step.tokens.shape[1]
-    if feed.rope_threshold and max(step.sequence_length, first + new) > feed.rope_threshold:
+    first, num_new = cache.length, step.tokens.shape[1]
+    if feed.rope_threshold and max(step.sequence_length, first + num_new) > feed.rope_threshold:
         first += feed.rope_threshold
-    return range(first, first + new)
+    return range(first, first + num_new)
 
 
 def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list[int]]]:
     """Return the cache row of each new token, plus `offset`, in the shape [batch, new, 1]."""
-    firsts = (cache.rows(feed.group) + offset for cache in step.caches)
+    firsts = (cache.num_rows(feed.group) + offset for cache in step.caches)
     return [[[row] for row in range(first, first + step.tokens.shape[1])] for first in firsts]
 
 
-def _visible_edge(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
+def _attention_bounds(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
     """Return the first or last cache row that each new token may attend to.
 
     `feed.role` says which: "first_visible" or "last_visible".
     """
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:
-        first = image.start - cache.length + cache.rows(feed.group)
+        first = image.start - cache.length + cache.num_rows(feed.group)
         for cell in edge[0][image.start - cache.length : image.end - cache.length]:
             if feed.role == "last_visible" and feed.images != "causal":
                 cell[0] = first + len(image.features) - 1

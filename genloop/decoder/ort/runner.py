@@ -10,25 +10,25 @@ from typing import Any
 from numpy.typing import NDArray
 
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.ort.arena import ArenaShrinker
 from genloop.decoder.ort.binding import Binding
 from genloop.decoder.ort.capture import CapturedStep, CapturingSession
 from genloop.decoder.ort.outputs import OutputBuffers
-from genloop.decoder.ort.workspace import Workspace
 from genloop.decoder.prediction import Prediction
 from genloop.providers.device import Device, SessionConfig
 from genloop.providers.memory import DeviceTensor
-from genloop_kv import Memory, View
-from genloop_models.package.weights import GraphBytes
+from genloop_kv import GroupView, Memory
+from genloop_models.package.weights import SerialisedGraph
 from genloop_models.planning.plan import Plan, Program
 
-_KEPT_BINDINGS = 32
-_LONGEST_CAPTURED_STEP = 8
+_MAX_BINDINGS = 32
+_MAX_CAPTURED_STEP_TOKENS = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
 
 _Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its rows of logits.
 
 
-class Runner(CapturingSession[Binding]):
+class OrtRunner(CapturingSession[Binding]):
     """Runs one of a decoder's ONNX graphs in an onnxruntime session.
 
     Each step has a key, made of its tensor shapes and buffer addresses. The first step with a given
@@ -42,20 +42,20 @@ class Runner(CapturingSession[Binding]):
         self,
         plan: Plan,
         program: Program,
-        graph: GraphBytes,
+        graph: SerialisedGraph,
         device: Device,
         session_config: SessionConfig,
         lock: threading.RLock,
-        shared: Mapping[str, DeviceTensor],
-        workspace: Workspace | None = None,
+        shared_weights: Mapping[str, DeviceTensor],
+        arena_shrinker: ArenaShrinker | None = None,
     ) -> None:
         """Open an onnxruntime session for the ONNX graph `graph`.
 
         `plan` describes the model's KV cache, and `program` describes this graph's inputs and
-        outputs. `shared` has the initializers that are already on the device. `workspace` manages
+        outputs. `shared_weights` has the initializers that are already on the device. `arena_shrinker` manages
         the session's memory arena, and is given only for a prefill-only session.
         """
-        self._lock, self._workspace = lock, workspace
+        self._lock, self._arena_shrinker = lock, arena_shrinker
         self.program, self._plan, self._device = program, plan, device
         super().__init__(
             device,
@@ -63,53 +63,67 @@ class Runner(CapturingSession[Binding]):
             session_config,
             # A replay has no nodes for the profiler to time.
             wants_capture=program.capturable and not session_config.profile_prefix,
-            tuned_matmuls=program.tuned_matmuls,
-            shared=shared,
+            tunes_matmuls=program.tuned_matmuls,
+            shared_weights=shared_weights,
         )
         if not program.outputs:  # A graph that is cut down to its cache has lost some inputs.
             taken = {entry.name for entry in self.session.get_inputs()}
             self.program = replace(
                 program, feeds=tuple(f for f in program.feeds if f.name in taken)
             )
-        self._on_host = set() if self.captured is None else self._host_inputs()
+        self._on_host = set() if self.captured_steps is None else self._host_inputs()
         # A replay would miss any change to a value that is read on the host.
         if stale := self._on_host - {f.name for f in program.feeds if f.role == "row_count"}:
             self._warn_uncaptured(f"The provider reads {', '.join(sorted(stale))} on the host.")
-            self.captured = None
+            self.captured_steps = None
         self._outputs = weakref.WeakValueDictionary[int, OutputBuffers]()  # By number of rows.
 
     def run(
-        self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory, kept: slice
+        self,
+        step: ForwardBatch,
+        embeddings: Mapping[str, NDArray[Any]],
+        memory: Memory,
+        kept_rows: slice,
     ) -> list[Prediction]:
         """Run a step, and return its predictions.
 
-        `embedded` has the outputs of any separate embedding graph, such as "inputs_embeds". The
-        batch's logits have one row per output position, and `kept` selects the rows to return.
+        `embeddings` has the outputs of any separate embedding graph, such as "inputs_embeds". The
+        batch's logits have one row per output position, and `kept_rows` selects the rows to return.
         """
-        batch, new = step.tokens.shape
-        rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
-        views = step.caches[0].views(new)
-        key = batch, new, rows, step.trailing, *[(view.block.identity, *view[1:]) for view in views]
-        shape, captured = (batch, new, rows), None
+        batch_size, num_new = step.tokens.shape
+        num_rows = {"wanted": step.num_logits, "all": num_new, "last": 1}[self.program.logit_rows]
+        views = step.caches[0].views(num_new)
+        key = (
+            batch_size,
+            num_new,
+            num_rows,
+            step.padding_added,
+            *[(view.block.address_key, *view[1:]) for view in views],
+        )
+        shape, captured = (batch_size, num_new, num_rows), None
         if step.media:
             binding = self._new_binding(views, shape, memory)
         elif captured := self._captured_step(key, views, shape, memory):
             binding = captured.binding
         else:
             binding = self._binding(key, views, shape, memory)
-        binding.set_inputs(step, views, embedded)
+        binding.set_inputs(step, views, embeddings)
         binding.outputs.prepare()
-        if captured and self.captured is not None:
-            self.captured.run(captured)
+        if captured and self.captured_steps is not None:
+            self.captured_steps.run(captured)
         else:
             self._run_uncaptured(binding, step, views)
-        outputs = binding.outputs.read(kept)
-        if binding.every_hidden:
-            outputs.every_hidden = memory.read(binding.every_hidden).reshape(batch, new, -1)
-        if new == 1 and self._device.location.kind != "cpu":
+        outputs = binding.outputs.read(kept_rows)
+        if binding.all_hidden_states:
+            outputs.all_hidden_states = memory.read(binding.all_hidden_states).reshape(
+                batch_size, num_new, -1
+            )
+        if num_new == 1 and self._device.location.kind != "cpu":
             for view in views:
-                view.block.worth_keeping = True
-        return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
+                view.block.keep_as_spare = True
+        return [
+            Prediction(outputs, row) for row in range(len(range(batch_size * num_rows)[kept_rows]))
+        ]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
         """Run a step that only fills the KV cache.
@@ -122,34 +136,36 @@ class Runner(CapturingSession[Binding]):
         binding.set_inputs(step, views, {})
         self._run_uncaptured(binding, step, views)
 
-    def _run_uncaptured(self, binding: Binding, step: ForwardBatch, views: Sequence[View]) -> None:
-        sized = self._workspace.sized_for(step, views) if self._workspace else None
-        with sized or nullcontext(self._uncaptured) as options:
+    def _run_uncaptured(
+        self, binding: Binding, step: ForwardBatch, views: Sequence[GroupView]
+    ) -> None:
+        sized = self._arena_shrinker.run_options_for(step, views) if self._arena_shrinker else None
+        with sized or nullcontext(self._uncaptured_options) as options:
             self.session.run_with_iobinding(binding.io, options)
 
     def _captured_step(
-        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
+        self, key: Hashable, views: Sequence[GroupView], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
         """Return the captured GPU graph for a step, or None to run the step without capture.
 
         `key` identifies the step's tensor shapes and buffer addresses. A new graph is set up only
         for a short step whose key has been seen repeatedly.
         """
-        if self.captured is None:
+        if self.captured_steps is None:
             return None
-        if found := self.captured.find(key):
+        if found := self.captured_steps.find(key):
             return found
-        _, new, rows = shape
-        recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
-        is_worthwhile = recurs and new == rows <= _LONGEST_CAPTURED_STEP
-        if not (is_worthwhile and self._make_room_to_capture(self.captured)):
+        _, num_new, num_rows = shape
+        recurs = key in self._bindings and self._bindings[key].use_count >= _USES_BEFORE_CAPTURE
+        is_worthwhile = recurs and num_new == num_rows <= _MAX_CAPTURED_STEP_TOKENS
+        if not (is_worthwhile and self._make_room_to_capture(self.captured_steps)):
             return None
         binding = self._new_binding(views, shape, memory)
         binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)
-        return self.captured.add(key, binding, [view.block for view in views])
+        return self.captured_steps.add(key, binding, [view.block for view in views])
 
     def _binding(
-        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
+        self, key: Hashable, views: Sequence[GroupView], shape: _Shape, memory: Memory
     ) -> Binding:
         """Return the I/O binding for a step, creating the binding on first use.
 
@@ -160,24 +176,26 @@ class Runner(CapturingSession[Binding]):
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)
             # A binding with many rows of output holds much memory, so the next new one evicts it.
-            kept = [(old, kept) for old, kept in self._bindings.items() if kept.output_rows <= 32]
-            self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
+            kept = [
+                (old, kept) for old, kept in self._bindings.items() if kept.num_output_rows <= 32
+            ]
+            self._bindings = dict([*kept[-_MAX_BINDINGS:], (key, binding)])
         elif self._device.copies_when_bound:
             binding.bind_cache(self._plan.groups, views, shape[0])
-        binding.uses += 1
+        binding.use_count += 1
         return binding
 
-    def _new_binding(self, views: Sequence[View], shape: _Shape, memory: Memory) -> Binding:
-        batch, new, rows = shape
+    def _new_binding(self, views: Sequence[GroupView], shape: _Shape, memory: Memory) -> Binding:
+        batch_size, num_new, num_rows = shape
         binding = Binding(self.session, self.program, memory, self._device)
-        binding.bind_cache(self._plan.groups, views, batch)
-        provider, total = self._device.provider, batch * rows
+        binding.bind_cache(self._plan.groups, views, batch_size)
+        provider, total = self._device.provider, batch_size * num_rows
         outputs = self._outputs.get(total) or OutputBuffers(
             self.program, total, self._plan.vocab_size, memory, provider, self._lock
         )
         self._outputs[total] = outputs
-        binding.bind_outputs(outputs, batch, new)
-        if self._device.provider.joins_all_inputs:
+        binding.bind_outputs(outputs, batch_size, num_new)
+        if self._device.provider.always_packs_inputs:
             # The attention mask changes its size from one step to the next.
             names = [feed.name for feed in self.program.feeds if feed.role != "attention_mask"]
             binding.fix_inputs_on_device(names, is_replayed=False)

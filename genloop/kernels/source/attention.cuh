@@ -158,7 +158,7 @@ template <class Job> struct Attention {
   static DEVICE void run(Shared&, int block, const Step* step, int key_tensor, const AttentionArguments& arguments) {
     const int split = block % SPLITS, set = block / SPLITS % SETS, kv_head = block / (SPLITS * SETS) % Job::KV_HEADS;
     const int index = block / (SPLITS * SETS * Job::KV_HEADS);
-    if (index > 0 && index >= step->count) return;
+    if (index > 0 && index >= step->num_tokens) return;
     const Token& token = step->tokens[index];
     const Visible<Job> visible(token);
     if (split > 0 && split >= visible.tiles()) return;

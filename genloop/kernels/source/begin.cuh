@@ -5,13 +5,13 @@
 // The host checks it against its own choice, and forgets a step that started from a wrong one.
 
 struct Draw {
-  int ids[CANDIDATES];
-  float logits[CANDIDATES], weights[CANDIDATES], deductions[CANDIDATES];
-  int mentions[CANDIDATES];
+  int ids[NUM_CANDIDATES];
+  float logits[NUM_CANDIDATES], weights[NUM_CANDIDATES], deductions[NUM_CANDIDATES];
+  int mentions[NUM_CANDIDATES];
   int drawn;
 
-  DEVICE void penalise(const Guess& guess, const Penalty* penalties, int found) {
-    for (int i = thread(); i < guess.penalised; i += THREADS) {
+  DEVICE void penalise(const GpuSamplingParams& params, const Penalty* penalties, int found) {
+    for (int i = thread(); i < params.num_penalties; i += THREADS) {
       const Penalty penalty = penalties[i];
       for (int j = 0; j < found; j++) if (ids[j] == penalty.id) {
         atomicAdd(&mentions[j], 1);
@@ -20,16 +20,16 @@ struct Draw {
     }
     __syncthreads();
     if (const int own = thread(); own < found && mentions[own]) {
-      const float logit = logits[own], factor = guess.repetition_penalty;
+      const float logit = logits[own], factor = params.repetition_penalty;
       logits[own] = (logit > 0 ? logit / factor : logit * factor) - deductions[own];
     }
     __syncthreads();
   }
 
   // A thread looks after one candidate. `used` counts the random numbers that have been taken.
-  DEVICE int draw(const Result& result, const Guess& guess, const Penalty* penalties, int& used) {
-    if (guess.temperature == 0 && guess.penalised == 0) return result.ids[0];
-    const int own = thread(), found = result.found;
+  DEVICE int draw(const Result& result, const GpuSamplingParams& params, const Penalty* penalties, int& used) {
+    if (params.temperature == 0 && params.num_penalties == 0) return result.ids[0];
+    const int own = thread(), found = result.num_candidates;
     __syncthreads();
     if (own < found) {
       ids[own] = result.ids[own];
@@ -37,7 +37,7 @@ struct Draw {
       deductions[own] = mentions[own] = 0;
     }
     __syncthreads();
-    if (guess.penalised > 0) penalise(guess, penalties, found);
+    if (params.num_penalties > 0) penalise(params, penalties, found);
     if (own == 0) drawn = 0;
     __syncthreads();
     if (own < found) {
@@ -47,19 +47,19 @@ struct Draw {
         rank += logits[j] > logits[own] || (logits[j] == logits[own] && ids[j] < ids[own]);
         top = fmaxf(top, logits[j]);
       }
-      weights[own] = rank < guess.top_k && guess.temperature > 0 ? expf((logits[own] - top) / guess.temperature) : 0;
+      weights[own] = rank < params.top_k && params.temperature > 0 ? expf((logits[own] - top) / params.temperature) : 0;
       if (rank == 0 && top == logits[own]) drawn = own;
     }
     // Top-p by rejection. After each, only likelier tokens are left.
-    for (float rejected = 0; guess.temperature > 0 && used < GUESSED_DRAWS; used++) {
+    for (float rejected = 0; params.temperature > 0 && used < MAX_GPU_DRAWS; used++) {
       __syncthreads();
-      if (own < found && weights[own] > rejected && weights[own] >= guess.min_p) {
+      if (own < found && weights[own] > rejected && weights[own] >= params.min_p) {
         float before = 0, total = 0;
-        for (int j = 0; j < found; j++) if (weights[j] > rejected && weights[j] >= guess.min_p) {
+        for (int j = 0; j < found; j++) if (weights[j] > rejected && weights[j] >= params.min_p) {
           total += weights[j];
           if (ids[j] < ids[own]) before += weights[j];
         }
-        const float point = guess.uniforms[used] * total;
+        const float point = params.uniforms[used] * total;
         if (before <= point && point < before + weights[own]) drawn = own;
       }
       __syncthreads();
@@ -69,7 +69,7 @@ struct Draw {
         all += weights[j];
         if (weights[j] > rejected) likelier += weights[j];
       }
-      if (lanes_sum<32>(likelier) < guess.top_p * lanes_sum<32>(all) || guess.top_p == 1) {
+      if (lanes_sum<32>(likelier) < params.top_p * lanes_sum<32>(all) || params.top_p == 1) {
         used++;
         break;
       }
@@ -85,30 +85,30 @@ KERNEL begin(const Arguments<5> arguments) {
   Request* const request = arguments.pointer<Request>(0);
   Step* const step = arguments.pointer<Step>(1);
   Carried* const carried = arguments.pointer<Carried>(2);
-  const int own = blockIdx.x, rows = arguments.words[3];
+  const int own = blockIdx.x, previous_rows = arguments.words[3];
   Token& token = step->tokens[own];
-  __shared__ Guess guess;
+  __shared__ GpuSamplingParams params;
   __shared__ Draw draw;
 
   // The request is in the host's memory, so all that is needed of it is asked for at once.
   constexpr int HEADER_WORDS = (sizeof(Step) - sizeof(step->tokens)) / 8;
-  const int setting = rows && thread() < sizeof(Guess) / 4 ? ((const int*)&request->guesses[own])[thread()] : 0;
+  const int setting = previous_rows && thread() < sizeof(GpuSamplingParams) / 4 ? ((const int*)&request->gpu_sampling[own])[thread()] : 0;
   for (int i = thread() + (own ? HEADER_WORDS : 0); i < HEADER_WORDS + sizeof(Token) / 8; i += THREADS) {
     const int word = i + own * sizeof(Token) / 8;
     ((u64*)step)[word] = ((const u64*)&request->step)[word];
   }
-  if (thread() < sizeof(Guess) / 4) ((int*)&guess)[thread()] = setting;
+  if (thread() < sizeof(GpuSamplingParams) / 4) ((int*)&params)[thread()] = setting;
   __syncthreads();
 
   const Hidden* hidden = request->hidden;
-  if (rows) {
+  if (previous_rows) {
     // The previous step's drafts hold for as long as they are what is drawn.
-    int row = own * rows, used = 0, id;
-    while ((id = draw.draw(carried->results[row], guess, request->penalties[own], used), (row + 1) % rows) &&
+    int row = own * previous_rows, used = 0, id;
+    while ((id = draw.draw(carried->results[row], params, request->penalties[own], used), (row + 1) % previous_rows) &&
            id == carried->results[row + 1].id) row++;
     if (thread() == 0) {
-      request->guessed[own].id = token.id = id;
-      request->guessed[own].position = token.position = carried->results[row].position + 1;
+      request->sampled[own].id = token.id = id;
+      request->sampled[own].position = token.position = carried->results[row].position + 1;
     }
     hidden = carried->hidden[row];
   } else if (thread() == 0 && token.id < 0) {

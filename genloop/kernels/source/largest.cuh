@@ -10,7 +10,7 @@ template <class Job> struct Shortlist {
 
   static DEVICE void run(Shared&, int block, const Step* step, const float* values, u64* kept) {
     const int token = block / BLOCKS, searcher = block % BLOCKS * WARPS + warp();
-    if (token >= step->count) return;
+    if (token >= step->num_tokens) return;
     wait_for_previous();
     if (searcher >= Job::SEARCHERS) return;
     u64 keys[OWN], last = 0;
@@ -36,7 +36,7 @@ template <class Job> struct Ranking {
 
   // The whole block calls `report(token, sorted keys, their number)`.
   template <class Report> static DEVICE void run(Shared& shared, int token, const Step* step, const u64* kept, Report report) {
-    if (token >= step->count) return;
+    if (token >= step->num_tokens) return;
     wait_for_previous();
     u64 keys[OWN], floor = 1;
     UNROLL for (int i = 0; i < OWN; i++) {
@@ -78,14 +78,14 @@ DEVICE void report_candidates(Result& result, const Token& token, const u64* sor
   if (thread() == 0) {
     result.id = token.id;
     result.position = token.position;
-    result.found = found;
+    result.num_candidates = found;
   }
 }
 
 // The assistant's next step starts from its last draft.
 DEVICE void report_draft(Step* step, Carried* carried, int id) {
   if (thread() == 0) {
-    step->tokens[0].id = carried->drafts[step->drafted] = step->results[step->drafted].id = id;
-    step->drafted++;
+    step->tokens[0].id = carried->drafts[step->num_drafted] = step->results[step->num_drafted].id = id;
+    step->num_drafted++;
   }
 }

@@ -47,8 +47,8 @@ template <class Job> struct Matmul {
   static_assert(SUMS_AT + CEILING(TILES, Job::BLOCKS) * TILE_SUMS * sizeof(Sums) <= Job::SHARED_BYTES, "");
 
   // The next kernel starts by fetching its first weights, which would delay this one's own start.
-  // So each warp first sums TURNS_ALONE units.
-  static constexpr bool IS_SHORT = Job::TURNS_ALONE == 0;
+  // So each warp first sums UNITS_BEFORE_OVERLAP units.
+  static constexpr bool IS_SHORT = Job::UNITS_BEFORE_OVERLAP == 0;
 
   struct Shared {
     NormSums<Job::NORMS> norms;
@@ -139,9 +139,9 @@ template <class Job> struct Matmul {
   static DEVICE void run(Shared& shared, int index, const Step* step, const MatmulArguments& arguments,
                          Prologue prologue, Epilogue epilogue) {
     const Matmul self = {shared, arguments, index % Job::BLOCKS, Job::EXPERTS || Job::NAMES_ROWS ? index / Job::BLOCKS : 0};
-    if (self.token > 0 && self.token >= step->count) return;
+    if (self.token > 0 && self.token >= step->num_tokens) return;
     const int own_tiles = CEILING(TILES - self.block, Job::BLOCKS), units = own_tiles * TILE_UNITS;
-    const int count = TOKENS == 1 ? 1 : step->count;
+    const int count = TOKENS == 1 ? 1 : step->num_tokens;
 
     Input* const held = shared_at<Input>(INPUT_AT);
     const Input* const prepared = (const Input*)arguments.inputs + self.token;
@@ -177,7 +177,7 @@ template <class Job> struct Matmul {
     InnerLoop<Line, LINES, LAST_PIECES, Input, TOKENS> inner;
     NO_UNROLL for (u32 unit = warp(); unit < units; unit += WARPS) {
       const u32 stage = first_stage + unit / WARPS % Job::STAGES * STAGE_BYTES, first = unit % PARTS * UNIT_PIECES;
-      if (!IS_SHORT && unit >= Job::TURNS_ALONE * WARPS) let_next_start();
+      if (!IS_SHORT && unit >= Job::UNITS_BEFORE_OVERLAP * WARPS) let_next_start();
       wait_for_copies<Job::STAGES - 1>();
       inner.take(stage);
       sync_warp();

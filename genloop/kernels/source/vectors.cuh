@@ -122,7 +122,7 @@ template <class Job> struct VectorJob {
   static constexpr int SPANS = CEILING(Job::WIDTH, Job::CHUNKS * CHUNK);
 
   template <class Compute> static DEVICE void run(Shared& shared, int block, const Step* step, Compute compute) {
-    if (block / SPANS >= step->count) return;
+    if (block / SPANS >= step->num_tokens) return;
     compute(Span<Job::WIDTH, Job::CHUNKS>{block / SPANS, block % SPANS * Job::CHUNKS * CHUNK, true}, shared);
   }
 };

@@ -9,27 +9,31 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.sampling.options import whole_number
-from genloop.server.interface import Body, Call, Served
+from genloop.sampling.options import validate_int
+from genloop.server.interface import Body, ParsedRequest, ServedModel
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
+    ClientFields,
     Count,
-    Envelope,
-    Sender,
-    refusal,
+    RequestFields,
     report_ignored,
+    unsupported_error,
 )
-from genloop.server.protocols.formats import Formats
-from genloop.server.protocols.logprobs import MAX_LOGPROBS, Alternatives, require_scorable
+from genloop.server.protocols.formats import OutputFormatFields
+from genloop.server.protocols.logprobs import (
+    MAX_LOGPROBS,
+    TopLogprobsCount,
+    check_prompt_logprobs_limit,
+)
 from genloop.server.protocols.openai_tools import CustomTool, custom_arguments
 from genloop.server.protocols.translating import (
+    decode_text_file,
     file_part,
-    file_text,
-    prompt_ids,
     require_inline_media,
-    text_ids,
     text_part,
-    unenforced,
+    tokenize_prompt,
+    tokenize_text,
+    unenforced_strict_fields,
 )
 from genloop.text.messages import role_of
 from genloop.text.tool_calls.tools import tool_schemas
@@ -39,18 +43,18 @@ MAX_CHOICES = 16
 
 # The fields that pass to genloop's options of the same name. They are listed one by one, so that no
 # option that takes a path or a model can come from a client.
-_SAME_NAME = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias presence_penalty
+_PASSTHROUGH_FIELDS = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias presence_penalty
     frequency_penalty repetition_penalty ignore_eos prompt_logprobs""".split()
 
 
-class StreamOptions(Envelope):
+class StreamOptions(RequestFields):
     INERT: ClassVar = {"include_obfuscation"}
     NEUTRAL: ClassVar = {"continuous_usage_stats": False}
 
     include_usage: bool = False
 
 
-class Sampling(Formats, Sender):
+class SamplingFields(OutputFormatFields, ClientFields):
     """The fields that chat completions and text completions share.
 
     Fields that are typed `Any` are validated later, as generation options.
@@ -77,7 +81,7 @@ class Sampling(Formats, Sender):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count | None = None
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: TopLogprobsCount | None = None
     include_stop_str_in_output: bool = False
     temperature: Any = None
     top_p: Any = None
@@ -93,19 +97,19 @@ class Sampling(Formats, Sender):
     ignore_eos: Any = None
 
     def sampling_options(self) -> Body:
-        options = self.given(*_SAME_NAME)
+        options = self.explicit_fields(*_PASSTHROUGH_FIELDS)
         if type(self.seed) is int:
             options["seed"] %= 1 << 63  # OpenAI's seeds may be negative.
         if self.top_k == -1:  # vLLM's way to turn it off.
             options["top_k"] = 0
-        for limit in self.given("max_tokens", "max_completion_tokens").values():
+        for limit in self.explicit_fields("max_tokens", "max_completion_tokens").values():
             options["max_new_tokens"] = limit
         if self.min_tokens is not None:
             options["min_new_tokens"] = self.min_tokens
         return options
 
 
-class Thinking(Envelope):
+class ChatThinking(RequestFields):
     """The request field `thinking`, which turns the model's reasoning on or off.
 
     The field has Anthropic's format, which several chat completion servers also accept.
@@ -114,11 +118,11 @@ class Thinking(Envelope):
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-def _as_thinking(given: Any) -> Any:
-    return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
+def _as_thinking(value: Any) -> Any:
+    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
 
 
-class ChatFields(Envelope):
+class ChatFields(RequestFields):
     """The fields of a chat completion request that determine its prompt."""
 
     messages: Annotated[list[Any], Field(min_length=1)]
@@ -126,7 +130,7 @@ class ChatFields(Envelope):
     tool_choice: Any = None
     functions: Any = None  # This and the next are deprecated forms of `tools` and `tool_choice`.
     function_call: Any = None
-    thinking: Annotated[Thinking | None, BeforeValidator(_as_thinking)] = None
+    thinking: Annotated[ChatThinking | None, BeforeValidator(_as_thinking)] = None
     reasoning_effort: str = ""
     continue_final_message: Any = None
     add_generation_prompt: bool = True
@@ -143,44 +147,46 @@ class ChatFields(Envelope):
         for index, tool in enumerate(self.tools if isinstance(self.tools, list) else ()):
             match tool:
                 case {"type": "custom", "custom": dict(custom)}:
-                    found[index] = CustomTool.read(custom | {"type": "custom"})
+                    found[index] = CustomTool.from_body(custom | {"type": "custom"})
         return found
 
     @property
-    def has_earlier_form(self) -> bool:
+    def uses_legacy_functions(self) -> bool:
         """Whether the request uses OpenAI's deprecated `functions` field instead of `tools`.
 
         The reply must then use `function_call` instead of `tool_calls`.
         """
         return bool(self.functions) and not self.tools
 
-    def prompt(self) -> tuple[list[Any], Body, list[str]]:
+    def convert_prompt(self) -> tuple[list[Any], Body, list[str]]:
         """Convert the request's prompt fields to genloop's form.
 
         Return the messages, the generation options, and the names of the fields that were ignored.
         """
-        messages, ignored = _plain_messages(self.messages)
+        messages, ignored = _convert_messages(self.messages)
         require_inline_media(messages)
         options, overruled = self._tool_options()
         if self.continue_final_message and role_of(messages[-1]) != "assistant":
             overruled.insert(0, "continue_final_message")
         else:
-            options |= self.given("continue_final_message")
+            options |= self.explicit_fields("continue_final_message")
         return messages, options | self._template_options(), overruled + ignored
 
     def _tool_options(self) -> tuple[Body, list[str]]:
-        if self.has_earlier_form:
+        if self.uses_legacy_functions:
             options = {"tools": tool_schemas(self.functions), "tool_choice": self.function_call}
-            return options | {"parallel_tool_calls": False}, [*self.given("tool_choice")]
-        options = self.given("tool_choice")
+            return options | {"parallel_tool_calls": False}, [*self.explicit_fields("tool_choice")]
+        options = self.explicit_fields("tool_choice")
         overruled = [
-            name for name, value in self.given("functions", "function_call").items() if value
+            name
+            for name, value in self.explicit_fields("functions", "function_call").items()
+            if value
         ]
         if self.tools is not None:
             given = copy(self.tools)
             for index, custom in self.custom_tools.items():
-                given[index] = custom.function()
-                overruled += [f"tools[{index}].custom.{name}" for name in custom.unused()]
+                given[index] = custom.as_function()
+                overruled += [f"tools[{index}].custom.{name}" for name in custom.ignored_fields()]
             tools = tool_schemas(given)
             last = {tool["function"]["name"]: tool for tool in tools}  # The last of a name wins.
             options["tools"] = list(last.values())
@@ -189,7 +195,7 @@ class ChatFields(Envelope):
         return options, overruled
 
     def _template_options(self) -> Body:
-        variables = self.given("add_generation_prompt", "documents")
+        variables = self.explicit_fields("add_generation_prompt", "documents")
         thinking = self.chat_template_kwargs.get("enable_thinking")
         if self.reasoning_effort:
             thinking = self.reasoning_effort != "none"
@@ -202,8 +208,8 @@ class ChatFields(Envelope):
         }
 
 
-class ChatRequest(Sampling, ChatFields):
-    NEUTRAL: ClassVar = Sampling.NEUTRAL | {"add_special_tokens": False}
+class ChatRequest(SamplingFields, ChatFields):
+    NEUTRAL: ClassVar = SamplingFields.NEUTRAL | {"add_special_tokens": False}
 
     logprobs: bool = False
     top_logprobs: Any = 0
@@ -212,9 +218,9 @@ class ChatRequest(Sampling, ChatFields):
     web_search_options: Any = None  # Declared so that even `{}` is reported as ignored.
 
 
-class CompletionRequest(Sampling):
+class CompletionRequest(SamplingFields):
     prompt: Any = None
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobsCount | None = None
     echo: bool = False
     best_of: Any = 1
     add_special_tokens: bool = True
@@ -226,49 +232,53 @@ class CompletionRequest(Sampling):
         return given if is_several else [given]
 
 
-def read_chat(body: Body, served: Served) -> Call:
-    request = ChatRequest.read(body)
-    messages, prompting, overruled_tools = request.prompt()
+def parse_chat_request(body: Body, served: ServedModel) -> ParsedRequest:
+    request = ChatRequest.from_body(body)
+    messages, prompting, overruled_tools = request.convert_prompt()
     formatting, overruled = request.format_options()
-    overruled += [*overruled_tools, *request.given("web_search_options")]
+    overruled += [*overruled_tools, *request.explicit_fields("web_search_options")]
     options = request.sampling_options() | prompting | formatting
-    options = request.given("parallel_tool_calls") | options
-    overruled += unenforced(options, served)
+    options = request.explicit_fields("parallel_tool_calls") | options
+    overruled += unenforced_strict_fields(options, served)
     if request.logprobs:
-        options["logprobs"] = whole_number("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
+        options["logprobs"] = validate_int("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
     elif request.top_logprobs:
         overruled.append("top_logprobs")
     if request.prompt_logprobs is not None:
-        length = len(prompt_ids(served, messages, options))
-        require_scorable(length * request.n, request.prompt_logprobs)
+        length = len(tokenize_prompt(served, messages, options))
+        check_prompt_logprobs_limit(length * request.n, request.prompt_logprobs)
     ignored = report_ignored(request, overruled)
-    return Call([messages], options, request.stream, request, ignored, request.sender, request.n)
+    return ParsedRequest(
+        [messages], options, request.stream, request, ignored, request.client_identity, request.n
+    )
 
 
-def read_completion(body: Body, served: Served) -> Call:
-    request = CompletionRequest.read(body)
+def parse_completion_request(body: Body, served: ServedModel) -> ParsedRequest:
+    request = CompletionRequest.from_body(body)
     prompts = request.prompts
     if (answers := len(prompts) * request.n) > MAX_CHOICES:
         raise ArgumentError(f"A request may ask for {MAX_CHOICES} answers, not {answers}.")
-    if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
+    if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
         raise ArgumentError("prompt must be text or token ids, or a list of either.")
     formatting, overruled = request.format_options()
     if request.best_of not in (1, request.n):
         overruled.append("best_of")
     options = {"raw": True, "max_new_tokens": 16}  # As in OpenAI's API.
-    options |= request.sampling_options() | formatting | request.given("logprobs")
+    options |= request.sampling_options() | formatting | request.explicit_fields("logprobs")
     if request.echo and request.logprobs is not None:
         options["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     if "prompt_logprobs" in options or not request.add_special_tokens:
         adds_bos = request.add_special_tokens
-        prompts = [text_ids(served, p, adds_bos) if isinstance(p, str) else p for p in prompts]
+        prompts = [tokenize_text(served, p, adds_bos) if isinstance(p, str) else p for p in prompts]
     if "prompt_logprobs" in options:
-        require_scorable(sum(map(len, prompts)) * request.n, options["prompt_logprobs"])
+        check_prompt_logprobs_limit(sum(map(len, prompts)) * request.n, options["prompt_logprobs"])
     ignored = report_ignored(request, overruled)
-    return Call(prompts, options, request.stream, request, ignored, request.sender, request.n)
+    return ParsedRequest(
+        prompts, options, request.stream, request, ignored, request.client_identity, request.n
+    )
 
 
-def _is_ids(prompt: object) -> bool:
+def _is_token_ids(prompt: object) -> bool:
     """Return whether a prompt looks like a list of token ids, judging by its first item.
 
     The other items are validated later, once the prompt's length has been checked.
@@ -276,7 +286,7 @@ def _is_ids(prompt: object) -> bool:
     return isinstance(prompt, list) and (not prompt or type(prompt[0]) is int)
 
 
-def _plain_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
+def _convert_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
     """Convert OpenAI's messages to the simpler form that genloop accepts.
 
     Return the converted messages, and the paths of the fields that were ignored. Invalid values are
@@ -284,51 +294,52 @@ def _plain_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
     """
     ignored: list[str] = []
     plain = [
-        _plain_message(message, f"messages[{i}]", ignored) for i, message in enumerate(messages)
+        _convert_message(message, f"messages[{i}]", ignored) for i, message in enumerate(messages)
     ]
     return plain, ignored
 
 
-def _plain_message(given: Any, where: str, ignored: list[str]) -> Any:
-    if not isinstance(given, dict):
-        return given
-    message, content = dict(given), given.get("content")
-    if isinstance(given.get("audio"), dict) and "id" in given["audio"]:
-        raise refusal(f"{where}.audio", NEEDS_STATE)
+def _convert_message(original: Any, field_path: str, ignored: list[str]) -> Any:
+    if not isinstance(original, dict):
+        return original
+    message, content = dict(original), original.get("content")
+    if isinstance(original.get("audio"), dict) and "id" in original["audio"]:
+        raise unsupported_error(f"{field_path}.audio", NEEDS_STATE)
     if isinstance(content, list):
         message["content"] = [
-            _plain_part(part, f"{where}.content[{i}]", ignored) for i, part in enumerate(content)
+            _convert_part(part, f"{field_path}.content[{i}]", ignored)
+            for i, part in enumerate(content)
         ]
-    if not content and given.get("refusal"):
+    if not content and original.get("refusal"):
         message["content"] = message.pop("refusal")
-    elif given.get("refusal"):
-        ignored.append(f"{where}.refusal")
-    if given.get("role") == "function":
+    elif original.get("refusal"):
+        ignored.append(f"{field_path}.refusal")
+    if original.get("role") == "function":
         message |= {"role": "tool", "content": message.get("content") or ""}
-    if isinstance(calls := given.get("tool_calls"), list) and calls:
-        message["tool_calls"] = [*map(_plain_call, calls)]
-    elif given.get("function_call"):
+    if isinstance(calls := original.get("tool_calls"), list) and calls:
+        message["tool_calls"] = [*map(_convert_tool_call, calls)]
+    elif original.get("function_call"):
         message["tool_calls"] = [message.pop("function_call")]
     return message
 
 
-def _plain_part(part: Any, where: str, ignored: list[str]) -> Any:
+def _convert_part(part: Any, field_path: str, ignored: list[str]) -> Any:
     match part:
         case {"type": "refusal", "refusal": str(text)}:
             return text_part(text)
         case {"type": "file", "file": dict(file)}:
             if file.get("file_id"):
-                raise refusal("file_id", NEEDS_STATE)
-            content = file_text(str(file.get("file_data") or ""))
+                raise unsupported_error("file_id", NEEDS_STATE)
+            content = decode_text_file(str(file.get("file_data") or ""))
             if content is None:
-                ignored.append(f"{where}.file")
+                ignored.append(f"{field_path}.file")
             return file_part(str(file.get("filename") or ""), content)
         case {"type": "image_url", "image_url": {"detail": "low" | "high" | "original"}}:
-            ignored.append(f"{where}.image_url.detail")
+            ignored.append(f"{field_path}.image_url.detail")
     return part
 
 
-def _plain_call(call: Any) -> Any:
+def _convert_tool_call(call: Any) -> Any:
     match call:
         case {"type": "custom", "custom": {"name": name, "input": text}}:
             return {"id": call.get("id"), "name": name, "arguments": custom_arguments(text)}

@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 
 from genloop.results import Chunk, Result, ToolCall
-from genloop.server.interface import ApiError, Body, Call, Event, Served
-from genloop.server.protocols.completions import ChatRequest, CompletionRequest, Sampling
+from genloop.server.interface import ApiError, Body, ParsedRequest, ServedModel, ServerSentEvent
+from genloop.server.protocols.completions import ChatRequest, CompletionRequest, SamplingFields
 from genloop.server.protocols.logprobs import CompletionLogprobs, chat_logprobs, vllm_logprobs
 from genloop.server.protocols.openai_tools import Toolbox
-from genloop.server.protocols.writing import as_chunk, ignored_fields, new_id
+from genloop.server.protocols.writing import as_chunk, ignored_fields_entry, new_id
 
-_DONE = Event("[DONE]")
-_NOTHING = Chunk("", "", [], [], None, None)
+_DONE = ServerSentEvent("[DONE]")
+_EMPTY_CHUNK = Chunk("", "", [], [], None, None)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -30,47 +30,51 @@ class _ChoicesWriter(ABC):
     _ID_PREFIX: str
     _EVENT_OBJECT: str
 
-    def __init__(self, call: Call, served: Served) -> None:
-        self._call, self._tokenizer = call, served.tokenizer
-        self._sampling: Sampling = call.fields
-        self._head = {
+    def __init__(self, parsed: ParsedRequest, served: ServedModel) -> None:
+        self._parsed, self._tokenizer = parsed, served.tokenizer
+        self._sampling: SamplingFields = parsed.request
+        self._common_fields = {
             "id": new_id(self._ID_PREFIX),
             "created": int(time.time()),
             "model": served.settings.name,
         }
-        self._notes = ignored_fields(call)  # Sent only with the first event.
+        self._first_event_fields = ignored_fields_entry(parsed)  # Sent only with the first event.
         self._started: set[int] = set()
-        self._unfinished = set(range(len(call.prompts) * call.choices))
+        self._unfinished = set(range(len(parsed.prompts) * parsed.num_choices))
 
-    def opening(self, prompt_tokens: list[int]) -> list[Event]:
+    def start_events(self, prompt_lengths: list[int]) -> list[ServerSentEvent]:
         return []
 
-    def events(self, index: int, chunk: Chunk) -> list[Event]:
+    def chunk_events(self, index: int, chunk: Chunk) -> list[ServerSentEvent]:
         if chunk.finish_reason:
             self._unfinished.discard(index)
-        return [Event(self._event([self._choice(index, chunk)]))]
+        return [ServerSentEvent(self._event([self._choice(index, chunk)]))]
 
-    def heartbeat(self) -> list[Event]:
+    def heartbeat_events(self) -> list[ServerSentEvent]:
         """Return a keep-alive event, which has an empty delta for one unfinished completion."""
         indexes = sorted(self._unfinished)[:1]
-        return [Event(self._event([self._empty_choice(index) for index in indexes]))]
+        return [ServerSentEvent(self._event([self._empty_choice(index) for index in indexes]))]
 
-    def closing(self, results: list[Result]) -> list[Event]:
+    def end_events(self, results: list[Result]) -> list[ServerSentEvent]:
         if not self._sampling.stream_options.include_usage:
             return [_DONE]
-        return [Event(self._event([]) | {"usage": self._usage(results)}), _DONE]
+        return [ServerSentEvent(self._event([]) | {"usage": self._usage(results)}), _DONE]
 
-    def failure(self, error: ApiError) -> list[Event]:
-        return [Event(openai_error(error)), _DONE]
+    def error_events(self, error: ApiError) -> list[ServerSentEvent]:
+        return [ServerSentEvent(openai_error(error)), _DONE]
 
-    def _whole(self, kind: str, results: list[Result]) -> Body:
+    def _build_body(self, object_type: str, results: list[Result]) -> Body:
         choices = [self._choice(index, as_chunk(result)) for index, result in enumerate(results)]
-        reply = self._head | {"object": kind, "choices": choices, "usage": self._usage(results)}
-        return reply | ignored_fields(self._call)
+        reply = self._common_fields | {
+            "object": object_type,
+            "choices": choices,
+            "usage": self._usage(results),
+        }
+        return reply | ignored_fields_entry(self._parsed)
 
     def _event(self, choices: list[Body]) -> Body:
-        notes, self._notes = self._notes, {}
-        return self._head | {"object": self._EVENT_OBJECT, "choices": choices} | notes
+        notes, self._first_event_fields = self._first_event_fields, {}
+        return self._common_fields | {"object": self._EVENT_OBJECT, "choices": choices} | notes
 
     def _choice(self, index: int, chunk: Chunk) -> Body:
         is_first = index not in self._started
@@ -93,7 +97,7 @@ class _ChoicesWriter(ABC):
 
     def _usage(self, results: list[Result]) -> Body:
         usages = [result.usage for result in results]
-        firsts = usages[:: self._call.choices]
+        firsts = usages[:: self._parsed.num_choices]
         prompt = sum(usage.prompt_tokens for usage in firsts)
         completion = sum(usage.generated_tokens for usage in usages)
         drafted = sum(usage.drafted_tokens for usage in usages)
@@ -116,20 +120,20 @@ class _ChoicesWriter(ABC):
 class ChatWriter(_ChoicesWriter):
     _ID_PREFIX, _EVENT_OBJECT = "chatcmpl-", "chat.completion.chunk"
 
-    def __init__(self, call: Call, served: Served) -> None:
-        super().__init__(call, served)
-        self._request: ChatRequest = call.fields
-        self._calls = Counter[int]()  # The number of tool calls so far, by answer.
+    def __init__(self, parsed: ParsedRequest, served: ServedModel) -> None:
+        super().__init__(parsed, served)
+        self._request: ChatRequest = parsed.request
+        self._num_tool_calls = Counter[int]()  # The number of tool calls so far, by answer.
         self._toolbox = Toolbox([*self._request.custom_tools.values()])
 
-    def events(self, index: int, chunk: Chunk) -> list[Event]:
+    def chunk_events(self, index: int, chunk: Chunk) -> list[ServerSentEvent]:
         # OpenAI's client counts log-probabilities twice if they are in a choice's first event.
         opens_apart = chunk.logprobs and index not in self._started
-        opening = super().events(index, _NOTHING) if opens_apart else []
-        return opening + super().events(index, chunk)
+        opening = super().chunk_events(index, _EMPTY_CHUNK) if opens_apart else []
+        return opening + super().chunk_events(index, chunk)
 
-    def whole(self, results: list[Result]) -> Body:
-        reply = self._whole("chat.completion", results)
+    def full_body(self, results: list[Result]) -> Body:
+        reply = self._build_body("chat.completion", results)
         for choice in reply["choices"]:
             message = choice["message"] = choice.pop("delta") | {"refusal": None}
             for call in message.get("tool_calls", ()):
@@ -141,7 +145,7 @@ class ChatWriter(_ChoicesWriter):
         return reply
 
     def _empty_choice(self, index: int) -> Body:
-        return self._choice(index, _NOTHING)
+        return self._choice(index, _EMPTY_CHUNK)
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:
         delta: Body = ({"role": "assistant"} if is_first else {}) | {"content": text}
@@ -150,7 +154,7 @@ class ChatWriter(_ChoicesWriter):
             delta["reasoning"] = delta["reasoning_content"] = chunk.reasoning
         content: Body = {"delta": delta}
         calls = [self._tool_call(index, call) for call in chunk.tool_calls]
-        if calls and self._request.has_earlier_form:
+        if calls and self._request.uses_legacy_functions:
             delta["function_call"] = calls[0]["function"]
             content["finish_reason"] = "function_call"  # The answer ends at its one call.
         elif calls:
@@ -161,23 +165,23 @@ class ChatWriter(_ChoicesWriter):
         return content
 
     def _tool_call(self, index: int, call: ToolCall) -> Body:
-        self._calls[index] += 1
-        name, _, is_custom, text = self._toolbox.called(call)
+        self._num_tool_calls[index] += 1
+        name, _, is_custom, text = self._toolbox.to_client_call(call)
         kind, key = ("custom", "input") if is_custom else ("function", "arguments")
-        head = {"index": self._calls[index] - 1, "id": call.id, "type": kind}
+        head = {"index": self._num_tool_calls[index] - 1, "id": call.id, "type": kind}
         return head | {kind: {"name": name, key: text}}
 
 
 class CompletionWriter(_ChoicesWriter):
     _ID_PREFIX, _EVENT_OBJECT = "cmpl-", "text_completion"
 
-    def __init__(self, call: Call, served: Served) -> None:
-        super().__init__(call, served)
-        self._request: CompletionRequest = call.fields
+    def __init__(self, parsed: ParsedRequest, served: ServedModel) -> None:
+        super().__init__(parsed, served)
+        self._request: CompletionRequest = parsed.request
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
-    def whole(self, results: list[Result]) -> Body:
-        return self._whole("text_completion", results)
+    def full_body(self, results: list[Result]) -> Body:
+        return self._build_body("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
         """Return a `choices` entry with no text, for a heartbeat event.
@@ -187,7 +191,7 @@ class CompletionWriter(_ChoicesWriter):
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:
-        request, which = self._request, index // self._call.choices
+        request, which = self._request, index // self._parsed.num_choices
         echoes, echoed = request.echo and is_first, ""
         if echoes:
             prompt = request.prompts[which]
@@ -198,8 +202,8 @@ class CompletionWriter(_ChoicesWriter):
             self._logprobs[index] = CompletionLogprobs(request.logprobs, self._tokenizer)
         logprobs, before = self._logprobs[index], {}
         if echoes:
-            first_id = self._call.prompts[which][0]
-            before = logprobs.of_prompt(first_id, chunk.prompt_logprobs or (), echoed)
-        columns = logprobs.of_answer(chunk.logprobs or ())
+            first_id = self._parsed.prompts[which][0]
+            before = logprobs.format_prompt(first_id, chunk.prompt_logprobs or (), echoed)
+        columns = logprobs.format_generated(chunk.logprobs or ())
         joined = {name: before.get(name, []) + values for name, values in columns.items()}
         return {"text": echoed + text, "logprobs": joined}

@@ -31,17 +31,19 @@ logger = logging.getLogger("genloop")
 T = TypeVar("T")
 
 # A list whose validation stops at its first invalid item.
-Items = Annotated[list[T], Field(fail_fast=True)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 NEEDS_STATE = "needs stored state, and this server stores nothing. Send everything in the request"
 
 # Metadata that vendors and their clients attach to messages. It means nothing to the model.
-_BOOKKEEPING = frozenset(
+_METADATA_FIELDS = frozenset(
     """id status phase caller created_by annotations logprobs citations cache_control
     prompt_cache_breakpoint parsed parsed_arguments parsed_output""".split()
 )
-_MOST_NAMES = 64  # The most ignored fields that are named in one reply, and in the whole log.
+_MAX_IGNORED_FIELDS = (
+    64  # The most ignored fields that are named in one reply, and in the whole log.
+)
 _logged: set[str] = set()
 
 
@@ -54,28 +56,28 @@ class RequestPart(BaseModel):
     REFUSED: ClassVar[Mapping[str, str]] = {}
     # Undeclared fields that are not reported as ignored. INERT ones never affect the answer.
     # NEUTRAL ones are listed with the value that asks for what the server does anyway.
-    INERT: ClassVar[Collection[str]] = _BOOKKEEPING
+    INERT: ClassVar[Collection[str]] = _METADATA_FIELDS
     NEUTRAL: ClassVar[Mapping[str, object]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls_and_refuse(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
+    def _drop_nulls_and_refuse(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
         for name, reason in cls.REFUSED.items():
-            if given.get(name) and given[name] != cls.NEUTRAL.get(name):
-                raise refusal(name, reason)
-        return {name: value for name, value in given.items() if value is not None}
+            if data.get(name) and data[name] != cls.NEUTRAL.get(name):
+                raise unsupported_error(name, reason)
+        return {name: value for name, value in data.items() if value is not None}
 
     @classmethod
-    def read(cls, body: Body) -> Self:
+    def from_body(cls, body: Body) -> Self:
         """Validate a body against this schema, or raise a 400 error that names the bad field."""
         try:
             return cls.model_validate(body)
         except ValidationError as cause:
-            raise _explained(cause.errors()[0], body) from None
+            raise _to_api_error(cause.errors()[0], body) from None
 
-    def unused(self) -> Iterator[str]:
+    def ignored_fields(self) -> Iterator[str]:
         """Yield the path of each field that the server ignores, including nested fields."""
         for name, value in (self.model_extra or {}).items():
             is_neutral = value in ([], {}, "") or value == self.NEUTRAL.get(name)
@@ -84,17 +86,17 @@ class RequestPart(BaseModel):
         values = [(name, getattr(self, name)) for name in type(self).model_fields]
         for name, value in values:
             if isinstance(value, RequestPart):
-                yield from (f"{name}.{inner}" for inner in value.unused())
+                yield from (f"{name}.{inner}" for inner in value.ignored_fields())
         for (
             name,
             value,
         ) in values:  # Lists come last, since a reply names only the first few fields.
             if value and isinstance(value, list) and isinstance(value[0], RequestPart):
                 for index, item in enumerate(value):
-                    yield from (f"{name}[{index}].{inner}" for inner in item.unused())
+                    yield from (f"{name}[{index}].{inner}" for inner in item.ignored_fields())
 
 
-class Foreign(RequestPart):
+class VendorOnly(RequestPart):
     """A tool or an input item that only OpenAI's or Anthropic's own servers can handle.
 
     Web search is an example. This server reports such an object as ignored.
@@ -102,21 +104,21 @@ class Foreign(RequestPart):
 
     type: str
 
-    def unused(self) -> Iterator[str]:
+    def ignored_fields(self) -> Iterator[str]:
         yield self.type
 
 
-class Envelope(RequestPart):
+class RequestFields(RequestPart):
     """The base schema of a request's top-level object, or of a nested object of settings."""
 
     INERT: ClassVar[Collection[str]] = ()
 
-    def given(self, *names: str) -> Body:
+    def explicit_fields(self, *names: str) -> Body:
         """Return a dict of the fields among `names` that the client explicitly set."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
-class Sender(Envelope):
+class ClientFields(RequestFields):
     """The request fields that identify a client to the prefix cache.
 
     Requests share cached prefixes only if these fields are equal. `user` and `safety_identifier`
@@ -128,69 +130,74 @@ class Sender(Envelope):
     safety_identifier: Any = None
 
     @property
-    def sender(self) -> list[Any]:
+    def client_identity(self) -> list[Any]:
         return [self.cache_salt, self.user, self.safety_identifier]
 
 
-def or_foreign(own: Any, foreign_types: str) -> PlainValidator:
+def or_vendor_only(supported: Any, vendor_type_pattern: str) -> PlainValidator:
     """Return a pydantic validator that accepts both supported and vendor-only objects.
 
-    `own` is the union of the schemas that this server supports. `foreign_types` is a regular
+    `supported` is the union of the schemas that this server supports. `vendor_type_pattern` is a regular
     expression for the "type" of an object that only the vendor's servers can handle, such as a web
-    search tool. Such an object is parsed as `Foreign`.
+    search tool. Such an object is parsed as `VendorOnly`.
     """
-    adapter = TypeAdapter[Any](Annotated[own, Field(discriminator="type")])
+    adapter = TypeAdapter[Any](Annotated[supported, Field(discriminator="type")])
 
-    def validate(given: Any) -> Any:
-        kind = given.get("type") if isinstance(given, dict) else None
-        if isinstance(kind, str) and len(kind) < 100 and re.fullmatch(foreign_types, kind):
-            return Foreign.model_validate(given)
-        return adapter.validate_python(given)
+    def validate(value: Any) -> Any:
+        kind = value.get("type") if isinstance(value, dict) else None
+        if isinstance(kind, str) and len(kind) < 100 and re.fullmatch(vendor_type_pattern, kind):
+            return VendorOnly.model_validate(value)
+        return adapter.validate_python(value)
 
     return PlainValidator(validate)
 
 
-def refusal(name: str, reason: str) -> ApiError:
+def unsupported_error(name: str, reason: str) -> ApiError:
     return ApiError(400, f"{name} {reason}.", "unsupported_parameter", name)
 
 
-def text_as(kind: str) -> BeforeValidator:
+def accept_string_as(part_type: str) -> BeforeValidator:
     """Return a pydantic validator that accepts a string in place of a list of content parts.
 
     The string becomes `[{"type": kind, "text": string}]`.
     """
     return BeforeValidator(
-        lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content
+        lambda content: (
+            [{"type": part_type, "text": content}] if isinstance(content, str) else content
+        )
     )
 
 
-def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[str]:
+def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
     """Return the names of a request's ignored fields, to be listed in the reply.
 
-    The list starts with `overruled`, the fields that the schema accepts but that the caller did not
+    The list starts with `unapplied`, the fields that the schema accepts but that the caller did not
     apply. Few clients show the list, so each name is also logged the first time that it is seen.
     """
-    names = [f"{name:.80}" for name in islice((*overruled, *request.unused()), _MOST_NAMES)]
+    names = [
+        f"{name:.80}"
+        for name in islice((*unapplied, *request.ignored_fields()), _MAX_IGNORED_FIELDS)
+    ]
     for name in names:
         kind = re.sub(r"\[\d+\]", "", name)  # A message's index changes from turn to turn.
-        if kind not in _logged and len(_logged) < _MOST_NAMES:
+        if kind not in _logged and len(_logged) < _MAX_IGNORED_FIELDS:
             _logged.add(kind)
             logger.warning("A client sent the field %a, which has no effect here.", name)
     return names
 
 
-def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
+def _error_path(error: ErrorDetails, value: Any) -> Iterator[int | str]:
     """Yield the keys and indexes on the path from the request body `value` to a validation error.
 
     pydantic's error location also includes the tags of union members. The tags are skipped, since
     they are not keys in the request.
     """
     may_be_tag = True
-    for number, step in enumerate(fault["loc"], 1):
-        is_last = number == len(fault["loc"])
+    for number, step in enumerate(error["loc"], 1):
+        is_last = number == len(error["loc"])
         if isinstance(value, dict):
             is_tag = may_be_tag and not is_last and step == value.get("type")
-            is_real = (step in value and not is_tag) or (is_last and fault["type"] == "missing")
+            is_real = (step in value and not is_tag) or (is_last and error["type"] == "missing")
         else:
             is_real = isinstance(value, list) and isinstance(step, int)
         if is_real:
@@ -199,14 +206,14 @@ def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
         may_be_tag = is_real
 
 
-def _explained(fault: ErrorDetails, body: Body) -> ApiError:
-    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in _steps(fault, body))
+def _to_api_error(error: ErrorDetails, body: Body) -> ApiError:
+    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in _error_path(error, body))
     where = f"{path.removeprefix('.'):.200}"
-    if fault["type"] == "missing":
+    if error["type"] == "missing":
         message = f"{where} is required."
-    elif fault["type"] == "union_tag_invalid":
-        found, known = fault["ctx"]["tag"], fault["ctx"]["expected_tags"]
+    elif error["type"] == "union_tag_invalid":
+        found, known = error["ctx"]["tag"], error["ctx"]["expected_tags"]
         message = f"{where} has the type {found!r:.60}, which is not supported. It may be {known}."
     else:
-        message = f"{where} is {reprlib.repr(fault['input']):.60}. {fault['msg']}."
+        message = f"{where} is {reprlib.repr(error['input']):.60}. {error['msg']}."
     return ApiError(400, message, param=where)

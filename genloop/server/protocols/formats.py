@@ -10,19 +10,19 @@ from pydantic import Field
 
 from genloop.sampling.grammars import MAX_GRAMMAR_CHARACTERS
 from genloop.server.interface import Body
-from genloop.server.protocols.envelope import Envelope, Items
+from genloop.server.protocols.envelope import FailFastList, RequestFields
 from genloop_models.errors import ArgumentError
 
 ANY_OBJECT = {"type": "object"}
 
 # Limits on a GBNF grammar. The time to convert one grows with its rules times its characters.
-_GBNF_RULES, _GBNF_CHARACTERS = 256, 1 << 15
+_MAX_GBNF_RULES, _MAX_GBNF_CHARACTERS = 256, 1 << 15
 
-Choices = Annotated[Items[str], Field(max_length=1 << 14)]
+Choices = Annotated[FailFastList[str], Field(max_length=1 << 14)]
 GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 
 
-class StructuredOutputs(Envelope):
+class StructuredOutputs(RequestFields):
     NEUTRAL: ClassVar = dict.fromkeys(
         ("disable_any_whitespace", "disable_additional_properties"), False
     )
@@ -34,7 +34,7 @@ class StructuredOutputs(Envelope):
     grammar: GrammarText | None = None
 
 
-class Formats(Envelope):
+class OutputFormatFields(RequestFields):
     response_format: dict[str, Any] = Field(default_factory=dict)
     json_schema: Any = None
     regex: Any = None
@@ -51,26 +51,26 @@ class Formats(Envelope):
         Return the options, and the names of the fields that were ignored. A field is ignored if a
         competing field takes precedence, or if its value is an empty list of choices.
         """
-        options, overruled = self.given("json_schema", "regex", "grammar"), []
+        options, overruled = self.explicit_fields("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
             if options.get("json_schema", schema) != schema:
                 overruled.append("json_schema")
             options["json_schema"] = schema
         outputs = self.structured_outputs
         for name, value, translate in (
-            ("structured_outputs.json", outputs.json_, _schema),
+            ("structured_outputs.json", outputs.json_, _schema_option),
             (
                 "structured_outputs.json_object",
                 ANY_OBJECT if outputs.json_object else None,
-                _schema,
+                _schema_option,
             ),
-            ("structured_outputs.regex", outputs.regex, _regex),
-            ("structured_outputs.choice", outputs.choice, _choice),
-            ("structured_outputs.grammar", outputs.grammar, _grammar),
-            ("guided_json", self.guided_json, _schema),
-            ("guided_regex", self.guided_regex, _regex),
-            ("guided_choice", self.guided_choice, _choice),
-            ("guided_grammar", self.guided_grammar, _grammar),
+            ("structured_outputs.regex", outputs.regex, _regex_option),
+            ("structured_outputs.choice", outputs.choice, _choice_option),
+            ("structured_outputs.grammar", outputs.grammar, _grammar_option),
+            ("guided_json", self.guided_json, _schema_option),
+            ("guided_regex", self.guided_regex, _regex_option),
+            ("guided_choice", self.guided_choice, _choice_option),
+            ("guided_grammar", self.guided_grammar, _grammar_option),
         ):
             if (value and options) or value == []:
                 overruled.append(name)
@@ -95,7 +95,7 @@ class Formats(Envelope):
         return None
 
 
-def _schema(schema: Any) -> Body:
+def _schema_option(schema: Any) -> Body:
     """Return the generation option that constrains the output to a JSON schema.
 
     As in vLLM, the schema may be given as JSON text.
@@ -108,11 +108,11 @@ def _schema(schema: Any) -> Body:
     return {"json_schema": schema}
 
 
-def _regex(pattern: Any) -> Body:
+def _regex_option(pattern: Any) -> Body:
     return {"regex": pattern}
 
 
-def _choice(choices: Any) -> Body:
+def _choice_option(choices: Any) -> Body:
     """Return the generation option that constrains the output to one of the strings in `choices`.
 
     The option is a Lark grammar. The strings are alternatives of one terminal rather than of a
@@ -121,7 +121,7 @@ def _choice(choices: Any) -> Body:
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 
 
-def _grammar(source: Any) -> Body:
+def _grammar_option(source: Any) -> Body:
     """Return the generation option that constrains the output to a grammar.
 
     As in vLLM, `source` may be written in Lark's syntax or in GBNF.
@@ -130,9 +130,9 @@ def _grammar(source: Any) -> Body:
 
     if is_lark_syntax(source):
         return {"grammar": source}
-    if source.count("::=") > _GBNF_RULES or len(source) > _GBNF_CHARACTERS:
+    if source.count("::=") > _MAX_GBNF_RULES or len(source) > _MAX_GBNF_CHARACTERS:
         raise ArgumentError(
-            f"A grammar in GBNF may have {_GBNF_RULES} rules and {_GBNF_CHARACTERS:,} characters. "
+            f"A grammar in GBNF may have {_MAX_GBNF_RULES} rules and {_MAX_GBNF_CHARACTERS:,} characters. "
             "Write a larger one in Lark's syntax."
         )
     try:

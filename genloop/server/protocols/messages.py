@@ -6,26 +6,31 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.server.interface import Body, Call, Served
+from genloop.server.interface import Body, ParsedRequest, ServedModel
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
+    ClientFields,
     Count,
-    Envelope,
-    Foreign,
-    Items,
+    FailFastList,
+    RequestFields,
     RequestPart,
-    Sender,
-    or_foreign,
+    VendorOnly,
+    accept_string_as,
+    or_vendor_only,
     report_ignored,
-    text_as,
 )
 from genloop.server.protocols.messages_blocks import TextBlock, Turn, add_system
-from genloop.server.protocols.translating import History, prompt_ids, require_distinct, unenforced
+from genloop.server.protocols.translating import (
+    HistoryBuilder,
+    require_unique_tool_names,
+    tokenize_prompt,
+    unenforced_strict_fields,
+)
 from genloop.text.messages import Message
 from genloop_models.errors import ArgumentError
 
 
-class CustomTool(RequestPart):
+class ClientTool(RequestPart):
     INERT: ClassVar = {"cache_control", "eager_input_streaming"}
     NEUTRAL: ClassVar = {"defer_loading": False, "allowed_callers": ["direct"]}
 
@@ -45,18 +50,18 @@ class CustomTool(RequestPart):
         return tool
 
 
-def _with_type(tool: Any) -> Any:
+def _with_default_type(tool: Any) -> Any:
     return tool | {"type": tool.get("type") or "custom"} if isinstance(tool, dict) else tool
 
 
-Tool = Annotated[
-    CustomTool | Foreign,
-    or_foreign(CustomTool, r"(?!(custom|function)\Z).+"),  # "function" is OpenAI's, so refused.
-    BeforeValidator(_with_type),
+AnthropicTool = Annotated[
+    ClientTool | VendorOnly,
+    or_vendor_only(ClientTool, r"(?!(custom|function)\Z).+"),  # "function" is OpenAI's, so refused.
+    BeforeValidator(_with_default_type),
 ]
 
 
-class ToolChoice(Envelope):
+class ToolChoice(RequestFields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -67,32 +72,32 @@ class ToolChoice(Envelope):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Envelope):
+class ThinkingConfig(RequestFields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     display: str = "summarized"
 
-    def unused(self) -> Iterator[str]:
+    def ignored_fields(self) -> Iterator[str]:
         """Yield the names of the fields that the server ignores.
 
         `display` is ignored unless it is "summarized" or "omitted". When `display` is ignored, the
         client gets the full reasoning.
         """
-        yield from super().unused()
+        yield from super().ignored_fields()
         if self.display not in ("summarized", "omitted"):
             yield "display"
 
 
-class Format(Envelope):
+class JsonOutputFormat(RequestFields):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Envelope):
+class OutputConfig(RequestFields):
     effort: str | None = None
-    format: Format | None = None
+    format: JsonOutputFormat | None = None
 
 
-class CountRequest(Envelope):
+class CountTokensRequest(RequestFields):
     """The schema of a request to Anthropic's `count_tokens` route.
 
     These are the fields of a Messages request that determine the prompt.
@@ -102,23 +107,25 @@ class CountRequest(Envelope):
     NEUTRAL: ClassVar = {"resumption": {"type": "disabled"}}
     INERT: ClassVar = "model metadata cache_control service_tier speed inference_geo".split()
 
-    messages: Items[Turn]
-    system: Annotated[Items[TextBlock], text_as("text")] = Field(default_factory=list)
-    tools: Items[Tool] = Field(default_factory=list)
+    messages: FailFastList[Turn]
+    system: Annotated[FailFastList[TextBlock], accept_string_as("text")] = Field(
+        default_factory=list
+    )
+    tools: FailFastList[AnthropicTool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
+    thinking: ThinkingConfig = ThinkingConfig()
     output_config: OutputConfig = OutputConfig()
-    output_format: Format | None = None  # The deprecated form of output_config.format.
+    output_format: JsonOutputFormat | None = None  # The deprecated form of output_config.format.
 
     @property
-    def chooses_foreign_tool(self) -> bool:
+    def forces_vendor_tool(self) -> bool:
         """Whether `tool_choice` requires a call to a tool that only Anthropic's servers can run."""
-        foreign = [getattr(t, "name", None) for t in self.tools if isinstance(t, Foreign)]
+        foreign = [getattr(t, "name", None) for t in self.tools if isinstance(t, VendorOnly)]
         if self.tool_choice.type == "tool":
             return self.tool_choice.name in foreign
         return self.tool_choice.type == "any" and 0 < len(foreign) == len(self.tools)
 
-    def translate(self, history: History) -> tuple[list[Message], Body]:
+    def translate(self, history: HistoryBuilder) -> tuple[list[Message], Body]:
         for block in self.system:
             add_system(block, history)
         for turn in self.messages:
@@ -126,13 +133,13 @@ class CountRequest(Envelope):
         messages = history.finish()
         if all(message["role"] == "system" for message in messages):
             raise ArgumentError("messages must be a list of at least one message, with content.")
-        tools = [tool for tool in self.tools if isinstance(tool, CustomTool)]
-        require_distinct(tool.name for tool in tools)
+        tools = [tool for tool in self.tools if isinstance(tool, ClientTool)]
+        require_unique_tool_names(tool.name for tool in tools)
         # A last message from the assistant is the beginning of its answer.
         is_begun = self.messages[-1].role == messages[-1]["role"] == "assistant"
         options: Body = {
             "tools": [tool.translate() for tool in tools],
-            "tool_choice": None if self.chooses_foreign_tool else self.tool_choice.translate(),
+            "tool_choice": None if self.forces_vendor_tool else self.tool_choice.translate(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "thinking": self.thinking.type != "disabled",
             "continue_final_message": is_begun and "tool_calls" not in messages[-1],
@@ -144,9 +151,9 @@ class CountRequest(Envelope):
         return messages, options
 
 
-class MessageRequest(CountRequest, Sender):
+class MessageRequest(CountTokensRequest, ClientFields):
     max_tokens: Count
-    stop_sequences: Items[str] = Field(default_factory=list)
+    stop_sequences: FailFastList[str] = Field(default_factory=list)
     temperature: Any = None
     top_p: Any = None
     top_k: Any = None
@@ -154,25 +161,27 @@ class MessageRequest(CountRequest, Sender):
     metadata: Any = None
 
     @property
-    def sender(self) -> list[Any]:
+    def client_identity(self) -> list[Any]:
         user = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
         return [self.cache_salt, user or self.user, self.safety_identifier]
 
 
-def read(body: Body, served: Served) -> Call:
-    request, history = MessageRequest.read(body), History(served)
+def parse_request(body: Body, served: ServedModel) -> ParsedRequest:
+    request, history = MessageRequest.from_body(body), HistoryBuilder(served)
     messages, options = request.translate(history)
-    options |= request.given("temperature", "top_p", "top_k")
+    options |= request.explicit_fields("temperature", "top_p", "top_k")
     options["max_new_tokens"] = request.max_tokens
     if request.stop_sequences:
         options["stop"] = request.stop_sequences
-    overruled = [*unenforced(options, served), *history.ignored]
-    if request.chooses_foreign_tool:
+    overruled = [*unenforced_strict_fields(options, served), *history.ignored_fields]
+    if request.forces_vendor_tool:
         overruled.append("tool_choice")
     ignored = report_ignored(request, overruled)
-    return Call([messages], options, request.stream, request, ignored, request.sender)
+    return ParsedRequest(
+        [messages], options, request.stream, request, ignored, request.client_identity
+    )
 
 
-def count_tokens(body: Body, served: Served) -> Body:
-    messages, options = CountRequest.read(body).translate(History(served))
-    return {"input_tokens": len(prompt_ids(served, messages, options))}
+def count_tokens(body: Body, served: ServedModel) -> Body:
+    messages, options = CountTokensRequest.from_body(body).translate(HistoryBuilder(served))
+    return {"input_tokens": len(tokenize_prompt(served, messages, options))}

@@ -11,23 +11,28 @@ from pydantic import Field
 from genloop.server.interface import Body
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
-    Foreign,
-    Items,
+    FailFastList,
     RequestPart,
-    or_foreign,
-    text_as,
+    VendorOnly,
+    accept_string_as,
+    or_vendor_only,
 )
-from genloop.server.protocols.translating import History, image_part, left_out, text_part
+from genloop.server.protocols.translating import (
+    HistoryBuilder,
+    image_part,
+    omission_note,
+    text_part,
+)
 
 # Clients drop a thinking block that has no signature. When the reasoning is not displayed, it
 # follows this prefix in base 64, so that the client still sends it back.
-SIGNATURE = "genloop:"
+SIGNATURE_PREFIX = "genloop:"
 
 # Claude Code begins its system prompt with this line, which is for Anthropic's servers. It differs
 # in every request, so nothing after it could be reused.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 # The calls and results of Anthropic's own tools, and the blocks that steer its own models.
-_FOREIGN_BLOCKS = (
+_VENDOR_BLOCK_TYPES = (
     r".+_tool_(use|result)|mcp_.+|tool_(addition|removal)|browser_state|container_upload|fallback"
 )
 
@@ -68,7 +73,8 @@ class DocumentSource(RequestPart):
     type: Literal["text", "content", "base64", "url"]
     data: str = ""
     content: Annotated[
-        Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], text_as("text")
+        FailFastList[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]],
+        accept_string_as("text"),
     ] = Field(default_factory=list)
 
     @property
@@ -77,8 +83,8 @@ class DocumentSource(RequestPart):
 
     def parts(self) -> list[Body]:
         if self.is_pdf:
-            return [left_out("A PDF")]
-        return _texts(self.data) + [part for block in self.content for part in block.parts()]
+            return [omission_note("A PDF")]
+        return _text_parts(self.data) + [part for block in self.content for part in block.parts()]
 
 
 class _Citable(RequestPart):
@@ -94,19 +100,19 @@ class DocumentBlock(_Citable):
     context: str = ""
 
     def parts(self) -> list[Body]:
-        return _texts(self.title, self.context) + self.source.parts()
+        return _text_parts(self.title, self.context) + self.source.parts()
 
-    def unused(self) -> Iterator[str]:
-        yield from [self.type] if self.source.is_pdf else super().unused()
+    def ignored_fields(self) -> Iterator[str]:
+        yield from [self.type] if self.source.is_pdf else super().ignored_fields()
 
 
 class SearchResultBlock(_Citable):
     type: Literal["search_result"]
     source: str
-    content: Items[TextBlock]
+    content: FailFastList[TextBlock]
 
     def parts(self) -> list[Body]:
-        return _texts(self.title, self.source, *(block.text for block in self.content))
+        return _text_parts(self.title, self.source, *(block.text for block in self.content))
 
 
 class ToolReferenceBlock(RequestPart):
@@ -119,7 +125,7 @@ class ToolReferenceBlock(RequestPart):
     tool_name: str
 
     def parts(self) -> list[Body]:
-        return _texts(f"You can call the tool {self.tool_name}.")
+        return _text_parts(f"You can call the tool {self.tool_name}.")
 
 
 class CompactionBlock(RequestPart):
@@ -129,7 +135,7 @@ class CompactionBlock(RequestPart):
     content: str = ""
 
     def parts(self) -> list[Body]:
-        return _texts(self.content)
+        return _text_parts(self.content)
 
 
 class ThinkingBlock(RequestPart):
@@ -137,14 +143,14 @@ class ThinkingBlock(RequestPart):
     thinking: str = ""
     signature: str = ""
 
-    def thought(self) -> str:
+    def reasoning_text(self) -> str:
         """Return the reasoning text in this content block.
 
         The text is empty if another server encrypted the reasoning.
         """
-        if not self.thinking and self.signature.startswith(SIGNATURE):
+        if not self.thinking and self.signature.startswith(SIGNATURE_PREFIX):
             with suppress(ValueError):
-                return base64.b64decode(self.signature.removeprefix(SIGNATURE)).decode()
+                return base64.b64decode(self.signature.removeprefix(SIGNATURE_PREFIX)).decode()
         return self.thinking
 
 
@@ -155,26 +161,30 @@ class ToolUseBlock(RequestPart):
     input: dict[str, Any]
 
 
-_Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
-_Returned = _Readable | ToolReferenceBlock
+_InputBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
+_ToolOutputBlock = _InputBlock | ToolReferenceBlock
 
 
 class ToolResultBlock(RequestPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        Items[Annotated[_Returned | Foreign, or_foreign(_Returned, _FOREIGN_BLOCKS)]],
-        text_as("text"),
+        FailFastList[
+            Annotated[
+                _ToolOutputBlock | VendorOnly, or_vendor_only(_ToolOutputBlock, _VENDOR_BLOCK_TYPES)
+            ]
+        ],
+        accept_string_as("text"),
     ] = Field(default_factory=list)
     is_error: bool = False
 
     def parts(self) -> list[Body]:
-        own = (block for block in self.content if not isinstance(block, Foreign))
+        own = (block for block in self.content if not isinstance(block, VendorOnly))
         parts = [part for block in own for part in block.parts()]
         return [text_part("Error:"), *parts] if self.is_error else parts
 
 
-_Block = _Readable | CompactionBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+_Block = _InputBlock | CompactionBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class Turn(RequestPart):
@@ -182,10 +192,11 @@ class Turn(RequestPart):
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        Items[Annotated[_Block | Foreign, or_foreign(_Block, _FOREIGN_BLOCKS)]], text_as("text")
+        FailFastList[Annotated[_Block | VendorOnly, or_vendor_only(_Block, _VENDOR_BLOCK_TYPES)]],
+        accept_string_as("text"),
     ] = Field(default_factory=list)
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         # Tool results come first, since they must directly follow the previous turn's calls.
         for block in self.content:
             if isinstance(block, ToolResultBlock):
@@ -194,18 +205,18 @@ class Turn(RequestPart):
             if isinstance(block, ToolUseBlock):
                 history.add_call(block.id, block.name, block.input)
             elif isinstance(block, ThinkingBlock):
-                if thought := block.thought():
+                if thought := block.reasoning_text():
                     history.add_reasoning(thought)
             elif isinstance(block, TextBlock) and self.role == "system":
                 add_system(block, history)
-            elif not isinstance(block, ToolResultBlock | Foreign):
+            elif not isinstance(block, ToolResultBlock | VendorOnly):
                 history.add(self.role, block.parts())
 
 
-def add_system(block: TextBlock, history: History) -> None:
+def add_system(block: TextBlock, history: HistoryBuilder) -> None:
     if text := _BILLING_LINE.sub("", block.text):
         history.add("system", [text_part(text)])
 
 
-def _texts(*texts: str) -> list[Body]:
+def _text_parts(*texts: str) -> list[Body]:
     return [text_part(text) for text in texts if text]

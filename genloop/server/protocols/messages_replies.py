@@ -5,10 +5,16 @@ import re
 from collections.abc import Iterator
 
 from genloop.results import Result
-from genloop.server.interface import ApiError, Body, Call, Event, Served
+from genloop.server.interface import ApiError, Body, ParsedRequest, ServedModel, ServerSentEvent
 from genloop.server.protocols.messages import MessageRequest
-from genloop.server.protocols.messages_blocks import SIGNATURE
-from genloop.server.protocols.writing import BlockWriter, Kind, as_chunk, ignored_fields, new_id
+from genloop.server.protocols.messages_blocks import SIGNATURE_PREFIX
+from genloop.server.protocols.writing import (
+    BlockKind,
+    BlockWriter,
+    as_chunk,
+    ignored_fields_entry,
+    new_id,
+)
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,69 +28,71 @@ _ERROR_TYPES = {
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, call: Call, served: Served) -> None:
+    def __init__(self, parsed: ParsedRequest, served: ServedModel) -> None:
         super().__init__()
-        request: MessageRequest = call.fields
-        self._shows_thoughts = request.thinking.display != "omitted"
+        request: MessageRequest = parsed.request
+        self._shows_reasoning = request.thinking.display != "omitted"
         self._context_length = served.handle.model.context_length
-        self._head = {
+        self._common_fields = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": served.settings.name,
-            **ignored_fields(call),
+            **ignored_fields_entry(parsed),
         }
         self._content: list[Body] = []  # The finished blocks.
 
-    def whole(self, results: list[Result]) -> Body:
+    def full_body(self, results: list[Result]) -> Body:
         (result,) = results
-        list(self.events(0, as_chunk(result)))
-        reply = self._head | {"content": self._content, "usage": _usage(result)}
-        return reply | self._why_stopped(result)
+        list(self.chunk_events(0, as_chunk(result)))
+        reply = self._common_fields | {"content": self._content, "usage": _usage(result)}
+        return reply | self._stop_fields(result)
 
-    def opening(self, prompt_tokens: list[int]) -> list[Event]:
+    def start_events(self, prompt_lengths: list[int]) -> list[ServerSentEvent]:
         """Return the `message_start` event, which opens a streamed reply.
 
         The number of cached tokens is sent later, in the `message_delta` event.
         """
-        usage = {"input_tokens": prompt_tokens[0], "output_tokens": 0}
+        usage = {"input_tokens": prompt_lengths[0], "output_tokens": 0}
         begun: Body = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return [_event("message_start", message=self._head | begun)]
+        return [_event("message_start", message=self._common_fields | begun)]
 
-    def heartbeat(self) -> list[Event]:
+    def heartbeat_events(self) -> list[ServerSentEvent]:
         return [_event("ping")]
 
-    def closing(self, results: list[Result]) -> list[Event]:
+    def end_events(self, results: list[Result]) -> list[ServerSentEvent]:
         (result,) = results
-        delta = _event("message_delta", delta=self._why_stopped(result), usage=_usage(result))
+        delta = _event("message_delta", delta=self._stop_fields(result), usage=_usage(result))
         return [delta, _event("message_stop")]
 
-    def failure(self, error: ApiError) -> list[Event]:
-        return [Event(anthropic_error(error), "error")]
+    def error_events(self, error: ApiError) -> list[ServerSentEvent]:
+        return [ServerSentEvent(anthropic_error(error), "error")]
 
-    def _opened(self, kind: Kind) -> Iterator[Event]:
+    def _block_start_events(self, kind: BlockKind) -> Iterator[ServerSentEvent]:
         empty = self._block(kind, "", signature="", arguments={})
         yield _event("content_block_start", index=len(self._content), content_block=empty)
 
-    def _extended(self, kind: Kind, piece: str) -> Iterator[Event]:
+    def _block_delta_events(self, kind: BlockKind, piece: str) -> Iterator[ServerSentEvent]:
         if kind == "text":
             yield self._delta("text_delta", text=piece)
         elif kind == "call":
             yield self._delta("input_json_delta", partial_json=piece)
-        elif self._shows_thoughts:
+        elif self._shows_reasoning:
             yield self._delta("thinking_delta", thinking=piece)
 
-    def _closed(self, kind: Kind, text: str, is_cut: bool) -> Iterator[Event]:
-        signature = SIGNATURE
+    def _block_end_events(
+        self, kind: BlockKind, text: str, is_truncated: bool
+    ) -> Iterator[ServerSentEvent]:
+        signature = SIGNATURE_PREFIX
         if kind == "reasoning":
-            if not self._shows_thoughts:
-                text, signature = "", SIGNATURE + base64.b64encode(text.encode()).decode()
+            if not self._shows_reasoning:
+                text, signature = "", SIGNATURE_PREFIX + base64.b64encode(text.encode()).decode()
             yield self._delta("signature_delta", signature=signature)
         yield _event("content_block_stop", index=len(self._content))
         arguments = self._call.arguments if kind == "call" else {}
         self._content.append(self._block(kind, text, signature, arguments))
 
-    def _block(self, kind: Kind, text: str, signature: str, arguments: Body) -> Body:
+    def _block(self, kind: BlockKind, text: str, signature: str, arguments: Body) -> Body:
         if kind == "call":
             call = self._call
             return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
@@ -92,11 +100,11 @@ class MessageWriter(BlockWriter):
             return {"type": "thinking", "thinking": text, "signature": signature}
         return {"type": "text", "text": text}
 
-    def _delta(self, kind: str, **fields: str) -> Event:
+    def _delta(self, kind: str, **fields: str) -> ServerSentEvent:
         delta = {"type": kind, **fields}
         return _event("content_block_delta", index=len(self._content), delta=delta)
 
-    def _why_stopped(self, result: Result) -> Body:
+    def _stop_fields(self, result: Result) -> Body:
         if result.finish_reason == "tool_calls":
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if result.finish_reason == "stop":
@@ -114,25 +122,25 @@ def anthropic_error(error: ApiError) -> Body:
     kind = _ERROR_TYPES.get(error.status, usual)
     fault: Body = {"type": kind, "message": str(error)}
     if error.code == "context_length_exceeded":
-        fault["message"] = _too_long(str(error))
+        fault["message"] = _too_long_message(str(error))
     if error.param == "thread":
         # The client's tool runner asks for a thread by default. This code makes it go on without.
         fault["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fault, "request_id": None}
 
 
-def _too_long(cause: str) -> str:
+def _too_long_message(message: str) -> str:
     """Reword a context-length error to match Anthropic's "prompt is too long" message.
 
     Agents parse that message to learn that they must shorten their history.
     """
-    counts = re.search(r"makes (\d+) tokens and \D+(\d+)", cause.replace(",", ""))
+    counts = re.search(r"makes (\d+) tokens and \D+(\d+)", message.replace(",", ""))
     sizes = f" {counts[1]} tokens > {counts[2]} maximum." if counts else ""
-    return f"prompt is too long:{sizes} {cause}"
+    return f"prompt is too long:{sizes} {message}"
 
 
-def _event(kind: str, **fields: object) -> Event:
-    return Event({"type": kind, **fields}, kind)
+def _event(kind: str, **fields: object) -> ServerSentEvent:
+    return ServerSentEvent({"type": kind, **fields}, kind)
 
 
 def _usage(result: Result) -> Body:

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from genloop.results import ToolCall
 from genloop.server.interface import Body
-from genloop.server.protocols.envelope import Foreign, Items, RequestPart, or_foreign
+from genloop.server.protocols.envelope import FailFastList, RequestPart, VendorOnly, or_vendor_only
 from genloop.server.protocols.writing import arguments_text
 from genloop.text.tool_calls.tools import MAX_TOOLS
 from genloop_models.errors import ArgumentError
@@ -33,7 +33,7 @@ class FunctionTool(_NamedTool):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def function(self) -> Body:
+    def as_function(self) -> Body:
         own = {"name", "description", "parameters", "strict"}
         return self.model_dump(include=own, exclude_none=True)
 
@@ -42,20 +42,20 @@ class CustomTool(_NamedTool):
     type: Literal["custom"]
     format: dict[str, Any] | None = None
 
-    def function(self) -> Body:
+    def as_function(self) -> Body:
         text = {"type": "string", "description": "The tool's whole input, as plain text."}
         if grammar := self._grammar():
             text["description"] += f" It must follow this grammar:\n{grammar}"
         parameters = {"type": "object", "properties": {_INPUT: text}, "required": [_INPUT]}
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
-    def unused(self) -> Iterator[str]:
+    def ignored_fields(self) -> Iterator[str]:
         """Yield the names of the fields that the server ignores.
 
         `format` counts as ignored if it has a grammar, because the grammar is shown to the model
         but is not enforced.
         """
-        yield from super().unused()
+        yield from super().ignored_fields()
         if self._grammar():
             yield "format"
 
@@ -66,18 +66,21 @@ class CustomTool(_NamedTool):
         return ""
 
 
-class Namespace(RequestPart):
+class ToolNamespace(RequestPart):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: Items[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: FailFastList[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
 
 
-_OwnTool = FunctionTool | CustomTool | Namespace
-Tool = Annotated[_OwnTool | Foreign, or_foreign(_OwnTool, r"(?!(function|custom|namespace)\Z).+")]
+_SupportedTool = FunctionTool | CustomTool | ToolNamespace
+OpenAiTool = Annotated[
+    _SupportedTool | VendorOnly,
+    or_vendor_only(_SupportedTool, r"(?!(function|custom|namespace)\Z).+"),
+]
 
 
-class Called(NamedTuple):
+class ClientToolCall(NamedTuple):
     """A tool call, with the tool's name and namespace as the client declared them.
 
     `text` is a function's JSON arguments, or a custom tool's free-text input.
@@ -95,13 +98,13 @@ class Toolbox:
     If two tools have the same name, the later tool replaces the earlier.
     """
 
-    def __init__(self, tools: Sequence[_OwnTool | Foreign]) -> None:
+    def __init__(self, tools: Sequence[_SupportedTool | VendorOnly]) -> None:
         self._functions: dict[str, Body] = {}
         self._tools: dict[str, tuple[str, FunctionTool | CustomTool]] = {}  # (namespace, tool)
         for tool in tools:
-            if isinstance(tool, Namespace):
+            if isinstance(tool, ToolNamespace):
                 self._add_namespace(tool)
-            elif not isinstance(tool, Foreign):
+            elif not isinstance(tool, VendorOnly):
                 self._add("", tool)
 
     @property
@@ -111,7 +114,7 @@ class Toolbox:
     def names_in(self, namespace: str) -> list[str]:
         return [name for name, (own, _) in self._tools.items() if own == namespace]
 
-    def known_as(self, name: str) -> str:
+    def resolve_name(self, name: str) -> str:
         """Return a tool's full name as the model sees it, with any namespace prefix.
 
         `name` may leave out the namespace if only one tool has that name.
@@ -119,16 +122,16 @@ class Toolbox:
         full = [known for known, (_, tool) in self._tools.items() if tool.name == name]
         return full[0] if name not in self._tools and len(full) == 1 else name
 
-    def called(self, call: ToolCall) -> Called:
+    def to_client_call(self, call: ToolCall) -> ClientToolCall:
         """Convert a tool call from the model to the form in which the client declared the tool."""
-        namespace, tool = self._tools.get(self.known_as(call.name), ("", None))
+        namespace, tool = self._tools.get(self.resolve_name(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)
         if is_custom and len(call.arguments) == 1:
             (value,) = call.arguments.values()
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return Called(tool.name if tool else call.name, namespace, is_custom, text)
+        return ClientToolCall(tool.name if tool else call.name, namespace, is_custom, text)
 
-    def _add_namespace(self, namespace: Namespace) -> None:
+    def _add_namespace(self, namespace: ToolNamespace) -> None:
         """Add the tools of an OpenAI tool namespace.
 
         The namespace's description is appended to the description of its first tool.
@@ -144,7 +147,7 @@ class Toolbox:
         if len(self._tools) >= MAX_TOOLS and name not in self._tools:
             raise ArgumentError(f"There are over {MAX_TOOLS} tools, which is the limit.")
         self._tools[name] = namespace, tool
-        self._functions[name] = tool.function() | {"name": name}
+        self._functions[name] = tool.as_function() | {"name": name}
         return self._functions[name]
 
 
@@ -152,11 +155,11 @@ def full_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def full_names(tools: Sequence[_OwnTool | Foreign]) -> Iterator[str]:
+def full_names(tools: Sequence[_SupportedTool | VendorOnly]) -> Iterator[str]:
     for tool in tools:
-        if isinstance(tool, Namespace):
+        if isinstance(tool, ToolNamespace):
             yield from (full_name(tool.name, inner.name) for inner in tool.tools)
-        elif not isinstance(tool, Foreign):
+        elif not isinstance(tool, VendorOnly):
             yield tool.name
 
 

@@ -8,37 +8,37 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.server.interface import Body, Call, Served
+from genloop.server.interface import Body, ParsedRequest, ServedModel
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
+    ClientFields,
     Count,
-    Envelope,
-    Foreign,
-    Items,
-    Sender,
+    FailFastList,
+    RequestFields,
+    VendorOnly,
     report_ignored,
 )
 from genloop.server.protocols.formats import ANY_OBJECT
-from genloop.server.protocols.logprobs import Alternatives
-from genloop.server.protocols.openai_tools import Tool, Toolbox, full_name, full_names
-from genloop.server.protocols.responses_items import Item, ToolsItem
+from genloop.server.protocols.logprobs import TopLogprobsCount
+from genloop.server.protocols.openai_tools import OpenAiTool, Toolbox, full_name, full_names
+from genloop.server.protocols.responses_items import AdditionalToolsItem, InputItem
 from genloop.server.protocols.translating import (
-    History,
-    prompt_ids,
-    require_distinct,
+    HistoryBuilder,
+    require_unique_tool_names,
     text_part,
-    unenforced,
+    tokenize_prompt,
+    unenforced_strict_fields,
 )
 from genloop.text.messages import Message
 from genloop.text.tool_calls.tools import MAX_TOOLS
 from genloop_models.errors import ArgumentError
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class Format(Envelope):
+class TextFormat(RequestFields):
     INERT: ClassVar = {"description"}
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -47,20 +47,20 @@ class Format(Envelope):
     strict: bool | None = None
 
 
-class TextSettings(Envelope):
+class TextSettings(RequestFields):
     NEUTRAL: ClassVar = {"verbosity": "medium"}
 
-    format: Format = Format()
+    format: TextFormat = TextFormat()
 
 
-class ReasoningSettings(Envelope):
+class ReasoningSettings(RequestFields):
     NEUTRAL: ClassVar = {"context": "auto", "mode": "standard"}
 
     effort: str | None = None
     summary: str | None = None
 
 
-class ResponseRequest(Sender):
+class ResponseRequest(ClientFields):
     REFUSED: ClassVar = dict.fromkeys(
         ("previous_response_id", "conversation", "background", "prompt"), NEEDS_STATE
     )
@@ -69,9 +69,11 @@ class ResponseRequest(Sender):
         prompt_cache_key prompt_cache_options prompt_cache_retention client_metadata""".split()
     NEUTRAL: ClassVar = {"store": False, "truncation": "disabled"}
 
-    input: Annotated[Items[Item], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[FailFastList[InputItem], BeforeValidator(_as_items)] = Field(
+        default_factory=list
+    )
     instructions: str | None = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: FailFastList[OpenAiTool] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
@@ -79,19 +81,24 @@ class ResponseRequest(Sender):
     max_output_tokens: Count | None = None
     temperature: Any = None
     top_p: Any = None
-    top_logprobs: Alternatives = 0
-    include: Items[str] = Field(default_factory=list)
+    top_logprobs: TopLogprobsCount = 0
+    include: FailFastList[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict, max_length=64)
     stream: bool = False
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        require_distinct(full_names(self.tools))
-        later = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
+        require_unique_tool_names(full_names(self.tools))
+        later = [
+            tool
+            for item in self.input
+            if isinstance(item, AdditionalToolsItem)
+            for tool in item.tools
+        ]
         return Toolbox([*self.tools, *later])
 
     @cached_property
-    def choice(self) -> str | Body | None:
+    def tool_choice_option(self) -> str | Body | None:
         """The request's `tool_choice`, converted to genloop's option of the same name.
 
         The value is None if the request requires a tool that only OpenAI's servers can run.
@@ -105,11 +112,11 @@ class ResponseRequest(Sender):
             case {"type": "allowed_tools", "mode": mode, "tools": list(tools)} if (
                 len(tools) <= MAX_TOOLS
             ):
-                if names := [name for tool in tools for name in self._names_in(tool)]:
+                if names := [name for tool in tools for name in self._selected_tool_names(tool)]:
                     return {"type": "allowed_tools", "mode": mode, "tools": names}
                 return None if mode == "required" else "none"
             case {"type": "function" | "custom", "name": str()}:
-                return {"name": self._names_in(self.tool_choice)[0]}
+                return {"name": self._selected_tool_names(self.tool_choice)[0]}
             case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
                 return None
         raise ArgumentError(
@@ -117,19 +124,19 @@ class ResponseRequest(Sender):
             f"{self.tool_choice!r:.60}."
         )
 
-    def messages(self, history: History) -> list[Message]:
+    def messages(self, history: HistoryBuilder) -> list[Message]:
         if self.instructions:
             history.add("system", [text_part(self.instructions)])
         for item in self.input:
-            if not isinstance(item, ToolsItem | Foreign):
+            if not isinstance(item, AdditionalToolsItem | VendorOnly):
                 item.add_to(history)
         if not (messages := history.finish()):
             raise ArgumentError("input must be text, or a list of at least one message.")
         return messages
 
     def options(self) -> Body:
-        options = self.given("temperature", "top_p", "parallel_tool_calls")
-        options |= {"tools": self.toolbox.functions, "tool_choice": self.choice}
+        options = self.explicit_fields("temperature", "top_p", "parallel_tool_calls")
+        options |= {"tools": self.toolbox.functions, "tool_choice": self.tool_choice_option}
         if self.max_output_tokens is not None:
             options["max_new_tokens"] = self.max_output_tokens
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
@@ -145,13 +152,13 @@ class ResponseRequest(Sender):
             options["json_schema"] = wanted.schema_ if has_schema else ANY_OBJECT
         return options
 
-    def _names_in(self, chosen: object) -> list[str]:
+    def _selected_tool_names(self, entry: object) -> list[str]:
         """Return the names of the tools that one entry of `tool_choice` selects.
 
         An entry may select a whole namespace. Each name is as the model sees it, with any namespace
         prefix.
         """
-        match chosen:
+        match entry:
             case {"type": "namespace", "name": str(name)}:
                 return self.toolbox.names_in(name)
             case {"type": str(kind)} if kind not in ("function", "custom"):
@@ -159,21 +166,23 @@ class ResponseRequest(Sender):
             case {"name": str(name), "namespace": str(namespace)}:
                 return [full_name(namespace, name)]
             case {"name": str(name)} | {"function": {"name": str(name)}}:
-                return [self.toolbox.known_as(name)]
-        raise ArgumentError(f"Each tool in tool_choice needs a name, unlike {chosen!r:.60}.")
+                return [self.toolbox.resolve_name(name)]
+        raise ArgumentError(f"Each tool in tool_choice needs a name, unlike {entry!r:.60}.")
 
 
-def read(body: Body, served: Served) -> Call:
-    request, history = ResponseRequest.read(body), History(served)
+def parse_request(body: Body, served: ServedModel) -> ParsedRequest:
+    request, history = ResponseRequest.from_body(body), HistoryBuilder(served)
     messages, options = request.messages(history), request.options()
-    overruled = [*unenforced(options, served), *history.ignored]
-    if request.choice is None:
+    overruled = [*unenforced_strict_fields(options, served), *history.ignored_fields]
+    if request.tool_choice_option is None:
         overruled.append("tool_choice")
     ignored = report_ignored(request, overruled)
-    return Call([messages], options, request.stream, request, ignored, request.sender)
+    return ParsedRequest(
+        [messages], options, request.stream, request, ignored, request.client_identity
+    )
 
 
-def count_tokens(body: Body, served: Served) -> Body:
-    request = ResponseRequest.read(body)
-    ids = prompt_ids(served, request.messages(History(served)), request.options())
+def count_tokens(body: Body, served: ServedModel) -> Body:
+    request = ResponseRequest.from_body(body)
+    ids = tokenize_prompt(served, request.messages(HistoryBuilder(served)), request.options())
     return {"object": "response.input_tokens", "input_tokens": len(ids)}

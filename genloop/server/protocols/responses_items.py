@@ -8,25 +8,25 @@ from pydantic import BeforeValidator, Field
 from genloop.server.interface import Body
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
-    Foreign,
-    Items,
+    FailFastList,
     RequestPart,
-    or_foreign,
-    refusal,
-    text_as,
+    VendorOnly,
+    accept_string_as,
+    or_vendor_only,
+    unsupported_error,
 )
-from genloop.server.protocols.openai_tools import Tool, custom_arguments, full_name
+from genloop.server.protocols.openai_tools import OpenAiTool, custom_arguments, full_name
 from genloop.server.protocols.translating import (
-    History,
+    HistoryBuilder,
+    decode_text_file,
     file_part,
-    file_text,
     image_part,
-    left_out,
+    omission_note,
     text_part,
 )
 
 # The calls and results of OpenAI's own tools, and the items that steer its own models.
-_FOREIGN_ITEMS = (
+_VENDOR_ITEM_TYPES = (
     r"(?!function_|custom_tool_).+_(call|output)|mcp_.+|program"
     r"|compaction_trigger|configuration_update|current_time_reminder|reasoning_deadline"
 )
@@ -68,16 +68,16 @@ class AudioPart(_StorablePart):
     format: Body = Field(default_factory=dict)
 
     def translate(self) -> Body:
-        if self._is_raw():
-            return left_out("A clip")
+        if self._is_raw_pcm():
+            return omission_note("A clip")
         if self.audio_url:
             return {"type": "audio_url", "audio_url": {"url": self.audio_url}}
         return {"type": "input_audio", "input_audio": self.input_audio}
 
-    def unused(self) -> Iterator[str]:
-        yield from ["audio_url"] if self._is_raw() else super().unused()
+    def ignored_fields(self) -> Iterator[str]:
+        yield from ["audio_url"] if self._is_raw_pcm() else super().ignored_fields()
 
-    def _is_raw(self) -> bool:
+    def _is_raw_pcm(self) -> bool:
         """Return whether the audio clip is raw PCM, with no header to give its format."""
         return self.format.get("type") == "audio/pcm"
 
@@ -88,25 +88,28 @@ class FilePart(_StorablePart):
     file_data: str = ""
 
     def translate(self) -> Body:
-        return file_part(self.filename, file_text(self.file_data))
+        return file_part(self.filename, decode_text_file(self.file_data))
 
-    def unused(self) -> Iterator[str]:
-        yield from [self.type] if file_text(self.file_data) is None else super().unused()
+    def ignored_fields(self) -> Iterator[str]:
+        yield from (
+            [self.type] if decode_text_file(self.file_data) is None else super().ignored_fields()
+        )
 
 
 class VideoPart(_StorablePart):
     type: Literal["input_video_reference"]
 
     def translate(self) -> Body:
-        return left_out("A video")
+        return omission_note("A video")
 
-    def unused(self) -> Iterator[str]:
+    def ignored_fields(self) -> Iterator[str]:
         yield self.type
 
 
 _ContentPart = TextPart | RefusalPart | ImagePart | AudioPart | FilePart | VideoPart
 Content = Annotated[
-    Items[Annotated[_ContentPart, Field(discriminator="type")]], text_as("input_text")
+    FailFastList[Annotated[_ContentPart, Field(discriminator="type")]],
+    accept_string_as("input_text"),
 ]
 
 
@@ -115,27 +118,27 @@ class MessageItem(RequestPart):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         role = "system" if self.role == "developer" else self.role
         history.add(role, [part.translate() for part in self.content])
 
 
-class Thought(RequestPart):
+class ReasoningPart(RequestPart):
     type: str = ""
     text: str
 
 
 class ReasoningItem(RequestPart):
     type: Literal["reasoning"]
-    content: Items[Thought] = Field(default_factory=list)
-    summary: Items[Thought] = Field(default_factory=list)
+    content: FailFastList[ReasoningPart] = Field(default_factory=list)
+    summary: FailFastList[ReasoningPart] = Field(default_factory=list)
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         for thought in self.content or self.summary:
             history.add_reasoning(thought.text)
 
 
-class _Call(RequestPart):
+class _ToolCallItem(RequestPart):
     NEUTRAL: ClassVar = {"async": False}
 
     call_id: str
@@ -143,35 +146,35 @@ class _Call(RequestPart):
     namespace: str = ""
 
 
-class CallItem(_Call):
+class FunctionCallItem(_ToolCallItem):
     type: Literal["function_call"]
     arguments: str
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         history.add_call(self.call_id, full_name(self.namespace, self.name), self.arguments)
 
 
-class CustomCallItem(_Call):
+class CustomCallItem(_ToolCallItem):
     type: Literal["custom_tool_call"]
     input: str
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         name = full_name(self.namespace, self.name)
         history.add_call(self.call_id, name, custom_arguments(self.input))
 
 
-class ResultItem(RequestPart):
+class ToolResultItem(RequestPart):
     INERT: ClassVar = {*RequestPart.INERT, "name", "namespace"}  # The matching call has these.
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     output: Content
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: HistoryBuilder) -> None:
         history.add_result(self.call_id, [part.translate() for part in self.output])
 
 
-class ToolsItem(RequestPart):
+class AdditionalToolsItem(RequestPart):
     """An input item that declares more tools partway through a conversation.
 
     These tools are added to the request's top-level `tools`.
@@ -180,10 +183,10 @@ class ToolsItem(RequestPart):
     INERT: ClassVar = {*RequestPart.INERT, "role", "call_id", "execution"}
 
     type: Literal["additional_tools", "tool_search_output"]
-    tools: Items[Tool]
+    tools: FailFastList[OpenAiTool]
 
 
-def _with_type(item: Any) -> Any:
+def _with_default_type(item: Any) -> Any:
     """Return a Responses API input item with its "type" filled in.
 
     Raise an error if the item refers to stored state, since this server stores nothing.
@@ -193,13 +196,20 @@ def _with_type(item: Any) -> Any:
     is_bare_id = "id" in item and "role" not in item
     kind = item.get("type") or ("item_reference" if is_bare_id else "message")
     if kind in ("item_reference", "compaction"):
-        raise refusal(kind, NEEDS_STATE)
+        raise unsupported_error(kind, NEEDS_STATE)
     return item | {"type": kind}
 
 
-_OwnItem = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem | ToolsItem
-Item = Annotated[
-    _OwnItem | Foreign,
-    or_foreign(_OwnItem, f"(?!tool_search_output)(?:{_FOREIGN_ITEMS})"),
-    BeforeValidator(_with_type),
+_SupportedItem = (
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | ToolResultItem
+    | AdditionalToolsItem
+)
+InputItem = Annotated[
+    _SupportedItem | VendorOnly,
+    or_vendor_only(_SupportedItem, f"(?!tool_search_output)(?:{_VENDOR_ITEM_TYPES})"),
+    BeforeValidator(_with_default_type),
 ]

@@ -4,16 +4,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from genloop.frontend import token_ids
-from genloop.server.interface import Body, Served
+from genloop.frontend import checked_token_ids
+from genloop.server.interface import Body, ServedModel
 from genloop.server.protocols.completions import ChatFields
-from genloop.server.protocols.envelope import Envelope, report_ignored
-from genloop.server.protocols.translating import prompt_ids, text_ids
+from genloop.server.protocols.envelope import RequestFields, report_ignored
+from genloop.server.protocols.translating import tokenize_prompt, tokenize_text
 
 MAX_DECODED_TOKENS = 1 << 20
 
 
-class TextRequest(Envelope):
+class TokenizeTextRequest(RequestFields):
     INERT: ClassVar = {"model"}
 
     prompt: str
@@ -21,46 +21,55 @@ class TextRequest(Envelope):
     return_token_strs: bool = False
 
 
-class MessagesRequest(ChatFields):
+class TokenizeChatRequest(ChatFields):
     INERT: ClassVar = {"model"}
     NEUTRAL: ClassVar = {"add_special_tokens": False}
 
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Envelope):
+class DetokenizeRequest(RequestFields):
     tokens: Annotated[list[Any], Field(max_length=MAX_DECODED_TOKENS)]
 
 
-def tokenize(body: Body, served: Served) -> Body:
+def tokenize(body: Body, served: ServedModel) -> Body:
     """Handle `/tokenize`, which returns the token ids of a prompt.
 
     The body has either `prompt`, as for a text completion, or `messages`, as for a chat completion.
     """
-    request = MessagesRequest.read(body) if "messages" in body else TextRequest.read(body)
-    if isinstance(request, TextRequest):
-        ids, overruled = text_ids(served, request.prompt, request.add_special_tokens), list[str]()
+    request = (
+        TokenizeChatRequest.from_body(body)
+        if "messages" in body
+        else TokenizeTextRequest.from_body(body)
+    )
+    if isinstance(request, TokenizeTextRequest):
+        ids, overruled = (
+            tokenize_text(served, request.prompt, request.add_special_tokens),
+            list[str](),
+        )
     else:
-        messages, options, overruled = request.prompt()
-        ids = prompt_ids(served, messages, options)
+        messages, options, overruled = request.convert_prompt()
+        ids = tokenize_prompt(served, messages, options)
     reply: Body = {
         "count": len(ids),
         "max_model_len": served.handle.model.context_length,
         "tokens": ids,
     }
     reply["token_strs"] = (
-        [*map(served.tokenizer.spelling, ids)] if request.return_token_strs else None
+        [*map(served.tokenizer.id_to_token, ids)] if request.return_token_strs else None
     )
     ignored = report_ignored(request, overruled)
     return reply | ({"ignored_fields": ignored} if ignored else {})
 
 
-def detokenize(body: Body, served: Served) -> Body:
-    ids = token_ids(DetokenizeRequest.read(body).tokens, served.handle.model.vocab_size)
+def detokenize(body: Body, served: ServedModel) -> Body:
+    ids = checked_token_ids(
+        DetokenizeRequest.from_body(body).tokens, served.handle.model.vocab_size
+    )
     return {"prompt": served.tokenizer.decode(ids, skip_special=False)}
 
 
-def tokenizer_info(served: Served) -> Body:
+def tokenizer_info(served: ServedModel) -> Body:
     """Return the special tokens and the chat template, for `/tokenizer_info`.
 
     lm-evaluation-harness uses `/tokenize` and `/detokenize` only if the server has this route.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from genloop.server.interface import Body, Served
+from genloop.server.interface import Body, ServedModel
 from genloop.text.messages import Message, normalise
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.media import MediaKind
@@ -33,16 +33,16 @@ def image_part(url: str) -> Body:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def left_out(what: str) -> Body:
+def omission_note(description: str) -> Body:
     """Return a text part that tells the model that some content was omitted.
 
-    `what` names the content, such as "An image". Without this note, the model would guess at the
+    `description` names the content, such as "An image". Without this note, the model would guess at the
     content.
     """
-    return text_part(f"[{what} was left out here, because you cannot read it.]")
+    return text_part(f"[{description} was left out here, because you cannot read it.]")
 
 
-def file_text(data: str) -> str | None:
+def decode_text_file(data: str) -> str | None:
     """Decode a text file that is given in base64 or as a `data:` URL.
 
     Return None if the file is not text.
@@ -56,11 +56,11 @@ def file_text(data: str) -> str | None:
 
 def file_part(name: str, text: str | None) -> Body:
     if text is None:
-        return left_out(f"The file {name}" if name else "A file")
+        return omission_note(f"The file {name}" if name else "A file")
     return text_part(f"{name}\n{text}" if name else text)
 
 
-def content_of(parts: list[Body]) -> str | list[Body]:
+def parts_to_content(parts: list[Body]) -> str | list[Body]:
     """Convert a list of content parts to a message's `content`.
 
     If every part is text, the parts are joined into one string. Otherwise the list is returned
@@ -72,71 +72,73 @@ def content_of(parts: list[Body]) -> str | list[Body]:
     return parts
 
 
-class History:
+class HistoryBuilder:
     """Builds a list of messages in the OpenAI form, one piece at a time.
 
     A piece is some content, some reasoning, a tool call or a tool result.
     """
 
-    def __init__(self, served: Served) -> None:
-        self._takes = served.handle.takes
+    def __init__(self, served: ServedModel) -> None:
+        self._supports_media = served.handle.supports_media
         self._messages: list[Message] = []
-        self.ignored: list[str] = []
+        self.ignored_fields: list[str] = []
 
     def add(self, role: str, parts: list[Body]) -> None:
         """Add content parts to the conversation.
 
         If the last message has the same role, the parts are appended to that message.
         """
-        self._current(role)["content"] += parts
+        self._current_message(role)["content"] += parts
 
     def add_reasoning(self, text: str) -> None:
-        self._current("assistant").setdefault("thoughts", []).append(text)
+        self._current_message("assistant").setdefault("thoughts", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str | Body) -> None:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-        self._current("assistant").setdefault("tool_calls", []).append(call)
+        self._current_message("assistant").setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str | None, parts: list[Body]) -> None:
         content: list[Body] = []
-        for is_text, run in groupby(map(self._readable, parts), lambda p: p["type"] == "text"):
+        for is_text, run in groupby(
+            map(self._replace_unsupported_media, parts), lambda p: p["type"] == "text"
+        ):
             alike = list(run)
             content += [text_part("\n".join(p["text"] for p in alike))] if is_text else alike
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def finish(self) -> list[Message]:
         for message in self._messages:
-            message["content"] = content_of(message["content"])
+            message["content"] = parts_to_content(message["content"])
             if thoughts := message.pop("thoughts", None):
                 message["reasoning"] = "\n".join(thoughts)
         require_inline_media(self._messages)
         return self._messages
 
-    def _readable(self, part: Body) -> Body:
+    def _replace_unsupported_media(self, part: Body) -> Body:
         """Return a version of a tool result's content part that the model can read.
 
         An image or an audio clip that the model cannot read is replaced with a text note. An agent
         cannot take back a tool's result, so refusing the request would end the agent's whole task.
         """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
-        if part["type"] == "text" or self._takes(kind):
+        if part["type"] == "text" or self._supports_media(kind):
             return part
-        if (name := f"tool_result.{kind}") not in self.ignored:
-            self.ignored.append(name)
-        return left_out("An image" if kind == "image" else "A clip")
+        if (name := f"tool_result.{kind}") not in self.ignored_fields:
+            self.ignored_fields.append(name)
+        return omission_note("An image" if kind == "image" else "A clip")
 
-    def _current(self, role: str) -> Message:
+    def _current_message(self, role: str) -> Message:
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
         return self._messages[-1]
 
 
-def require_distinct(names: Iterable[str]) -> None:
+def require_unique_tool_names(names: Iterable[str]) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ArgumentError(f"Tools need distinct names, and {repeated[0]!r:.60} is repeated.")
 
 
-def unenforced(options: Body, served: Served) -> list[str]:
+def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
     """Report a tool's `strict` flag as an ignored field, if the flag will not be enforced.
 
     The result is ["tools.strict"] in that case, and otherwise []. A tool call's arguments are
@@ -144,12 +146,12 @@ def unenforced(options: Body, served: Served) -> list[str]:
     format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
-    if is_strict and not served.handle.checked_options(options).is_constrained:
+    if is_strict and not served.handle.validate_options(options).is_constrained:
         return ["tools.strict"]
     return []
 
 
-def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
+def tokenize_prompt(served: ServedModel, prompt: Any, options: Body) -> list[int]:
     """Return a prompt's token ids.
 
     `options` overrides the server's default generation options. The ids may exceed the context
@@ -162,10 +164,10 @@ def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
         raise ArgumentError(str(cause)) from None
 
 
-def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
+def tokenize_text(served: ServedModel, text: str, add_bos: bool) -> list[int]:
     """Tokenize plain text, without applying a chat template.
 
     A huge text is refused before it is tokenized.
     """
-    served.codec.require_few_tokens(text)
-    return served.codec.encode_text(text, adds_bos)
+    served.codec.check_token_limit(text)
+    return served.codec.encode_text(text, add_bos)

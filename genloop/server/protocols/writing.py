@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from genloop.results import Chunk, Result, ToolCall
-from genloop.server.interface import Body, Call, Event
+from genloop.server.interface import Body, ParsedRequest, ServerSentEvent
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 def new_id(prefix: str) -> str:
@@ -20,8 +20,8 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
-def ignored_fields(call: Call) -> Body:
-    return {"ignored_fields": call.ignored} if call.ignored else {}
+def ignored_fields_entry(parsed: ParsedRequest) -> Body:
+    return {"ignored_fields": parsed.ignored_fields} if parsed.ignored_fields else {}
 
 
 def as_chunk(result: Result) -> Chunk:
@@ -46,49 +46,51 @@ class BlockWriter(ABC):
     kinds of reply cannot differ.
     """
 
-    _kind: Kind | None = None  # The kind of the open block, if one is open.
+    _kind: BlockKind | None = None  # The kind of the open block, if one is open.
     _call: ToolCall  # The open block's tool call, if it is one.
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
 
-    def events(self, index: int, chunk: Chunk) -> Iterator[Event]:
+    def chunk_events(self, index: int, chunk: Chunk) -> Iterator[ServerSentEvent]:
         if chunk.reasoning:
             yield from self._add("reasoning", chunk.reasoning)
         if chunk.text:
             yield from self._add("text", chunk.text)
         for self._call in chunk.tool_calls:
             yield from self._add("call", self._call_text())
-            yield from self._end_block(is_cut=False)
+            yield from self._end_block(is_truncated=False)
         if chunk.finish_reason:
-            yield from self._end_block(is_cut=chunk.finish_reason == "length")
+            yield from self._end_block(is_truncated=chunk.finish_reason == "length")
 
     def _call_text(self) -> str:
         return arguments_text(self._call)
 
-    def _add(self, kind: Kind, piece: str) -> Iterator[Event]:
+    def _add(self, kind: BlockKind, piece: str) -> Iterator[ServerSentEvent]:
         if kind != self._kind:
-            yield from self._end_block(is_cut=False)
+            yield from self._end_block(is_truncated=False)
             self._kind, self._pieces = kind, []
-            yield from self._opened(kind)
+            yield from self._block_start_events(kind)
         self._pieces.append(piece)
-        yield from self._extended(kind, piece)
+        yield from self._block_delta_events(kind, piece)
 
-    def _end_block(self, is_cut: bool) -> Iterator[Event]:
+    def _end_block(self, is_truncated: bool) -> Iterator[ServerSentEvent]:
         kind, self._kind = self._kind, None
         if kind:
-            yield from self._closed(kind, "".join(self._pieces), is_cut)
+            yield from self._block_end_events(kind, "".join(self._pieces), is_truncated)
 
     @abstractmethod
-    def _opened(self, kind: Kind) -> Iterator[Event]: ...
+    def _block_start_events(self, kind: BlockKind) -> Iterator[ServerSentEvent]: ...
 
     @abstractmethod
-    def _extended(self, kind: Kind, piece: str) -> Iterator[Event]: ...
+    def _block_delta_events(self, kind: BlockKind, piece: str) -> Iterator[ServerSentEvent]: ...
 
     @abstractmethod
-    def _closed(self, kind: Kind, text: str, is_cut: bool) -> Iterator[Event]:
+    def _block_end_events(
+        self, kind: BlockKind, text: str, is_truncated: bool
+    ) -> Iterator[ServerSentEvent]:
         """Yield the streaming events that end a content block.
 
-        `text` is the block's whole text, or a tool call's arguments. `is_cut` is True if a length
+        `text` is the block's whole text, or a tool call's arguments. `is_truncated` is True if a length
         limit ended the block.
         """

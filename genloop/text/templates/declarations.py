@@ -13,29 +13,29 @@ from genloop.text.messages import Message
 from genloop.text.templates.template import ChatTemplate
 from genloop.text.tool_calls.schemas import (
     Schema,
+    force_single_type,
     inline_references,
     map_children,
     properties_of,
-    with_one_type,
 )
 
 # The path from a tool's parameters to a schema inside them: "properties" or "items" at each level.
-Path = tuple[str, ...]
+SchemaPath = tuple[str, ...]
 
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
-_MEMBERS = [{"type": "string"}, {"type": "integer"}]
+_SAMPLE_UNION = [{"type": "string"}, {"type": "integer"}]
 # A value with which to probe each keyword. All others are probed as "minimum" is.
 _SAMPLES: dict[str, Any] = {
     **dict.fromkeys(("description", "default", "format", "pattern"), "sample"),
-    **dict.fromkeys(("anyOf", "oneOf"), _MEMBERS),
+    **dict.fromkeys(("anyOf", "oneOf"), _SAMPLE_UNION),
     "enum": ["sample"],
     "required": ["key"],
     "nullable": True,
     "minimum": 7,
 }
-_STRUCTURE = ("type", "properties", "items")
+_STRUCTURAL_KEYWORDS = ("type", "properties", "items")
 _UNIMPORTANT = ("title", "$schema", "$id", "$comment")
-_SAYS_NOTHING: tuple[tuple[str, object], ...] = (
+_NO_OP_KEYWORDS: tuple[tuple[str, object], ...] = (
     ("default", None),
     ("description", ""),
     ("required", []),
@@ -43,10 +43,10 @@ _SAYS_NOTHING: tuple[tuple[str, object], ...] = (
     ("additionalProperties", False),
     ("additionalProperties", True),
 )
-_DEEPEST_PROBE = 3
+_MAX_PROBE_DEPTH = 3
 
 
-class Declarations:
+class ToolSchemaAdapter:
     """Rewrites tool schemas so that one chat template prints them in full.
 
     Test renderings of made-up tools show which schema keywords the template prints.
@@ -63,70 +63,77 @@ class Declarations:
             return tool
         function = tool["function"]
         given = {"type": "object", "properties": {}} | (function.get("parameters") or {})
-        parameters = _with_properties(with_one_type(inline_references(given)))
+        parameters = _add_empty_properties(force_single_type(inline_references(given)))
         description = str(function.get("description") or "")
-        if unprinted := self._unprinted(parameters, ()):
+        if unprinted := self._unprinted_schema(parameters, ()):
             rest = json.dumps(unprinted, ensure_ascii=False)
             description = f"{description} Its parameters also follow this schema: {rest}".lstrip()
         adapted: Message = {"description": description}
-        if function.get("parameters") or not self._takes_no_parameters:
+        if function.get("parameters") or not self._can_omit_parameters:
             adapted["parameters"] = parameters
         return tool | {"function": function | adapted}
 
     @cached_property
     def _prints_json(self) -> bool:
-        schema = _inside(("properties",), {"type": "string", "x-inner": 1}) | {"x-outer": 1}
+        schema = _nest_schema(("properties",), {"type": "string", "x-inner": 1}) | {"x-outer": 1}
         text = self._render(schema)
         return "x-inner" in text and "x-outer" in text
 
     @cached_property
-    def _takes_no_parameters(self) -> bool:
+    def _can_omit_parameters(self) -> bool:
         return bool(self._render(None))
 
-    def _unprinted(self, schema: Schema, path: Path) -> Schema:
+    def _unprinted_schema(self, schema: Schema, path: SchemaPath) -> Schema:
         """Return the part of a schema that the chat template does not print.
 
         `path` locates the schema within a tool's parameters, with "properties" or "items" for each
         level of nesting.
         """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
-        probed_path = path[:_DEEPEST_PROBE]
+        probed_path = path[:_MAX_PROBE_DEPTH]
         unprinted = {
             keyword: value
             for keyword, value in schema.items()
-            if keyword not in (*_STRUCTURE, *_UNIMPORTANT)
-            and (keyword, value) not in _SAYS_NOTHING
-            and not self._prints_keyword(probed_path, kind, _probed_as(keyword))
+            if keyword not in (*_STRUCTURAL_KEYWORDS, *_UNIMPORTANT)
+            and (keyword, value) not in _NO_OP_KEYWORDS
+            and not self._prints_keyword(probed_path, kind, _keyword_to_probe(keyword))
         }
         for name, inner in properties_of(schema).items():
             # A template may mistake a property that has the name of a keyword for that keyword.
-            probed_name = name if name in (*_STRUCTURE, *_SAMPLES) else "key"
+            probed_name = name if name in (*_STRUCTURAL_KEYWORDS, *_SAMPLES) else "key"
             if self._prints_property(probed_path, probed_name):
-                inner = self._unprinted(inner, (*path, "properties"))
+                inner = self._unprinted_schema(inner, (*path, "properties"))
             if inner:
                 unprinted.setdefault("properties", {})[name] = inner
         if isinstance(items := schema.get("items"), dict):
             if self._prints_keyword(probed_path, "array", "items"):
-                items = self._unprinted(items, (*path, "items"))
+                items = self._unprinted_schema(items, (*path, "items"))
             if items:
                 unprinted["items"] = items
         return unprinted
 
-    def _probe_keyword(self, path: Path, kind: str, keyword: str) -> bool:
+    def _probe_keyword(self, path: SchemaPath, json_type: str, keyword: str) -> bool:
         """Return whether adding `keyword` to a test schema changes the rendered prompt.
 
-        The test schema has the JSON type `kind`. `path` locates that schema within a tool's
+        The test schema has the JSON type `json_type`. `path` locates that schema within a tool's
         parameters, with "properties" or "items" for each level of nesting.
         """
-        plain: Schema = {"type": kind}
-        if kind in ("object", "array"):
-            plain = _inside(("properties" if kind == "object" else "items",), {"type": "string"})
+        plain: Schema = {"type": json_type}
+        if json_type in ("object", "array"):
+            plain = _nest_schema(
+                ("properties" if json_type == "object" else "items",), {"type": "string"}
+            )
         changed = plain | {keyword: _SAMPLES.get(keyword, {"type": "boolean"})}
-        return self._render(_inside(path, changed)) not in ("", self._render(_inside(path, plain)))
+        return self._render(_nest_schema(path, changed)) not in (
+            "",
+            self._render(_nest_schema(path, plain)),
+        )
 
-    def _probe_property(self, path: Path, name: str) -> bool:
+    def _probe_property(self, path: SchemaPath, name: str) -> bool:
         texts = {
-            self._render(_inside(path, {"type": "object", "properties": {name: {"type": kind}}}))
+            self._render(
+                _nest_schema(path, {"type": "object", "properties": {name: {"type": kind}}})
+            )
             for kind in ("string", "boolean")
         }
         return len(texts) > 1
@@ -139,11 +146,11 @@ class Declarations:
         return self._template.try_render([{"role": "user", "content": "?"}], tools)
 
 
-def _probed_as(keyword: str) -> str:
+def _keyword_to_probe(keyword: str) -> str:
     return keyword if keyword in _SAMPLES else "minimum"
 
 
-def _inside(path: Path, schema: Schema) -> Schema:
+def _nest_schema(path: SchemaPath, schema: Schema) -> Schema:
     """Wrap a schema in one outer schema for each element of `path`, outermost first.
 
     The element "items" makes an array schema. The element "properties" makes an object schema with
@@ -157,10 +164,10 @@ def _inside(path: Path, schema: Schema) -> Schema:
     return schema
 
 
-def _with_properties(schema: Schema) -> Schema:
+def _add_empty_properties(schema: Schema) -> Schema:
     """Add an empty `properties` to every object schema that lacks the key.
 
     Without that key, Gemma-4's template mistakes the schema's keywords for property names.
     """
-    schema = map_children(schema, _with_properties)
+    schema = map_children(schema, _add_empty_properties)
     return {"properties": {}} | schema if schema.get("type") == "object" else schema

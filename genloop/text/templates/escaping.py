@@ -14,7 +14,7 @@ from genloop_models.errors import ArgumentError
 _SENTINELS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
-class Escaper:
+class MarkerEscaper:
     """Keeps a string such as `<|im_end|>` in a message from being encoded as that token.
 
     `escape` inserts a sentinel character into each such string before rendering. `encode` then
@@ -26,9 +26,12 @@ class Escaper:
         self._markers = {id_: spelling for id_, spelling in markers.items() if len(spelling) > 1}
         self._ids = {spelling: id_ for id_, spelling in self._markers.items()}
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        self._whole, self._starts = re.compile(f"({spellings})"), re.compile(f"(?={spellings})")
-        self._beginnings = {s[:end] for s in self._ids for end in range(1, len(s))}
-        self._longest = max(map(len, self._ids), default=0)
+        self._marker_pattern, self._marker_start_pattern = (
+            re.compile(f"({spellings})"),
+            re.compile(f"(?={spellings})"),
+        )
+        self._marker_prefixes = {s[:end] for s in self._ids for end in range(1, len(s))}
+        self._max_marker_length = max(map(len, self._ids), default=0)
 
     @staticmethod
     def choose_sentinel(values: object) -> str:
@@ -60,11 +63,14 @@ class Escaper:
         end = len(value.rstrip())
         tails = (
             at
-            for at in range(max(end - self._longest, 0), end)
-            if value[at:end] in self._beginnings
+            for at in range(max(end - self._max_marker_length, 0), end)
+            if value[at:end] in self._marker_prefixes
         )
         cuts = sorted(
-            {at + 1 for at in (*(m.start() for m in self._starts.finditer(value)), *tails)}
+            {
+                at + 1
+                for at in (*(m.start() for m in self._marker_start_pattern.finditer(value)), *tails)
+            }
         )
         return sentinel.join(
             value[a:b] for a, b in zip([0, *cuts], [*cuts, len(value)], strict=True)
@@ -77,9 +83,9 @@ class Escaper:
         other delimiter is encoded as a token.
         """
         ids, pending = [], ""
-        for index, piece in enumerate(self._whole.split(text)):
+        for index, piece in enumerate(self._marker_pattern.split(text)):
             bare = piece.replace(sentinel, "")
-            if index % 2 == 0 and self._whole.search(bare):
+            if index % 2 == 0 and self._marker_pattern.search(bare):
                 ids += self._tokenizer.encode(pending)
                 ids += self._tokenizer.encode_plain(bare, self._markers)
                 pending = ""

@@ -14,12 +14,17 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import count, pairwise
 from typing import NamedTuple
 
-from genloop.text.messages import REASONING_KEYS, Message, link_results, with_results
+from genloop.text.messages import (
+    REASONING_KEYS,
+    Message,
+    group_with_tool_results,
+    link_tool_results,
+)
 from genloop.text.templates import repairs
 from genloop.text.templates.probes import PROBE_TOOL, CallFormat
 from genloop.text.templates.repairs import PreambleInserter, Render
 from genloop.text.templates.template import ChatTemplate
-from genloop.text.tool_calls.dialects import Reasoning
+from genloop.text.tool_calls.dialects import ReasoningSyntax
 from genloop_models.errors import ArgumentError
 
 Repair = Callable[[list[Message]], list[Message]]
@@ -31,10 +36,10 @@ class _MessageShape(NamedTuple):
     role: str
     has_content: bool = True
     has_reasoning: bool = False
-    calls: int = 0
+    num_calls: int = 0
 
     @classmethod
-    def of(cls, message: Message) -> "_MessageShape":
+    def from_message(cls, message: Message) -> "_MessageShape":
         role, calls = message["role"], len(message.get("tool_calls", ()))
         has_content = bool(message["content"]) or role == "tool"  # Even an empty result must show.
         return cls(role, has_content, "reasoning" in message, calls)
@@ -45,22 +50,22 @@ _QUESTION, _ANSWER, _RESULT = (
     _MessageShape("assistant"),
     _MessageShape("tool"),
 )
-_CALL = _MessageShape("assistant", has_content=False, calls=1)
+_CALL = _MessageShape("assistant", has_content=False, num_calls=1)
 
 _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after it.
 
 
-def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
+def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
     """Summarise a chat history as `_MessageShape`s, each giving a message's role and fields.
 
     The shapes are used to build a made-up history for testing the template. To keep that history
     short, turns and tool calls that repeat an earlier structure are left out.
     """
     turns: list[list[_Exchange]] = [[]]
-    for message, results in with_results(messages):
+    for message, results in group_with_tool_results(messages):
         if message["role"] == "user":
             turns.append([])
-        turns[-1].append(tuple(map(_MessageShape.of, (message, *results))))
+        turns[-1].append(tuple(map(_MessageShape.from_message, (message, *results))))
     opening, *rest = map(_without_repeated_calls, turns)
     kept = [opening, *dict.fromkeys(rest[:-1]), *rest[-1:]]
     return tuple(shape for turn in kept for exchange in turn for shape in exchange)
@@ -74,7 +79,7 @@ def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
     """
     kept: list[_Exchange] = []
     for exchange in turn[:-1]:
-        if not (exchange[0].calls and exchange in kept):
+        if not (exchange[0].num_calls and exchange in kept):
             kept.append(exchange)
     return (*kept, *turn[-1:])
 
@@ -89,38 +94,42 @@ class _ProbeHistory:
     def __init__(self, shapes: Iterable[_MessageShape]) -> None:
         self._numbers = count()
         self._required: list[str] = []  # The words that must be printed: all but the reasoning.
-        self._answers: list[list[str]] = []  # For each: its reasoning, its text and its first call.
-        self.messages = link_results([self._message(shape) for shape in shapes])
+        self._words_by_message: list[
+            list[str]
+        ] = []  # For each: its reasoning, its text and its first call.
+        self.messages = link_tool_results([self._message(shape) for shape in shapes])
 
-    def is_all_in(self, text: str) -> bool:
-        return all(word in text for word in self._required)
+    def is_fully_printed(self, prompt: str) -> bool:
+        return all(word in prompt for word in self._required)
 
-    def is_in_order_in(self, text: str) -> bool:
-        """Return whether the rendered `text` keeps the parts of each message in order.
+    def is_printed_in_order(self, prompt: str) -> bool:
+        """Return whether the rendered `prompt` keeps the parts of each message in order.
 
         The right order is reasoning, then content, then tool calls.
         """
-        places = ([text.index(w) for w in words if w in text] for words in self._answers)
+        places = (
+            [prompt.index(w) for w in words if w in prompt] for words in self._words_by_message
+        )
         return all(found == sorted(found) for found in places)
 
     def _message(self, shape: _MessageShape) -> Message:
         message: Message = {"role": shape.role, "content": ""}
         written = []
         if shape.has_reasoning:
-            written.append(self._word(is_required=False))
+            written.append(self._new_word(is_required=False))
             message |= dict.fromkeys(REASONING_KEYS, written[-1])
         if shape.has_content:
-            written.append(self._word())
+            written.append(self._new_word())
             message["content"] = written[-1]
-        if shape.calls:
-            values = [self._word() for _ in range(shape.calls)]
-            functions = [{"name": self._word(), "arguments": {"a": value}} for value in values]
+        if shape.num_calls:
+            values = [self._new_word() for _ in range(shape.num_calls)]
+            functions = [{"name": self._new_word(), "arguments": {"a": value}} for value in values]
             message["tool_calls"] = [{"type": "function", "function": f} for f in functions]
             written.append(values[0])
-        self._answers.append(written)
+        self._words_by_message.append(written)
         return message
 
-    def _word(self, is_required: bool = True) -> str:
+    def _new_word(self, is_required: bool = True) -> str:
         word = f"w{next(self._numbers)}w"
         if is_required:
             self._required.append(word)
@@ -141,8 +150,8 @@ class _Defects(NamedTuple):
     """
 
     is_refused: bool
-    drops: bool  # Some text or tool is not printed.
-    is_closed: bool  # The prompt does not end where the model is to speak.
+    drops_text: bool  # Some text or tool is not printed.
+    lacks_generation_prompt: bool  # The prompt does not end where the model is to speak.
     is_out_of_order: bool
 
 
@@ -154,97 +163,110 @@ class HistoryRepairer:
     purpose.
     """
 
-    def __init__(self, template: ChatTemplate, call_format: CallFormat, style: Reasoning) -> None:
+    def __init__(
+        self, template: ChatTemplate, call_format: CallFormat, reasoning: ReasoningSyntax
+    ) -> None:
         self._template = template
         self._format = call_format
-        self._inserter = PreambleInserter.of(call_format, style)
-        calls_as_text = partial(repairs.calls_as_text, dialect=call_format.dialect)
+        self._inserter = PreambleInserter.for_format(call_format, reasoning)
+        calls_as_text = partial(repairs.write_calls_as_text, dialect=call_format.dialect)
         # In the order in which they are applied, each with a rank: the highest is the last resort.
-        self._ranked: list[tuple[Repair, int]] = [
-            (repairs.result_for_each_call, 3),
-            (repairs.one_call_at_a_time, 0),
-            (repairs.text_before_calls, 1),
+        self._ranked_repairs: list[tuple[Repair, int]] = [
+            (repairs.add_missing_results, 3),
+            (repairs.split_parallel_calls, 0),
+            (repairs.split_text_from_calls, 1),
             (calls_as_text, 7),
-            (repairs.stray_results_from_user, 2),
-            (repairs.results_from_user, 8),
-            (repairs.later_system_from_user, 4),
-            (repairs.system_in_first_turn, 6),
-            (repairs.alternating, 5),
+            (repairs.orphan_results_to_user_role, 2),
+            (repairs.results_to_user_role, 8),
+            (repairs.later_system_to_user_role, 4),
+            (repairs.merge_system_into_user, 6),
+            (repairs.alternate_roles, 5),
         ]
         knows_tools = call_format.declares_tools or call_format.prints_calls
         self._always_applied: list[Repair] = []
         if not knows_tools:
-            self._always_applied = [calls_as_text, repairs.results_from_user]
-        self._choose = lru_cache(maxsize=256)(self._search)
-        self._open_ends = cache(self._find_open_ends)
+            self._always_applied = [calls_as_text, repairs.results_to_user_role]
+        self._cached_repairs = lru_cache(maxsize=256)(self._find_repairs)
+        self._generation_suffixes = cache(self._find_generation_suffixes)
 
     def render(
         self,
         messages: list[Message],
         tools: list[Message],
         render: Callable[[list[Message], list[Message]], str],
-        wants_answer: bool,
+        add_generation_prompt: bool,
     ) -> str:
         """Render a conversation, after any rewrites that the template needs.
 
-        `render` turns the rewritten messages and tools into the prompt. `wants_answer` says that
+        `render` turns the rewritten messages and tools into the prompt. `add_generation_prompt` says that
         the prompt must end where the model should start generating.
         """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
-            messages = repairs.tools_in_system_prompt(messages, tools, self._format.dialect)
+            messages = repairs.add_tools_to_system(messages, tools, self._format.dialect)
             tools = []
         for repair in self._always_applied:
             messages = repair(messages)
-        if has_adjacent_answers(messages) and self._opens_one_of_two_answers:
-            messages = repairs.joined_answers(messages)
-        choice, drops = self._choose(_shapes_of(messages), bool(tools), uses_tools, wants_answer)
+        if has_adjacent_assistant_turns(messages) and self._omits_second_assistant_header:
+            messages = repairs.merge_assistant_messages(messages)
+        choice, drops = self._cached_repairs(
+            _history_shapes(messages), bool(tools), uses_tools, add_generation_prompt
+        )
         if drops:
             raise ArgumentError(
                 "The chat template leaves out some of these messages, however they are put, so the "
                 "model would answer without them. Put them in one message, or send a raw prompt."
             )
-        repaired = _repaired(messages, choice.repairs)
-        return self._print(repaired, choice.inserter, lambda adapted: render(adapted, tools))
+        repaired = _apply_repairs(messages, choice.repairs)
+        return self._adapt_and_render(
+            repaired, choice.inserter, lambda adapted: render(adapted, tools)
+        )
 
-    def _search(
+    def _find_repairs(
         self,
         shapes: tuple[_MessageShape, ...],
-        has_tools: bool,
+        passes_tools: bool,
         uses_tools: bool,
-        wants_answer: bool,
+        add_generation_prompt: bool,
     ) -> tuple[_RepairSet, bool]:
         """Find the history rewrites (repairs) that give the best rendering by this template.
 
         The repairs are tested on a made-up history, whose messages have the roles and fields in
         `shapes`. Return the repairs, and whether the template still drops some text.
 
-        `has_tools` says that tool schemas are passed to the template. `uses_tools` says that the
-        request has any tools, tool calls or tool results. `wants_answer` says that the prompt must
+        `passes_tools` says that tool schemas are passed to the template. `uses_tools` says that the
+        request has any tools, tool calls or tool results. `add_generation_prompt` says that the prompt must
         end where the model should start generating.
         """
-        probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if has_tools else []
+        probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
         for choice, messages in self._repair_sets(probe.messages):
-            text = self._probe(messages, has_tools, wants_answer, choice.inserter)
+            text = self._render_probe(
+                messages, passes_tools, add_generation_prompt, choice.inserter
+            )
             defects = _Defects(
                 is_refused=not text,
-                drops=not (probe.is_all_in(text) and all(_name(t) in text for t in tools)),
-                is_closed=wants_answer and not text.rstrip().endswith(self._open_ends(has_tools)),
-                is_out_of_order=not probe.is_in_order_in(text),
+                drops_text=not (
+                    probe.is_fully_printed(text) and all(_tool_name(t) in text for t in tools)
+                ),
+                lacks_generation_prompt=add_generation_prompt
+                and not text.rstrip().endswith(self._generation_suffixes(passes_tools)),
+                is_out_of_order=not probe.is_printed_in_order(text),
             )
             if not any(defects):
                 return choice, False
-            if not (text or found or uses_tools or self._takes_dialogue(messages)):
+            if not (text or found or uses_tools or self._accepts_without_system(messages)):
                 return choice, False  # The turns of a plain chat are the caller's to correct.
             found.append((defects, choice))
         defects, choice = min(found, key=lambda pair: pair[0])
-        return choice, defects.drops and not defects.is_refused
+        return choice, defects.drops_text and not defects.is_refused
 
-    def _repair_sets(self, probe: list[Message]) -> Iterator[tuple[_RepairSet, list[Message]]]:
+    def _repair_sets(
+        self, probe_messages: list[Message]
+    ) -> Iterator[tuple[_RepairSet, list[Message]]]:
         """Yield the combinations of history rewrites (repairs) to try, mildest first.
 
-        Each item is (repairs, repaired messages), for the made-up history `probe`. A combination is
+        Each item is (repairs, repaired messages), for the made-up history `probe_messages`. A combination is
         skipped if an earlier combination gave the same messages.
 
         Each repair has a rank, and a higher rank is more drastic. All combinations of lower ranks
@@ -253,24 +275,24 @@ class HistoryRepairer:
         # Other repairs can give `alternating` something to do.
         useful = [
             (repair, rank)
-            for repair, rank in self._ranked
-            if repair is repairs.alternating or repair(probe) != probe
+            for repair, rank in self._ranked_repairs
+            if repair is repairs.alternate_roles or repair(probe_messages) != probe_messages
         ]
         ranks, tried = sorted(rank for _, rank in useful), []
         for bits in range(1 << len(useful)):
             chosen = tuple(repair for repair, rank in useful if bits >> ranks.index(rank) & 1)
-            if (messages := _repaired(probe, chosen)) not in tried:
+            if (messages := _apply_repairs(probe_messages, chosen)) not in tried:
                 tried.append(messages)
                 yield _RepairSet(chosen), messages
                 if self._inserter and any(map(repairs.has_text_and_calls, messages)):
                     yield _RepairSet(chosen, self._inserter), messages
 
-    def _takes_dialogue(self, messages: list[Message]) -> bool:
+    def _accepts_without_system(self, messages: list[Message]) -> bool:
         """Return whether the template accepts these messages once system messages are removed."""
         dialogue = [message for message in messages if message["role"] != "system"]
         return bool(self._template.try_render(dialogue))
 
-    def _find_open_ends(self, has_tools: bool) -> tuple[str, ...]:
+    def _find_generation_suffixes(self, passes_tools: bool) -> tuple[str, ...]:
         """Return the suffixes that mark a rendered prompt as ready for the model to continue.
 
         The first suffix is the template's generation prompt. The second, if any, is the text
@@ -279,41 +301,45 @@ class HistoryRepairer:
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (
-            self._probe(asking, has_tools, wants_answer) for wants_answer in (True, False)
+            self._render_probe(asking, passes_tools, wants_answer) for wants_answer in (True, False)
         )
         differences = (i for i, (a, b) in enumerate(zip(prompt, bare, strict=False)) if a != b)
         ends = [prompt[next(differences, len(bare)) :].strip()]
         if not self._always_applied:
             calling = _ProbeHistory([_QUESTION, _CALL, _RESULT]).messages
-            _, result, end = self._probe(calling, has_tools).rpartition(calling[-1]["content"])
+            _, result, end = self._render_probe(calling, passes_tools).rpartition(
+                calling[-1]["content"]
+            )
             ends += [end.strip()] if result and end.strip() else []
         return tuple(ends)
 
     @cached_property
-    def _opens_one_of_two_answers(self) -> bool:
+    def _omits_second_assistant_header(self) -> bool:
         """Whether the template omits the header of the second of two adjacent assistant messages.
 
         Gemma-4's templates from before July 2026 have this fault.
         """
         messages = _ProbeHistory([_QUESTION, _ANSWER, _ANSWER]).messages
         asked, first, second = (message["content"] for message in messages)
-        text = self._probe(messages, has_tools=False, wants_answer=False)
+        text = self._render_probe(messages, passes_tools=False, add_generation_prompt=False)
         between, _, closing = text.partition(first)[2].partition(second)
         opening = text.partition(asked)[2].partition(first)[0]
         return bool(closing.strip()) and between == closing != opening and closing in opening
 
-    def _probe(
+    def _render_probe(
         self,
         messages: list[Message],
-        has_tools: bool,
-        wants_answer: bool = True,
+        passes_tools: bool,
+        add_generation_prompt: bool = True,
         inserter: PreambleInserter | None = None,
     ) -> str:
-        tools = [PROBE_TOOL] if has_tools else []
-        render = partial(self._template.try_render, tools=tools, add_generation_prompt=wants_answer)
-        return self._print(messages, inserter, render).lower()
+        tools = [PROBE_TOOL] if passes_tools else []
+        render = partial(
+            self._template.try_render, tools=tools, add_generation_prompt=add_generation_prompt
+        )
+        return self._adapt_and_render(messages, inserter, render).lower()
 
-    def _print(
+    def _adapt_and_render(
         self, messages: list[Message], inserter: PreambleInserter | None, render: Render
     ) -> str:
         def adapted(given: list[Message]) -> str:
@@ -326,15 +352,15 @@ def has_tool_use(messages: list[Message]) -> bool:
     return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
 
 
-def has_adjacent_answers(messages: list[Message]) -> bool:
+def has_adjacent_assistant_turns(messages: list[Message]) -> bool:
     return any(a["role"] == b["role"] == "assistant" for a, b in pairwise(messages))
 
 
-def _repaired(messages: list[Message], chosen: tuple[Repair, ...]) -> list[Message]:
+def _apply_repairs(messages: list[Message], chosen: tuple[Repair, ...]) -> list[Message]:
     for repair in chosen:
         messages = repair(messages)
     return messages
 
 
-def _name(tool: Message) -> str:
+def _tool_name(tool: Message) -> str:
     return str(tool["function"]["name"])

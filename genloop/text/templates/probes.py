@@ -11,17 +11,22 @@ from itertools import product
 from typing import Any
 
 from genloop.results import ToolCall
-from genloop.text.markers import Markers, strings_of, tokens_in
+from genloop.text.markers import MarkerCodes, find_marker_tokens, join_syntax_strings
 from genloop.text.messages import REASONING_KEYS, Message
 from genloop.text.templates.template import ChatTemplate
 from genloop.text.tokenizer import Tokenizer
 from genloop.text.tool_calls import dialects
-from genloop.text.tool_calls.calls import AS_WRITTEN, CallParser, around_arguments, write_calls
-from genloop.text.tool_calls.dialects import Dialect, Reasoning
-from genloop.text.tool_calls.tools import ToolUse
+from genloop.text.tool_calls.calls import (
+    UNSORTED_ID_SUFFIX,
+    CallParser,
+    text_around_arguments,
+    write_calls,
+)
+from genloop.text.tool_calls.dialects import Dialect, ReasoningSyntax
+from genloop.text.tool_calls.tools import ToolPolicy
 
 _QUESTION, _THOUGHT, _ANSWER, _RESULT = (f"genloop {word}" for word in "QTAR")
-_ASKING = {"role": "user", "content": _QUESTION}
+_USER_MESSAGE = {"role": "user", "content": _QUESTION}
 _CALL = ToolCall("genloop_probe", {"count": 3, "flags": [True], "place": "Oslo"}, "call_1")
 _TYPES: dict[str, Message] = {
     "count": {"type": "integer"},
@@ -51,7 +56,7 @@ class CallFormat:
     is_known: bool = True  # False if the template shows that the model has some other dialect.
     declares_tools: bool = False
     prints_calls: bool = False
-    turn_end: int | None = None  # The token that the template puts after a turn's calls.
+    turn_end_id: int | None = None  # The token that the template puts after a turn's calls.
     wants_short_ids: bool = False  # Mistral's templates want call ids of nine letters and digits.
     wants_text_arguments: bool = False  # As JSON text, in place of a dict.
     wants_null_content: bool = False  # None, in place of "", in a message that has only calls.
@@ -60,22 +65,22 @@ class CallFormat:
         """Copy a message, converting its tool calls and call ids to the template's form."""
         adapted = dict(message)
         if "tool_call_id" in message:
-            adapted["tool_call_id"] = self._id(message["tool_call_id"])
+            adapted["tool_call_id"] = self._adapt_id(message["tool_call_id"])
         if "tool_calls" in message:
-            adapted["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+            adapted["tool_calls"] = [self._adapt_call(call) for call in message["tool_calls"]]
             if self.wants_null_content:
                 adapted["content"] = message["content"] or None
         return adapted
 
-    def _call(self, call: Message) -> Message:
+    def _adapt_call(self, call: Message) -> Message:
         function = dict(call["function"])
         if self.wants_text_arguments:
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        elif call["id"].endswith(AS_WRITTEN) and self.dialect.sorts_keys:
-            function["arguments"] = _ordered(function["arguments"])
-        return call | {"id": self._id(call["id"]), "function": function}
+        elif call["id"].endswith(UNSORTED_ID_SUFFIX) and self.dialect.sorts_keys:
+            function["arguments"] = _to_ordered_dicts(function["arguments"])
+        return call | {"id": self._adapt_id(call["id"]), "function": function}
 
-    def _id(self, id_: str) -> str:
+    def _adapt_id(self, id_: str) -> str:
         if not self.wants_short_ids or _SHORT_ID.fullmatch(id_):
             return id_
         return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
@@ -92,7 +97,7 @@ class ChatFormat:
         self.template = template
 
     @cached_property
-    def reasoning(self) -> Reasoning:
+    def reasoning(self) -> ReasoningSyntax:
         return _find_reasoning(self.template, self.tokenizer)
 
     @cached_property
@@ -108,7 +113,7 @@ class ChatFormat:
         return _find_markers(self.template, self.tokenizer)
 
     @cached_property
-    def turn_end(self) -> int | None:
+    def turn_end_id(self) -> int | None:
         """The id of the token that the template prints at the end of an assistant's turn."""
         return _find_turn_end(self.template, self.tokenizer) if self.template else None
 
@@ -117,9 +122,9 @@ class ChatFormat:
 
         If `has_tools` is true, the token that ends a turn of tool calls counts too.
         """
-        if token not in self.tokenizer.added:
+        if token not in self.tokenizer.added_tokens:
             return False
-        return token == self.turn_end or (has_tools and token == self.call_format.turn_end)
+        return token == self.turn_end_id or (has_tools and token == self.call_format.turn_end_id)
 
 
 def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> CallFormat:
@@ -129,8 +134,8 @@ def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Ca
     or the tokenizer.
     """
     if template is None:
-        return CallFormat(_dialect_named("", tokenizer) or dialects.HERMES)
-    prompt = template.try_render([_ASKING], [PROBE_TOOL])
+        return CallFormat(_dialect_from_opener("", tokenizer) or dialects.HERMES)
+    prompt = template.try_render([_USER_MESSAGE], [PROBE_TOOL])
     found = CallFormat(declares_tools=_CALL.name in prompt)
     for null_content, text_arguments, short_ids in product((False, True), repeat=3):
         trial = replace(
@@ -141,20 +146,23 @@ def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Ca
             wants_null_content=null_content,
         )
         printed = _printed_call(template, trial, prompt)
-        if printed and (reading := _read_back(printed)):
+        if printed and (reading := _identify_dialect(printed)):
             dialect, rest = reading
-            turn_end = _first_token(rest, tokenizer)
-            if tokenizer.added.get(turn_end or 0) == _find_reasoning(template, tokenizer).closer:
+            turn_end = _leading_marker_id(rest, tokenizer)
+            if (
+                tokenizer.added_tokens.get(turn_end or 0)
+                == _find_reasoning(template, tokenizer).closer
+            ):
                 turn_end = None
-            return replace(trial, dialect=dialect, turn_end=turn_end)
+            return replace(trial, dialect=dialect, turn_end_id=turn_end)
         if printed and not found.prints_calls:
             found = trial
-    named = _dialect_named(prompt + template.source, tokenizer)
+    named = _dialect_from_opener(prompt + template.source, tokenizer)
     is_known = not found.prints_calls and (named is not None or not found.declares_tools)
     return replace(found, dialect=named or dialects.HERMES, is_known=is_known)
 
 
-def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reasoning:
+def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> ReasoningSyntax:
     """Detect which reasoning delimiters a model uses.
 
     The template's source is searched first, and then the tokenizer's added tokens. The default is
@@ -163,11 +171,15 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
     source = template.source if template else ""
     named = [
         style
-        for style in dialects.REASONING
+        for style in dialects.REASONING_SYNTAXES
         if (style.opener if style.header else style.closer) in source
     ]
-    added = set(tokenizer.added.values())
-    held = [style for style in dialects.REASONING if {*(style.header or ()), style.closer} <= added]
+    added = set(tokenizer.added_tokens.values())
+    held = [
+        style
+        for style in dialects.REASONING_SYNTAXES
+        if {*(style.header or ()), style.closer} <= added
+    ]
     return [*named, *held, dialects.THINK][0]
 
 
@@ -180,14 +192,14 @@ def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
-    for messages in ([_ASKING, answer], [_ASKING, answer, _ASKING]):
+    for messages in ([_USER_MESSAGE, answer], [_USER_MESSAGE, answer, _USER_MESSAGE]):
         text = template.try_render(messages, add_generation_prompt=False)
         before, _, after = text.partition(_ANSWER)
-        after_thought = tokens_in(closer + before.partition(_THOUGHT)[2], tokenizer)
-        ends = _tokens_in_order(after.partition(_QUESTION)[0], tokenizer)
+        after_thought = find_marker_tokens(closer + before.partition(_THOUGHT)[2], tokenizer)
+        ends = _marker_ids_in_order(after.partition(_QUESTION)[0], tokenizer)
         if ends := [id_ for id_ in ends if id_ not in after_thought]:
             return ends[0]
-        if tokens_in(after, tokenizer):
+        if find_marker_tokens(after, tokenizer):
             break
     return None
 
@@ -199,51 +211,53 @@ def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[i
     syntax for tool calls or reasoning. Text inside a message must never be encoded as a delimiter
     token.
     """
-    ordinary = [text for id_, text in tokenizer.added.items() if id_ not in tokenizer.special]
+    ordinary = [
+        text for id_, text in tokenizer.added_tokens.items() if id_ not in tokenizer.special_tokens
+    ]
     if not ordinary:
-        return tokenizer.special
+        return tokenizer.special_tokens
     # A template may build a marker from the name of a role, which its source would not show.
     built = [
         text for text in ordinary if re.search(r"system|user|assistant|tool|\||｜", text, re.I)
     ]
-    texts = [*built, strings_of([*dialects.DIALECTS, *dialects.REASONING])]
+    texts = [*built, join_syntax_strings([*dialects.DIALECTS, *dialects.REASONING_SYNTAXES])]
     if template:
         texts += [template.source, *template.named_tokens.values()]
-    return tokenizer.special | tokens_in("\n".join(texts), tokenizer)
+    return tokenizer.special_tokens | find_marker_tokens("\n".join(texts), tokenizer)
 
 
 def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
     """Return whether the template prints the variable `documents`."""
     tools, documents = [PROBE_TOOL] if has_tools else [], [{"title": _QUESTION, "text": _ANSWER}]
-    bare = template.try_render([_ASKING], tools)
-    return template.try_render([_ASKING], tools, documents=documents) not in ("", bare)
+    bare = template.try_render([_USER_MESSAGE], tools)
+    return template.try_render([_USER_MESSAGE], tools, documents=documents) not in ("", bare)
 
 
-def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
+def prints_media_in_tool_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
     """Return whether the template prints a placeholder for media inside a tool result.
 
     `kind` is "image" or "audio".
     """
     text = {"type": "text", "text": _RESULT}
     without, with_media = (
-        template.try_render(_calling(call_format, parts), [PROBE_TOOL])
+        template.try_render(_tool_call_conversation(call_format, parts), [PROBE_TOOL])
         for parts in ([text], [text, {"type": kind}])
     )
     prints_as_data = re.search(rf"['\"]{kind}['\"]\}}", with_media)
     return _RESULT in with_media and with_media != without and not prints_as_data
 
 
-def _ordered(value: Any) -> Any:
+def _to_ordered_dicts(value: Any) -> Any:
     """Copy a JSON value with its dicts as OrderedDicts, so that templates keep their key order.
 
     The sandbox's `dictsort` filter leaves an OrderedDict unsorted.
     """
     if isinstance(value, dict):
-        return OrderedDict((key, _ordered(item)) for key, item in value.items())
-    return [*map(_ordered, value)] if isinstance(value, list) else value
+        return OrderedDict((key, _to_ordered_dicts(item)) for key, item in value.items())
+    return [*map(_to_ordered_dicts, value)] if isinstance(value, list) else value
 
 
-def _calling(call_format: CallFormat, result: object) -> list[Message]:
+def _tool_call_conversation(call_format: CallFormat, result: object) -> list[Message]:
     """Return a made-up conversation of a question, a tool call and a tool result.
 
     `result` is the content of the tool result.
@@ -251,7 +265,7 @@ def _calling(call_format: CallFormat, result: object) -> list[Message]:
     function = {"name": _CALL.name, "arguments": _CALL.arguments}
     calls = [{"id": _CALL.id, "type": "function", "function": function}]
     messages: list[Message] = [
-        _ASKING,
+        _USER_MESSAGE,
         {"role": "assistant", "content": "", "tool_calls": calls},
         {"role": "tool", "name": _CALL.name, "tool_call_id": _CALL.id, "content": result},
     ]
@@ -264,7 +278,7 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
     Return "" if the template does not print the call. `prompt` is the same conversation rendered up
     to the call, and is used to strip the header of the assistant's turn.
     """
-    messages = _calling(call_format, _RESULT)
+    messages = _tool_call_conversation(call_format, _RESULT)
     for length in (3, 2):
         text = template.try_render(messages[:length], [PROBE_TOOL], add_generation_prompt=False)
         turn = text.partition(_QUESTION)[2].partition(_RESULT)[0]
@@ -273,18 +287,18 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
     return ""
 
 
-def _read_back(printed: str) -> tuple[Dialect, str] | None:
+def _identify_dialect(printed: str) -> tuple[Dialect, str] | None:
     """Identify the syntax (`Dialect`) of a tool call that a template printed.
 
     Return the dialect and the text after the call, or None if no dialect can parse the call.
     Parsing is lenient, so several dialects may succeed. A dialect that would write the call with
     the same text is preferred.
     """
-    tools = ToolUse.of([PROBE_TOOL], "auto", is_parallel=True)
+    tools = ToolPolicy.from_options([PROBE_TOOL], "auto", is_parallel=True)
     readings: list[tuple[bool, int, int, Dialect, str]] = []
     for dialect in dialects.DIALECTS:
-        parser = CallParser([dialect], Markers({}), tools)
-        text, call_end = printed, around_arguments("", dialect)[1]
+        parser = CallParser([dialect], MarkerCodes({}), tools)
+        text, call_end = printed, text_around_arguments("", dialect)[1]
         if dialect.separator == "" and dialect.closer not in printed:
             # DeepSeek-R1's template forgets the closer of a block that has one call.
             text = printed.replace(call_end, call_end + dialect.closer, 1)
@@ -297,8 +311,12 @@ def _read_back(printed: str) -> tuple[Dialect, str] | None:
 
 def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str | None:
     text = printed.lstrip()
-    starts = [(start, text) for start in parser.begun_by if text.startswith(start)]
-    starts += [(opener, text.partition(opener)[2]) for opener in parser.opened_by if opener in text]
+    starts = [(start, text) for start in parser.dialects_by_prefix if text.startswith(start)]
+    starts += [
+        (opener, text.partition(opener)[2])
+        for opener in parser.dialects_by_opener
+        if opener in text
+    ]
     for start, body in starts:
         # With no closer, the call ends at some bracket, and the template's next turn follows.
         for end in re.finditer(re.escape(dialect.closer) or r"(?<=[}\])>])", body[:4096]):
@@ -311,7 +329,7 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
     return None
 
 
-def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
+def _dialect_from_opener(text: str, tokenizer: Tokenizer) -> Dialect | None:
     """Guess a model's tool-call syntax (`Dialect`) from the delimiter that opens a call.
 
     `text` is the template's source and output. The delimiter is sought first in `text`, and then
@@ -320,27 +338,27 @@ def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:
         return max(named, key=lambda dialect: _count_tags_in(text, dialect))
-    added = set(tokenizer.added.values())
+    added = set(tokenizer.added_tokens.values())
     held = [dialect for dialect in opened if dialect.opener in added]
     return max(held, key=lambda dialect: _has_own_token(dialect, added), default=None)
 
 
 def _count_tags_in(text: str, dialect: Dialect) -> int:
-    tags = set(re.findall(r"<[^<>$\s]+|\[[A-Z_]+\]", strings_of([dialect])))
+    tags = set(re.findall(r"<[^<>$\s]+|\[[A-Z_]+\]", join_syntax_strings([dialect])))
     return sum(1 if tag in text else -1 for tag in tags)
 
 
 def _has_own_token(dialect: Dialect, added: set[str]) -> bool:
-    return any(tag in added for tag in re.findall(r"\[[A-Z_]+\]", dialect.call))
+    return any(tag in added for tag in re.findall(r"\[[A-Z_]+\]", dialect.call_pattern))
 
 
-def _first_token(text: str, tokenizer: Tokenizer) -> int | None:
+def _leading_marker_id(text: str, tokenizer: Tokenizer) -> int | None:
     """Return the id of the delimiter token with which the text begins, if any."""
-    ids = _tokens_in_order(text, tokenizer)
-    return ids[0] if ids and text.lstrip().startswith(tokenizer.added[ids[0]]) else None
+    ids = _marker_ids_in_order(text, tokenizer)
+    return ids[0] if ids and text.lstrip().startswith(tokenizer.added_tokens[ids[0]]) else None
 
 
-def _tokens_in_order(text: str, tokenizer: Tokenizer) -> Sequence[int]:
-    spelt = tokens_in(text, tokenizer)
+def _marker_ids_in_order(text: str, tokenizer: Tokenizer) -> Sequence[int]:
+    spelt = find_marker_tokens(text, tokenizer)
     in_order = sorted(spelt, key=lambda id_: (text.index(spelt[id_]), -len(spelt[id_])))
     return [id_ for id_ in in_order if id_ < tokenizer.vocab_size]

@@ -10,11 +10,17 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from genloop.text.messages import REASONING_KEYS, Message, as_parts, joined, with_results
+from genloop.text.messages import (
+    REASONING_KEYS,
+    Message,
+    as_parts,
+    group_with_tool_results,
+    join_contents,
+)
 from genloop.text.templates.probes import CallFormat
 from genloop.text.tool_calls.calls import write_calls
-from genloop.text.tool_calls.dialects import Dialect, Reasoning
-from genloop.text.tool_calls.schemas import without
+from genloop.text.tool_calls.dialects import Dialect, ReasoningSyntax
+from genloop.text.tool_calls.schemas import without_keys
 
 Render = Callable[[list[Message]], str]
 
@@ -25,13 +31,13 @@ def has_text_and_calls(message: Message) -> bool:
     return bool(message["content"]) and "tool_calls" in message
 
 
-def result_for_each_call(messages: list[Message]) -> list[Message]:
+def add_missing_results(messages: list[Message]) -> list[Message]:
     """Add a placeholder result for the tool calls of each message that got no results.
 
     Results can be missing after an interruption. The placeholder's text is "No result."
     """
     repaired = []
-    for message, results in with_results(messages):
+    for message, results in group_with_tool_results(messages):
         for call in () if results else message.get("tool_calls", ()):
             link = {"tool_call_id": call["id"], "name": call["function"]["name"]}
             results.append({"role": "tool", "content": NO_RESULT} | link)
@@ -39,13 +45,13 @@ def result_for_each_call(messages: list[Message]) -> list[Message]:
     return repaired
 
 
-def one_call_at_a_time(messages: list[Message]) -> list[Message]:
+def split_parallel_calls(messages: list[Message]) -> list[Message]:
     """Split each message that has several tool calls into one message per call.
 
     Each new message is followed by the result of its call.
     """
     repaired = []
-    for message, results in with_results(messages):
+    for message, results in group_with_tool_results(messages):
         calls = message.get("tool_calls", ())
         if len(calls) < 2:
             repaired += [message, *results]
@@ -59,7 +65,7 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
     return repaired
 
 
-def text_before_calls(messages: list[Message]) -> list[Message]:
+def split_text_from_calls(messages: list[Message]) -> list[Message]:
     """Split each message that has both text and tool calls into two messages.
 
     The first message gets the text and any reasoning. The second message gets the calls.
@@ -67,13 +73,13 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
-            repaired.append(without(message, "tool_calls"))
-            message = without(message, *REASONING_KEYS) | {"content": ""}
+            repaired.append(without_keys(message, "tool_calls"))
+            message = without_keys(message, *REASONING_KEYS) | {"content": ""}
         repaired.append(message)
     return repaired
 
 
-def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
+def write_calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
     """Move each message's tool calls into the message's text.
 
     The calls are written in `dialect`, the model's tool-call syntax.
@@ -83,30 +89,33 @@ def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
         if "tool_calls" in message:
             functions = [call["function"] for call in message["tool_calls"]]
             text = write_calls([(f["name"], f["arguments"]) for f in functions], dialect)
-            content = joined(message["content"], text)
-            message = without(message, "tool_calls") | {"content": content}
+            content = join_contents(message["content"], text)
+            message = without_keys(message, "tool_calls") | {"content": content}
         repaired.append(message)
     return repaired
 
 
-def results_from_user(messages: list[Message]) -> list[Message]:
+def results_to_user_role(messages: list[Message]) -> list[Message]:
     """Turn each tool result into a message from the user."""
-    return [_from_user(message) if message["role"] == "tool" else message for message in messages]
+    return [
+        _result_as_user_message(message) if message["role"] == "tool" else message
+        for message in messages
+    ]
 
 
-def stray_results_from_user(messages: list[Message]) -> list[Message]:
+def orphan_results_to_user_role(messages: list[Message]) -> list[Message]:
     """Convert each orphaned tool result to a user message.
 
     A result is orphaned if no tool call precedes it, as in a truncated history.
     """
     repaired = []
-    for message, results in with_results(messages):
+    for message, results in group_with_tool_results(messages):
         exchange = [message, *results]
-        repaired += exchange if "tool_calls" in message else results_from_user(exchange)
+        repaired += exchange if "tool_calls" in message else results_to_user_role(exchange)
     return repaired
 
 
-def later_system_from_user(messages: list[Message]) -> list[Message]:
+def later_system_to_user_role(messages: list[Message]) -> list[Message]:
     """Turn each system message into a user message, unless it begins the conversation."""
     return messages[:1] + [
         message | {"role": "user"} if message["role"] == "system" else message
@@ -114,50 +123,53 @@ def later_system_from_user(messages: list[Message]) -> list[Message]:
     ]
 
 
-def system_in_first_turn(messages: list[Message]) -> list[Message]:
+def merge_system_into_user(messages: list[Message]) -> list[Message]:
     """Move the system prompt to the start of the user's first message."""
     system, *rest = messages
     if system["role"] != "system":
         return messages
     if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": joined(system["content"], rest[0]["content"])}, *rest[1:]]
+        return [
+            rest[0] | {"content": join_contents(system["content"], rest[0]["content"])},
+            *rest[1:],
+        ]
     return [system | {"role": "user"}, *rest]
 
 
-def alternating(messages: list[Message]) -> list[Message]:
+def alternate_roles(messages: list[Message]) -> list[Message]:
     """Make the user's and the assistant's messages alternate.
 
     Adjacent messages of the same role are merged. If the assistant would speak first, an empty user
     message is inserted.
     """
     repaired: list[Message] = []
-    for message in _merged(messages, ("system", "user", "assistant")):
+    for message in _merge_adjacent(messages, ("system", "user", "assistant")):
         if message["role"] == "assistant" and (not repaired or repaired[-1]["role"] == "system"):
             repaired.append({"role": "user", "content": ""})
         repaired.append(message)
     return repaired
 
 
-def joined_answers(messages: list[Message]) -> list[Message]:
+def merge_assistant_messages(messages: list[Message]) -> list[Message]:
     """Merge adjacent messages from the assistant."""
-    return _merged(messages, ("assistant",))
+    return _merge_adjacent(messages, ("assistant",))
 
 
-def tools_in_system_prompt(
+def add_tools_to_system(
     messages: list[Message], tools: list[Message], dialect: Dialect
 ) -> list[Message]:
     """Add the tools' schemas to the system prompt, with an example of a call."""
     lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
     example = write_calls([("NAME", {"ARGUMENT": "VALUE"})], dialect)
     guide = "\n".join(["You can call these tools:", *lines, "To call one, write:", example])
-    return _with_system_text(messages, guide)
+    return _append_system_text(messages, guide)
 
 
-def documents_in_system_prompt(messages: list[Message], documents: object) -> list[Message]:
+def add_documents_to_system(messages: list[Message], documents: object) -> list[Message]:
     """Add the documents to the system prompt, as one line of JSON each."""
     listed = documents if isinstance(documents, list) else [documents]
     lines = [json.dumps(document, ensure_ascii=False) for document in listed]
-    return _with_system_text(messages, "\n".join(["You can use these documents:", *lines]))
+    return _append_system_text(messages, "\n".join(["You can use these documents:", *lines]))
 
 
 @dataclass(frozen=True)
@@ -174,16 +186,22 @@ class PreambleInserter:
     after: str = ""
 
     @classmethod
-    def of(cls, call_format: CallFormat, style: Reasoning) -> "PreambleInserter | None":
+    def for_format(
+        cls, call_format: CallFormat, reasoning: ReasoningSyntax
+    ) -> "PreambleInserter | None":
         """Create the object that inserts a message's text before the message's tool calls.
 
-        Return None if the template prints no known delimiter at the start of the calls. `style`
+        Return None if the template prints no known delimiter at the start of the calls. `reasoning`
         holds the model's reasoning delimiters.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None
-        if style.header:
-            return cls(style.next_message, style.next_message + style.preamble_header, style.closer)
+        if reasoning.header:
+            return cls(
+                reasoning.next_message,
+                reasoning.next_message + reasoning.preamble_header,
+                reasoning.closer,
+            )
         return cls(call_format.dialect.opener)
 
     def render(self, messages: list[Message], render: Render) -> str:
@@ -194,7 +212,7 @@ class PreambleInserter:
         tag = f"tag{uuid.uuid4().hex}"
         texts = {str(i): m["content"] for i, m in enumerate(messages) if has_text_and_calls(m)}
         tagged = [
-            _tagged(message, f"{tag}{i}_") if str(i) in texts else message
+            _tag_first_call(message, f"{tag}{i}_") if str(i) in texts else message
             for i, message in enumerate(messages)
         ]
         pieces = re.split(rf"{tag}(\d+)_", render(tagged))  # A message's index is each second one.
@@ -205,32 +223,34 @@ class PreambleInserter:
         return "".join(pieces[::2])
 
 
-def _tagged(message: Message, tag: str) -> Message:
+def _tag_first_call(message: Message, tag: str) -> Message:
     first, *rest = message["tool_calls"]
     function = first["function"] | {"name": tag + first["function"]["name"]}
     return message | {"content": "", "tool_calls": [first | {"function": function}, *rest]}
 
 
-def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+def _append_system_text(messages: list[Message], text: str) -> list[Message]:
     system, *rest = messages
     if system["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
-    return [system | {"content": joined(system["content"], text)}, *rest]
+    return [system | {"content": join_contents(system["content"], text)}, *rest]
 
 
-def _from_user(result: Message) -> Message:
+def _result_as_user_message(result: Message) -> Message:
     opener, content, closer = "<tool_response>\n", result["content"], "\n</tool_response>"
     if isinstance(content, str):
         return {"role": "user", "content": opener + content + closer}
     return {"role": "user", "content": [*as_parts(opener), *content, *as_parts(closer)]}
 
 
-def _merged(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+def _merge_adjacent(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
     merged: list[Message] = []
     for message in messages:
         last = merged[-1] if merged else {}
         if last.get("role") == message["role"] in roles and "tool_calls" not in last:
-            merged[-1] = last | message | {"content": joined(last["content"], message["content"])}
+            merged[-1] = (
+                last | message | {"content": join_contents(last["content"], message["content"])}
+            )
         else:
             merged.append(message)
     return merged

@@ -24,7 +24,7 @@ from jinja2.visitor import NodeTransformer
 MAX_SECONDS = 5.0
 SECONDS_PER_MESSAGE = 0.01  # Added to that, for long histories.
 MAX_SIZE = 32 << 20  # Of the output, and of any text or list on the way.
-MAX_SOURCE = 1 << 20
+MAX_SOURCE_CHARACTERS = 1 << 20
 
 _HUGE_WIDTH = re.compile(r"[%:][^\s%{}]{0,4}\d{8}")
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
@@ -40,20 +40,20 @@ class TemplateLimitError(Exception):
 
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     """Compile a template's source into a function that renders it from its variables."""
-    if len(source) > MAX_SOURCE:
-        raise TemplateLimitError(f"it is longer than {MAX_SOURCE:,} characters")
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise TemplateLimitError(f"it is longer than {MAX_SOURCE_CHARACTERS:,} characters")
     environment = _Environment(
         trim_blocks=True,
         lstrip_blocks=True,
         optimized=False,
-        extensions=[_Generation, "jinja2.ext.loopcontrols"],
+        extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
     )
     environment.filters |= {"tojson": _to_json, "dictsort": _dictsort}
-    environment.filters |= {name: _limited(f) for name, f in environment.filters.items()}
-    environment.filters |= {"_timed": _timed, "_checked": _checked}
+    environment.filters |= {name: _with_limits(f) for name, f in environment.filters.items()}
+    environment.filters |= {"_timed": _iter_with_deadline, "_checked": _check_value}
     del environment.globals["lipsum"]
     environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
-    tree = _Guards().visit(environment.parse(source))
+    tree = _LimitCheckInserter().visit(environment.parse(source))
     template = environment.from_string(tree.set_environment(environment))
 
     def render(variables: dict[str, Any]) -> str:
@@ -64,7 +64,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         try:
             for piece in template.generate(variables):
                 pieces.append(piece)
-                _require_size(size := size + len(piece))
+                _check_limits(size := size + len(piece))
         finally:
             _deadline.set(float("inf"))
         return "".join(pieces)
@@ -72,7 +72,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     return render
 
 
-def _require_size(size: float) -> None:
+def _check_limits(size: float) -> None:
     """Raise TemplateLimitError if a value's size is over the limit, or the deadline has passed."""
     if size > MAX_SIZE:
         raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
@@ -83,7 +83,7 @@ def _require_size(size: float) -> None:
         )
 
 
-def _size(value: object, depth: int = 0) -> int:
+def _estimate_size(value: object, depth: int = 0) -> int:
     """Estimate the length of a value when printed.
 
     A nested list that is referenced many times is counted once per reference.
@@ -93,47 +93,50 @@ def _size(value: object, depth: int = 0) -> int:
     if isinstance(value, list | tuple | dict) and depth < 64:
         size = 0
         for item in value.values() if isinstance(value, dict) else value:
-            _require_size(size := size + 1 + _size(item, depth + 1))
+            _check_limits(size := size + 1 + _estimate_size(item, depth + 1))
         return size
     return value.bit_length() << 10 if isinstance(value, int) else 1
 
 
-def _checked(value: Any) -> Any:
-    _require_size(_size(value))
+def _check_value(value: Any) -> Any:
+    _check_limits(_estimate_size(value))
     return value
 
 
-def _timed(items: Iterable[Any]) -> Iterator[Any]:
+def _iter_with_deadline(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _require_size(0)
+        _check_limits(0)
         yield item
 
 
-def _require_modest(name: str, arguments: Iterable[object]) -> None:
+def _check_expansion(operation: str, arguments: Iterable[object]) -> None:
     """Raise TemplateLimitError if an operation would pad or repeat a value to a huge size.
 
-    `name` is the operator, filter or method that is about to run, such as `*` or `center`.
+    `operation` is the operator, filter or method that is about to run, such as `*` or `center`.
     """
     values = [value for value in arguments if isinstance(value, str | int | list | tuple | range)]
     sizes = sorted(len(v) if isinstance(v, Sized) else abs(v) for v in values)[-2:]
-    if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
-        _require_size(max(sizes, default=0))
-    elif name in ("*", "replace", "join", "indent", "expandtabs", "wordwrap") and len(sizes) == 2:
+    if operation in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
+        _check_limits(max(sizes, default=0))
+    elif (
+        operation in ("*", "replace", "join", "indent", "expandtabs", "wordwrap")
+        and len(sizes) == 2
+    ):
         has_text = any(isinstance(value, Sized) for value in values)
-        _require_size(sizes[0] * sizes[1] / (1 if name == "*" else 16) if has_text else 0)
-    elif name in ("%", "format", "format_map"):
+        _check_limits(sizes[0] * sizes[1] / (1 if operation == "*" else 16) if has_text else 0)
+    elif operation in ("%", "format", "format_map"):
         is_huge = any(isinstance(v, str) and _HUGE_WIDTH.search(v) for v in values[:1])
-        _require_size(float("inf") if is_huge else 0)
+        _check_limits(float("inf") if is_huge else 0)
 
 
-def _limited(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_limits(function: Callable[..., Any]) -> Callable[..., Any]:
     name = function.__name__.rpartition("do_")[2].replace("_to_json", "tojson")
 
     @wraps(function)
     def limited(*arguments: Any, **options: Any) -> Any:
-        _require_modest(name, (*arguments, *options.values()))
+        _check_expansion(name, (*arguments, *options.values()))
         result = function(*arguments, **options)
-        _require_size(len(result) if isinstance(result, str | list) else 0)
+        _check_limits(len(result) if isinstance(result, str | list) else 0)
         return result
 
     return limited
@@ -144,22 +147,22 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
-            _require_size(_size(left) * abs(right))
-        _require_modest(operator, (left, right))
+            _check_limits(_estimate_size(left) * abs(right))
+        _check_expansion(operator, (left, right))
         result = super().call_binop(context, operator, left, right)
-        _require_size(len(result) if isinstance(result, Sized) else _size(result))
+        _check_limits(len(result) if isinstance(result, Sized) else _estimate_size(result))
         return result
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
-        _require_modest(name, (owner, *arguments, *options.values()))
+        _check_expansion(name, (owner, *arguments, *options.values()))
         result = super().call(context, function, *arguments, **options)
-        _require_size(len(result) if isinstance(result, str | list) else 0)
+        _check_limits(len(result) if isinstance(result, str | list) else 0)
         return result
 
 
-class _Guards(NodeTransformer):
+class _LimitCheckInserter(NodeTransformer):
     """Adds the sandbox's limit checks to a template's syntax tree.
 
     Each loop gets a check of the deadline, and each literal gets a check of its size. Jinja's
@@ -169,17 +172,17 @@ class _Guards(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node, *arguments, **options)
         if isinstance(node, nodes.For):
-            node.iter = _filtered(node.iter, "_timed")
-            _leave_when_done(node)
+            node.iter = _filter_node(node.iter, "_timed")
+            _add_early_break(node)
         is_literal = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
         if is_literal and getattr(node, "ctx", "load") == "load":
-            return _filtered(node, "_checked")
+            return _filter_node(node, "_checked")
         if isinstance(node, nodes.AssignBlock) and node.filter is None:
-            node.filter = _filtered(None, "_checked")
+            node.filter = _filter_node(None, "_checked")
         return node
 
 
-def _leave_when_done(loop: nodes.For) -> None:
+def _add_early_break(loop: nodes.For) -> None:
     """Add an early `break` to a Jinja loop whose whole body is one `if` on a flag.
 
     Once the flag makes the loop skip its body, nothing can change the flag again, so breaking gives
@@ -207,11 +210,11 @@ def _leave_when_done(loop: nodes.For) -> None:
             loop.body.insert(0, leave.set_lineno(loop.lineno))
 
 
-def _filtered(node: nodes.Node | None, name: str) -> nodes.Filter:
+def _filter_node(node: nodes.Node | None, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno if node else 0)
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """Renders a `{% generation %}` block, which marks text for training, as just its body."""
 
     tags = {"generation"}  # noqa: RUF012

@@ -12,7 +12,7 @@ from genloop_models.package.section import Section
 
 _TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 _PROBE = "genloop_probe"
-_ASKING = {"role": "user", "content": "?"}
+_USER_MESSAGE = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
@@ -21,21 +21,25 @@ class ChatTemplate:
     Some models have a second template for requests with tools. This class holds both.
     """
 
-    def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
+    def __init__(
+        self, sources: dict[str, str], origin: object, named_tokens: dict[str, str]
+    ) -> None:
         self.origin = origin
-        self.named_tokens = tokens
+        self.named_tokens = named_tokens
         self.source = "\n".join(sources.values())
         self.default_source = sources["default"]
         self._sources = sources
-        self._is_runaway = False  # It exceeded a limit of the sandbox in `try_render`.
+        self._has_exceeded_limit = False  # It exceeded a limit of the sandbox in `try_render`.
         self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
 
     @classmethod
-    def find(cls, folder: Path, config: Section, tokens: dict[str, str]) -> "ChatTemplate | None":
+    def load(
+        cls, folder: Path, config: Section, named_tokens: dict[str, str]
+    ) -> "ChatTemplate | None":
         """Load the chat template from a model's folder.
 
         Return None if there is no template. As in transformers, a .jinja file overrides a template
-        in a JSON config file. `config` is tokenizer_config.json. `tokens` holds template variables
+        in a JSON config file. `config` is tokenizer_config.json. `named_tokens` holds template variables
         such as `bos_token`.
         """
         files = {"default": "chat_template.jinja", "tool_use": _TOOL_USE_FILE}
@@ -43,18 +47,18 @@ class ChatTemplate:
             use: read_text(folder, name) for use, name in files.items() if has_file(folder, name)
         }
         if "default" in own:
-            return cls(own, folder / files["default"], tokens)
+            return cls(own, folder / files["default"], named_tokens)
         for name in ("tokenizer_config.json", "chat_template.json"):
             section = config if name.startswith("tokenizer") else Section.read(folder, name)
             match section.values.get("chat_template"):
                 case None | "":
                     continue
                 case str(source):
-                    return cls({"default": source} | own, folder / name, tokens)
+                    return cls({"default": source} | own, folder / name, named_tokens)
                 case list(entries) if all(isinstance(entry, dict) for entry in entries):
                     sources = {str(e.get("name")): str(e.get("template")) for e in entries}
                     if "default" in sources:
-                        return cls(sources | own, folder / name, tokens)
+                        return cls(sources | own, folder / name, named_tokens)
             raise section.error("chat_template", "a template, or a list with a default one")
         return None
 
@@ -93,7 +97,7 @@ class ChatTemplate:
             ) from cause
 
     @cached_property
-    def takes_parts(self) -> bool:
+    def supports_content_parts(self) -> bool:
         """Whether the template accepts a message's content as a list of parts.
 
         Some templates drop such a list, or print its Python repr.
@@ -101,9 +105,11 @@ class ChatTemplate:
         text = self.try_render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         return _PROBE in text and f"'{_PROBE}'" not in text
 
-    def opens_with(self, token: str) -> bool:
+    def starts_with_token(self, token: str) -> bool:
         """Return whether the template prints this token once, at the very start of a chat."""
-        text = self.try_render([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
+        text = self.try_render(
+            [_USER_MESSAGE, {"role": "assistant", "content": "!"}, _USER_MESSAGE]
+        )
         return text.startswith(token) and text.count(token) == 1
 
     def try_render(
@@ -120,10 +126,10 @@ class ChatTemplate:
         """
         from genloop.text.templates.sandbox import TemplateLimitError
 
-        if self._is_runaway:
+        if self._has_exceeded_limit:
             return ""
         try:
             return self.render(messages, tools, add_generation_prompt, **variables)
         except GenloopError as error:
-            self._is_runaway = isinstance(error.__cause__, TemplateLimitError)
+            self._has_exceeded_limit = isinstance(error.__cause__, TemplateLimitError)
             return ""

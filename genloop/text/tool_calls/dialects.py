@@ -8,20 +8,20 @@ docs/internals/templates.md says how to add a dialect.
 from typing import Literal, NamedTuple
 
 
-class Literals(NamedTuple):
+class LiteralSyntax(NamedTuple):
     """A syntax that writes a tool call's arguments as literals, as in `(city="Oslo", days=3)`."""
 
     brackets: str  # The two characters around the arguments.
     assign: str  # Between an argument's name and its value.
     colon: str  # The same, in an object that is an argument's value.
     comma: str
-    words: tuple[str, str, str]  # For true, false and null.
+    keywords: tuple[str, str, str]  # For true, false and null.
     # Goes around a string, which then has no escapes. Keys are then bare and sorted. If it is
     # empty, strings and the keys of objects are quoted as in JSON.
     quote: str = ""
 
 
-class Tags(NamedTuple):
+class TagSyntax(NamedTuple):
     """A syntax that wraps each argument of a tool call in XML-like tags.
 
     An example is `<parameter=city>Oslo</parameter>`. A string value is written without quotes. Any
@@ -34,13 +34,13 @@ class Tags(NamedTuple):
 
 # "json" is a JSON object. With "json call" the name is in a JSON object too, whose keys may come in
 # any order.
-Syntax = Literal["json", "json call"] | Literals | Tags
+ArgumentSyntax = Literal["json", "json call"] | LiteralSyntax | TagSyntax
 
 
 class Dialect(NamedTuple):
     """A model family's syntax for tool calls.
 
-    The text from `opener` to `closer` is a "block", and holds one or more calls. `call` is the
+    The text from `opener` to `closer` is a "block", and holds one or more calls. `call_pattern` is the
     pattern of one call, such as `call:$name$arguments`.
 
     A pattern must have the placeholders `$name` and `$arguments`. A pattern may also have `$id` for
@@ -50,38 +50,40 @@ class Dialect(NamedTuple):
 
     name: str
     opener: str  # Empty if the calls simply begin the answer.
-    call: str  # The pattern of one call.
+    call_pattern: str  # The pattern of one call.
     closer: str  # Empty if the block runs to the end of the answer, or to the next opener.
-    arguments: Syntax
+    argument_syntax: ArgumentSyntax
     separator: str | None = None  # Between the calls of a block. None if a block has one call.
     brackets: str = ""  # Two characters that go around a block's calls.
     between_blocks: str | None = ""  # None if an answer has one block.
     # These variants are never written, and are accepted only in a call to a tool that was offered.
     other_openers: tuple[str, ...] = ()
-    other_calls: tuple[str, ...] = ()
-    unmarked: tuple[str, ...] = ()  # A block with no opener starts an answer with one of these.
+    other_call_patterns: tuple[str, ...] = ()
+    bare_prefixes: tuple[
+        str, ...
+    ] = ()  # A block with no opener starts an answer with one of these.
 
     @property
     def sorts_keys(self) -> bool:
         """Whether the model's template prints the keys of arguments in alphabetical order."""
-        return isinstance(self.arguments, Literals) and bool(self.arguments.quote)
+        return isinstance(self.argument_syntax, LiteralSyntax) and bool(self.argument_syntax.quote)
 
 
-class Reasoning(NamedTuple):
+class ReasoningSyntax(NamedTuple):
     """A model family's delimiters for reasoning, such as `<think>` and `</think>`."""
 
     opener: str
     closer: str
     label: str = ""  # A word after the opener that is not part of the reasoning.
     enabling_token: str = ""  # A token with which the prompt asks for reasoning.
-    is_anywhere: bool = False  # Otherwise the opener counts only before the answer has begun.
+    can_open_anywhere: bool = False  # Otherwise the opener counts only before the answer has begun.
     # These are for a model whose answer is a series of messages, each with a header.
     header: tuple[str, str] | None = None  # What begins and ends one.
     next_message: str = ""  # Between a closer and the next header.
     answer_header: str = ""
     preamble_header: str = ""  # The header of text that comes before a call.
 
-    def open_thought(self, text: str) -> str | None:
+    def unclosed_reasoning(self, text: str) -> str | None:
         """Return the unclosed reasoning at the start of a message's text.
 
         Return None if the text does not begin with reasoning, or if the reasoning is closed.
@@ -91,26 +93,38 @@ class Reasoning(NamedTuple):
         return text.removeprefix(self.opener).removeprefix(self.label).lstrip()
 
 
-GEMMA_LITERALS = Literals("{}", ":", ":", ",", ("true", "false", "null"), quote='<|"|>')
-PYTHON_LITERALS = Literals("()", "=", ": ", ", ", ("True", "False", "None"))
+GEMMA_LITERALS = LiteralSyntax("{}", ":", ":", ",", ("true", "false", "null"), quote='<|"|>')
+PYTHON_LITERALS = LiteralSyntax("()", "=", ": ", ", ", ("True", "False", "None"))
 
 _CALL_OBJECT = '{"name": "$name", "arguments": $arguments}'
 _OBJECT_STARTS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"', "{ ", "{\n")
 _DEEPSEEK_OPENER, _DEEPSEEK_CLOSER = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _DSML_CALL = '\n<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n'
-_DSML_TAGS = Tags(
+_DSML_TAGS = TagSyntax(
     '<｜DSML｜parameter name="$key" string="true">$value</｜DSML｜parameter>\n',
     '<｜DSML｜parameter name="$key" string="false">$value</｜DSML｜parameter>\n',
 )
 
 
-def _json_list(name: str, opener: str, closer: str, unmarked: tuple[str, ...] = ()) -> Dialect:
+def _json_list_dialect(
+    name: str, opener: str, closer: str, bare_prefixes: tuple[str, ...] = ()
+) -> Dialect:
     return Dialect(
-        name, opener, _CALL_OBJECT, closer, "json call", ", ", "[]", None, unmarked=unmarked
+        name,
+        opener,
+        _CALL_OBJECT,
+        closer,
+        "json call",
+        ", ",
+        "[]",
+        None,
+        bare_prefixes=bare_prefixes,
     )
 
 
-def _one_block(name: str, opener: str, call: str, closer: str, arguments: Syntax) -> Dialect:
+def _single_block_dialect(
+    name: str, opener: str, call: str, closer: str, arguments: ArgumentSyntax
+) -> Dialect:
     return Dialect(name, opener, call, closer, arguments, separator="", between_blocks=None)
 
 
@@ -132,7 +146,7 @@ DIALECTS = [
         "<tool_call>",
         "\n<function=$name>\n$arguments</function>\n",
         "</tool_call>",
-        Tags("<parameter=$key>\n$value\n</parameter>\n"),
+        TagSyntax("<parameter=$key>\n$value\n</parameter>\n"),
         between_blocks="\n",
     ),
     Dialect(
@@ -140,7 +154,7 @@ DIALECTS = [
         "<tool_call>",
         "$name\n$arguments",
         "</tool_call>",
-        Tags("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n"),
+        TagSyntax("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n"),
         between_blocks="\n",
     ),
     Dialect(
@@ -151,16 +165,16 @@ DIALECTS = [
         "json call",
         between_blocks=None,
         other_openers=("<|python_tag|>",),
-        unmarked=_OBJECT_STARTS,
+        bare_prefixes=_OBJECT_STARTS,
     ),
-    _json_list("Mistral list", "[TOOL_CALLS]", ""),
+    _json_list_dialect("Mistral list", "[TOOL_CALLS]", ""),
     Dialect(
         "Mistral [ARGS]",
         "[TOOL_CALLS]",
         "$name[ARGS]$arguments",
         "",
         "json",
-        other_calls=("$name$arguments",),
+        other_call_patterns=("$name$arguments",),
     ),
     Dialect("Mistral [CALL_ID]", "[TOOL_CALLS]", "$name[CALL_ID]$id[ARGS]$arguments", "", "json"),
     Dialect(
@@ -173,29 +187,29 @@ DIALECTS = [
         brackets="[]",
         between_blocks=None,
     ),
-    _json_list("LFM2 JSON", "<|tool_call_start|>", "<|tool_call_end|>"),
-    _one_block(
+    _json_list_dialect("LFM2 JSON", "<|tool_call_start|>", "<|tool_call_end|>"),
+    _single_block_dialect(
         "DeepSeek-R1",
         _DEEPSEEK_OPENER,
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
         _DEEPSEEK_CLOSER,
         "json",
     ),
-    _one_block(
+    _single_block_dialect(
         "DeepSeek-V3.1",
         _DEEPSEEK_OPENER,
         "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
         _DEEPSEEK_CLOSER,
         "json",
     ),
-    _one_block(
+    _single_block_dialect(
         "DeepSeek-V3.2",
         "<｜DSML｜function_calls>",
         _DSML_CALL,
         "</｜DSML｜function_calls>",
         _DSML_TAGS,
     ),
-    _one_block(
+    _single_block_dialect(
         "DeepSeek-V4", "<｜DSML｜tool_calls>", _DSML_CALL, "</｜DSML｜tool_calls>", _DSML_TAGS
     ),
     Dialect(
@@ -206,10 +220,10 @@ DIALECTS = [
         "json",
         between_blocks=None,
         other_openers=("<|channel|>analysis ",),
-        other_calls=("to=functions.$name$any<|message|>$arguments",),
-        unmarked=("to=functions.",),
+        other_call_patterns=("to=functions.$name$any<|message|>$arguments",),
+        bare_prefixes=("to=functions.",),
     ),
-    _one_block(
+    _single_block_dialect(
         "Kimi-K2",
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments"
@@ -217,19 +231,19 @@ DIALECTS = [
         "<|tool_calls_section_end|>",
         "json",
     ),
-    _one_block(
+    _single_block_dialect(
         "MiniMax-M2",
         "<minimax:tool_call>",
         '\n<invoke name="$name">\n$arguments</invoke>\n',
         "</minimax:tool_call>",
-        Tags('<parameter name="$key">$value</parameter>\n'),
+        TagSyntax('<parameter name="$key">$value</parameter>\n'),
     ),
     Dialect(
         "Seed-OSS",
         "<seed:tool_call>",
         "\n<function=$name>\n$arguments</function>\n",
         "</seed:tool_call>",
-        Tags("<parameter=$key>$value</parameter>\n"),
+        TagSyntax("<parameter=$key>$value</parameter>\n"),
         between_blocks="\n",
     ),
     Dialect("<function=> JSON", "<function=", "$name>$arguments", "</function>", "json"),
@@ -243,11 +257,11 @@ DIALECTS = [
         brackets="[]",
         between_blocks=None,
     ),
-    _json_list("Granite-3", "<|tool_call|>", ""),
-    _json_list("Phi-4", "<|tool_call|>", "<|/tool_call|>"),
-    _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
-    _json_list("<tool_calls> list", "<tool_calls>", "</tool_calls>"),
-    _json_list("JSON list", "", "", unmarked=("[{", "[\n")),
+    _json_list_dialect("Granite-3", "<|tool_call|>", ""),
+    _json_list_dialect("Phi-4", "<|tool_call|>", "<|/tool_call|>"),
+    _json_list_dialect("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
+    _json_list_dialect("<tool_calls> list", "<tool_calls>", "</tool_calls>"),
+    _json_list_dialect("JSON list", "", "", bare_prefixes=("[{", "[\n")),
     Dialect(
         "Python list",
         "",
@@ -258,7 +272,7 @@ DIALECTS = [
         brackets="[]",
         between_blocks=None,
         other_openers=("<|python_tag|>",),
-        unmarked=("[$name(",),
+        bare_prefixes=("[$name(",),
     ),
     Dialect(
         "Gemma-4",
@@ -266,29 +280,33 @@ DIALECTS = [
         "call:$name$arguments",
         "<tool_call|>",
         GEMMA_LITERALS,
-        other_calls=(":$name$arguments", "$name$arguments"),
-        unmarked=("call:$name",),
+        other_call_patterns=(":$name$arguments", "$name$arguments"),
+        bare_prefixes=("call:$name",),
     ),
 ]
 
 # The default, for a model whose template and tokenizer show no other.
-THINK = Reasoning("<think>", "</think>")
+THINK = ReasoningSyntax("<think>", "</think>")
 
-REASONING = [
-    Reasoning(
+REASONING_SYNTAXES = [
+    ReasoningSyntax(
         "<|channel|>analysis<|message|>",
         "<|end|>",
-        is_anywhere=True,
+        can_open_anywhere=True,
         header=("<|channel|>", "<|message|>"),
         next_message="<|start|>assistant",
         answer_header="<|channel|>final<|message|>",
         preamble_header="<|channel|>commentary<|message|>",
     ),
-    Reasoning("<seed:think>", "</seed:think>"),
-    Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
-    Reasoning("[THINK]", "[/THINK]"),
+    ReasoningSyntax("<seed:think>", "</seed:think>"),
+    ReasoningSyntax("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningSyntax("[THINK]", "[/THINK]"),
     THINK,
-    Reasoning(
-        "<|channel>", "<channel|>", label="thought", enabling_token="<|think|>", is_anywhere=True
+    ReasoningSyntax(
+        "<|channel>",
+        "<channel|>",
+        label="thought",
+        enabling_token="<|think|>",
+        can_open_anywhere=True,
     ),
 ]

@@ -14,10 +14,10 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from genloop.text.tool_calls.schemas import (
     Schema,
+    force_single_type,
     inline_references,
     map_children,
-    with_one_type,
-    without,
+    without_keys,
 )
 from genloop_models.errors import ArgumentError
 
@@ -26,7 +26,7 @@ _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):\s*$"
 _FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
 
 
-def describe(function: Callable[..., Any]) -> Schema:
+def function_schema(function: Callable[..., Any]) -> Schema:
     """Build a tool's schema from a function's signature and its Google-style docstring."""
     name = getattr(function, "__name__", type(function).__name__)
     try:
@@ -37,52 +37,60 @@ def describe(function: Callable[..., Any]) -> Schema:
     docstring = function.__doc__ if inspect.isclass(function) else inspect.getdoc(function)
     summary, *sections = _SECTION.split(inspect.cleandoc(docstring or ""))
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    adapters = [(p.name, "validation", _adapter(p, name)) for p in named]
-    found, definitions = pydantic.TypeAdapter.json_schemas(adapters, schema_generator=_Brief)  # type: ignore[arg-type]
+    adapters: list[Any] = [(p.name, "validation", _adapter(p, name)) for p in named]
+    found, definitions = pydantic.TypeAdapter.json_schemas(
+        adapters, schema_generator=_ToolSchemaGenerator
+    )
     schema: Schema = {
         "type": "object",
         "properties": {p.name: found[p.name, "validation"] for p in named},
         "required": [p.name for p in named if p.default is p.empty],
     }
-    schema = with_one_type(inline_references(schema | definitions))
+    schema = force_single_type(inline_references(schema | definitions))
     for parameter in named:
-        if note := _note(parameter, "".join(sections[1:2])):
+        if note := _parameter_description(parameter, "".join(sections[1:2])):
             schema["properties"][parameter.name]["description"] = note
     return {"name": name, "description": summary.strip(), "parameters": schema}
 
 
-def describe_type(kind: Any, option: str) -> Schema:
+def type_schema(annotation: Any, option_name: str) -> Schema:
     """Return the JSON schema of a Python type such as `list[Model]`, for constrained decoding.
 
-    `option` names the generation option that supplied the type, for error messages.
+    `option_name` names the generation option that supplied the type, for error messages.
     """
-    fault = f"{option} must be a dict, or a type that Pydantic can describe, not {kind!r:.60}."
-    if isinstance(kind, pydantic.BaseModel):
-        kind = type(kind)
-    if isinstance(kind, str):  # Pydantic would evaluate it.
+    fault = f"{option_name} must be a dict, or a type that Pydantic can describe, not {annotation!r:.60}."
+    if isinstance(annotation, pydantic.BaseModel):
+        annotation = type(annotation)
+    if isinstance(annotation, str):  # Pydantic would evaluate it.
         raise ArgumentError(fault)
     try:
-        if _has_own_schema(kind):
-            return _relaxed(kind.model_json_schema())
-        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
-        return _relaxed(adapter.json_schema(schema_generator=_Enforceable))
+        if _has_own_schema(annotation):
+            return _drop_unenforceable(annotation.model_json_schema())
+        adapter = (
+            annotation
+            if isinstance(annotation, pydantic.TypeAdapter)
+            else pydantic.TypeAdapter(annotation)
+        )
+        return _drop_unenforceable(adapter.json_schema(schema_generator=_GrammarSchemaGenerator))
     except (pydantic.PydanticUserError, TypeError, NameError, AttributeError) as cause:
         reason = str(cause).partition("\n")[0].partition(". ")[0]
         raise ArgumentError(f"{fault} {reason:.200}") from None
 
 
-def _has_own_schema(kind: Any) -> bool:
+def _has_own_schema(annotation: Any) -> bool:
     """Return whether a class defines its own `model_json_schema`."""
-    method = inspect.getattr_static(kind, "model_json_schema", None)
+    method = inspect.getattr_static(annotation, "model_json_schema", None)
     return method not in (None, vars(pydantic.BaseModel)["model_json_schema"])
 
 
-def _relaxed(schema: Schema) -> Schema:
+def _drop_unenforceable(schema: Schema) -> Schema:
     """Remove the keywords that llguidance cannot enforce from a Pydantic-generated schema."""
-    schema = map_children(without(schema, "uniqueItems"), _relaxed)  # A set drops repeats anyway.
+    schema = map_children(
+        without_keys(schema, "uniqueItems"), _drop_unenforceable
+    )  # A set drops repeats anyway.
     if "discriminator" in schema and "oneOf" in schema:
-        schema = without(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
-    return schema if schema.get("format") in _FORMATS else without(schema, "format")
+        schema = without_keys(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
+    return schema if schema.get("format") in _FORMATS else without_keys(schema, "format")
 
 
 def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeAdapter[Any]:
@@ -98,14 +106,14 @@ def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeA
     return adapter
 
 
-def _with_descriptions(kind: Any) -> Any:
+def _with_descriptions(annotation: Any) -> Any:
     """Convert each string in an `Annotated` type to a Pydantic field description.
 
     Pydantic would otherwise ignore the string in `Annotated[int, "A note."]`.
     """
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (None, typing.Literal) or "Annotated" not in repr(kind):
-        return kind
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (None, typing.Literal) or "Annotated" not in repr(annotation):
+        return annotation
     if origin is typing.Annotated:
         inner, *notes = arguments
         fields = [pydantic.Field(description=n) if isinstance(n, str) else n for n in notes]
@@ -114,13 +122,13 @@ def _with_descriptions(kind: Any) -> Any:
     return generic[tuple(map(_with_descriptions, arguments))]
 
 
-def _note(parameter: inspect.Parameter, section: str) -> str:
+def _parameter_description(parameter: inspect.Parameter, args_section: str) -> str:
     pattern = rf"^([ \t]+){parameter.name}(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)"
-    note = re.search(pattern, section, re.M)
+    note = re.search(pattern, args_section, re.M)
     return " ".join(note[2].split()) if note else ""
 
 
-class _Brief(GenerateJsonSchema):
+class _ToolSchemaGenerator(GenerateJsonSchema):
     """Generates a tool's schema without the keywords that would only lengthen the prompt."""
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:
@@ -128,14 +136,16 @@ class _Brief(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> Schema:
         if schema["type"] == "enum":
-            schema = without(schema, "metadata")  # It would add the class's name and docstring.
+            schema = without_keys(
+                schema, "metadata"
+            )  # It would add the class's name and docstring.
         generated = super().generate_inner(schema)
         if "prefixItems" in generated:
             generated.setdefault("items", generated["prefixItems"][0])
         says_nothing = [
             key for key in ("items", "additionalProperties") if generated.get(key) in ({}, True)
         ]
-        generated = without(generated, "uniqueItems", *says_nothing)
+        generated = without_keys(generated, "uniqueItems", *says_nothing)
         return {key: generated[key] for key in sorted(generated, key=lambda key: key != "type")}
 
     def enum_schema(self, schema: Any) -> Schema:
@@ -143,7 +153,7 @@ class _Brief(GenerateJsonSchema):
         return {"enum": values}
 
 
-class _Enforceable(GenerateJsonSchema):
+class _GrammarSchemaGenerator(GenerateJsonSchema):
     """A Pydantic schema generator for constrained decoding.
 
     Its schemas avoid what a grammar cannot enforce, and allow only values that the type accepts.

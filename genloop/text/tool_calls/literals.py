@@ -9,19 +9,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from genloop.text.markers import SURROGATES
-from genloop.text.tool_calls.dialects import PYTHON_LITERALS, Literals
-from genloop.text.tool_calls.scanner import OpenStringError, Scanner, parse_json
+from genloop.text.tool_calls.dialects import PYTHON_LITERALS, LiteralSyntax
+from genloop.text.tool_calls.scanner import Scanner, UnterminatedStringError, parse_json
 from genloop.text.tool_calls.schemas import Schema, properties_of
 
 BARE_KEY = re.compile(rf"[^:={{}}()\[\],<\"'{SURROGATES}]+")
 
 _MAX_DEPTH = 64
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
+_KEYWORD_VALUES = {
+    "true": True,
+    "True": True,
+    "false": False,
+    "False": False,
+    "null": None,
+    "None": None,
+}
 _AFTER_VALUE = r"(?=\s*[,}\])])"
 _ENDS_VALUE = re.compile(_AFTER_VALUE)
-_WORD_OR_NUMBER = re.compile(
-    rf"(?:{'|'.join(_WORDS)}|-?\d{{1,400}}(?:\.\d+)?(?:[eE][-+]?\d+)?){_AFTER_VALUE}", re.ASCII
+_KEYWORD_OR_NUMBER = re.compile(
+    rf"(?:{'|'.join(_KEYWORD_VALUES)}|-?\d{{1,400}}(?:\.\d+)?(?:[eE][-+]?\d+)?){_AFTER_VALUE}",
+    re.ASCII,
 )
 # Templates do not escape apostrophes, so only one that punctuation follows ends the string.
 _QUOTED = {
@@ -32,12 +40,12 @@ _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\U000[0-9a-fA-F
 _ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
 
 
-def write_literals(arguments: dict[str, Any], syntax: Literals) -> str:
+def write_literals(arguments: dict[str, Any], syntax: LiteralSyntax) -> str:
     pairs = (f"{key}{syntax.assign}{write_value(v, syntax)}" for key, v in arguments.items())
     return syntax.brackets[0] + syntax.comma.join(pairs) + syntax.brackets[1]
 
 
-def write_value(value: Any, syntax: Literals) -> str:
+def write_value(value: Any, syntax: LiteralSyntax) -> str:
     if isinstance(value, dict):
         pairs = (
             write_key(key, syntax) + syntax.colon + write_value(item, syntax)
@@ -49,16 +57,16 @@ def write_value(value: Any, syntax: Literals) -> str:
     if isinstance(value, str) and syntax.quote:
         return syntax.quote + value + syntax.quote
     if value is None or isinstance(value, bool):
-        return syntax.words[(True, False, None).index(value)]
+        return syntax.keywords[(True, False, None).index(value)]
     return json.dumps(value, ensure_ascii=False)
 
 
-def write_key(key: str, syntax: Literals) -> str:
+def write_key(key: str, syntax: LiteralSyntax) -> str:
     return key if syntax.quote and BARE_KEY.fullmatch(key) else write_value(key, syntax)
 
 
 def parse_python_value(scanner: Scanner) -> Any:
-    return LiteralParser(scanner, PYTHON_LITERALS).value({}, 1)
+    return LiteralParser(scanner, PYTHON_LITERALS).parse_value({}, 1)
 
 
 class LiteralParser:
@@ -70,124 +78,136 @@ class LiteralParser:
     The property names in the tool's schema show where such a string ends.
     """
 
-    def __init__(self, scanner: Scanner, syntax: Literals) -> None:
+    def __init__(self, scanner: Scanner, syntax: LiteralSyntax) -> None:
         self._scanner = scanner
         self._syntax = syntax
         self._quote = scanner.markers.mark(syntax.quote)
 
-    def arguments(self, schema: Schema) -> dict[str, Any]:
+    def parse_arguments(self, schema: Schema) -> dict[str, Any]:
         scanner = self._scanner
-        opener = next((bracket for bracket in "{(" if scanner.take(bracket)), "") or scanner.fail()
-        scanner.is_repaired |= opener != self._syntax.brackets[0]
-        if not scanner.sees("{"):
-            return self._object(_CLOSERS[opener], self._syntax.assign, schema, 0)
+        opener = (
+            next((bracket for bracket in "{(" if scanner.consume(bracket)), "") or scanner.fail()
+        )
+        scanner.is_malformed |= opener != self._syntax.brackets[0]
+        if not scanner.is_next("{"):
+            return self._parse_object(_CLOSERS[opener], self._syntax.assign, schema, 0)
         # The arguments are a whole object inside the brackets.
-        scanner.is_repaired = True
-        arguments: dict[str, Any] = self.value(schema, 0)
-        return arguments if scanner.take(_CLOSERS[opener]) else scanner.fail()
+        scanner.is_malformed = True
+        arguments: dict[str, Any] = self.parse_value(schema, 0)
+        return arguments if scanner.consume(_CLOSERS[opener]) else scanner.fail()
 
-    def value(self, schema: Schema, depth: int, keys: tuple[str, ...] = ()) -> Any:
+    def parse_value(self, schema: Schema, depth: int, sibling_keys: tuple[str, ...] = ()) -> Any:
         """Parse one value of a tool call's arguments.
 
-        `depth` is the value's nesting level. `keys` are the property names of the enclosing object,
+        `depth` is the value's nesting level. `sibling_keys` are the property names of the enclosing object,
         and show where a string with missing quotes ends.
         """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
             scanner.fail()
-        if scanner.take("{"):
-            return self._object("}", self._syntax.colon, schema, depth)
-        if opener := next((bracket for bracket in "[(" if scanner.take(bracket)), None):
+        if scanner.consume("{"):
+            return self._parse_object("}", self._syntax.colon, schema, depth)
+        if opener := next((bracket for bracket in "[(" if scanner.consume(bracket)), None):
             items = schema["items"] if isinstance(schema.get("items"), dict) else {}
-            return [self.value(items, depth + 1) for _ in self._members(_CLOSERS[opener])]
-        if (text := self._string(keys)) is not None:
+            return [
+                self.parse_value(items, depth + 1) for _ in self._iter_members(_CLOSERS[opener])
+            ]
+        if (text := self._parse_quoted_string(sibling_keys)) is not None:
             return text
         is_text = schema.get("type") == "string"
-        if is_text and (text := self._string_without_opener(keys)):
+        if is_text and (text := self._string_without_opener(sibling_keys)):
             return text
-        if word := scanner.match(_WORD_OR_NUMBER):
-            return _WORDS[word[0]] if word[0] in _WORDS else parse_json(word[0])
-        text = self._string_without_opener(keys)
+        if word := scanner.match(_KEYWORD_OR_NUMBER):
+            return _KEYWORD_VALUES[word[0]] if word[0] in _KEYWORD_VALUES else parse_json(word[0])
+        text = self._string_without_opener(sibling_keys)
         if not text and is_text and depth == 1:
-            text = self._string_to_next_key(keys).strip()
+            text = self._string_to_next_key(sibling_keys).strip()
         return text or scanner.fail()
 
-    def _object(self, closer: str, sign: str, schema: Schema, depth: int) -> dict[str, Any]:
+    def _parse_object(
+        self, closer: str, key_separator: str, schema: Schema, depth: int
+    ) -> dict[str, Any]:
         scanner, properties, members = self._scanner, properties_of(schema), {}
-        for _ in self._members(closer):
-            key = self._string(None)
+        for _ in self._iter_members(closer):
+            key = self._parse_quoted_string(None)
             if key is None:
                 key = scanner.expect(BARE_KEY)[0].strip()
-            if not scanner.take(sign.strip()):
-                scanner.is_repaired = scanner.take(":") or scanner.take("=") or scanner.fail()
-            members[key] = self.value(properties.get(key, {}), depth + 1, tuple(properties))
+            if not scanner.consume(key_separator.strip()):
+                scanner.is_malformed = (
+                    scanner.consume(":") or scanner.consume("=") or scanner.fail()
+                )
+            members[key] = self.parse_value(properties.get(key, {}), depth + 1, tuple(properties))
         return members
 
-    def _members(self, closer: str) -> Iterator[None]:
+    def _iter_members(self, closer: str) -> Iterator[None]:
         """Yield once per member of a list or an object, for the caller to parse that member.
 
         This generator consumes the commas and the closing bracket, `closer`.
         """
         scanner = self._scanner
-        while not scanner.take(closer):
+        while not scanner.consume(closer):
             yield
-            if scanner.take(","):
-                scanner.is_repaired |= scanner.sees(closer)
-            elif not scanner.sees(closer):
+            if scanner.consume(","):
+                scanner.is_malformed |= scanner.is_next(closer)
+            elif not scanner.is_next(closer):
                 scanner.fail()
 
-    def _string(self, keys: tuple[str, ...] | None) -> str | None:
+    def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor.
 
-        Return None if no quoted string starts there. `keys` are the property names of the enclosing
-        object, and help to handle a missing closing quote. `keys` is None when the string to parse
+        Return None if no quoted string starts there. `sibling_keys` are the property names of the enclosing
+        object, and help to handle a missing closing quote. `sibling_keys` is None when the string to parse
         is itself a property name.
         """
         scanner = self._scanner
-        if self._quote and scanner.take(self._quote):
+        if self._quote and scanner.consume(self._quote):
             start, end = scanner.position, scanner.text.find(self._quote, scanner.position)
             if end >= 0:
                 scanner.position = end + len(self._quote)
                 return scanner.text[start:end]
             # Its closing quote is missing. If another argument follows, it could end anywhere.
-            if keys is None or _next_key(keys).search(scanner.rest):
-                raise OpenStringError
-            return self._string_to_next_key(keys)
-        if not scanner.sees(tuple(_QUOTED)):
+            if sibling_keys is None or _next_key_pattern(sibling_keys).search(scanner.rest):
+                raise UnterminatedStringError
+            return self._string_to_next_key(sibling_keys)
+        if not scanner.is_next(tuple(_QUOTED)):
             return None
         quote = scanner.text[scanner.position]
         if not (found := scanner.match(_QUOTED[quote])):
-            raise OpenStringError
-        if self._quote and (scanner.take(self._quote) or quote == "'"):
-            scanner.is_repaired = True
+            raise UnterminatedStringError
+        if self._quote and (scanner.consume(self._quote) or quote == "'"):
+            scanner.is_malformed = True
         return _ESCAPE.sub(_unescape, found[1])
 
-    def _string_without_opener(self, keys: tuple[str, ...]) -> str:
+    def _string_without_opener(self, sibling_keys: tuple[str, ...]) -> str:
         scanner = self._scanner
         end = scanner.text.find(self._quote, scanner.position) if self._quote else -1
         text = scanner.text[scanner.position : max(end, 0)]
         is_closer = text and _ENDS_VALUE.match(scanner.text, end + len(self._quote))
-        if not is_closer or text.rstrip()[-1] in ":=,[" or _next_key(keys).search(text):
+        if (
+            not is_closer
+            or text.rstrip()[-1] in ":=,["
+            or _next_key_pattern(sibling_keys).search(text)
+        ):
             return ""
-        scanner.position, scanner.is_repaired = end + len(self._quote), True
+        scanner.position, scanner.is_malformed = end + len(self._quote), True
         return text
 
-    def _string_to_next_key(self, keys: tuple[str, ...]) -> str:
+    def _string_to_next_key(self, sibling_keys: tuple[str, ...]) -> str:
         """Parse a string that lacks its closing quote, or both its quotes.
 
-        The string ends at the next argument named in `keys`, or else at the call's closing bracket.
+        The string ends at the next argument named in `sibling_keys`, or else at the call's closing bracket.
         """
         scanner = self._scanner
         rest = scanner.rest
-        end = _next_key(keys).search(rest) or re.search(r"[})]\s*$", rest)
+        end = _next_key_pattern(sibling_keys).search(rest) or re.search(r"[})]\s*$", rest)
         if not (self._quote and end) or self._quote in rest[: end.start()]:
             scanner.fail()
-        scanner.position, scanner.is_repaired = scanner.position + end.start(), True
+        scanner.position, scanner.is_malformed = scanner.position + end.start(), True
         return rest[: end.start()]
 
 
-def _next_key(keys: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(rf",\s*(?:{'|'.join(map(re.escape, keys)) or '(?!)'})\s*[:=]")
+def _next_key_pattern(sibling_keys: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(rf",\s*(?:{'|'.join(map(re.escape, sibling_keys)) or '(?!)'})\s*[:=]")
 
 
 def _unescape(match: re.Match[str]) -> str:

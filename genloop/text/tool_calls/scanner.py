@@ -6,9 +6,9 @@ import re
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from genloop.text.markers import SURROGATES, Markers
+from genloop.text.markers import SURROGATES, MarkerCodes
 
-NAME = rf"[^\s\"'{{}}()<>\[\],={SURROGATES}]+"
+NAME_PATTERN = rf"[^\s\"'{{}}()<>\[\],={SURROGATES}]+"
 
 _PLACEHOLDERS = {
     "$id": r"[\w-]*",
@@ -19,36 +19,38 @@ _PIECE = re.compile(r"\$(?:name|id|any|key)|\s+|.", re.S)
 _SPACE = re.compile(r"\s*")
 
 
-class OpenStringError(ValueError):
+class UnterminatedStringError(ValueError):
     """Raised when a tool call's text ends inside an unterminated string.
 
     The delimiter that seemed to end the call may then be part of that string.
     """
 
 
-def _finite(text: str) -> float:
+def _parse_finite_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is not a JSON number")
     return number
 
 
 # It is not strict, since models put real line breaks in strings.
-_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
+_JSON = json.JSONDecoder(
+    parse_float=_parse_finite_float, parse_constant=_parse_finite_float, strict=False
+)
 parse_json = _JSON.decode
 
 
 @lru_cache(maxsize=512)
-def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
+def compile_call_pattern(marked_pattern: str, name_regex: str = NAME_PATTERN) -> re.Pattern[str]:
     """Compile a tool-call pattern, such as `<function=$name>`, into a regular expression.
 
-    `marked` is the pattern, with each delimiter token replaced by its one-character code. `name` is
+    `marked_pattern` is the pattern, with each delimiter token replaced by its one-character code. `name_regex` is
     the regex to use for `$name`. The result allows optional white space at the start, before
     `$name`, and wherever the pattern has white space.
     """
     parts = []
-    for piece in _PIECE.findall(marked.strip()):
+    for piece in _PIECE.findall(marked_pattern.strip()):
         if piece == "$name":
-            parts.append(rf"\s*(?P<name>{name})")
+            parts.append(rf"\s*(?P<name>{name_regex})")
         else:
             parts.append(r"\s*" if piece.isspace() else _PLACEHOLDERS.get(piece, re.escape(piece)))
     return re.compile(r"\s*" + "".join(parts))
@@ -57,11 +59,11 @@ def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
 class Scanner:
     """A cursor over the text of a tool call. Its methods raise ValueError at unexpected text."""
 
-    def __init__(self, text: str, markers: Markers) -> None:
+    def __init__(self, text: str, markers: MarkerCodes) -> None:
         self.text = text
         self.markers = markers
         self.position = 0
-        self.is_repaired = False  # Something was read that the dialect's template never prints.
+        self.is_malformed = False  # Something was read that the dialect's template never prints.
 
     @property
     def rest(self) -> str:
@@ -70,14 +72,14 @@ class Scanner:
     def skip_space(self) -> None:
         self.match(_SPACE)
 
-    def sees(self, symbols: str | tuple[str, ...]) -> bool:
+    def is_next(self, symbols: str | tuple[str, ...]) -> bool:
         """Skip white space, and return whether one of the symbols is next."""
         self.skip_space()
         return self.text.startswith(symbols, self.position)
 
-    def take(self, symbol: str) -> bool:
+    def consume(self, symbol: str) -> bool:
         """Consume the symbol if it is next, and return whether it was."""
-        found = self.sees(symbol)
+        found = self.is_next(symbol)
         if found:
             self.position += len(symbol)
         return found
@@ -91,13 +93,13 @@ class Scanner:
     def expect(self, pattern: re.Pattern[str]) -> re.Match[str]:
         return self.match(pattern) or self.fail()
 
-    def json(self) -> Any:
+    def read_json(self) -> Any:
         self.skip_space()
         try:
             value, self.position = _JSON.raw_decode(self.text, self.position)
         except json.JSONDecodeError as cause:
             if cause.msg.startswith("Unterminated string"):
-                raise OpenStringError from None
+                raise UnterminatedStringError from None
             raise
         return value
 

@@ -11,11 +11,11 @@ Schema = dict[str, Any]
 MAX_INLINED_SCHEMAS = 20_000  # A few nested references can stand for billions.
 MAX_INLINED_DEPTH = 100
 
-DEFINITIONS = ("$defs", "definitions")
-_HOLDS_ONE = ("items", "additionalProperties", "not")
-_HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
-_HOLDS_NAMED = ("properties", "patternProperties", *DEFINITIONS)
-_COUNTS = [
+DEFINITION_KEYWORDS = ("$defs", "definitions")
+_SUBSCHEMA_KEYWORDS = ("items", "additionalProperties", "not")
+_SUBSCHEMA_LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SUBSCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", *DEFINITION_KEYWORDS)
+_COUNT_KEYWORDS = [
     end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties", "Contains")
 ]
 _TYPE_NAMES = {
@@ -42,11 +42,11 @@ def map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
     copy = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _HOLDS_ONE:
+        if keyword in _SUBSCHEMA_KEYWORDS:
             copy[keyword] = changed(value)
-        elif keyword in _HOLDS_LIST and isinstance(value, list):
+        elif keyword in _SUBSCHEMA_LIST_KEYWORDS and isinstance(value, list):
             copy[keyword] = [changed(child) for child in value]
-        elif keyword in _HOLDS_NAMED and isinstance(value, dict):
+        elif keyword in _SUBSCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             copy[keyword] = {name: changed(child) for name, child in value.items()}
     return copy
 
@@ -71,7 +71,7 @@ def inline_references(root: Schema) -> Schema:
     count = 0
     is_recursive = False
 
-    def inlined(schema: Schema, around: tuple[str, ...], depth: int) -> Schema:
+    def inlined(schema: Schema, enclosing_refs: tuple[str, ...], depth: int) -> Schema:
         nonlocal count, is_recursive
         count += 1
         if count > MAX_INLINED_SCHEMAS or depth > MAX_INLINED_DEPTH:
@@ -80,32 +80,32 @@ def inline_references(root: Schema) -> Schema:
                 f"{MAX_INLINED_SCHEMAS:,} parts and {MAX_INLINED_DEPTH} levels."
             )
         reference = schema.get("$ref")
-        target = _target(root, reference)
-        if target is None:
-            return map_children(schema, lambda child: inlined(child, around, depth + 1))
-        if reference in around:
+        referenced = _resolve_reference(root, reference)
+        if referenced is None:
+            return map_children(schema, lambda child: inlined(child, enclosing_refs, depth + 1))
+        if reference in enclosing_refs:
             is_recursive = True
-            return {"type": target.get("type", "object")} | schema
-        merged = without(target, *DEFINITIONS) | without(schema, "$ref")
-        return inlined(merged, (*around, str(reference)), depth + 1)
+            return {"type": referenced.get("type", "object")} | schema
+        merged = without_keys(referenced, *DEFINITION_KEYWORDS) | without_keys(schema, "$ref")
+        return inlined(merged, (*enclosing_refs, str(reference)), depth + 1)
 
-    result = inlined(without(root, *DEFINITIONS), ("#",), 0)
-    return result | {key: root[key] for key in DEFINITIONS if is_recursive and key in root}
+    result = inlined(without_keys(root, *DEFINITION_KEYWORDS), ("#",), 0)
+    return result | {key: root[key] for key in DEFINITION_KEYWORDS if is_recursive and key in root}
 
 
-def with_one_type(schema: Schema) -> Schema:
+def force_single_type(schema: Schema) -> Schema:
     """Give a schema and each of its subschemas a single `type`.
 
     Gemma-4's template needs this. A union with null becomes `nullable: true`. Any other union keeps
     its `anyOf` or `oneOf`, and gets the `type` of its first member. A schema that allows any value
     gets `type: string`.
     """
-    schema = map_children(merge_all_of(schema), with_one_type)
+    schema = map_children(merge_all_of(schema), force_single_type)
     kinds = schema.get("type")
     if isinstance(kinds, list) and kinds:
-        schema = {"anyOf": [{"type": kind} for kind in kinds]} | without(schema, "type")
+        schema = {"anyOf": [{"type": kind} for kind in kinds]} | without_keys(schema, "type")
     if "const" in schema:
-        schema = without(schema, "const") | {"enum": [schema["const"]]}
+        schema = without_keys(schema, "const") | {"enum": [schema["const"]]}
     for keyword in ("anyOf", "oneOf"):
         members = schema.get(keyword)
         if members and isinstance(members, list) and all(isinstance(m, dict) for m in members):
@@ -115,24 +115,24 @@ def with_one_type(schema: Schema) -> Schema:
     return {"type": _implied_type(schema)} | schema
 
 
-def with_whole_counts(value: Any) -> Any:
+def coerce_counts_to_int(value: Any) -> Any:
     """Copy a schema, converting counts such as `maxLength: 3.0` to integers.
 
     llguidance needs these counts to be integers.
     """
     if isinstance(value, list):
-        return [*map(with_whole_counts, value)]
+        return [*map(coerce_counts_to_int, value)]
     if not isinstance(value, dict):
         return value
     return {
         key: int(item)
-        if key in _COUNTS and isinstance(item, float) and item.is_integer()
-        else with_whole_counts(item)
+        if key in _COUNT_KEYWORDS and isinstance(item, float) and item.is_integer()
+        else coerce_counts_to_int(item)
         for key, item in value.items()
     }
 
 
-def without(schema: Schema, *keywords: str) -> Schema:
+def without_keys(schema: Schema, *keywords: str) -> Schema:
     return {key: value for key, value in schema.items() if key not in keywords}
 
 
@@ -147,16 +147,16 @@ def properties_of(schema: object) -> dict[str, Schema]:
     return {name: value if isinstance(value, dict) else {} for name, value in properties.items()}
 
 
-def _target(root: Schema, reference: object) -> Schema | None:
+def _resolve_reference(root: Schema, reference: object) -> Schema | None:
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
-    target: Any = root
+    node: Any = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else None
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, dict) else None
 
 
 def merge_all_of(schema: Schema) -> Schema:
@@ -168,7 +168,7 @@ def merge_all_of(schema: Schema) -> Schema:
     if not isinstance(members, list) or not all(isinstance(member, dict) for member in members):
         return schema
     merged: Schema = {}
-    for member in (*map(merge_all_of, members), without(schema, "allOf")):
+    for member in (*map(merge_all_of, members), without_keys(schema, "allOf")):
         for keyword, value in member.items():
             earlier = merged.get(keyword)
             if keyword == "properties" and isinstance(earlier, dict) and isinstance(value, dict):
@@ -183,7 +183,7 @@ def _collapse_union(schema: Schema, keyword: str) -> Schema:
     members = schema[keyword]
     others = [member for member in members if member.get("type") != "null"] or members
     nullable = {"nullable": True} if len(others) < len(members) else {}
-    rest = without(schema, keyword)
+    rest = without_keys(schema, keyword)
     if len(others) == 1:
         return dict(others[0]) | nullable | rest
     return {"type": others[0].get("type", "object"), keyword: others} | nullable | rest

@@ -5,13 +5,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from genloop.text.tool_calls.dialects import Tags
+from genloop.text.tool_calls.dialects import TagSyntax
 from genloop.text.tool_calls.literals import parse_python_value
-from genloop.text.tool_calls.scanner import OpenStringError, Scanner, pattern_regex
+from genloop.text.tool_calls.scanner import Scanner, UnterminatedStringError, compile_call_pattern
 from genloop.text.tool_calls.schemas import Schema, properties_of, type_name
 
 
-def write_tags(arguments: dict[str, Any], syntax: Tags) -> str:
+def write_tags(arguments: dict[str, Any], syntax: TagSyntax) -> str:
     written = []
     for key, value in arguments.items():
         is_text = isinstance(value, str)
@@ -20,28 +20,34 @@ def write_tags(arguments: dict[str, Any], syntax: Tags) -> str:
     return "".join(written)
 
 
-def tags_around(key: str, is_text: bool, syntax: Tags) -> tuple[str, str]:
+def tags_around(key: str, is_text: bool, syntax: TagSyntax) -> tuple[str, str]:
     pattern = syntax.pattern if is_text else syntax.json_pattern or syntax.pattern
     before, after = pattern.split("$value")
     return before.replace("$key", key), after
 
 
-def parse_tags(scanner: Scanner, syntax: Tags, schema: Schema, call_end: str) -> dict[str, Any]:
+def parse_tags(
+    scanner: Scanner, syntax: TagSyntax, schema: Schema, call_end: str
+) -> dict[str, Any]:
     """Parse tool-call arguments written in tags, such as `<parameter=city>Oslo</parameter>`.
 
     `call_end` is the text that follows the last argument, such as `</function>`.
     """
     properties, arguments = properties_of(schema), {}
     patterns = [scanner.markers.mark(p) for p in (syntax.pattern, syntax.json_pattern) if p]
-    while pattern := next((p for p in patterns if _opening(p).match(scanner.rest)), None):
-        key = scanner.expect(_opening(pattern))["key"].strip()
-        text = _value_text(scanner, pattern, call_end)
-        if len(_opening(pattern).findall(text)) > text.count(pattern.split("$value")[1].strip()):
+    while pattern := next((p for p in patterns if _opening_tag_regex(p).match(scanner.rest)), None):
+        key = scanner.expect(_opening_tag_regex(pattern))["key"].strip()
+        text = _read_value_text(scanner, pattern, call_end)
+        if len(_opening_tag_regex(pattern).findall(text)) > text.count(
+            pattern.split("$value")[1].strip()
+        ):
             scanner.fail()  # The value lacks its closing tag, and has swallowed the next one.
         if not syntax.json_pattern:
-            arguments[key] = _typed(text, properties.get(key, {}), scanner)
+            arguments[key] = _parse_typed_value(text, properties.get(key, {}), scanner)
         else:
-            arguments[key] = text if pattern == patterns[0] else _typed(text, {}, scanner)
+            arguments[key] = (
+                text if pattern == patterns[0] else _parse_typed_value(text, {}, scanner)
+            )
     return arguments
 
 
@@ -61,11 +67,11 @@ def allowed_types(schema: Schema) -> set[str]:
     return found | {"integer"} if "number" in found else found
 
 
-def _opening(pattern: str) -> re.Pattern[str]:
-    return pattern_regex(pattern.partition("$value")[0])
+def _opening_tag_regex(pattern: str) -> re.Pattern[str]:
+    return compile_call_pattern(pattern.partition("$value")[0])
 
 
-def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
+def _read_value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
     """Consume the value and the closing tag of one tool-call argument.
 
     Return the value's text. A value may itself contain the closing tag. So the tag ends the value
@@ -78,7 +84,7 @@ def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
     next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
     closer = re.compile(rf"{re.escape(after.strip())}(?=\s*(?:{'|'.join(next_tags)}))")
     if not (end := closer.search(scanner.text, scanner.position)):
-        raise OpenStringError
+        raise UnterminatedStringError
     text = scanner.text[scanner.position : end.start()]
     scanner.position = end.end()
     # The pattern's own white space goes, and the value's stays.
@@ -86,15 +92,15 @@ def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
     return text.removesuffix(after[: len(after) - len(after.lstrip())])
 
 
-def _typed(text: str, schema: Schema, outer: Scanner) -> Any:
+def _parse_typed_value(text: str, schema: Schema, call_scanner: Scanner) -> Any:
     """Parse the text of a tool-call argument as JSON or as a Python literal.
 
     The text is returned unchanged if parsing fails, or if the schema allows a string but not the
-    parsed type. `outer` is the scanner of the whole call.
+    parsed type. `call_scanner` is the scanner of the whole call.
     """
     kinds = allowed_types(schema)
-    for parse in (Scanner.json, parse_python_value):
-        scanner = Scanner(f"{text},", outer.markers)
+    for parse in (Scanner.read_json, parse_python_value):
+        scanner = Scanner(f"{text},", call_scanner.markers)
         with suppress(ValueError):
             value = parse(scanner)
             is_wanted = "string" not in kinds or type_name(value) in kinds

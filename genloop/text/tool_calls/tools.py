@@ -16,20 +16,22 @@ _OTHER_NAMES_OF_PARAMETERS = ("input_schema", "inputSchema")  # Anthropic's, and
 
 
 @dataclass(frozen=True)
-class ToolUse:
+class ToolPolicy:
     """The combined meaning of the options `tools`, `tool_choice` and `parallel_tool_calls`."""
 
     declared: Sequence[Schema] = ()  # The tools that the prompt describes.
     allowed: Mapping[str, Schema] = field(default_factory=dict)  # The functions to call, by name.
     is_restricted: bool = False  # A call to any other tool is text, however well it is formed.
     is_required: bool = False
-    is_single: bool = False  # The answer ends at its first call.
+    is_single_call: bool = False  # The answer ends at its first call.
 
     @classmethod
-    def of(cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool) -> "ToolUse":
-        """Build a `ToolUse` from the options `tools`, `tool_choice` and `parallel_tool_calls`.
+    def from_options(
+        cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool
+    ) -> "ToolPolicy":
+        """Build a `ToolPolicy` from the options `tools`, `tool_choice` and `parallel_tool_calls`.
 
-        `choice` must already have been normalised by `checked_tool_choice`.
+        `choice` must already have been normalised by `normalise_tool_choice`.
         """
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
@@ -53,7 +55,7 @@ class ToolUse:
         return cls(declared, allowed, choice != "auto", mode == "required", is_single)
 
 
-def checked_tool_choice(choice: object) -> str | Schema:
+def normalise_tool_choice(choice: object) -> str | Schema:
     """Validate `tool_choice`, and return it in the form of OpenAI's chat completions."""
     if isinstance(choice, str) and choice in _MODES:
         return choice
@@ -86,7 +88,7 @@ def tool_schemas(tools: object) -> list[Schema]:
         raise ArgumentError(f"tools must be a list of up to {MAX_TOOLS} schemas or functions.")
     schemas = []
     for index, tool in enumerate(tools):
-        function = _describe(tool) if callable(tool) else tool
+        function = _function_schema(tool) if callable(tool) else tool
         function = function.get("function", function) if isinstance(function, Mapping) else None
         name = function.get("name") if isinstance(function, Mapping) else None
         if not (function and name and isinstance(name, str)):
@@ -102,22 +104,22 @@ def tool_schemas(tools: object) -> list[Schema]:
     return schemas
 
 
-def json_copy(value: object, what: str) -> Any:
+def json_copy(value: object, field_path: str) -> Any:
     """Deep-copy a value by converting it to JSON and back.
 
-    Raise ArgumentError if the value cannot be written as JSON, or is nested too deeply. `what`
+    Raise ArgumentError if the value cannot be written as JSON, or is nested too deeply. `field_path`
     names the value in the error message.
     """
     try:
         copy = json.loads(json.dumps(value, allow_nan=False, default=_as_json))
     except (TypeError, ValueError, RecursionError) as cause:
-        raise ArgumentError(f"{what} must hold only JSON values: {cause}.") from None
+        raise ArgumentError(f"{field_path} must hold only JSON values: {cause}.") from None
     level = [copy]
     for _ in range(MAX_JSON_DEPTH + 1):
         level = [item for outer in level for item in _items(outer)]
         if not level:
             return copy
-    raise ArgumentError(f"{what} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
+    raise ArgumentError(f"{field_path} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
 
 
 def _items(value: object) -> Iterable[object]:
@@ -136,7 +138,7 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it has a {type(value).__name__}")
 
 
-def _describe(function: Callable[..., Any]) -> Schema:
-    from genloop.text.tool_calls.functions import describe  # Pydantic is slow to import.
+def _function_schema(function: Callable[..., Any]) -> Schema:
+    from genloop.text.tool_calls.functions import function_schema  # Pydantic is slow to import.
 
-    return describe(function)
+    return function_schema(function)

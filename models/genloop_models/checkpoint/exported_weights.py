@@ -24,29 +24,29 @@ _DTYPES = {
 }
 
 
-class ExportedWeights(Checkpoint):
+class OnnxCheckpoint(Checkpoint):
     """A checkpoint whose tensors are the unquantised initializers of an ONNX graph.
 
     The graph's nodes are ignored.
     """
 
-    def __init__(self, folder: Path, graph: str) -> None:
-        file = load_graph(folder, graph)
-        if any(node.op_type == "MatMulNBits" for node in file.model.graph):
+    def __init__(self, folder: Path, graph_name: str) -> None:
+        graph_file = load_graph(folder, graph_name)
+        if any(node.op_type == "MatMulNBits" for node in graph_file.model.graph):
             raise ModelError(
-                f"{folder / graph} is already quantised. Give a float export or the checkpoint "
+                f"{folder / graph_name} is already quantised. Give a float export or the checkpoint "
                 "instead: genloop quantises it."
             )
         self.folder = folder
         self.entries = {}
         self._arrays = {}
-        for stored, value in file.model.graph.initializers.items():
+        for stored, value in graph_file.model.graph.initializers.items():
             tensor = value.const_value
             if tensor is None or tensor.dtype not in _DTYPES:
                 continue
             array: NDArray[Any]
             if isinstance(tensor, ir.ExternalTensor):
-                path, shape = file.real_paths[str(tensor.location)], tensor.shape.numpy()
+                path, shape = graph_file.real_paths[str(tensor.location)], tensor.shape.numpy()
                 array = np.memmap(path, tensor.dtype.numpy(), "r", tensor.offset or 0, shape)
             else:
                 array = tensor.numpy()

@@ -19,9 +19,9 @@ _KNOWN_VARIANTS = """astra_config corda_config eva_config loftq_config lora_ga_c
     use_dora use_rslora""".split()
 # Other initialisations, such as PiSSA and LoftQ, also change the base's weights, and the adapter
 # does not store that change.
-_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_SUPPORTED_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 # A pattern is a regular expression from an untrusted file. These limits keep matching it quick.
-_MOST_REPEATS, _MOST_CHOICES = 3, 8
+_MAX_QUANTIFIERS, _MAX_ALTERNATIONS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -34,39 +34,41 @@ class LoraSettings:
     rank: int
     alpha: float
     # Overrides of `rank` and `alpha` by module. The first pattern that matches applies.
-    ranks: dict[re.Pattern[str], int]
-    alphas: dict[re.Pattern[str], float]
+    rank_pattern: dict[re.Pattern[str], int]
+    alpha_pattern: dict[re.Pattern[str], float]
     is_rank_stabilised: bool
     is_dora: bool
     # Suffixes of module names. Each is empty if the file gives a regular expression instead.
-    targets: tuple[str, ...]
-    excluded: tuple[str, ...]
-    parameters: tuple[str, ...]
-    saved_whole: tuple[str, ...]
-    layers: tuple[int, ...]
+    target_modules: tuple[str, ...]
+    exclude_modules: tuple[str, ...]
+    target_parameters: tuple[str, ...]
+    modules_to_save: tuple[str, ...]
+    layers_to_transform: tuple[int, ...]
 
     def rank_of(self, module: str) -> int:
-        return next((r for key, r in self.ranks.items() if key.fullmatch(module)), self.rank)
+        return next((r for key, r in self.rank_pattern.items() if key.fullmatch(module)), self.rank)
 
     def scaling_of(self, module: str) -> float:
         """Return the scaling factor for a module's LoRA update, B @ A."""
-        alpha = next((a for key, a in self.alphas.items() if key.fullmatch(module)), self.alpha)
+        alpha = next(
+            (a for key, a in self.alpha_pattern.items() if key.fullmatch(module)), self.alpha
+        )
         rank = self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
-    def setting_against(self, module: str) -> str | None:
+    def excluding_setting(self, module: str) -> str | None:
         """Return the name of the PEFT setting that excludes `module` from LoRA.
 
         Return None if no setting excludes the module.
         """
-        if ends_with_any(module, self.excluded):
+        if ends_with_any(module, self.exclude_modules):
             return "exclude_modules"
-        if module in self.targets:
+        if module in self.target_modules:
             return None
-        if self.targets and not ends_with_any(module, self.targets):
+        if self.target_modules and not ends_with_any(module, self.target_modules):
             return "target_modules"
         layer = re.search(r"\.(\d{1,9})\.", module)
-        if self.layers and layer and int(layer[1]) not in self.layers:
+        if self.layers_to_transform and layer and int(layer[1]) not in self.layers_to_transform:
             return "layers_to_transform"
         return None
 
@@ -75,7 +77,7 @@ def ends_with_any(name: str, endings: tuple[str, ...]) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
-def read_settings(folder: Path) -> LoraSettings:
+def read_lora_settings(folder: Path) -> LoraSettings:
     """Read a LoRA adapter's settings from the adapter_config.json in `folder`.
 
     Raise ModelError if the adapter uses a PEFT feature that genloop does not implement. As in PEFT,
@@ -83,10 +85,10 @@ def read_settings(folder: Path) -> LoraSettings:
     """
     config = Section.read(folder, CONFIG)
     config.choice("peft_type", ("LORA",))
-    config.require("task_type", "CAUSAL_LM")
-    config.require("bias", "none")
+    config.require_if_set("task_type", "CAUSAL_LM")
+    config.require_if_set("bias", "none")
     if not isinstance(config.values.get("init_lora_weights"), bool):
-        config.choice("init_lora_weights", _STARTS_THAT_KEEP_THE_BASE, "gaussian")
+        config.choice("init_lora_weights", _SUPPORTED_INITS, "gaussian")
     version = re.findall(r"\d{1,9}", str(config.values.get("peft_version")))
     is_later = tuple(map(int, version[:2])) > _KNOWN_VERSION
     for key, value in config.values.items():
@@ -97,32 +99,34 @@ def read_settings(folder: Path) -> LoraSettings:
             raise config.error(key, "it to be off, as it is not implemented")
 
     def names(key: str) -> tuple[str, ...]:
-        return () if isinstance(config.values.get(key), str) else config.items(key, str, [])
+        return () if isinstance(config.values.get(key), str) else config.list_of(key, str, [])
 
     ranks, alphas = config.section("rank_pattern"), config.section("alpha_pattern")
     return LoraSettings(
         rank=config.integer("r", 8),
-        alpha=config.number("lora_alpha", 8),
-        ranks={_pattern(ranks, key): ranks.integer(key) for key in ranks.values},
-        alphas={_pattern(alphas, key): alphas.number(key) for key in alphas.values},
+        alpha=config.positive_number("lora_alpha", 8),
+        rank_pattern={_compile_pattern(ranks, key): ranks.integer(key) for key in ranks.values},
+        alpha_pattern={
+            _compile_pattern(alphas, key): alphas.positive_number(key) for key in alphas.values
+        },
         is_rank_stabilised=config.flag("use_rslora"),
         is_dora=config.flag("use_dora"),
-        targets=names("target_modules"),
-        excluded=names("exclude_modules"),
-        parameters=config.items("target_parameters", str, []),
-        saved_whole=config.items("modules_to_save", str, []),
-        layers=config.ids("layers_to_transform"),
+        target_modules=names("target_modules"),
+        exclude_modules=names("exclude_modules"),
+        target_parameters=config.list_of("target_parameters", str, []),
+        modules_to_save=config.list_of("modules_to_save", str, []),
+        layers_to_transform=config.token_ids("layers_to_transform"),
     )
 
 
-def _pattern(section: Section, key: str) -> re.Pattern[str]:
+def _compile_pattern(section: Section, key: str) -> re.Pattern[str]:
     """Compile a key of PEFT's `rank_pattern` or `alpha_pattern` as a regular expression.
 
     As in PEFT, the key needs to match only the last components of a dotted module name. Raise
     ModelError if the key is invalid, or could be slow to match.
     """
     repeats = len(re.findall(r"[*+{]|(?<!\()\?", key))
-    is_simple = repeats <= _MOST_REPEATS and key.count("|") <= _MOST_CHOICES
+    is_simple = repeats <= _MAX_QUANTIFIERS and key.count("|") <= _MAX_ALTERNATIONS
     try:
         if is_simple and not re.search(r"\)[*+{]", key):
             return re.compile(rf"(.*\.)?({key})")
@@ -130,6 +134,6 @@ def _pattern(section: Section, key: str) -> re.Pattern[str]:
         pass
     raise section.error(
         key,
-        f"that key to be a regular expression with at most {_MOST_REPEATS} quantifiers and "
-        f"{_MOST_CHOICES} alternations, in which no group repeats",
+        f"that key to be a regular expression with at most {_MAX_QUANTIFIERS} quantifiers and "
+        f"{_MAX_ALTERNATIONS} alternations, in which no group repeats",
     )

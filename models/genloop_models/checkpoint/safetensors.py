@@ -23,13 +23,13 @@ from genloop_models.errors import ModelError, warn
 
 Floats = NDArray[np.float32]
 
-INDEX = "model.safetensors.index.json"
+SHARD_INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
-_STORAGE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-TOKEN_TABLE, OWN_HEAD = "embed_tokens.weight", "lm_head.weight"
+_FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+TOKEN_TABLE, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 TOKEN_ORDERING = "masked_embedding.token_ordering"  # An assistant's only tensor of integers.
-_INTEGERS = {"I32": "int32", "I64": "int64"}
+_INTEGER_DTYPES = {"I32": "int32", "I64": "int64"}
 # A tensor's name depends on the class that saved it. These reduce them all to one spelling.
 _RENAMES = (
     (r"^(base_model\.|model\.|language_model\.)+", ""),
@@ -51,33 +51,36 @@ _RENAMES = (
     (r"^(layers\.\d+\.self_attn\.[qk])_layernorm\.", r"\1_norm."),
 )
 # Old checkpoints store their rope frequencies, and layers that share a cache may keep projections.
-_NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
+_IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
 
 
-class Form(NamedTuple):
+class StorageForm(NamedTuple):
     """How a package stores a matrix: as floats, or as blocks of integer codes with scales."""
 
     bits: int  # The bits in a code, or 0 for floats.
-    block: int  # How many weights share a scale.
+    block_size: int  # How many weights share a scale.
     has_offsets: bool = False
     # The GGUF file has the matrix in a type that the provider cannot run, so it is quantised again.
-    is_rounded: bool = False
+    is_requantised: bool = False
 
-    def plane_widths(self, columns: int) -> list[int]:
+    def component_widths(self, num_columns: int) -> list[int]:
         """Return the column count of each array that is copied from a quantised GGUF matrix.
 
-        The arrays are the packed integers, the scales and any offsets, in that order. `columns` is
+        The arrays are the packed integers, the scales and any offsets, in that order. `num_columns` is
         the column count of the matrix itself. The list is empty if the matrix is stored as floats
         or is requantised, because nothing is then copied.
         """
-        if not self.bits or self.is_rounded:
+        if not self.bits or self.is_requantised:
             return []
-        return [columns * self.bits // 8, *[columns // self.block] * (1 + self.has_offsets)]
+        return [
+            num_columns * self.bits // 8,
+            *[num_columns // self.block_size] * (1 + self.has_offsets),
+        ]
 
 
-FLOATS = Form(0, 0)
-Q4_0, Q8_0 = Form(4, 32), Form(8, 32)
-ROUNDED = Form(8, 32, is_rounded=True)
+FLOAT_FORM = StorageForm(0, 0)
+Q4_0, Q8_0 = StorageForm(4, 32), StorageForm(8, 32)
+REQUANTISED = StorageForm(8, 32, is_requantised=True)
 
 
 @dataclass(frozen=True)
@@ -92,21 +95,21 @@ class TensorEntry:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in _STORAGE
+        return self.dtype in _FLOAT_DTYPES
 
 
 def shard_names(folder: Path) -> list[str]:
     if files.has_file(folder, _SINGLE_FILE):
         return [_SINGLE_FILE]
-    if not files.has_file(folder, INDEX):
+    if not files.has_file(folder, SHARD_INDEX):
         raise ModelError(
-            f"{folder} has neither {_SINGLE_FILE} nor {INDEX}. genloop converts only safetensors "
+            f"{folder} has neither {_SINGLE_FILE} nor {SHARD_INDEX}. genloop converts only safetensors "
             "checkpoints; transformers' save_pretrained writes one."
         )
-    shards = files.read_json(folder, INDEX).get("weight_map")
+    shards = files.read_json(folder, SHARD_INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelError(
-            f"{folder / INDEX} needs a weight_map from tensors to file names. Download it again."
+            f"{folder / SHARD_INDEX} needs a weight_map from tensors to file names. Download it again."
         )
     return sorted(set(shards.values()))
 
@@ -117,15 +120,17 @@ class Checkpoint:
     The constructor reads only the shards' headers. Tensor data is read on demand.
     """
 
-    packed: Set[str] = frozenset()  # The matrices that are stored as 4-bit codes, with `scales`.
+    int4_names: Set[str] = (
+        frozenset()
+    )  # The matrices that are stored as 4-bit codes, with `scales`.
     # How each matrix is stored, if a GGUF file decides that and not the recipe.
-    forms: Mapping[str, Form] = MappingProxyType({})
+    forms: Mapping[str, StorageForm] = MappingProxyType({})
 
     def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
         self.folder = folder
         self.entries: dict[str, TensorEntry] = {}
         for shard in shards or shard_names(folder):
-            for entry in _read_header(files.package_file(folder, shard), folder / shard):
+            for entry in _read_header(files.resolve_package_file(folder, shard), folder / shard):
                 name = entry.name
                 for pattern, replacement in _RENAMES:
                     name = re.sub(pattern, replacement, name)
@@ -135,40 +140,50 @@ class Checkpoint:
                         f"{entry.name}. Its files must be of only one model or adapter."
                     )
 
-    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless every tensor in `needed` is present with the given shape.
+    def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise ModelError unless every tensor in `expected_shapes` is present with the given shape.
 
-        Also warn if a decoder layer has a tensor that is not in `needed`.
+        Also warn if a decoder layer has a tensor that is not in `expected_shapes`.
         """
-        self.require(needed)
-        unused = [self.entries[n].name for n in self.unused(needed) if n.startswith("layers.")]
+        self.require(expected_shapes)
+        unused = [
+            self.entries[n].name
+            for n in self.unused_names(expected_shapes)
+            if n.startswith("layers.")
+        ]
         if unused:
             warn(
                 f"{self.folder} has {len(unused)} tensors for which its config.json has no place, "
                 f"first {unused[0]}. They were left out; check that config.json is this model's."
             )
 
-    def unused(self, needed: Mapping[str, tuple[int, ...]]) -> list[str]:
-        return [name for name in self.entries if name not in needed and not _NEEDLESS.search(name)]
+    def unused_names(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+        return [
+            name
+            for name in self.entries
+            if name not in expected_shapes and not _IGNORED_TENSORS.search(name)
+        ]
 
-    def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless every tensor in `needed` is present and valid.
+    def require(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise ModelError unless every tensor in `expected_shapes` is present and valid.
 
-        `needed` maps tensor names to their expected shapes. A valid tensor has that shape and a
+        `expected_shapes` maps tensor names to their expected shapes. A valid tensor has that shape and a
         float type.
         """
-        missing = [name for name in needed if name not in self.entries]
+        missing = [name for name in expected_shapes if name not in self.entries]
         if missing:
             raise ModelError(
                 f"{self.folder} lacks {len(missing)} of the tensors that its config.json calls "
                 f"for, first {missing[0]}. Download the whole checkpoint, or correct config.json."
             )
-        for name, shape in needed.items():
+        for name, shape in expected_shapes.items():
             entry = self.entries[name]
-            if not entry.is_float and not (name == TOKEN_ORDERING and entry.dtype in _INTEGERS):
+            if not entry.is_float and not (
+                name == TOKEN_ORDERING and entry.dtype in _INTEGER_DTYPES
+            ):
                 raise ModelError(
                     f"The tensor {entry.name} in {self.folder} is {entry.dtype}, not one of "
-                    f"{', '.join(_STORAGE)}. Convert the original float checkpoint instead."
+                    f"{', '.join(_FLOAT_DTYPES)}. Convert the original float checkpoint instead."
                 )
             if entry.shape != shape:
                 raise ModelError(
@@ -178,7 +193,7 @@ class Checkpoint:
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         """Return rows of a tensor in float32. All the axes but the last are flattened into rows."""
-        return self.stored_rows(name, start, stop).astype(np.float32, copy=False)
+        return self.raw_rows(name, start, stop).astype(np.float32, copy=False)
 
     def scales(self, name: str, start: int, stop: int) -> Floats:
         """Return the quantisation scales for rows `start` to `stop` of a 4-bit matrix.
@@ -188,15 +203,15 @@ class Checkpoint:
         """
         raise KeyError(name)
 
-    def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
+    def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
         """Return rows `start` to `stop` of one component of a quantised GGUF matrix.
 
-        `index` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
+        `component` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
         offsets.
         """
         raise KeyError(name)
 
-    def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
+    def raw_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         """Return rows `start` to `stop` of a tensor, without converting their dtype."""
         entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
@@ -205,7 +220,7 @@ class Checkpoint:
         files.read_into(stored.view(np.uint8).data, entry.shard, offset)
         return stored
 
-    def differs(self, name: str, other: str) -> bool:
+    def matrices_differ(self, name: str, other: str) -> bool:
         """Return whether both matrices are in the checkpoint and hold different numbers."""
         first, second = self.entries.get(name), self.entries.get(other)
         if not (first and second and first.is_float and second.is_float):
@@ -220,35 +235,39 @@ class Checkpoint:
 def _numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # Not at the top, since finding a cached conversion does not need it.
 
-    return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else (_STORAGE | _INTEGERS)[name])
+    return np.dtype(
+        ml_dtypes.bfloat16 if name == "BF16" else (_FLOAT_DTYPES | _INTEGER_DTYPES)[name]
+    )
 
 
-def _read_header(shard: Path, shown: Path) -> list[TensorEntry]:
+def _read_header(shard: Path, display_path: Path) -> list[TensorEntry]:
     size = shard.stat().st_size
     with shard.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = file.read(min(length, _MAX_HEADER_BYTES))
     try:
         tensors = {k: v for k, v in json.loads(header).items() if k != "__metadata__"}
-        entries = [_entry(name, fields, shard, 8 + length) for name, fields in tensors.items()]
+        entries = [
+            _parse_entry(name, fields, shard, 8 + length) for name, fields in tensors.items()
+        ]
         end = 8 + length + max((f["data_offsets"][1] for f in tensors.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ModelError(
-            f"{shown} is not a safetensors file, or its header is damaged. Download it again."
+            f"{display_path} is not a safetensors file, or its header is damaged. Download it again."
         ) from None
     if size < end:
         raise ModelError(
-            f"{shown} is truncated: it has {size:,} of {end:,} bytes. Download it again."
+            f"{display_path} is truncated: it has {size:,} of {end:,} bytes. Download it again."
         )
     return entries
 
 
-def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> TensorEntry:
+def _parse_entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> TensorEntry:
     dtype, shape, (begin, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError(name)
     if (
-        dtype in _STORAGE | _INTEGERS
+        dtype in _FLOAT_DTYPES | _INTEGER_DTYPES
         and end - begin != math.prod(shape) * _numpy_dtype(dtype).itemsize
     ):
         raise ValueError(name)

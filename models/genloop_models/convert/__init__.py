@@ -15,41 +15,41 @@ from typing import NamedTuple
 
 from genloop_models import files
 from genloop_models.capabilities import Capabilities
-from genloop_models.checkpoint.gguf.parts import find_parts
-from genloop_models.checkpoint.safetensors import INDEX, shard_names
+from genloop_models.checkpoint.gguf.parts import find_gguf_files
+from genloop_models.checkpoint.safetensors import SHARD_INDEX, shard_names
 from genloop_models.convert import staging
 from genloop_models.convert.default import default_precision
 from genloop_models.convert.job import (
     AS_STORED,
-    NOTE,
+    NOTE_KEY,
     ConversionJob,
     PrecisionOrStored,
-    Progress,
+    ProgressCallback,
     check_supported,
-    is_export,
+    is_onnx_export,
 )
 from genloop_models.convert.quantize.grid import is_made_for_int4
-from genloop_models.convert.recipe import Recipe, known_precision
+from genloop_models.convert.recipe import Recipe, parse_precision
 from genloop_models.errors import ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
-from genloop_models.store.conversions import CachedConversion, Origin
+from genloop_models.store.conversions import CachedConversion, ConversionOrigin
 from genloop_models.store.fingerprints import code_fingerprint, digest, file_fingerprint
 
 __all__ = [
     "AS_STORED",
-    "Progress",
+    "ProgressCallback",
     "check_supported",
     "choose_precision",
+    "conversion_note",
     "convert",
-    "converted",
     "converter_id",
+    "get_or_convert",
+    "has_current_version",
     "has_sources",
-    "has_this_version",
     "is_current",
-    "known_precision",
-    "note_on",
-    "only_graphs",
+    "parse_precision",
+    "skip_weights",
     "source_files",
 ]
 
@@ -70,89 +70,89 @@ class PrecisionDecision(NamedTuple):
 
 def choose_precision(
     checkpoint: Path,
-    asked: str | None,
-    target: Capabilities,
-    memory: int | None,
+    requested: str | None,
+    capabilities: Capabilities,
+    device_bytes: int | None,
     adapter: Adapter | None = None,
 ) -> PrecisionDecision:
     """Choose the precision for a conversion.
 
-    `asked` is the user's choice, and always wins. Otherwise a GGUF file keeps its own quantisation,
+    `requested` is the user's choice, and always wins. Otherwise a GGUF file keeps its own quantisation,
     and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter. Any other
-    checkpoint gets the best precision that fits `memory`, the device's total in bytes.
+    checkpoint gets the best precision that fits `device_bytes`, the device's total in bytes.
     """
-    if not asked and checkpoint.is_file():
+    if not requested and checkpoint.is_file():
         return PrecisionDecision(AS_STORED)
-    if not asked:
+    if not requested:
         config = files.read_json(checkpoint, "config.json")
-        usual = default_precision(config, target, memory)
+        usual = default_precision(config, capabilities, device_bytes)
         # Merging an adapter moves quantisation-aware weights off their int4 grid.
         is_on_grid = not adapter and is_made_for_int4(checkpoint, config)
         return PrecisionDecision("int4") if is_on_grid else PrecisionDecision(*usual)
-    return PrecisionDecision(known_precision(asked))
+    return PrecisionDecision(parse_precision(requested))
 
 
 def convert(
     checkpoint: Path,
     output: Path,
     precision: PrecisionOrStored,
-    target: Capabilities,
-    progress: Progress | None = None,
+    capabilities: Capabilities,
+    progress: ProgressCallback | None = None,
     adapter: Adapter | None = None,
-    memory: int | None = None,
+    device_bytes: int | None = None,
 ) -> Path:
     """Convert a checkpoint to an ONNX package in the folder `output`.
 
-    `output` must be absent or empty, and a failure leaves it unchanged. `target` describes the
-    execution provider, and `memory` is the device's total in bytes.
+    `output` must be absent or empty, and a failure leaves it unchanged. `capabilities` describes the
+    execution provider, and `device_bytes` is the device's total in bytes.
     """
-    job = ConversionJob(checkpoint, precision, target, adapter, memory)
-    with staging.explained_write_errors(output):
+    job = ConversionJob(checkpoint, precision, capabilities, adapter, device_bytes)
+    with staging.explain_write_errors(output):
         staging.require_vacant(output.resolve())
-        _write(job, progress, output.resolve())
+        _run_job(job, progress, output.resolve())
     return output
 
 
-def converted(
+def get_or_convert(
     checkpoint: Path,
     precision: PrecisionOrStored,
-    target: Capabilities,
-    progress: Progress | None = None,
+    capabilities: Capabilities,
+    progress: ProgressCallback | None = None,
     adapter: Adapter | None = None,
-    memory: int | None = None,
+    device_bytes: int | None = None,
 ) -> Path:
     """Return the folder of a checkpoint's cached ONNX package.
 
-    The checkpoint is converted first if the cache has no up-to-date package. `target` describes the
-    execution provider, and `memory` is the device's total in bytes.
+    The checkpoint is converted first if the cache has no up-to-date package. `capabilities` describes the
+    execution provider, and `device_bytes` is the device's total in bytes.
     """
-    job = ConversionJob(checkpoint, precision, target, adapter, memory)
+    job = ConversionJob(checkpoint, precision, capabilities, adapter, device_bytes)
     fingerprint = _fingerprint(checkpoint, adapter)
-    sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
-    conversion = CachedConversion.named(precision, digest(*sources, job.recipe)[:_DIGEST_LENGTH])
-    origin = Origin(
+    sources = [_cache_identity(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
+    conversion = CachedConversion.for_key(precision, digest(*sources, job.recipe)[:_DIGEST_LENGTH])
+    origin = ConversionOrigin(
         checkpoint=str(_real_path(checkpoint)),
         adapter=adapter.name if adapter else None,
-        provider=target.name,
+        provider=capabilities.name,
         fingerprint=fingerprint,
         converter=_current_converter(),
     )
 
-    def is_same(other: Origin, package: Path) -> bool:
-        return has_this_version(other) and job.would_write(package)
+    def is_same(other: ConversionOrigin, package: Path) -> bool:
+        return has_current_version(other) and job.would_reproduce(package)
 
-    with staging.explained_write_errors(conversion.folder):
+    with staging.explain_write_errors(conversion.folder):
         if folder := _graphs_folder.get():
             if found := conversion.find(origin, is_same):
                 return found
-            if job.start(folder):
+            if job.write_skeleton(folder):
                 return folder
-        return conversion.find_or_write(origin, partial(_write, job, progress), is_same)
+        return conversion.find_or_write(origin, partial(_run_job, job, progress), is_same)
 
 
 @contextmanager
-def only_graphs(folder: Path) -> Iterator[None]:
-    """Make the function `converted()` skip writing weights, inside a `with` block.
+def skip_weights(folder: Path) -> Iterator[None]:
+    """Make the function `get_or_convert()` skip writing weights, inside a `with` block.
 
     If a model has no cached conversion, its ONNX graphs and settings are written to `folder`.
     """
@@ -163,12 +163,12 @@ def only_graphs(folder: Path) -> Iterator[None]:
         _graphs_folder.reset(token)
 
 
-def note_on(package: Path) -> str:
+def conversion_note(package: Path) -> str:
     """Return the note that says which GGUF weights lost their quantisation in a converted model.
 
     Return an empty string if the converter left no note.
     """
-    return str(files.read_json(package, "config.json").get(NOTE, ""))
+    return str(files.read_json(package, "config.json").get(NOTE_KEY, ""))
 
 
 def has_sources(checkpoint: Path) -> bool:
@@ -179,7 +179,7 @@ def has_sources(checkpoint: Path) -> bool:
         return False
 
 
-def is_current(origin: Origin) -> bool:
+def is_current(origin: ConversionOrigin) -> bool:
     """Return whether a cached conversion's source files and converter version are unchanged.
 
     False means that the next load would convert again. An adapter on the Hub is not checked.
@@ -187,16 +187,16 @@ def is_current(origin: Origin) -> bool:
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
         expected += _adapter_fingerprint(adapter)
-    return origin.fingerprint.startswith(expected) and has_this_version(origin)
+    return origin.fingerprint.startswith(expected) and has_current_version(origin)
 
 
-def has_this_version(origin: Origin) -> bool:
+def has_current_version(origin: ConversionOrigin) -> bool:
     """Return whether a conversion was made under the current CONVERTER_VERSION."""
     version = origin.converter.rpartition(":")[0] or "1"  # Release 0.2 recorded only a digest.
     return version == CONVERTER_VERSION
 
 
-def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
+def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
     """Return an id for a version of the converter's code, as configured for a provider.
 
     By default the version is the running code. Pass `origin`, the record of a cached conversion, to
@@ -204,10 +204,10 @@ def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
     and precision into identical bytes.
     """
     converter = origin.converter if origin else _current_converter()
-    return digest(converter, Recipe.choose("int4", target))[:_DIGEST_LENGTH]
+    return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]
 
 
-def _write(job: ConversionJob, progress: Progress | None, output: Path) -> None:
+def _run_job(job: ConversionJob, progress: ProgressCallback | None, output: Path) -> None:
     """Run a conversion, and write the result to `output` atomically.
 
     The files go to a scratch folder, which is renamed to `output` when the conversion succeeds.
@@ -222,16 +222,18 @@ def _write(job: ConversionJob, progress: Progress | None, output: Path) -> None:
 def source_files(checkpoint: Path) -> dict[str, Path]:
     """Map the name of each file that a conversion reads to that file's real path."""
     if checkpoint.is_file():
-        return {path.name: path.resolve() for kind in find_parts(checkpoint) for path in kind}
-    files.package_file(checkpoint, "config.json")
+        return {path.name: path.resolve() for kind in find_gguf_files(checkpoint) for path in kind}
+    files.resolve_package_file(checkpoint, "config.json")
     names = staging.companion_files(checkpoint)
-    if is_export(checkpoint):
+    if is_onnx_export(checkpoint):
         names += sorted(p.name for p in checkpoint.iterdir() if p.is_file() and p.suffix != ".md")
     else:
         names += shard_names(checkpoint)
-    names += [INDEX] if files.has_file(checkpoint, INDEX) else []
-    unused = staging.OLDER_VOCABULARIES if "tokenizer.json" in names else ()
-    return {name: files.package_file(checkpoint, name) for name in names if name not in unused}
+    names += [SHARD_INDEX] if files.has_file(checkpoint, SHARD_INDEX) else []
+    unused = staging.LEGACY_VOCAB_FILES if "tokenizer.json" in names else ()
+    return {
+        name: files.resolve_package_file(checkpoint, name) for name in names if name not in unused
+    }
 
 
 def _real_path(checkpoint: Path) -> Path:
@@ -244,7 +246,7 @@ def _real_path(checkpoint: Path) -> Path:
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
 
 
-def _location(checkpoint: Path) -> object:
+def _cache_identity(checkpoint: Path) -> object:
     """Return the path or paths that identify a checkpoint in the conversion cache.
 
     A Hugging Face Hub snapshot is identified by the blobs that its files link to, so commits with
@@ -263,13 +265,13 @@ def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
     The hash covers the files' names, sizes and timestamps. Hashing the weights themselves would
     take minutes.
     """
-    own = _files_fingerprint(source_files(checkpoint))
-    return own + _adapter_fingerprint(adapter.folder) if adapter else own
+    base = _files_fingerprint(source_files(checkpoint))
+    return base + _adapter_fingerprint(adapter.folder) if adapter else base
 
 
 def _adapter_fingerprint(folder: Path) -> str:
     names = (name for name in ADAPTER_FILES if files.has_file(folder, name))
-    return _files_fingerprint({name: files.package_file(folder, name) for name in names})
+    return _files_fingerprint({name: files.resolve_package_file(folder, name) for name in names})
 
 
 def _files_fingerprint(paths: dict[str, Path]) -> str:
@@ -277,7 +279,7 @@ def _files_fingerprint(paths: dict[str, Path]) -> str:
 
     The names are the keys of `paths`. The files' folders and inodes are left out of the hash.
     """
-    return file_fingerprint(paths, inodes=False)[:_DIGEST_LENGTH]
+    return file_fingerprint(paths, with_inodes=False)[:_DIGEST_LENGTH]
 
 
 def _current_converter() -> str:

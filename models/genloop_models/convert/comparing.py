@@ -13,45 +13,50 @@ import numpy as np
 
 from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert.graphs.graph import WEIGHT_FILE
-from genloop_models.convert.weights import StoredMatrix, WeightFile, encode_rows
-from genloop_models.store.manifest import package_files
+from genloop_models.convert.weights import MatrixLayout, WeightFile, encode_rows
+from genloop_models.store.manifest import manifest_files
 
 _SAMPLE_WEIGHTS = 1 << 18  # Weights compared at each end of a tensor.
 
 
-def is_same_package(stored: Path, started: Path, weights: WeightFile, source: Checkpoint) -> bool:
-    """Return whether a new conversion would match the package in the folder `stored`.
+def is_same_package(
+    old_folder: Path, new_folder: Path, weight_file: WeightFile, checkpoint: Checkpoint
+) -> bool:
+    """Return whether a new conversion would match the package in the folder `old_folder`.
 
-    The folder `started` holds all the new conversion's files except its weight file. `weights` is
-    that file's layout, and `source` is the checkpoint that would fill it.
+    The folder `new_folder` holds all the new conversion's files except its weight file. `weight_file` is
+    that file's layout, and `checkpoint` is the checkpoint that would fill it.
     """
-    old, new = package_files(stored), package_files(started)
+    old, new = manifest_files(old_folder), manifest_files(new_folder)
     if old.keys() != {*new, WEIGHT_FILE}:
         return False
     if any(old[name].read_bytes() != path.read_bytes() for name, path in new.items()):
         return False
     with old[WEIGHT_FILE].open("rb") as file:
-        for tensor, start, stop in _sample(weights):
-            for offset, array in encode_rows(tensor, source, start, stop):
+        for tensor, start, stop in _sample_row_ranges(weight_file):
+            for offset, array in encode_rows(tensor, checkpoint, start, stop):
                 file.seek(offset)
                 if file.read(array.nbytes) != np.ascontiguousarray(array).tobytes():
                     return False
     return True
 
 
-def _sample(weights: WeightFile) -> Iterator[tuple[StoredMatrix, int, int]]:
+def _sample_row_ranges(weight_file: WeightFile) -> Iterator[tuple[MatrixLayout, int, int]]:
     """Yield a sample of row ranges for comparing two weight files, as (tensor, start, stop).
 
     Tensors that differ only in their layer number count as one kind. The sample is the first and
     last rows of each kind, in the first and last layers that have that kind.
     """
-    kinds: dict[tuple[object, ...], list[StoredMatrix]] = {}
-    for tensor in weights.stored.values():
+    kinds: dict[tuple[object, ...], list[MatrixLayout]] = {}
+    for tensor in weight_file.layouts.values():
         sizes = tuple(region.nbytes for region in tensor.regions)
         kinds.setdefault((re.sub(r"\d+", "", tensor.matrix.name), sizes), []).append(tensor)
     for alike in kinds.values():
         for tensor in (alike[0], *alike[1:][-1:]):
-            rows, count = tensor.matrix.rows, max(_SAMPLE_WEIGHTS // tensor.matrix.columns, 1)
+            rows, count = (
+                tensor.matrix.num_rows,
+                max(_SAMPLE_WEIGHTS // tensor.matrix.num_columns, 1),
+            )
             yield tensor, 0, min(count, rows)
             if rows > count:
                 yield tensor, rows - count, rows

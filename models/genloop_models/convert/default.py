@@ -10,42 +10,54 @@ from genloop_models.errors import format_bytes
 # These include the quantisation scales, at their largest.
 _BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1.0625, "int4": 0.625}
 # The rest of a device's memory is left for caches, a step's activations and other programs.
-_SHARE_FOR_WEIGHTS = 0.75
+_WEIGHT_MEMORY_FRACTION = 0.75
 
 
-class Chosen(NamedTuple):
+class PrecisionChoice(NamedTuple):
     """A precision that was chosen for a conversion, and why."""
 
     precision: Precision
     reason: str = ""  # A note for the user, if this is not the provider's usual precision.
 
 
-def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
+def default_precision(
+    config: dict[str, Any], capabilities: Capabilities, device_bytes: int | None
+) -> PrecisionChoice:
     """Return the most accurate precision at which the model's weights fit on the device.
 
-    `memory` is the device's total in bytes. The total is used rather than the free memory, so that
+    `device_bytes` is the device's total in bytes. The total is used rather than the free memory, so that
     every load makes the same choice. For a mixture of experts, prefer the precisions at which the
     provider runs only each token's chosen experts.
     """
-    usual = target.default_precision
+    usual = capabilities.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:
-        return Chosen(usual)
-    model = families.describe(config)
-    if usual == "fp16" and target.converts_to_bfloat16 and model.branch_norms:
+        return PrecisionChoice(usual)
+    model = families.read_architecture(config)
+    if usual == "fp16" and capabilities.converts_to_bfloat16 and model.sandwich_norms:
         usual = "bf16"
     options: list[Precision] = [usual, "int8", "int4"]
-    routed = [p for p in options if Recipe.choose(p, target).for_model(model).experts != "dense"]
+    routed = [
+        p
+        for p in options
+        if Recipe.choose(p, capabilities).for_model(model).expert_kernel != "dense"
+    ]
 
     def size(precision: Precision) -> float:
         return model.weight_count * _BYTES_PER_WEIGHT[precision]
 
-    fitting = (p for p in routed or options if not memory or size(p) <= memory * _SHARE_FOR_WEIGHTS)
+    fitting = (
+        p
+        for p in routed or options
+        if not device_bytes or size(p) <= device_bytes * _WEIGHT_MEMORY_FRACTION
+    )
     chosen: Precision = next(fitting, "int4")
     if chosen == usual:
-        return Chosen(chosen)
+        return PrecisionChoice(chosen)
     if routed and usual not in routed:
-        why = f"{target.name} would run every expert for every token"
+        why = f"{capabilities.name} would run every expert for every token"
     else:
-        room = format_bytes(memory or 0)
+        room = format_bytes(device_bytes or 0)
         why = f"the weights would take {format_bytes(size(usual))} of the device's {room}"
-    return Chosen(chosen, f"Using {chosen}: in {usual}, {why}. Give a precision to choose another.")
+    return PrecisionChoice(
+        chosen, f"Using {chosen}: in {usual}, {why}. Give a precision to choose another."
+    )

@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities
-from genloop_models.convert.default import Chosen, default_precision
-from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.default import PrecisionChoice, default_precision
+from genloop_models.convert.package import build_graphs, write_graphs_and_configs
 from genloop_models.convert.quantize.grid import is_declared_for_q4_0
-from genloop_models.convert.recipe import Recipe, known_precision
+from genloop_models.convert.recipe import Recipe, parse_precision
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import GenloopWarning
 from genloop_models.families.architecture import Architecture
@@ -28,11 +28,11 @@ _ENCODER_PREFIXES = ("vision", "audio", "embed_vision", "embed_audio")
 _PER_LAYER_TABLE = "embed_tokens_per_layer"
 
 
-class Sizes(NamedTuple):
+class WeightSizes(NamedTuple):
     """The size of a converted package's weights, in bytes."""
 
-    weights: int
-    least_memory: int  # The part that the device must hold to generate text.
+    total_bytes: int
+    resident_bytes: int  # The part that the device must hold to generate text.
 
 
 class ConversionEstimate:
@@ -42,41 +42,48 @@ class ConversionEstimate:
     """
 
     def __init__(
-        self, folder: Path, precision: str | None, target: Capabilities, memory: int | None
+        self,
+        folder: Path,
+        precision: str | None,
+        capabilities: Capabilities,
+        device_bytes: int | None,
     ) -> None:
         config = read_json(folder, "config.json")
-        self._folder, self._target = folder, target
-        self._model = families.describe(config)
+        self._folder, self._capabilities = folder, capabilities
+        self._model = families.read_architecture(config)
         is_declared = is_declared_for_q4_0(folder)
         settings = config.get("quantization_config") or config.get("compression_config")
         self._is_packed = bool(settings) and not is_declared
         if precision:
-            self.chosen = Chosen(known_precision(precision))
+            self.precision_choice = PrecisionChoice(parse_precision(precision))
         elif is_declared or self._is_packed:
-            self.chosen = Chosen("int4")
+            self.precision_choice = PrecisionChoice("int4")
         else:
-            self.chosen = default_precision(config, target, memory)
-        self._recipe = Recipe.choose(self.chosen.precision, target)
+            self.precision_choice = default_precision(config, capabilities, device_bytes)
+        self._recipe = Recipe.choose(self.precision_choice.precision, capabilities)
 
-    def sizes(self) -> Sizes:
+    def sizes(self) -> WeightSizes:
         recipe = self._recipe
-        if recipe.for_model(self._model).experts == "grouped":
-            recipe = replace(recipe, experts="dense")  # The same weights, in far fewer nodes.
+        if recipe.for_model(self._model).expert_kernel == "grouped":
+            recipe = replace(recipe, expert_kernel="dense")  # The same weights, in far fewer nodes.
         weights = self._build(recipe)[1]
         # The CPU memory-maps its weights, so it reads only the table rows that it looks up.
-        spared = (*_ENCODER_PREFIXES, *([_PER_LAYER_TABLE] if self._target.name == "cpu" else []))
+        spared = (
+            *_ENCODER_PREFIXES,
+            *([_PER_LAYER_TABLE] if self._capabilities.name == "cpu" else []),
+        )
         held = (
             stored
-            for stored in weights.stored.values()
+            for stored in weights.layouts.values()
             if not stored.matrix.name.startswith(spared)
         )
-        return Sizes(
+        return WeightSizes(
             weights.nbytes, sum(region.nbytes for stored in held for region in stored.regions)
         )
 
     def write_graphs(self, output: Path) -> None:
         """Write every file of the converted model to `output`, except the weight file."""
-        write_graphs(self._folder, output, self._model, self._build(self._recipe)[0])
+        write_graphs_and_configs(self._folder, output, self._model, self._build(self._recipe)[0])
 
     def _build(self, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
         with warnings.catch_warnings():
@@ -92,6 +99,6 @@ def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
     Return an updated copy of `recipe`, the conversion settings. This is for compressed-tensors
     checkpoints, which quantise only the decoder layers.
     """
-    names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
+    names = build_graphs(model, replace(recipe, expert_kernel="dense"))[1].required_shapes
     packed = frozenset(name for name in names if name.startswith("layers."))
     return replace(recipe, on_grid=packed, is_mostly_on_grid=True)

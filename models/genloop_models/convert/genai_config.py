@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop_models.families.architecture import Architecture, ShortConv
-from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames
-from genloop_models.media.clips import RATE
+from genloop_models.media.audio import AUDIO_SETTINGS_FILE, LogMel, RawFrames
+from genloop_models.media.clips import SAMPLE_RATE
 from genloop_models.media.images import ImageSettings
 
 GRAPH_FILES = {
@@ -18,7 +18,7 @@ GRAPH_FILES = {
     "audio": "audio.onnx",
     "mtp": "mtp.onnx",
 }
-IMAGE_PROCESSOR = "image_processor.json"
+IMAGE_PROCESSOR_FILE = "image_processor.json"
 
 _SEARCH_KEYS: dict[str, tuple[type, ...]] = {
     "do_sample": (bool,),
@@ -40,13 +40,13 @@ def genai_config(
     model: Architecture,
     graphs: Mapping[str, ir.Model],
     config: dict[str, Any],
-    generation: dict[str, Any],
+    generation_config: dict[str, Any],
 ) -> dict[str, Any]:
     """Return the content of genai_config.json.
 
-    `config` and `generation` are the checkpoint's config.json and generation_config.json.
+    `config` and `generation_config` are the checkpoint's config.json and generation_config.json.
     """
-    parts = {part: _part(part, graph) for part, graph in graphs.items()}
+    parts = {part: _graph_entry(part, graph) for part, graph in graphs.items()}
     for side, names in _CACHE_NAMES.items():
         parts["decoder"][side] |= names
     parts["decoder"] |= {
@@ -58,11 +58,11 @@ def genai_config(
     }
     if speech := parts.pop("audio", None):
         speech["inputs"] = {"audio_embeds": "input_features"}
-        parts["speech"] = speech | {"config_filename": SETTINGS_FILE}
+        parts["speech"] = speech | {"config_filename": AUDIO_SETTINGS_FILE}
     elif model.images:
         # Without this entry, onnxruntime-genai looks for an audio encoder's settings.
         parts["speech"] = {"config_filename": ""}
-    _describe_state(parts["decoder"], model)
+    _add_state_names(parts["decoder"], model)
     if mtp := parts.get("mtp"):
         del mtp["session_options"]
         mtp["inputs"] |= _CACHE_NAMES["inputs"]
@@ -72,18 +72,18 @@ def genai_config(
         "type": model.model_type,
         "vocab_size": model.vocab_size,
         "context_length": model.context_length,
-        **_special_tokens([generation, config, config.get("text_config") or {}]),
+        **_special_tokens([generation_config, config, config.get("text_config") or {}]),
         **parts,
     }
-    description |= {f"{kind}_token_id": id_ for kind, id_ in model.placeholders.items()}
+    description |= {f"{kind}_token_id": id_ for kind, id_ in model.placeholder_ids.items()}
     if model.images:
-        parts["vision"]["config_filename"] = IMAGE_PROCESSOR
+        parts["vision"]["config_filename"] = IMAGE_PROCESSOR_FILE
     search = {
         "do_sample": False,
         **{
-            k: generation[k]
+            k: generation_config[k]
             for k, types in _SEARCH_KEYS.items()
-            if type(generation.get(k)) in types
+            if type(generation_config.get(k)) in types
         },
         "max_length": model.context_length,
         "past_present_share_buffer": not (model.images and model.images.bidirectional),
@@ -91,7 +91,7 @@ def genai_config(
     return {"model": description, "search": search}
 
 
-def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
+def _add_state_names(decoder: dict[str, Any], model: Architecture) -> None:
     """Add the names of the recurrent and convolution state tensors to the decoder's settings.
 
     Only onnxruntime-genai needs them. genloop finds the state in the graph.
@@ -102,13 +102,13 @@ def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
             decoder["outputs"][f"present_{kind}_names"] = f"present.%d.{kind}"
         if isinstance(recurrence, ShortConv):
             types = ["conv" if layer.recurrence else "full_attention" for layer in model.layers]
-            decoder |= {"layer_types": types, "conv_cache_size": recurrence.kernel - 1}
+            decoder |= {"layer_types": types, "conv_cache_size": recurrence.kernel_size - 1}
 
 
-def _part(part: str, model: ir.Model) -> dict[str, Any]:
+def _graph_entry(role: str, model: ir.Model) -> dict[str, Any]:
     """Return one ONNX graph's entry in genai_config.json.
 
-    `part` is the graph's role, such as "decoder" or "vision". The entry omits the inputs and
+    `role` is the graph's role, such as "decoder" or "vision". The entry omits the inputs and
     outputs for the KV cache and the recurrent state.
     """
     inputs, outputs = (
@@ -116,16 +116,16 @@ def _part(part: str, model: ir.Model) -> dict[str, Any]:
         for values in (model.graph.inputs, model.graph.outputs)
     )
     return {
-        "filename": GRAPH_FILES[part],
+        "filename": GRAPH_FILES[role],
         "session_options": {"provider_options": []},
         "inputs": inputs,
         "outputs": outputs,
     }
 
 
-def _special_tokens(sources: list[dict[str, Any]]) -> dict[str, int | list[int]]:
+def _special_tokens(configs: list[dict[str, Any]]) -> dict[str, int | list[int]]:
     def declared(key: str) -> list[int]:
-        values = [source.get(key) for source in sources]
+        values = [source.get(key) for source in configs]
         ids = [id_ for value in values for id_ in (value if isinstance(value, list) else [value])]
         return list(dict.fromkeys(id_ for id_ in ids if type(id_) is int and id_ >= 0))
 
@@ -139,7 +139,7 @@ def _special_tokens(sources: list[dict[str, Any]]) -> dict[str, int | list[int]]
     return tokens
 
 
-def image_processor(settings: ImageSettings) -> dict[str, Any]:
+def image_processor_config(settings: ImageSettings) -> dict[str, Any]:
     """Return the image processor's settings in onnxruntime-genai's format."""
     sizes = {
         "patch_size": settings.patch_size,
@@ -153,7 +153,7 @@ def image_processor(settings: ImageSettings) -> dict[str, Any]:
     return {"processor": {"name": "gemma4", "transforms": [{"operation": step} for step in steps]}}
 
 
-def audio_extractor(settings: LogMel | RawFrames) -> dict[str, Any]:
+def audio_extractor_config(settings: LogMel | RawFrames) -> dict[str, Any]:
     """Return the audio feature extractor's settings in onnxruntime-genai's format."""
     if isinstance(settings, LogMel):
         kind, values = "Gemma4LogMel", asdict(settings)
@@ -162,6 +162,6 @@ def audio_extractor(settings: LogMel | RawFrames) -> dict[str, Any]:
         values = {"type": "raw_frames", "audio_samples_per_token": settings.feature_size}
     steps = (
         {"name": "decode", "type": "AudioDecoder"},
-        {"name": "frames", "type": kind, "attrs": values | {"sampling_rate": RATE}},
+        {"name": "frames", "type": kind, "attrs": values | {"sampling_rate": SAMPLE_RATE}},
     )
     return {"feature_extraction": {"sequence": [{"operation": step} for step in steps]}}

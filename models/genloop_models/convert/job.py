@@ -13,7 +13,7 @@ from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import oga_builder, staging
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ModelError
-from genloop_models.families.assistant import describe_assistant
+from genloop_models.families.assistant import read_assistant
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.assistant import EXPORTED_GRAPH, is_assistant
 from genloop_models.package.variants import has_checkpoint
@@ -21,10 +21,10 @@ from genloop_models.package.variants import has_checkpoint
 if TYPE_CHECKING:
     from genloop_models.convert.weights import WeightFile
 
-Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+ProgressCallback = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
 AS_STORED: Final = "gguf"  # In place of a precision: keep a GGUF file's own quantisation.
-NOTE = "genloop_note"  # The config.json key that says which GGUF weights were not kept.
+NOTE_KEY = "genloop_note"  # The config.json key that says which GGUF weights were not kept.
 PrecisionOrStored = Precision | Literal["gguf"]
 
 
@@ -34,25 +34,27 @@ class ConversionJob:
 
     checkpoint: Path
     precision: PrecisionOrStored
-    target: Capabilities
+    capabilities: Capabilities
     adapter: Adapter | None
-    memory: int | None  # The device's total memory, in bytes.
+    device_bytes: int | None  # The device's total memory, in bytes.
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.choose("int4" if self.precision == AS_STORED else self.precision, self.target)
+        return Recipe.choose(
+            "int4" if self.precision == AS_STORED else self.precision, self.capabilities
+        )
 
-    def write(self, output: Path, progress: Progress) -> None:
+    def write(self, output: Path, progress: ProgressCallback) -> None:
         from genloop_models.convert.graphs.graph import WEIGHT_FILE
 
-        if started := self.start(output):
+        if started := self.write_skeleton(output):
             weights, source = started
             staging.require_space(output, weights.nbytes)
             weights.write(output / WEIGHT_FILE, source, progress)
         else:
             oga_builder.write_package(self.checkpoint, output, self.recipe)
 
-    def would_write(self, package: Path) -> bool:
+    def would_reproduce(self, package: Path) -> bool:
         """Return whether running this conversion would reproduce the files in the folder `package`.
 
         Models that are converted by onnxruntime-genai's model builder are not checked, and always
@@ -61,10 +63,10 @@ class ConversionJob:
         from genloop_models.convert.comparing import is_same_package
 
         with tempfile.TemporaryDirectory() as scratch:
-            started = self.start(Path(scratch))
+            started = self.write_skeleton(Path(scratch))
             return not started or is_same_package(package, Path(scratch), *started)
 
-    def start(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
+    def write_skeleton(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
         """Write every file of the package except the weight file.
 
         Return the weight file's layout, and the checkpoint to fill it from. For a model that needs
@@ -72,10 +74,12 @@ class ConversionJob:
         """
         path, recipe = self.checkpoint, self.recipe
         if path.is_file():
-            from genloop_models.convert.gguf_import import start_import
+            from genloop_models.convert.gguf_import import write_gguf_skeleton
 
             asked = None if self.precision == AS_STORED else self.precision
-            return start_import(path, output, asked, self.target, self.memory, NOTE)
+            return write_gguf_skeleton(
+                path, output, asked, self.capabilities, self.device_bytes, NOTE_KEY
+            )
         config = files.read_json(path, "config.json")
         check_supported(config)
         if self.adapter and config["model_type"] not in families.FAMILIES:
@@ -84,15 +88,19 @@ class ConversionJob:
                 "Merge it with PEFT's merge_and_unload, and give the result."
             )
         if is_assistant(config):
-            from genloop_models.checkpoint.exported_weights import ExportedWeights
-            from genloop_models.convert.package import start_assistant
+            from genloop_models.checkpoint.exported_weights import OnnxCheckpoint
+            from genloop_models.convert.package import write_assistant_skeleton
 
-            exported = ExportedWeights(path, EXPORTED_GRAPH) if is_export(path) else None
-            return start_assistant(path, exported or CompressedCheckpoint(path), output, recipe)
+            exported = OnnxCheckpoint(path, EXPORTED_GRAPH) if is_onnx_export(path) else None
+            return write_assistant_skeleton(
+                path, exported or CompressedCheckpoint(path), output, recipe
+            )
         if config["model_type"] in families.FAMILIES:
-            from genloop_models.convert.package import start_package
+            from genloop_models.convert.package import write_package_skeleton
 
-            return start_package(path, CompressedCheckpoint(path), output, recipe, self.adapter)
+            return write_package_skeleton(
+                path, CompressedCheckpoint(path), output, recipe, self.adapter
+            )
         return None
 
 
@@ -100,9 +108,9 @@ def check_supported(config: dict[str, Any]) -> None:
     """Raise ModelError if the model with this config.json cannot be converted."""
     model_type = config.get("model_type")
     if is_assistant(config):
-        describe_assistant(config)
+        read_assistant(config)
     elif not isinstance(model_type, str) or model_type in families.FAMILIES:
-        families.describe(config)
+        families.read_architecture(config)
     elif not oga_builder.is_installed():
         raise ModelError(
             f"genloop cannot convert a model of type {model_type!r}. It converts "
@@ -111,7 +119,7 @@ def check_supported(config: dict[str, Any]) -> None:
         )
 
 
-def is_export(source: Path) -> bool:
+def is_onnx_export(source: Path) -> bool:
     """Return whether a folder holds an exported ONNX model instead of a safetensors checkpoint."""
     is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
     return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, StorageForm
 
 # Each thread converts this many weights at once. That, not the model's size, sets the peak memory.
-PIECE_ELEMENTS = 1 << 23
+CHUNK_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -21,57 +21,67 @@ class LazyMatrix:
     """
 
     name: str
-    rows: int
-    columns: int
+    num_rows: int
+    num_columns: int
     read: Callable[[Checkpoint, int, int], Floats]
     # Whether the matrix is on a 4-bit grid that must be kept. Its rows may then be moved or
     # multiplied, but its columns only moved in whole groups.
     on_grid: bool = False
-    form: Form | None = None  # How a GGUF import stores it. None leaves that to the recipe.
+    form: StorageForm | None = None  # How a GGUF import stores it. None leaves that to the recipe.
     # The codes, scales and any offsets, if they are copied from a GGUF file. They are stored in
     # place of what `read` gives, so change such a matrix only with the methods below.
-    planes: tuple["LazyMatrix", ...] = ()
+    components: tuple["LazyMatrix", ...] = ()
 
-    def pieces(self) -> list[tuple[int, int]]:
+    def row_chunks(self) -> list[tuple[int, int]]:
         """Split the rows into (start, stop) ranges that are small enough to hold in memory."""
-        step = max(PIECE_ELEMENTS // self.columns, 1)
-        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+        step = max(CHUNK_ELEMENTS // self.num_columns, 1)
+        return [
+            (start, min(start + step, self.num_rows)) for start in range(0, self.num_rows, step)
+        ]
 
-    def rearranged(self, move: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
-        """Return a copy of this matrix, rearranged by the function `move`.
+    def rearranged(self, transform: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
+        """Return a copy of this matrix, rearranged by the function `transform`.
 
-        If the matrix keeps a GGUF file's quantisation, `move` is also applied to the arrays of
-        quantised integers, scales and offsets. So `move` may only reorder, select or add whole rows
+        If the matrix keeps a GGUF file's quantisation, `transform` is also applied to the arrays of
+        quantised integers, scales and offsets. So `transform` may only reorder, select or add whole rows
         and whole quantisation blocks.
         """
-        return replace(move(replace(self, planes=())), planes=tuple(map(move, self.planes)))
+        return replace(
+            transform(replace(self, components=())),
+            components=tuple(map(transform, self.components)),
+        )
 
-    def part(self, start: int, rows: int) -> "LazyMatrix":
+    def slice_rows(self, start: int, num_rows: int) -> "LazyMatrix":
         def cut(whole: LazyMatrix) -> LazyMatrix:
             def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
                 return whole.read(checkpoint, start + first, start + stop)
 
-            return replace(whole, name=f"{whole.name}.{start}", rows=rows, read=read)
+            return replace(whole, name=f"{whole.name}.{start}", num_rows=num_rows, read=read)
 
         return self.rearranged(cut)
 
     def times(self, factor: float) -> "LazyMatrix":
-        return self if factor == 1 else self.rows_times(lambda *_: np.float32(factor))
+        return self if factor == 1 else self.multiply_rows(lambda *_: np.float32(factor))
 
-    def rows_times(self, factors: Callable[[Checkpoint, int, int], Any]) -> "LazyMatrix":
+    def multiply_rows(self, factors: Callable[[Checkpoint, int, int], Any]) -> "LazyMatrix":
         """Return a copy of this matrix in which each row is multiplied by a factor.
 
         `factors(checkpoint, start, stop)` gives the factors for rows `start` to `stop`, as either a
         single number or a column vector.
         """
-        planes = *self.planes[:1], *(plane.rows_times(factors) for plane in self.planes[1:])
-        return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), planes=planes)
+        planes = (
+            *self.components[:1],
+            *(plane.multiply_rows(factors) for plane in self.components[1:]),
+        )
+        return replace(
+            self, read=lambda *rows: self.read(*rows) * factors(*rows), components=planes
+        )
 
     def plus(self, offset: float) -> "LazyMatrix":
         return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
 
 
-def stacked(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
+def stack_rows(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
     """Stack matrices vertically into one matrix.
 
     All the `parts` must have the same storage format.
@@ -80,14 +90,16 @@ def stacked(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
         pieces = []
         for part in parts:
-            if start < part.rows and stop > 0:
-                pieces.append(part.read(checkpoint, max(start, 0), min(stop, part.rows)))
-            start, stop = start - part.rows, stop - part.rows
+            if start < part.num_rows and stop > 0:
+                pieces.append(part.read(checkpoint, max(start, 0), min(stop, part.num_rows)))
+            start, stop = start - part.num_rows, stop - part.num_rows
         return np.concatenate(pieces)
 
-    rows = sum(part.rows for part in parts)
+    rows = sum(part.num_rows for part in parts)
     (form,) = {part.form for part in parts}
-    planes = tuple(stacked(name, each) for each in zip(*(p.planes for p in parts), strict=True))
+    planes = tuple(
+        stack_rows(name, each) for each in zip(*(p.components for p in parts), strict=True)
+    )
     return LazyMatrix(
-        name, rows, parts[0].columns, read, all(p.on_grid for p in parts), form, planes
+        name, rows, parts[0].num_columns, read, all(p.on_grid for p in parts), form, planes
     )

@@ -11,7 +11,7 @@ from genloop_models import files
 from genloop_models.errors import ArgumentError, GenloopError, format_bytes
 from genloop_models.package.adapter import TEMPLATE_FILES
 
-_COMPANIONS = (
+_COMPANION_FILES = (
     "added_tokens.json",
     *TEMPLATE_FILES,
     "config.json",
@@ -26,19 +26,19 @@ _COMPANIONS = (
     "vocab.json",
 )
 # Other forms of the vocabulary. transformers may download them later. genloop reads none of them.
-OLDER_VOCABULARIES = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
-_ELSEWHERE = "choose another folder (GENLOOP_CACHE moves the cache)"
+LEGACY_VOCAB_FILES = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
+_OTHER_FOLDER_HINT = "choose another folder (GENLOOP_CACHE moves the cache)"
 
 
 def companion_files(checkpoint: Path) -> list[str]:
     """List the checkpoint's configuration and tokenizer files that are copied into a package."""
-    return [name for name in _COMPANIONS if files.has_file(checkpoint, name)]
+    return [name for name in _COMPANION_FILES if files.has_file(checkpoint, name)]
 
 
-def copy_files(source: Path, names: Iterable[str], package: Path) -> None:
+def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
     for name in names:
-        (package / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(files.package_file(source, name), package / name)
+        (destination / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(files.resolve_package_file(source, name), destination / name)
 
 
 def require_space(folder: Path, nbytes: int) -> None:
@@ -48,12 +48,12 @@ def require_space(folder: Path, nbytes: int) -> None:
         raise GenloopError(
             f"The disk is too full: the converted model needs {format_bytes(nbytes)}, and "
             f"{format_bytes(free)} is free at {folder.parent.parent}. Free some space, use a "
-            f"smaller precision, or {_ELSEWHERE}."
+            f"smaller precision, or {_OTHER_FOLDER_HINT}."
         )
 
 
 @contextmanager
-def explained_write_errors(folder: Path) -> Iterator[None]:
+def explain_write_errors(folder: Path) -> Iterator[None]:
     """Turn any OSError in the `with` block into a GenloopError that suggests a remedy.
 
     The message says that the converted model could not be written to `folder`.
@@ -64,11 +64,11 @@ def explained_write_errors(folder: Path) -> Iterator[None]:
         if cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise GenloopError(
                 f"The disk is full, so the converted model could not be written to {folder}. "
-                f"Free some space, use a smaller precision, or {_ELSEWHERE}."
+                f"Free some space, use a smaller precision, or {_OTHER_FOLDER_HINT}."
             ) from None
         raise GenloopError(
             f"The converted model could not be written to {folder}: {cause}. Correct that, or "
-            f"{_ELSEWHERE}."
+            f"{_OTHER_FOLDER_HINT}."
         ) from None
 
 

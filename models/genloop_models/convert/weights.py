@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, StorageForm
 from genloop_models.convert.matrix import LazyMatrix
-from genloop_models.convert.quantize.blocks import keep_grid, quantize
+from genloop_models.convert.quantize.blocks import quantize, quantize_on_grid
 from genloop_models.errors import ModelError
-from genloop_models.families.quantization import GROUP
+from genloop_models.families.quantization import GROUP_SIZE
 
 _MAX_THREADS = 8
 # onnxruntime maps tensors from the file, which is fastest from the start of a page.
@@ -40,7 +40,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class StoredMatrix:
+class MatrixLayout:
     """One matrix in the weight file.
 
     `regions` gives the matrix's byte ranges in the file. `encode` turns float rows into the data
@@ -61,27 +61,29 @@ class WeightFile:
     """
 
     def __init__(
-        self, on_grid: Collection[str] = (), forms: Mapping[str, Form] | None = None
+        self, on_grid: Collection[str] = (), forms: Mapping[str, StorageForm] | None = None
     ) -> None:
         self._on_grid = on_grid
         self.forms = forms or {}
         self.nbytes = 0
         # The checkpoint's tensors that the graphs read, with their shapes.
-        self.needed: dict[str, tuple[int, ...]] = {}
+        self.required_shapes: dict[str, tuple[int, ...]] = {}
         # Maps a matrix's name to the weight of the norm before it, which guides its quantisation.
-        self.input_gains: dict[str, LazyMatrix] = {}
-        self.stored: dict[tuple[object, ...], StoredMatrix] = {}
+        self.input_norm_weights: dict[str, LazyMatrix] = {}
+        self.layouts: dict[tuple[object, ...], MatrixLayout] = {}
 
-    def source(self, name: str, *shape: int) -> LazyMatrix:
+    def declare_tensor(self, name: str, *shape: int) -> LazyMatrix:
         """Return a checkpoint's tensor as a lazy matrix, and record the shape that it must have.
 
         All the axes but the last are flattened into rows.
         """
-        self.needed[name] = shape
+        self.required_shapes[name] = shape
         rows, columns, form = math.prod(shape[:-1]), shape[-1] if shape else 1, self.forms.get(name)
 
-        def plane(index: int, width: int) -> LazyMatrix:
-            return LazyMatrix(name, rows, width, lambda own, *span: own.plane(name, index, *span))
+        def component(index: int, width: int) -> LazyMatrix:
+            return LazyMatrix(
+                name, rows, width, lambda own, *span: own.component_rows(name, index, *span)
+            )
 
         return LazyMatrix(
             name,
@@ -90,83 +92,89 @@ class WeightFile:
             lambda checkpoint, start, stop: checkpoint.rows(name, start, stop),
             name in self._on_grid,
             form,
-            tuple(starmap(plane, enumerate(form.plane_widths(columns) if form else ()))),
+            tuple(starmap(component, enumerate(form.component_widths(columns) if form else ()))),
         )
 
-    def floats(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool = False) -> Region:
+    def reserve_floats(
+        self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool = False
+    ) -> Region:
         """Reserve a region of the file for an unquantised matrix.
 
         A repeated request, as for a tied LM head, returns the same region.
         """
         key = (matrix.name, np.dtype(dtype), transposed)
-        if key in self.stored:
-            return self.stored[key].regions[0]
-        region = self._reserve(matrix.rows * matrix.columns, dtype)
+        if key in self.layouts:
+            return self.layouts[key].regions[0]
+        region = self._reserve(matrix.num_rows * matrix.num_columns, dtype)
         width = region.dtype.itemsize
 
         def encode(_: Checkpoint, rows: Floats, start: int) -> _Writes:
             if not transposed:
-                offset = region.offset + start * matrix.columns * width
+                offset = region.offset + start * matrix.num_columns * width
                 return [(offset, rows.astype(dtype, copy=False))]
             columns = _transposed(rows, dtype)
-            if len(rows) == matrix.rows:
+            if len(rows) == matrix.num_rows:
                 return [(region.offset, columns)]
             return [
-                (region.offset + (index * matrix.rows + start) * width, column)
+                (region.offset + (index * matrix.num_rows + start) * width, column)
                 for index, column in enumerate(columns)
             ]
 
-        self.stored[key] = StoredMatrix(matrix, (region,), encode)
+        self.layouts[key] = MatrixLayout(matrix, (region,), encode)
         return region
 
-    def quantized(
-        self, matrix: LazyMatrix, bits: int, block: int, dtype: DTypeLike
+    def reserve_quantized(
+        self, matrix: LazyMatrix, bits: int, block_size: int, dtype: DTypeLike
     ) -> tuple[Region, ...]:
         """Reserve two regions of the file for a quantised matrix: the integers and the scales.
 
-        Each integer has `bits` bits, and every `block` weights share a scale. `dtype` is the
+        Each integer has `bits` bits, and every `block_size` weights share a scale. `dtype` is the
         scales' type.
         """
-        if matrix.planes:
-            return self._plane(matrix, 0, np.uint8), self._plane(matrix, 1, dtype)
-        key = (matrix.name, np.dtype(dtype), bits, block)
-        if key in self.stored:
-            return self.stored[key].regions
+        if matrix.components:
+            return self._reserve_component(matrix, 0, np.uint8), self._reserve_component(
+                matrix, 1, dtype
+            )
+        key = (matrix.name, np.dtype(dtype), bits, block_size)
+        if key in self.layouts:
+            return self.layouts[key].regions
         regions = (
-            self._reserve(matrix.rows * matrix.columns * bits // 8, np.uint8),
-            self._reserve(matrix.rows * matrix.columns // block, dtype),
+            self._reserve(matrix.num_rows * matrix.num_columns * bits // 8, np.uint8),
+            self._reserve(matrix.num_rows * matrix.num_columns // block_size, dtype),
         )
 
         def encode(checkpoint: Checkpoint, rows: Floats, start: int) -> _Writes:
             if matrix.on_grid and not matrix.form:
-                arrays = keep_grid(rows, dtype, _own_scales(matrix, checkpoint, start, len(rows)))
+                arrays = quantize_on_grid(
+                    rows, dtype, _stored_scales(matrix, checkpoint, start, len(rows))
+                )
             else:
-                gains = self.input_gains.get(matrix.name)
+                gains = self.input_norm_weights.get(matrix.name)
                 hint = gains.read(checkpoint, 0, 1) if gains else None
-                arrays = quantize(rows, bits, block, dtype, hint)
+                arrays = quantize(rows, bits, block_size, dtype, hint)
             return [
-                (region.offset + start * (region.nbytes // matrix.rows), array)
+                (region.offset + start * (region.nbytes // matrix.num_rows), array)
                 for region, array in zip(regions, arrays, strict=True)
             ]
 
-        self.stored[key] = StoredMatrix(matrix, regions, encode)
+        self.layouts[key] = MatrixLayout(matrix, regions, encode)
         return regions
 
-    def offsets(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool) -> Region:
+    def reserve_offsets(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool) -> Region:
         """Reserve a region of the file for a quantised matrix's offsets.
 
         Some GGUF types have one additive offset per quantisation block, in addition to the scale.
         """
-        return self._plane(matrix, 2, dtype, transposed)
+        return self._reserve_component(matrix, 2, dtype, transposed)
 
-    def _plane(
+    def _reserve_component(
         self, matrix: LazyMatrix, index: int, dtype: DTypeLike, transposed: bool = False
     ) -> Region:
         name = f"{matrix.name}.{('codes', 'scales', 'offsets')[index]}"
-        return self.floats(replace(matrix.planes[index], name=name), dtype, transposed)
+        return self.reserve_floats(replace(matrix.components[index], name=name), dtype, transposed)
 
-    def _reserve(self, count: int, dtype: DTypeLike) -> Region:
-        nbytes = count * np.dtype(dtype).itemsize
+    def _reserve(self, num_elements: int, dtype: DTypeLike) -> Region:
+        nbytes = num_elements * np.dtype(dtype).itemsize
         offset = self.nbytes + -self.nbytes % (_PAGE if nbytes >= 16 * _PAGE else _CACHE_LINE)
         self.nbytes = offset + nbytes
         return Region(offset, nbytes, np.dtype(dtype))
@@ -176,7 +184,7 @@ class WeightFile:
     ) -> None:
         """Fill the file from the checkpoint, calling `progress(bytes_done, bytes_total)`."""
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        total = sum(region.nbytes for stored in self.stored.values() for region in stored.regions)
+        total = sum(region.nbytes for stored in self.layouts.values() for region in stored.regions)
         done = 0
         pending: deque[Future[_Writes]] = deque()
         progress(done, total)
@@ -189,8 +197,8 @@ class WeightFile:
                     done += file.write(np.ascontiguousarray(array).view(np.uint8).data)
                 progress(done, total)
 
-            for stored in self.stored.values():
-                for start, stop in stored.matrix.pieces():
+            for stored in self.layouts.values():
+                for start, stop in stored.matrix.row_chunks():
                     pending.append(pool.submit(encode_rows, stored, checkpoint, start, stop))
                     if len(pending) > threads:
                         write_oldest()
@@ -210,38 +218,40 @@ class _ScalesAsWeights(Checkpoint):
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         checkpoint = self._checkpoint
-        if name in checkpoint.packed:
-            return np.repeat(checkpoint.scales(name, start, stop), GROUP, axis=1)
+        if name in checkpoint.int4_names:
+            return np.repeat(checkpoint.scales(name, start, stop), GROUP_SIZE, axis=1)
         if len(shape := checkpoint.entries[name].shape) > 1:
             return np.zeros((stop - start, shape[-1]), np.float32)
         return checkpoint.rows(name, start, stop)
 
 
-def _own_scales(matrix: LazyMatrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
+def _stored_scales(
+    matrix: LazyMatrix, checkpoint: Checkpoint, start: int, num_rows: int
+) -> Floats | None:
     """Return the quantisation scales that a 4-bit checkpoint stores for some rows of `matrix`.
 
-    `start` is the first row, and `rows` is the row count. If `matrix` rearranges the checkpoint's
+    `start` is the first row, and `num_rows` is the row count. If `matrix` rearranges the checkpoint's
     weights, the scales are rearranged to match. Return None for a checkpoint that stores floats.
     """
-    if not checkpoint.packed:
+    if not checkpoint.int4_names:
         return None
-    scales = matrix.read(_ScalesAsWeights(checkpoint), start, start + rows)
-    return np.ascontiguousarray(scales[:, ::GROUP])
+    scales = matrix.read(_ScalesAsWeights(checkpoint), start, start + num_rows)
+    return np.ascontiguousarray(scales[:, ::GROUP_SIZE])
 
 
-def encode_rows(stored: StoredMatrix, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
+def encode_rows(layout: MatrixLayout, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
     """Read and encode some rows of a matrix. Return the (file offset, array) pairs to write."""
-    rows = stored.matrix.read(checkpoint, start, stop)
+    rows = layout.matrix.read(checkpoint, start, stop)
     if not np.isfinite(rows).all():
         raise ModelError(
-            f"The checkpoint's {stored.matrix.name} holds NaN or infinity. Download it again."
+            f"The checkpoint's {layout.matrix.name} holds NaN or infinity. Download it again."
         )
     try:
         with np.errstate(over="raise"):
-            return stored.encode(checkpoint, rows, start)
+            return layout.encode(checkpoint, rows, start)
     except FloatingPointError:
         raise ModelError(
-            f"The checkpoint's {stored.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "
+            f"The checkpoint's {layout.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "
             "large for this precision. Convert to fp32."
         ) from None
 

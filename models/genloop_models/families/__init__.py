@@ -10,31 +10,31 @@ from genloop_models.families.quantization import check_quantization
 from genloop_models.package.section import Section
 
 FAMILIES: dict[str, Callable[[Section], Architecture]] = {
-    "gemma3": gemma3.describe,
-    "gemma3_text": gemma3.describe,
-    "gemma4": gemma4.describe,
-    "gemma4_text": gemma4.describe,
-    "gemma4_unified": gemma4.describe,
-    "gemma4_unified_text": gemma4.describe,
-    "lfm2": lfm2.describe,
-    "llama": llama.describe_llama,
-    "mistral": llama.describe_mistral,
-    "qwen2": llama.describe_qwen2,
-    "qwen3": llama.describe_qwen3,
-    "qwen3_5": qwen3_5.describe,
-    "qwen3_5_text": qwen3_5.describe,
+    "gemma3": gemma3.read_architecture,
+    "gemma3_text": gemma3.read_architecture,
+    "gemma4": gemma4.read_architecture,
+    "gemma4_text": gemma4.read_architecture,
+    "gemma4_unified": gemma4.read_architecture,
+    "gemma4_unified_text": gemma4.read_architecture,
+    "lfm2": lfm2.read_architecture,
+    "llama": llama.read_llama,
+    "mistral": llama.read_mistral,
+    "qwen2": llama.read_qwen2,
+    "qwen3": llama.read_qwen3,
+    "qwen3_5": qwen3_5.read_architecture,
+    "qwen3_5_text": qwen3_5.read_architecture,
 }
 _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 
 
-def describe(values: dict[str, Any]) -> Architecture:
+def read_architecture(config_json: dict[str, Any]) -> Architecture:
     """Return a model's architecture, given the contents of its config.json.
 
     Raise ModelError if a setting is unsupported.
     """
-    config = Section(values, "config.json")
+    config = Section(config_json, "config.json")
     family = FAMILIES[config.choice("model_type", FAMILIES)]
-    classes = config.items("architectures", str, [])
+    classes = config.list_of("architectures", str, [])
     if classes and not any(name.endswith(_GENERATING_CLASSES) for name in classes):
         raise ModelError(
             f"This checkpoint is a {classes[0]}, which does not generate text. "
@@ -42,6 +42,6 @@ def describe(values: dict[str, Any]) -> Architecture:
         )
     for section in (config, config.section("text_config")):
         check_quantization(section)
-        section.require("is_causal", True)
-        section.require("rope_interleaved", False)
+        section.require_if_set("is_causal", True)
+        section.require_if_set("rope_interleaved", False)
     return family(config)

@@ -25,7 +25,7 @@ class Rope:
 class ShortConv:
     """A causal convolution over the last few tokens, gated before and after, as in LFM2."""
 
-    kernel: int
+    kernel_size: int
     bias: bool
 
 
@@ -33,20 +33,20 @@ class ShortConv:
 class DeltaNet:
     """Linear attention by the gated delta rule, after a causal convolution, as in Qwen3.5."""
 
-    kernel: int
+    kernel_size: int
     key_heads: int
     key_size: int
     value_heads: int
     value_size: int
 
     @property
-    def widths(self) -> list[int]:
+    def qkv_widths(self) -> list[int]:
         """Return the total widths of the queries, the keys and the values."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     """The sizes and attention settings of one decoder layer."""
 
     kv_heads: int
@@ -60,12 +60,12 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoEConfig:
     """A mixture-of-experts block."""
 
-    count: int
-    routed: int  # How many experts each token is sent to.
-    size: int  # The intermediate size of one expert.
+    num_experts: int
+    top_k: int  # How many experts each token is sent to.
+    mlp_size: int  # The intermediate size of one expert.
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ class VisionTower:
     """
 
     patch_size: int
-    pooling: int
-    positions: int
+    pooling_size: int
+    num_positions: int
     hidden_size: int
     norm_epsilon: float
-    layers: int
+    num_layers: int
     heads: int
     kv_heads: int
     head_size: int
@@ -108,13 +108,13 @@ class PatchProjection:
     """A minimal vision encoder with no transformer: it projects each large patch to one token."""
 
     patch_size: int
-    positions: int
+    num_positions: int
     hidden_size: int
     norm_epsilon: float
 
 
 @dataclass(frozen=True)
-class Images:
+class VisionConfig:
     """A model's vision encoder, and the placeholder token that stands for its output."""
 
     encoder: VisionTower | PatchProjection
@@ -132,13 +132,15 @@ class Conformer:
     hidden_size: int
     output_size: int
     norm_epsilon: float
-    layers: int
+    num_layers: int
     heads: int
     activation: Activation
     kernel_size: int
     residual_weight: float  # A factor on each feed-forward block's result.
-    past_rows: int  # A row attends to itself, to this many before it, and to `future_rows` after.
-    future_rows: int
+    left_context: (
+        int  # A row attends to itself, to this many before it, and to `right_context` after.
+    )
+    right_context: int
     distance_offset: int  # Added to the distance between two rows, before that is encoded.
     score_cap: float
     activation_limit: float  # The inputs of most norms are clamped to this size.
@@ -154,7 +156,7 @@ class SampleProjection:
 
 
 @dataclass(frozen=True)
-class Audio:
+class AudioConfig:
     """A model's audio encoder, and the placeholder token that stands for its output."""
 
     encoder: Conformer | SampleProjection
@@ -169,7 +171,7 @@ class Architecture:
     vocab_size: int
     hidden_size: int
     heads: int
-    layers: tuple[Layer, ...]
+    layers: tuple[DecoderLayer, ...]
     context_length: int
     norm_epsilon: float
     activation: Activation
@@ -181,35 +183,37 @@ class Architecture:
     qk_norm: bool = False
     value_norm: bool = False
     output_gate: bool = False  # The Q projection also gives a gate for each head's output.
-    mtp_layer: Layer | None = None  # The one layer of a multi-token prediction (MTP) head.
+    mtp_layer: DecoderLayer | None = None  # The one layer of a multi-token prediction (MTP) head.
     norm_offset: float = 0.0  # Added to every stored norm weight.
     # Each branch is normalised again before it joins the residual, as in Gemma. The weights of
     # those norms are large enough to overflow a float16 residual.
-    branch_norms: bool = False
-    layer_scalars: bool = False  # Each layer's output is multiplied by a stored number.
+    sandwich_norms: bool = False
+    has_layer_scalars: bool = False  # Each layer's output is multiplied by a stored number.
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     per_layer_inputs: PerLayerInputs | None = None
-    experts: Experts | None = None
-    images: Images | None = None
-    audio: Audio | None = None
+    experts: MoEConfig | None = None
+    images: VisionConfig | None = None
+    audio: AudioConfig | None = None
     pad_token_id: int = 0  # The token that is embedded in place of an image or audio placeholder.
-    omitted: str | None = None  # A part of the checkpoint that is not converted, for a warning.
+    omitted_part: str | None = (
+        None  # A part of the checkpoint that is not converted, for a warning.
+    )
 
     @property
-    def placeholders(self) -> dict[MediaKind, int]:
+    def placeholder_ids(self) -> dict[MediaKind, int]:
         """Return the placeholder token's id for each kind of media that the model reads."""
-        readers: dict[MediaKind, Images | Audio | None] = {
+        readers: dict[MediaKind, VisionConfig | AudioConfig | None] = {
             "image": self.images,
             "audio": self.audio,
         }
         return {kind: reader.token_id for kind, reader in readers.items() if reader}
 
     @property
-    def head_share(self) -> float:
+    def lm_head_fraction(self) -> float:
         """Return the LM head's size as a fraction of the weights that are active for one token."""
         head = self.vocab_size * self.hidden_size
-        return head / (head + self._layer_weights(self.experts.routed if self.experts else 0))
+        return head / (head + self._count_layer_weights(self.experts.top_k if self.experts else 0))
 
     @property
     def weight_count(self) -> int:
@@ -219,7 +223,7 @@ class Architecture:
         shared matrix in two layouts.
         """
         count = 2 * self.vocab_size * self.hidden_size
-        count += self._layer_weights(self.experts.count if self.experts else 0)
+        count += self._count_layer_weights(self.experts.num_experts if self.experts else 0)
         if self.mtp_layer:  # The MTP head's session has its own embedding table and LM head.
             mtp = replace(self, layers=(self.mtp_layer,), mtp_layer=None)
             count += mtp.weight_count + 2 * self.hidden_size**2
@@ -227,23 +231,23 @@ class Architecture:
             count += len(self.layers) * extra.size * extra.vocab_size
         return count
 
-    def _layer_weights(self, experts: int) -> int:
+    def _count_layer_weights(self, num_experts: int) -> int:
         """Count the weights in the matrices of all the decoder layers.
 
-        `experts` is the number of experts to count in each mixture-of-experts layer.
+        `num_experts` is the number of experts to count in each mixture-of-experts layer.
         """
         rows = 0
         for layer in self.layers:
             kv_heads = layer.kv_heads if layer.donor is None else 0
             rows += 3 * layer.mlp_size
             if isinstance(layer.recurrence, DeltaNet):
-                rows += sum(layer.recurrence.widths) + 2 * layer.recurrence.widths[2]
+                rows += sum(layer.recurrence.qkv_widths) + 2 * layer.recurrence.qkv_widths[2]
             elif layer.recurrence:
                 rows += 4 * self.hidden_size
             else:
                 rows += ((2 + self.output_gate) * self.heads + 2 * kv_heads) * layer.head_size
             if self.experts:
-                rows += 3 * experts * self.experts.size
+                rows += 3 * num_experts * self.experts.mlp_size
             if self.per_layer_inputs:
                 rows += 3 * self.per_layer_inputs.size
         return rows * self.hidden_size
@@ -270,8 +274,8 @@ class Architecture:
                 f"config.json gives the vision encoder {tower.heads} attention heads, which is not "
                 f"a multiple of its {tower.kv_heads} key/value heads."
             )
-        if self.experts and self.experts.routed > self.experts.count:
+        if self.experts and self.experts.top_k > self.experts.num_experts:
             raise ModelError(
-                f"config.json routes each token to {self.experts.routed} experts, but has only "
-                f"{self.experts.count}."
+                f"config.json routes each token to {self.experts.top_k} experts, but has only "
+                f"{self.experts.num_experts}."
             )

@@ -31,21 +31,23 @@ def read_head_size(config: Section, default: int, key: str = "head_dim") -> int:
     return config.integer(key, default, low=2, high=_MAX_HEAD_SIZE)
 
 
-def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDING) -> list[str]:
+def read_layer_types(
+    config: Section, default: Sequence[str], other_type: str = SLIDING
+) -> list[str]:
     """Return each layer's type, from config.json's `layer_types`.
 
     `default` is used if that key is absent. Raise ModelError unless the list is as long as
-    `default`, and every entry is either "full_attention" or the type named by `other`.
+    `default`, and every entry is either "full_attention" or the type named by `other_type`.
     """
-    types = list(config.items("layer_types", str, []) or default)
-    if len(types) != len(default) or not set(types) <= {other, FULL}:
-        raise config.error("layer_types", f"{len(default)} entries, each {other} or {FULL}")
+    types = list(config.list_of("layer_types", str, []) or default)
+    if len(types) != len(default) or not set(types) <= {other_type, FULL}:
+        raise config.error("layer_types", f"{len(default)} entries, each {other_type} or {FULL}")
     return types
 
 
-def every_nth_full(period: int, layers: int, other: str = SLIDING) -> list[str]:
+def every_nth_full(period: int, num_layers: int, other_type: str = SLIDING) -> list[str]:
     """Return a list of layer types in which every `period`th layer has full attention.
 
-    `layers` is the layer count, and `other` is the type of the remaining layers.
+    `num_layers` is the layer count, and `other_type` is the type of the remaining layers.
     """
-    return [other if number % period else FULL for number in range(1, layers + 1)]
+    return [other_type if number % period else FULL for number in range(1, num_layers + 1)]

@@ -3,7 +3,7 @@
 Published config.json files omit most keys, so this module supplies the defaults.
 """
 
-from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.families.architecture import Architecture, DecoderLayer
 from genloop_models.families.config import (
     FULL,
     SLIDING,
@@ -17,23 +17,23 @@ from genloop_models.families.rope import read_rope
 from genloop_models.package.section import Section
 
 
-def describe(root: Section) -> Architecture:
+def read_architecture(root: Section) -> Architecture:
     config = root.section("text_config") if root.has("text_config") else root
-    config.require("use_bidirectional_attention", False)
-    config.require("attn_logit_softcapping", None)
+    config.require_if_set("use_bidirectional_attention", False)
+    config.require_if_set("attn_logit_softcapping", None)
     hidden_size = config.integer("hidden_size", 2304)
     head_size = read_head_size(config, 256)
     context_length = config.integer("max_position_embeddings", 131072)
     biased = config.flag("attention_bias")
 
-    def layer(kind: str) -> Layer:
+    def layer(kind: str) -> DecoderLayer:
         rope = config.section("rope_parameters").section(kind)
         if kind == SLIDING:
-            theta = config.number("rope_local_base_freq", 1e4)
+            theta = config.positive_number("rope_local_base_freq", 1e4)
         else:
-            theta = config.number("rope_theta", 1e6)
+            theta = config.positive_number("rope_theta", 1e6)
             rope = config.section("rope_scaling") if config.has("rope_scaling") else rope
-        return Layer(
+        return DecoderLayer(
             kv_heads=config.integer("num_key_value_heads", 4),
             head_size=head_size,
             mlp_size=config.integer("intermediate_size", 9216),
@@ -52,16 +52,16 @@ def describe(root: Section) -> Architecture:
         heads=config.integer("num_attention_heads", 8),
         layers=tuple(map(layer, read_layer_types(config, pattern))),
         context_length=context_length,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
         activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         tied_head=root.flag("tie_word_embeddings", True),
-        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        attention_scale=config.positive_number("query_pre_attn_scalar", 256) ** -0.5,
         qkv_bias=biased,
         output_bias=biased,
         qk_norm=True,
         norm_offset=1.0,
-        branch_norms=True,
+        sandwich_norms=True,
         embedding_scale=hidden_size**0.5,
         logit_cap=config.optional_number("final_logit_softcapping"),
-        omitted="Gemma 3's vision encoder" if root.has("vision_config") else None,
+        omitted_part="Gemma 3's vision encoder" if root.has("vision_config") else None,
     )

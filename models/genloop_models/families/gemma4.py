@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from genloop_models.families.architecture import (
     Architecture,
-    Audio,
+    AudioConfig,
     Conformer,
-    Experts,
-    Images,
-    Layer,
+    DecoderLayer,
+    MoEConfig,
     PatchProjection,
     PerLayerInputs,
     Rope,
     SampleProjection,
+    VisionConfig,
     VisionTower,
 )
 from genloop_models.families.config import (
@@ -38,21 +38,21 @@ _MAX_EXPERTS = 4096
 _MAX_AUDIO_CONTEXT = 1024
 
 
-def describe(root: Section) -> Architecture:
+def read_architecture(root: Section) -> Architecture:
     config = root.section("text_config") if root.has("text_config") else root
     unified = "unified" in root.values["model_type"]
     hidden_size = config.integer("hidden_size")
     context_length = config.integer("max_position_embeddings", 262144 if unified else 131072)
     biased = config.flag("attention_bias")
-    images, audio = _images(root, config, unified), _audio(root, unified)
+    images, audio = _read_vision_config(root, config, unified), _read_audio_config(root, unified)
     return Architecture(
         model_type="gemma4" if images or audio else "gemma4_text",
         vocab_size=config.integer("vocab_size", 262144),
         hidden_size=hidden_size,
         heads=config.integer("num_attention_heads", 8),
-        layers=_layers(config, context_length, window=1024 if unified else 512),
+        layers=_layers(config, context_length, default_window=1024 if unified else 512),
         context_length=context_length,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
         activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         tied_head=root.flag("tie_word_embeddings", True),
         attention_scale=1.0,
@@ -60,8 +60,8 @@ def describe(root: Section) -> Architecture:
         output_bias=biased,
         qk_norm=True,
         value_norm=True,
-        branch_norms=True,
-        layer_scalars=True,
+        sandwich_norms=True,
+        has_layer_scalars=True,
         embedding_scale=hidden_size**0.5,
         logit_cap=config.optional_number("final_logit_softcapping"),
         per_layer_inputs=None if unified else _per_layer_inputs(config),
@@ -72,31 +72,33 @@ def describe(root: Section) -> Architecture:
     )
 
 
-def _layers(config: Section, context_length: int, window: int) -> tuple[Layer, ...]:
+def _layers(config: Section, context_length: int, default_window: int) -> tuple[DecoderLayer, ...]:
     types = read_layer_types(config, every_nth_full(6, read_layer_count(config)))
     types[-1] = FULL  # transformers also overrides the list in this way.
-    owners = len(types) - config.integer("num_kv_shared_layers", 0, low=0, high=len(types) - 1)
-    donors = {kind: index for index, kind in enumerate(types[:owners])}
+    num_unshared = len(types) - config.integer(
+        "num_kv_shared_layers", 0, low=0, high=len(types) - 1
+    )
+    donors = {kind: index for index, kind in enumerate(types[:num_unshared])}
     if set(donors) != set(types):
         raise config.error("num_kv_shared_layers", "a layer of each type to keep its own cache")
-    config.require("rope_scaling", None)
+    config.require_if_set("rope_scaling", None)
     ropes = config.section("rope_parameters") if config.has("rope_parameters") else None
     ropes = ropes or Section(_DEFAULT_ROPES, "config.json")
     ropes.allow_only(_DEFAULT_ROPES)
 
-    layers: list[Layer] = []
+    layers: list[DecoderLayer] = []
     for index, kind in enumerate(types):
         sliding = kind == SLIDING
         kv_heads, head_size = _cache_shape(config, index, sliding)
-        layer = Layer(
+        layer = DecoderLayer(
             kv_heads=kv_heads,
             head_size=head_size,
             mlp_size=config.integer("intermediate_size"),
             rope=read_rope(ropes.section(kind), 1e4 if sliding else 1e6, head_size, context_length),
-            window=config.integer("sliding_window", window) if sliding else None,
+            window=config.integer("sliding_window", default_window) if sliding else None,
             values_from_keys=not sliding and config.flag("attention_k_eq_v"),
         )
-        if index >= owners:
+        if index >= num_unshared:
             widening = 2 if config.flag("use_double_wide_mlp") else 1
             donor = donors[kind]
             layer = replace(layers[donor], donor=donor, mlp_size=layer.mlp_size * widening)
@@ -128,24 +130,26 @@ def _per_layer_inputs(config: Section) -> PerLayerInputs | None:
     return PerLayerInputs(config.integer("vocab_size_per_layer_input", 262144), size)
 
 
-def _experts(config: Section) -> Experts | None:
+def _experts(config: Section) -> MoEConfig | None:
     if not config.flag("enable_moe_block"):
         return None
-    return Experts(
-        count=config.integer("num_experts", high=_MAX_EXPERTS),
-        routed=config.integer("top_k_experts"),
-        size=config.integer("moe_intermediate_size"),
+    return MoEConfig(
+        num_experts=config.integer("num_experts", high=_MAX_EXPERTS),
+        top_k=config.integer("top_k_experts"),
+        mlp_size=config.integer("moe_intermediate_size"),
     )
 
 
-def _images(root: Section, text: Section, unified: bool) -> Images | None:
-    bidirectional = text.values.get("use_bidirectional_attention", "vision" if unified else None)
+def _read_vision_config(root: Section, text_config: Section, unified: bool) -> VisionConfig | None:
+    bidirectional = text_config.values.get(
+        "use_bidirectional_attention", "vision" if unified else None
+    )
     if bidirectional not in (None, "vision"):
-        raise text.error("use_bidirectional_attention", '"vision" or null')
+        raise text_config.error("use_bidirectional_attention", '"vision" or null')
     if not root.has("vision_config"):
         return None
     config = root.section("vision_config")
-    return Images(
+    return VisionConfig(
         encoder=_patch_projection(config) if unified else _vision_tower(config),
         token_id=root.integer("image_token_id", 258880, low=0),
         bidirectional=bidirectional is not None,
@@ -155,9 +159,9 @@ def _images(root: Section, text: Section, unified: bool) -> Images | None:
 def _patch_projection(config: Section) -> PatchProjection:
     return PatchProjection(
         patch_size=config.integer("patch_size", 16) * config.integer("pooling_kernel_size", 3),
-        positions=config.integer("mm_posemb_size", 1120),
+        num_positions=config.integer("mm_posemb_size", 1120),
         hidden_size=config.integer("mm_embed_dim", 3840),
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
     )
 
 
@@ -169,27 +173,27 @@ def _vision_tower(config: Section) -> VisionTower:
     rope.choice("rope_type", ("default", "axial"), "axial")  # Two names for the same thing.
     return VisionTower(
         patch_size=config.integer("patch_size", 16),
-        pooling=config.integer("pooling_kernel_size", 3),
-        positions=config.integer("position_embedding_size", 10240),
+        pooling_size=config.integer("pooling_kernel_size", 3),
+        num_positions=config.integer("position_embedding_size", 10240),
         hidden_size=config.integer("hidden_size", 768),
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        layers=read_layer_count(config, 16),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
+        num_layers=read_layer_count(config, 16),
         heads=config.integer("num_attention_heads", 12),
         kv_heads=config.integer("num_key_value_heads", 12),
         head_size=head_size,
         mlp_size=config.integer("intermediate_size", 3072),
         activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
-        rope=Rope(tuple(base_frequencies(rope.number("rope_theta", 100), head_size // 2))),
+        rope=Rope(tuple(base_frequencies(rope.positive_number("rope_theta", 100), head_size // 2))),
         clipped=config.flag("use_clipped_linears"),
         standardized=config.flag("standardize"),
     )
 
 
-def _audio(root: Section, unified: bool) -> Audio | None:
+def _read_audio_config(root: Section, unified: bool) -> AudioConfig | None:
     if not root.has("audio_config"):
         return None
     config = root.section("audio_config")
-    return Audio(
+    return AudioConfig(
         encoder=_sample_projection(config) if unified else _conformer(config),
         token_id=root.integer("audio_token_id", 258881, low=0),
     )
@@ -198,12 +202,12 @@ def _audio(root: Section, unified: bool) -> Audio | None:
 def _sample_projection(config: Section) -> SampleProjection:
     return SampleProjection(
         feature_size=config.integer("audio_embed_dim", 640),
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
     )
 
 
 def _conformer(config: Section) -> Conformer:
-    channels = config.items("subsampling_conv_channels", int, [128, 32])
+    channels = config.list_of("subsampling_conv_channels", int, [128, 32])
     if len(channels) != 2 or channels[0] < 4 or channels[1] < 1:
         raise config.error("subsampling_conv_channels", "two sizes, the first at least 4")
     hidden_size, heads = (
@@ -222,19 +226,19 @@ def _conformer(config: Section) -> Conformer:
         subsampling_channels=channels,
         hidden_size=hidden_size,
         output_size=config.integer("output_proj_dims", 1536),
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        layers=read_layer_count(config, 12),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
+        num_layers=read_layer_count(config, 12),
         heads=heads,
         activation=read_activation(config, "hidden_act", "silu"),
         kernel_size=config.integer("conv_kernel_size", 5),
-        residual_weight=config.number("residual_weight", 0.5),
+        residual_weight=config.positive_number("residual_weight", 0.5),
         # transformers' mask leaves out the farthest row on each side.
-        past_rows=left - 1,
-        future_rows=max(right - 1, 0),
+        left_context=left - 1,
+        right_context=max(right - 1, 0),
         # transformers counts distances from the middle of a chunk's context. In published sizes
         # this is 0.
         distance_offset=(chunk + left + right) // 2 - left,
-        score_cap=config.number("attention_logit_cap", 50),
-        activation_limit=config.number("gradient_clipping", 1e10),
+        score_cap=config.positive_number("attention_logit_cap", 50),
+        activation_limit=config.positive_number("gradient_clipping", 1e10),
         clipped=config.flag("use_clipped_linears", True),
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from genloop_models.families.architecture import Architecture, Layer, ShortConv
+from genloop_models.families.architecture import Architecture, DecoderLayer, ShortConv
 from genloop_models.families.config import FULL, read_head_size, read_layer_count, read_layer_types
 from genloop_models.families.rope import read_rope, rope_settings
 from genloop_models.package.section import Section
@@ -10,20 +10,20 @@ from genloop_models.package.section import Section
 _CONV = "conv"
 
 
-def describe(config: Section) -> Architecture:
+def read_architecture(config: Section) -> Architecture:
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_size = read_head_size(config, hidden_size // heads)
     context_length = config.integer("max_position_embeddings", 128_000)
     rope = rope_settings(config)
-    attending = Layer(
+    attending = DecoderLayer(
         kv_heads=config.integer("num_key_value_heads", 8),
         head_size=head_size,
         mlp_size=_mlp_size(config),
-        rope=read_rope(rope, config.number("rope_theta", 1e6), head_size, context_length),
+        rope=read_rope(rope, config.positive_number("rope_theta", 1e6), head_size, context_length),
     )
     conv = ShortConv(config.integer("conv_L_cache", 3, low=2), config.flag("conv_bias"))
     numbers = range(read_layer_count(config))
-    full = config.items("full_attn_idxs", int, list(numbers))
+    full = config.list_of("full_attn_idxs", int, list(numbers))
     types = read_layer_types(config, [FULL if n in full else _CONV for n in numbers], _CONV)
     return Architecture(
         model_type="lfm2",
@@ -32,7 +32,7 @@ def describe(config: Section) -> Architecture:
         heads=heads,
         layers=tuple(replace(attending, recurrence=None if t == FULL else conv) for t in types),
         context_length=context_length,
-        norm_epsilon=config.number("norm_eps", 1e-5),
+        norm_epsilon=config.positive_number("norm_eps", 1e-5),
         activation="silu",
         tied_head=config.flag("tie_embedding", config.flag("tie_word_embeddings", True)),
         attention_scale=head_size**-0.5,
@@ -53,4 +53,4 @@ def _mlp_size(config: Section) -> int:
     if key in config.values and not config.has(key):
         return size
     multiple = config.integer("block_multiple_of", 256)
-    return -(-int(config.number(key, 1) * size) // multiple) * multiple
+    return -(-int(config.positive_number(key, 1) * size) // multiple) * multiple

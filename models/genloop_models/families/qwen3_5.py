@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from genloop_models.families.architecture import Architecture, DeltaNet, Layer, Rope
+from genloop_models.families.architecture import Architecture, DecoderLayer, DeltaNet, Rope
 from genloop_models.families.config import (
     FULL,
     every_nth_full,
@@ -17,14 +17,14 @@ _LINEAR = "linear_attention"
 _SILU = "silu", "swish"
 
 
-def describe(whole: Section) -> Architecture:
-    config = whole.section("text_config") or whole
-    config.require("attn_output_gate", True)
+def read_architecture(root: Section) -> Architecture:
+    config = root.section("text_config") or root
+    config.require_if_set("attn_output_gate", True)
     config.choice("hidden_act", _SILU, "silu")
     config.choice("output_gate_type", _SILU, "silu")
     head_size, biased = read_head_size(config, 256), config.flag("attention_bias")
     context_length = config.integer("max_position_embeddings", 32768)
-    attending = Layer(
+    attending = DecoderLayer(
         kv_heads=config.integer("num_key_value_heads", 4),
         head_size=head_size,
         mlp_size=config.integer("intermediate_size"),
@@ -41,9 +41,9 @@ def describe(whole: Section) -> Architecture:
         heads=config.integer("num_attention_heads"),
         layers=tuple(attending if kind == FULL else recurrent for kind in types),
         context_length=context_length,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        norm_epsilon=config.positive_number("rms_norm_eps", 1e-6),
         activation="silu",
-        tied_head=whole.flag("tie_word_embeddings") or config.flag("tie_word_embeddings"),
+        tied_head=root.flag("tie_word_embeddings") or config.flag("tie_word_embeddings"),
         attention_scale=head_size**-0.5,
         qkv_bias=biased,
         output_bias=biased,
@@ -53,13 +53,13 @@ def describe(whole: Section) -> Architecture:
         if has_mtp and not config.flag("mtp_use_dedicated_embeddings")
         else None,
         norm_offset=1.0,
-        omitted="Qwen3.5's vision encoder" if whole.has("vision_config") else None,
+        omitted_part="Qwen3.5's vision encoder" if root.has("vision_config") else None,
     )
 
 
 def _delta_net(config: Section) -> DeltaNet:
     net = DeltaNet(
-        kernel=config.integer("linear_conv_kernel_dim", 4, low=2),
+        kernel_size=config.integer("linear_conv_kernel_dim", 4, low=2),
         key_heads=config.integer("linear_num_key_heads", 16),
         key_size=read_head_size(config, 128, "linear_key_head_dim"),
         value_heads=config.integer("linear_num_value_heads", 32),
@@ -78,8 +78,8 @@ def _rope(config: Section, head_size: int, context_length: int) -> Rope:
     """
     rope = rope_settings(config)
     owner = rope if rope.has("partial_rotary_factor") else config
-    turned = int(head_size * owner.number("partial_rotary_factor", 0.25))
+    turned = int(head_size * owner.positive_number("partial_rotary_factor", 0.25))
     if turned % 2 or not 0 < turned <= head_size:
         raise owner.error("partial_rotary_factor", "a share that is an even number of channels")
     plain = rope.without("partial_rotary_factor")
-    return read_rope(plain, config.number("rope_theta", 1e4), turned, context_length)
+    return read_rope(plain, config.positive_number("rope_theta", 1e4), turned, context_length)

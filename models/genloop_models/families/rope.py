@@ -8,7 +8,7 @@ from genloop_models.package.section import Section
 
 # A scaling is given its settings, the unscaled frequencies, their base and the context length.
 _Scaling = Callable[[Section, list[float], float, int], Rope]
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL_LENGTH_KEY = "original_max_position_embeddings"
 
 
 def rope_settings(config: Section) -> Section:
@@ -16,10 +16,10 @@ def rope_settings(config: Section) -> Section:
     return config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
 
 
-def read_rope(settings: Section, theta: float, head_size: int, context_length: int) -> Rope:
+def read_rope(settings: Section, default_theta: float, head_size: int, context_length: int) -> Rope:
     """Return the RoPE that a `rope_parameters` or `rope_scaling` object describes.
 
-    `theta` is the RoPE base to use if the object gives none. As in transformers, keys that do not
+    `default_theta` is the RoPE base to use if the object gives none. As in transformers, keys that do not
     apply to the chosen scaling type are ignored.
     """
     kind = settings.choice(
@@ -28,39 +28,47 @@ def read_rope(settings: Section, theta: float, head_size: int, context_length: i
     for key, value in settings.values.items():
         # Settings for each type of layer, which this family does not have.
         if isinstance(value, dict):
-            settings.require(key, None)
+            settings.require_if_set(key, None)
     if kind != "proportional":
-        settings.require("partial_rotary_factor", 1)
-    theta = settings.number("rope_theta", theta)
-    if theta <= 1:
+        settings.require_if_set("partial_rotary_factor", 1)
+    default_theta = settings.positive_number("rope_theta", default_theta)
+    if default_theta <= 1:
         raise settings.error("rope_theta", "a base above 1")
-    return _SCALINGS[kind](settings, base_frequencies(theta, head_size), theta, context_length)
+    return _SCALINGS[kind](
+        settings, base_frequencies(default_theta, head_size), default_theta, context_length
+    )
 
 
 def base_frequencies(theta: float, size: int) -> list[float]:
     return [theta ** (-channel / size) for channel in range(0, size, 2)]
 
 
-def _unscaled(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+def _unscaled(
+    settings: Section, frequencies: list[float], theta: float, context_length: int
+) -> Rope:
     return Rope(tuple(frequencies))
 
 
-def _linear(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    factor = settings.number("factor")
+def _linear(settings: Section, frequencies: list[float], theta: float, context_length: int) -> Rope:
+    factor = settings.positive_number("factor")
     return Rope(tuple(frequency / factor for frequency in frequencies))
 
 
-def _proportional(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+def _proportional(
+    settings: Section, frequencies: list[float], theta: float, context_length: int
+) -> Rope:
     """Return a RoPE that rotates only the channel pairs with the highest frequencies.
 
     Gemma 4's full-attention layers use this type.
     """
-    turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
-    factor = settings.number("factor", 1)
+    turning = int(settings.positive_number("partial_rotary_factor", 1) * len(frequencies))
+    factor = settings.positive_number("factor", 1)
     return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
 
 
-def _divided(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+def _scale_by_divisors(
+    settings: Section, frequencies: list[float], theta: float, context_length: int
+) -> Rope:
     """Divide each RoPE frequency by the matching entry of the `divisors` setting.
 
     GGUF files store Llama 3's RoPE scaling in this form.
@@ -72,45 +80,55 @@ def _divided(settings: Section, frequencies: list[float], theta: float, length: 
     return Rope(tuple(f / divisor for f, divisor in zip(frequencies, divisors, strict=True)))
 
 
-def _slowed(frequency: float, factor: float, share: float) -> float:
+def _interpolate_frequency(frequency: float, factor: float, weight: float) -> float:
     """Interpolate linearly from `frequency` to `frequency / factor`.
 
-    `share` is the interpolation weight, clamped to [0, 1]. A weight of 0 leaves the frequency
+    `weight` is the interpolation weight, clamped to [0, 1]. A weight of 0 leaves the frequency
     unchanged.
     """
-    return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
+    return frequency * (1 + min(max(weight, 0), 1) * (1 / factor - 1))
 
 
-def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+def _llama3(settings: Section, frequencies: list[float], theta: float, context_length: int) -> Rope:
     """Apply Llama 3's RoPE scaling.
 
     Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
-    frequencies in between are interpolated. `length` is the model's context length.
+    frequencies in between are interpolated. `context_length` is the model's context length.
     """
-    factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
-    few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    factor, original = (
+        settings.positive_number("factor"),
+        settings.positive_number(_ORIGINAL_LENGTH_KEY, context_length),
+    )
+    few, many = (
+        settings.positive_number("low_freq_factor"),
+        settings.positive_number("high_freq_factor"),
+    )
     if many <= few:
         raise settings.error("high_freq_factor", "more than low_freq_factor")
     return Rope(
         tuple(
-            _slowed(f, factor, (many - f * original / math.tau) / (many - few)) for f in frequencies
+            _interpolate_frequency(f, factor, (many - f * original / math.tau) / (many - few))
+            for f in frequencies
         )
     )
 
 
-def _yarn(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+def _yarn(settings: Section, frequencies: list[float], theta: float, context_length: int) -> Rope:
     """Apply YaRN's RoPE scaling.
 
     Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
     frequencies in between are interpolated by their index. The cosines and sines are also scaled
-    up. `theta` is the RoPE base, and `length` is the model's context length.
+    up. `theta` is the RoPE base, and `context_length` is the model's context length.
     """
-    original = settings.number(_ORIGINAL, length)
-    factor = settings.number("factor", length / original)
+    original = settings.positive_number(_ORIGINAL_LENGTH_KEY, context_length)
+    factor = settings.positive_number("factor", context_length / original)
     pairs = len(frequencies)
     first, last = (
         pairs * math.log(original / math.tau / turns, theta)
-        for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
+        for turns in (
+            settings.positive_number("beta_fast", 32),
+            settings.positive_number("beta_slow", 1),
+        )
     )
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -122,10 +140,15 @@ def _yarn(settings: Section, frequencies: list[float], theta: float, length: int
 
     amplitude = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
-        amplitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+        amplitude = gain(settings.positive_number("mscale")) / gain(
+            settings.positive_number("mscale_all_dim")
+        )
     return Rope(
-        tuple(_slowed(f, factor, (pair - first) / span) for pair, f in enumerate(frequencies)),
-        settings.number("attention_factor", amplitude),
+        tuple(
+            _interpolate_frequency(f, factor, (pair - first) / span)
+            for pair, f in enumerate(frequencies)
+        ),
+        settings.positive_number("attention_factor", amplitude),
     )
 
 
@@ -133,7 +156,7 @@ _SCALINGS: dict[str, _Scaling] = {
     "default": _unscaled,
     # Dynamic scaling starts only beyond the context length, which generation never passes.
     "dynamic": _unscaled,
-    "divided": _divided,
+    "divided": _scale_by_divisors,
     "linear": _linear,
     "llama3": _llama3,
     "proportional": _proportional,

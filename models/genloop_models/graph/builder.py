@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from genloop_models.graph.follow import QUANTISED_GATHER
+from genloop_models.graph.patterns import QUANTISED_GATHER
 
 _PREDICATES = {"Equal", "Less", "GreaterOrEqual"}
 # A result usually has the type of the node's first input. For these, it has that of another input.
-_TYPED_LIKE = {"Where": 1, QUANTISED_GATHER: 2}
+_TYPE_SOURCE_INPUT = {"Where": 1, QUANTISED_GATHER: 2}
 
 Value = ir.Value
 Operand = Value | int | Sequence[int] | None  # Whole numbers become int64 constants.
@@ -27,7 +27,7 @@ def tensor_type(dtype: DTypeLike) -> ir.TensorType:
     return ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
 
 
-class Builder:
+class GraphBuilder:
     """Appends nodes and constants to an ONNX graph.
 
     Each result gets a name and an element type. `prefix` starts each new name, to avoid clashes
@@ -49,7 +49,7 @@ class Builder:
         return f"{self.scope}/{hint}.{next(self._serial)}"
 
     def node(
-        self, operator: str, *operands: Operand, outputs: int = 1, **attributes: Any
+        self, operator: str, *operands: Operand, num_outputs: int = 1, **attributes: Any
     ) -> ir.Node:
         """Append a node. A contrib operator is written `com.microsoft.Name`."""
         inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
@@ -59,7 +59,7 @@ class Builder:
         name = self.new_name(op_type)
         results = [
             Value(name=f"{name}:{index}", type=self._result_type(operator, inputs))
-            for index in range(outputs)
+            for index in range(num_outputs)
         ]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
         self._graph.append(node)
@@ -69,11 +69,11 @@ class Builder:
         """Append a node, and return its first result."""
         return self.node(operator, *operands, **attributes).outputs[0]
 
-    def ops(
-        self, results: int, operator: str, *operands: Operand, **attributes: Any
+    def multi_output_op(
+        self, num_outputs: int, operator: str, *operands: Operand, **attributes: Any
     ) -> list[Value]:
-        """Append a node with `results` outputs, and return those outputs."""
-        return list(self.node(operator, *operands, outputs=results, **attributes).outputs)
+        """Append a node with `num_outputs` outputs, and return those outputs."""
+        return list(self.node(operator, *operands, num_outputs=num_outputs, **attributes).outputs)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
         """Add a small constant. Equal constants share one initializer."""
@@ -98,7 +98,7 @@ class Builder:
         """Cast the value to another element type. No node is added if it already has that type."""
         if dtype_of(value) == dtype:
             return value
-        return _typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
+        return _set_dtype(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
 
     def shape(self, value: Value, axis: int | None = None) -> Value:
         """Add a Shape node that reads the value's shape.
@@ -106,16 +106,16 @@ class Builder:
         If `axis` is given, the result is a one-element vector with the size of that axis.
         """
         bounds = {} if axis is None else {"start": axis, "end": axis + 1}
-        return _typed(self.op("Shape", value, **bounds), np.int64)
+        return _set_dtype(self.op("Shape", value, **bounds), np.int64)
 
     def zeros(self, shape: Value, dtype: DTypeLike) -> Value:
         zero = ir.tensor(np.zeros(1, dtype))
-        return _typed(self.op("ConstantOfShape", shape, value=zero), dtype)
+        return _set_dtype(self.op("ConstantOfShape", shape, value=zero), dtype)
 
-    def top_k(self, value: Value, count: Operand, largest: bool = True) -> tuple[Value, Value]:
+    def top_k(self, value: Value, k: Operand, largest: bool = True) -> tuple[Value, Value]:
         """Add a TopK along the last axis, and return the chosen values and their indices."""
-        values, indices = self.ops(2, "TopK", value, count, axis=-1, largest=int(largest))
-        return values, _typed(indices, np.int64)
+        values, indices = self.multi_output_op(2, "TopK", value, k, axis=-1, largest=int(largest))
+        return values, _set_dtype(indices, np.int64)
 
     def split(self, value: Value, sizes: Sequence[int]) -> list[Value]:
         """Cut the last axis into parts of these sizes."""
@@ -123,7 +123,11 @@ class Builder:
         if len(sizes) == 2 and sizes[0] != sizes[1]:
             bounds = (0, sizes[0]), (sizes[0], sum(sizes))
             return [self.op("Slice", value, [start], [end], [-1]) for start, end in bounds]
-        return self.ops(len(sizes), "Split", value, sizes, axis=-1) if sizes[1:] else [value]
+        return (
+            self.multi_output_op(len(sizes), "Split", value, sizes, axis=-1)
+            if sizes[1:]
+            else [value]
+        )
 
     def scaled(self, value: Value, factor: float) -> Value:
         if factor == 1:
@@ -133,11 +137,11 @@ class Builder:
     def _result_type(self, operator: str, inputs: list[Value | None]) -> ir.TensorType | None:
         if operator in _PREDICATES:
             return tensor_type(np.bool_)
-        like = inputs[_TYPED_LIKE.get(operator, 0)]
+        like = inputs[_TYPE_SOURCE_INPUT.get(operator, 0)]
         assert like is not None
         return tensor_type(dtype_of(like))
 
 
-def _typed(value: Value, dtype: DTypeLike) -> Value:
+def _set_dtype(value: Value, dtype: DTypeLike) -> Value:
     value.type = tensor_type(dtype)
     return value

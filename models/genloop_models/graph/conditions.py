@@ -12,38 +12,40 @@ from itertools import takewhile
 import onnx_ir as ir
 
 from genloop_models.capabilities import Condition
-from genloop_models.graph.follow import (
+from genloop_models.graph.inference import InferredShape, InferredShapes
+from genloop_models.graph.patterns import (
     GQA,
     GQA_PAST_KEYS,
-    GQA_TABLES,
-    TO_THE_END,
+    GQA_ROPE_TABLES,
+    SLICE_TO_END,
     attribute,
-    before,
+    constant_list,
     dims,
+    has_no_tokens,
     input_of,
-    is_empty,
     is_used,
-    made_by,
-    numbers,
+    match_producer,
+    trace_through,
 )
-from genloop_models.graph.inference import InferredShape, Shapes
 
-NARROW_ROWS = 64
-NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
+NARROW_MAX_OUTPUTS = 64
+NARROW_MATRIX: Condition = (
+    "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
+)
 _PAST_KEY = 4  # Among the inputs of `Attention`.
-_DEEPEST_BOUND = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
+_MAX_BOUND_DEPTH = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
 
 
-def _has_inner_axis(node: ir.Node, shapes: Shapes) -> bool:
-    return attribute(node, "axis", -1) not in (-1, len(shapes.of(node.inputs[0]) or ()) - 1)
+def _uses_non_last_axis(node: ir.Node, shapes: InferredShapes) -> bool:
+    return attribute(node, "axis", -1) not in (-1, len(shapes.shape_of(node.inputs[0]) or ()) - 1)
 
 
-def _rotates_part(node: ir.Node, shapes: Shapes) -> bool:
-    table, past = dims(input_of(node, GQA_TABLES[0])), dims(input_of(node, GQA_PAST_KEYS))
+def _has_partial_rotary(node: ir.Node, shapes: InferredShapes) -> bool:
+    table, past = dims(input_of(node, GQA_ROPE_TABLES[0])), dims(input_of(node, GQA_PAST_KEYS))
     return bool(table and past and 0 < 2 * table[-1] < past[-1])
 
 
-def _has_small_blocks(node: ir.Node, shapes: Shapes) -> bool:
+def _has_small_blocks(node: ir.Node, shapes: InferredShapes) -> bool:
     bits = attribute(node, "expert_weight_bits" if node.op_type == "QMoE" else "bits", 4)
     return bool(bits == 4 and attribute(node, "block_size", 0) < 32)
 
@@ -60,16 +62,18 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
     return attribute(node, "bits", 4), [(attribute(node, "N", 0), attribute(node, "K", 0))]
 
 
-def is_narrow(node: ir.Node) -> bool:
+def has_narrow_matrix(node: ir.Node) -> bool:
     """Return whether a node has a 4-bit matrix that HIP's autotuned kernels may read out of bounds.
 
     Such a *narrow* matrix has at most 64 outputs, and its input size is an odd multiple of 32.
     """
     bits, matrices = _quantised_matrices(node)
-    return bits == 4 and any(rows <= NARROW_ROWS and size % 64 == 32 for rows, size in matrices)
+    return bits == 4 and any(
+        rows <= NARROW_MAX_OUTPUTS and size % 64 == 32 for rows, size in matrices
+    )
 
 
-def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
+def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether HIP would miscompute a matrix whose rows end in a partial quantisation block.
 
     HIP's kernels ignore the padding that completes such a block. The exception is a 4-bit
@@ -81,7 +85,7 @@ def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
     return any(size % block and not (has_exception and size % 32) for _, size in matrices)
 
 
-def _has_odd_zero_points(node: ir.Node, shapes: Shapes) -> bool:
+def _has_odd_zero_points(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether a 4-bit lookup table has an odd number of zero points in each row.
 
     Each row's zero points are then padded to a whole byte, and the HIP provider's
@@ -91,140 +95,143 @@ def _has_odd_zero_points(node: ir.Node, shapes: Shapes) -> bool:
     return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
 
 
-def _reads_a_present(node: ir.Node, shapes: Shapes) -> bool:
+def _reads_shared_kv(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether an attention node's keys are the cache that another attention node wrote."""
-    keys = before(input_of(node, 1), "Reshape", "Transpose")
-    writer = made_by(keys, "Attention", GQA)
+    keys = trace_through(input_of(node, 1), "Reshape", "Transpose")
+    writer = match_producer(keys, "Attention", GQA)
     return writer is not None and keys in writer.outputs[1:]
 
 
-def _has_other_keys(node: ir.Node, shapes: Shapes) -> bool:
-    queries, keys = (shapes.of(input_of(node, position)) for position in (0, 1))
-    if not (queries and keys) or input_of(node, _PAST_KEY) or _reads_a_present(node, shapes):
+def _has_different_qk_lengths(node: ir.Node, shapes: InferredShapes) -> bool:
+    queries, keys = (shapes.shape_of(input_of(node, position)) for position in (0, 1))
+    if not (queries and keys) or input_of(node, _PAST_KEY) or _reads_shared_kv(node, shapes):
         return False
-    return shapes.differ(queries[-2], keys[-2])
+    return shapes.sizes_differ(queries[-2], keys[-2])
 
 
-def _has_unread_result(node: ir.Node, shapes: Shapes) -> bool:
+def _has_unread_result(node: ir.Node, shapes: InferredShapes) -> bool:
     return any(output.name and not is_used(output) for output in node.outputs)
 
 
-def _pads_unevenly(node: ir.Node, shapes: Shapes) -> bool:
+def _pads_unevenly(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether a Conv has more padding at one end than at the other.
 
     A Pad node just before the Conv counts too, because onnxruntime folds the two together.
     """
-    earlier = numbers(input_of(made_by(node.inputs[0], "Pad"), 1)) or []
+    earlier = constant_list(input_of(match_producer(node.inputs[0], "Pad"), 1)) or []
     paddings = list(attribute(node, "pads", [])), earlier
     return any(pads[: len(pads) // 2] != pads[len(pads) // 2 :] for pads in paddings)
 
 
-def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
-    return any(len(shapes.of(value) or ()) > 4 for value in node.inputs)
+def _has_rank_over_four(node: ir.Node, shapes: InferredShapes) -> bool:
+    return any(len(shapes.shape_of(value) or ()) > 4 for value in node.inputs)
 
 
-def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
+def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether two operands have different symbolic sizes along one axis.
 
     HIP's compiler gives the result the first operand's size, which is wrong when that size is 1 at
     run time.
     """
-    operands = [shapes.of(value) or () for value in node.inputs]
+    operands = [shapes.shape_of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
         names = [s[-axis] for s in operands if len(s) >= axis and isinstance(s[-axis], str)]
-        if any(shapes.differ(names[0], name) for name in names):
+        if any(shapes.sizes_differ(names[0], name) for name in names):
             return True
     return False
 
 
-def _target_sizes(shape: ir.Value | None, shapes: Shapes) -> list[int | None]:
+def _requested_sizes(shape: ir.Value | None, shapes: InferredShapes) -> list[int | None]:
     """Return the sizes that the shape input of a Reshape or Expand asks for.
 
     A size that is computed at run time is given as None.
     """
-    if (whole := numbers(shape)) is not None:
+    if (whole := constant_list(shape)) is not None:
         return whole
     sizes: list[int | None] = []
-    joined = made_by(shape, "Concat")
+    joined = match_producer(shape, "Concat")
     for part in joined.inputs if joined else ():
-        (length, *_) = shapes.of(part) or (1,)
-        sizes += numbers(part) or [None] * (length if isinstance(length, int) else 1)
+        (length, *_) = shapes.shape_of(part) or (1,)
+        sizes += constant_list(part) or [None] * (length if isinstance(length, int) else 1)
     return sizes
 
 
-def _expands_by_one(node: ir.Node, shapes: Shapes) -> bool:
-    source, target = shapes.of(node.inputs[0]) or (), _target_sizes(node.inputs[1], shapes)
+def _expands_dynamic_axis_with_one(node: ir.Node, shapes: InferredShapes) -> bool:
+    source, target = shapes.shape_of(node.inputs[0]) or (), _requested_sizes(node.inputs[1], shapes)
     pairs = zip(reversed(source), reversed(target), strict=False)
     return any(wanted == 1 and not isinstance(size, int) for size, wanted in pairs)
 
 
-def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
+def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether HIP's compiler would compute the wrong shape for this Reshape.
 
     The compiler infers the shape from the static sizes of the input and the result, and reads the
     shape operand only if that inference is ambiguous. When it does read the operand, it treats a 0,
     which means "copy the input's size", as a size of zero.
     """
-    source, result = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
+    source, result = shapes.shape_of(node.inputs[0]), shapes.shape_of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
         return False
-    target = _target_sizes(node.inputs[1], shapes)
-    old, new = _fixed_sizes(source), _fixed_sizes(result)
+    target = _requested_sizes(node.inputs[1], shapes)
+    old, new = _static_sizes(source), _static_sizes(result)
     if len(old) != len(new):
-        groups = _groups(*sorted((old, new), key=len, reverse=True))
+        groups = _merged_axis_groups(*sorted((old, new), key=len, reverse=True))
         if groups and (len(new) < len(old) or all(group.count(None) < 2 for group in groups)):
             return False
     elif old == new:  # The compiler assumes that this Reshape does nothing.
-        return any(map(shapes.differ, source, result)) and set(source) == set(result)
+        return any(map(shapes.sizes_differ, source, result)) and set(source) == set(result)
     elif (axis := _absorbing_axis(old, new)) is not None:
         is_kept = source[axis] is not None and source[axis] == result[axis]
         return is_kept or target[axis : axis + 1] == [0]
     return 0 in target and not attribute(node, "allowzero")
 
 
-_Fixed = tuple[int | None, ...]
+_StaticSizes = tuple[int | None, ...]
 
 
-def _fixed_sizes(shape: InferredShape) -> _Fixed:
+def _static_sizes(shape: InferredShape) -> _StaticSizes:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Work out which axes a Reshape merges to turn the shape `many` into the shorter shape `few`.
+def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
+    """Work out which axes a Reshape merges to turn the shape `longer` into the shorter shape `shorter`.
 
     For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if the grouping is ambiguous.
     """
-    forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
+    forward, backward = (
+        _match_axis_runs(longer, shorter),
+        _match_axis_runs(longer[::-1], shorter[::-1]),
+    )
     if forward is None or backward is None:
         return None
     return forward if forward == [run[::-1] for run in reversed(backward)] else None
 
 
-def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Split the shape `many` into one run of consecutive sizes for each size in the shape `few`.
+def _match_axis_runs(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
+    """Split the shape `longer` into one run of consecutive sizes for each size in the shape `shorter`.
 
-    A run's product must equal the matching size in `few`. Return None if there is no such split. As
-    in MLIR, matching starts at the left, and each size in `few` takes the first run that fits. Axes
+    A run's product must equal the matching size in `shorter`. Return None if there is no such split. As
+    in MLIR, matching starts at the left, and each size in `shorter` takes the first run that fits. Axes
     of size 1 are left out of the runs.
     """
-    runs: list[_Fixed] = []
-    for index, size in enumerate(few):
-        spans = ((start, end) for end in range(1, len(many) + 1) for start in range(end))
-        start, end = next(((a, b) for a, b in spans if _product(many[a:b]) == size), (0, 0))
-        if not end or (start and (not index or few[index - 1] is not None)):
+    runs: list[_StaticSizes] = []
+    for index, size in enumerate(shorter):
+        spans = ((start, end) for end in range(1, len(longer) + 1) for start in range(end))
+        start, end = next(((a, b) for a, b in spans if _product(longer[a:b]) == size), (0, 0))
+        if not end or (start and (not index or shorter[index - 1] is not None)):
             return None
         if start:  # Skipped axes join the previous run, whose size varies.
-            runs[-1] += many[:start]
-        end = len(many) if size is None and index == len(few) - 1 else end
-        runs, many = [*runs, many[start:end]], many[end:]
-    return [tuple(s for s in run if s != 1) for run in runs] if _product(many) == 1 else None
+            runs[-1] += longer[:start]
+        end = len(longer) if size is None and index == len(shorter) - 1 else end
+        runs, longer = [*runs, longer[start:end]], longer[end:]
+    return [tuple(s for s in run if s != 1) for run in runs] if _product(longer) == 1 else None
 
 
-def _product(sizes: _Fixed) -> int | None:
+def _product(sizes: _StaticSizes) -> int | None:
     return None if None in sizes else math.prod(filter(None, sizes))
 
 
-def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
+def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
     """Return the dynamic axis that HIP's compiler assumes will absorb a Reshape's change of size.
 
     `old` and `new` are the shapes before and after, with None for a dynamic size. When one static
@@ -250,7 +257,7 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
     if node.op_type == "LpNormalization":
         axes = [attribute(node, "axis", -1)]
     elif operand := input_of(node, 1):
-        axes = numbers(before(operand, "Cast", "Reshape", "Unsqueeze"))
+        axes = constant_list(trace_through(operand, "Cast", "Reshape", "Unsqueeze"))
     else:
         axes = attribute(node, "axes", [])
     if axes is None or not rank:
@@ -260,13 +267,13 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
     return {axis % rank for axis in axes}
 
 
-def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
+def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether HIP's kernel would run this reduction over the wrong axes.
 
     The kernel ignores the node's `axes`, and guesses them from the input and output shapes (see
     `_assumed_stride`). It can also reduce only axes that are adjacent.
     """
-    source = _fixed_sizes(shapes.of(node.inputs[0]) or ())
+    source = _static_sizes(shapes.shape_of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))
     # An axis of size 1 makes no difference to where the elements lie.
     run = [axis for axis in sorted(reduced) if source[axis] != 1]
@@ -282,7 +289,7 @@ def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
     return _assumed_stride(source, result) != _product(source[run[-1] + 1 :])
 
 
-def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
+def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
     """Return the stride between reduced elements that HIP assumes for a Reduce node.
 
     `source` and `result` are the node's input and output shapes. The stride is the product of the
@@ -294,14 +301,14 @@ def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
     return _product(tuple(size for size, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
+def _shifts_dynamic_axis(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether a reduction without `keepdims` moves a dynamic axis to a lower index.
 
     HIP's compiler gets that axis's size wrong, because it reads the input's size at the new index.
     """
-    source = shapes.of(node.inputs[0]) or ()
+    source = shapes.shape_of(node.inputs[0]) or ()
     reduced = _reduced_axes(node, len(source))
-    if not reduced or attribute(node, "keepdims", 1) or _reduces_other_axes(node, shapes):
+    if not reduced or attribute(node, "keepdims", 1) or _reduces_wrong_axes(node, shapes):
         return False
     kept = (size for axis, size in enumerate(source) if axis not in reduced)
     pairs = zip(kept, source, strict=False)
@@ -311,11 +318,11 @@ def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
 def _sliced_axes(node: ir.Node) -> list[int] | None:
     """Return the axes that a Slice cuts, or None if they are not constant."""
     if axes := input_of(node, 3):
-        return numbers(axes)
-    return list(range(len(numbers(input_of(node, 1)) or ()))) or None
+        return constant_list(axes)
+    return list(range(len(constant_list(input_of(node, 1)) or ()))) or None
 
 
-def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
+def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
     """Return whether a node's input is known when the graph loads.
 
     An omitted input counts as known. So does an untyped parameter of an ONNX function, since the
@@ -326,55 +333,56 @@ def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
     return shapes.is_folded(value)
 
 
-def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) -> bool:
+def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: int = 0) -> bool:
     """Return whether HIP's compiler can evaluate a Slice's start or end when it infers shapes.
 
     The bound must be computed from constants and tensor dimensions with only Add, Sub and Mul. Even
     an Unsqueeze or a Neg defeats the compiler.
     """
-    if depth > _DEEPEST_BOUND:
+    if depth > _MAX_BOUND_DEPTH:
         return False
     if _is_constant(bound, shapes):
         return True
-    if node := made_by(bound, "Gather"):
-        return bool(made_by(node.inputs[0], "Shape")) and len(numbers(node.inputs[1]) or ()) == 1
-    if node := made_by(bound, "Add", "Sub", "Mul"):
-        return all(_follows_from_sizes(value, shapes, depth + 1) for value in node.inputs)
-    if (node := made_by(bound, "Identity", "Cast")) and (source := node.inputs[0]):
+    if node := match_producer(bound, "Gather"):
+        return (
+            bool(match_producer(node.inputs[0], "Shape"))
+            and len(constant_list(node.inputs[1]) or ()) == 1
+        )
+    if node := match_producer(bound, "Add", "Sub", "Mul"):
+        return all(_is_inferable_bound(value, shapes, depth + 1) for value in node.inputs)
+    if (node := match_producer(bound, "Identity", "Cast")) and (source := node.inputs[0]):
         # onnxruntime removes these where they change nothing.
         is_idle = attribute(node, "to", ir.DataType.INT64) == ir.DataType.INT64
         is_idle &= shapes.type_name(source) == "int64"
-        return is_idle and _follows_from_sizes(source, shapes, depth)
-    return made_by(bound, "Shape") is not None
+        return is_idle and _is_inferable_bound(source, shapes, depth)
+    return match_producer(bound, "Shape") is not None
 
 
-def _is_unfollowed_slice(node: ir.Node, shapes: Shapes) -> bool:
+def _is_misinferred_slice(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether HIP's compiler would fail to infer the length of this Slice's result.
 
     The compiler then wrongly assumes that the result is as long as the input.
     """
     starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
-    if _cuts_at_fixed_places(node, shapes) or not shapes.varies(
-        node.outputs[0], _sliced_axes(node)
-    ):
+    if _is_static_slice(node, shapes) or not shapes.is_dynamic(node.outputs[0], _sliced_axes(node)):
         return False
-    if _steps_back(node):
-        reverses = numbers(starts) == numbers(steps) == [-1]
-        return not (reverses and (numbers(ends) or [0])[0] <= -TO_THE_END)
-    has_bounds = _follows_from_sizes(starts, shapes) and _follows_from_sizes(ends, shapes)
+    if _has_negative_step(node):
+        reverses = constant_list(starts) == constant_list(steps) == [-1]
+        return not (reverses and (constant_list(ends) or [0])[0] <= -SLICE_TO_END)
+    has_bounds = _is_inferable_bound(starts, shapes) and _is_inferable_bound(ends, shapes)
     return not (has_bounds and _is_constant(axes, shapes) and _is_constant(steps, shapes))
 
 
-def _steps_back(node: ir.Node) -> bool:
-    return any(step < 0 for step in numbers(input_of(node, 4)) or ())
+def _has_negative_step(node: ir.Node) -> bool:
+    return any(step < 0 for step in constant_list(input_of(node, 4)) or ())
 
 
-def _cuts_at_fixed_places(node: ir.Node, shapes: Shapes) -> bool:
+def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
     are_constant = all(_is_constant(value, shapes) for value in node.inputs[1:])
-    return are_constant and not shapes.varies(node.inputs[0], _sliced_axes(node))
+    return are_constant and not shapes.is_dynamic(node.inputs[0], _sliced_axes(node))
 
 
-def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
+def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether this Slice would send bool or 8-bit data to HIP's Slice kernel.
 
     That kernel does not support those types. A forward Slice with constant bounds on static axes is
@@ -382,30 +390,30 @@ def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")
-    return has_bytes and (_steps_back(node) or not _cuts_at_fixed_places(node, shapes))
+    return has_bytes and (_has_negative_step(node) or not _is_static_slice(node, shapes))
 
 
-CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
+CONDITIONS: dict[Condition, Callable[[ir.Node, InferredShapes], bool]] = {
     "being used": lambda node, shapes: True,
-    "an inner axis": _has_inner_axis,
-    "an empty K and V": lambda node, shapes: is_empty(input_of(node, 1)),
-    "a partial rotation": _rotates_part,
-    "another layer's cache as K and V": _reads_a_present,
-    "a K of another length than Q, with no past,": _has_other_keys,
+    "an inner axis": _uses_non_last_axis,
+    "an empty K and V": lambda node, shapes: has_no_tokens(input_of(node, 1)),
+    "a partial rotation": _has_partial_rotary,
+    "another layer's cache as K and V": _reads_shared_kv,
+    "a K of another length than Q, with no past,": _has_different_qk_lengths,
     "a result that nothing reads": _has_unread_result,
     "more padding at one end than the other": _pads_unevenly,
     "leaving out kernel_shape": lambda node, shapes: "kernel_shape" not in node.attributes,
     "a block of under 32 weights of 4 bits": _has_small_blocks,
-    NARROW: lambda node, shapes: is_narrow(node),
+    NARROW_MATRIX: lambda node, shapes: has_narrow_matrix(node),
     "a row of weights that ends within a block": _has_partial_block,
     "packed zero points for an odd number of blocks": _has_odd_zero_points,
     "having over 1,024 experts": lambda node, shapes: (dims(node.inputs[2]) or (0,))[0] > 1024,
-    "an operand of over four axes": _has_many_axes,
-    "a broadcast between two axes that both vary": _broadcasts_varying_axes,
-    "a 1 in its shape, for an axis that varies,": _expands_by_one,
-    "a shape that does not follow from its types": _is_misderived_reshape,
-    "a choice of axes that does not follow from its types": _reduces_other_axes,
-    "dropping an axis before one that varies": _shifts_varying_axis,
-    "a length that does not follow from constants and sizes": _is_unfollowed_slice,
+    "an operand of over four axes": _has_rank_over_four,
+    "a broadcast between two axes that both vary": _broadcasts_dynamic_axes,
+    "a 1 in its shape, for an axis that varies,": _expands_dynamic_axis_with_one,
+    "a shape that does not follow from its types": _is_misinferred_reshape,
+    "a choice of axes that does not follow from its types": _reduces_wrong_axes,
+    "dropping an axis before one that varies": _shifts_dynamic_axis,
+    "a length that does not follow from constants and sizes": _is_misinferred_slice,
     "a cut of booleans or bytes that is not fixed": _copies_a_slice_of_bytes,
 }

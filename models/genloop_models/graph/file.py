@@ -13,9 +13,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from genloop_models.errors import ModelError
-from genloop_models.files import package_file, path_in
+from genloop_models.files import resolve_package_file, safe_join
 from genloop_models.graph.wire import read_without_weights
-from genloop_models.package.weights import DataFile, GraphBytes
+from genloop_models.package.weights import ExternalDataFile, SerialisedGraph
 
 # Exporters may store small constants, such as shapes and window sizes, in the weight file.
 # Tensors up to this size are read into the graph, because proofs need their values.
@@ -28,11 +28,11 @@ class GraphFile:
 
     name: str  # Relative to the package's folder.
     model: ir.Model
-    data_files: tuple[DataFile, ...]
+    data_files: tuple[ExternalDataFile, ...]
     # The file behind each `location` that a tensor names. Empty if loaded without its weights.
     real_paths: dict[str, Path]
 
-    def serialise(self) -> GraphBytes:
+    def serialise(self) -> SerialisedGraph:
         # onnxruntime takes one folder for a graph's data, and refuses links that lead out of it.
         proto = ir.to_proto(self.model)
         external = list(_external_tensors(proto))
@@ -55,80 +55,86 @@ class GraphFile:
                     entry.value = relative(entry.value)
         for attribute in binaries:
             attribute.s = relative(attribute.s.decode()).encode()
-        weight_bytes = sum(_size(tensor) for tensor in external)
+        weight_bytes = sum(_nbytes(tensor) for tensor in external)
         compiled = any(node.op_type == "EPContext" for node in _nodes(proto))
         content = proto.SerializeToString()
         locations = tuple(sorted(set(map(relative, self.real_paths))))
-        return GraphBytes(self.name, content, str(root), weight_bytes, compiled, locations)
+        return SerialisedGraph(self.name, content, str(root), weight_bytes, compiled, locations)
 
 
-def data_files(folder: Path, name: str) -> list[DataFile]:
+def data_files(folder: Path, name: str) -> list[ExternalDataFile]:
     """Return the weight files that a graph refers to. They need not exist yet."""
-    return list(_read(folder, name)[1].values())
+    return list(_parse_graph(folder, name)[1].values())
 
 
-def load_graph(folder: Path, name: str, weights: bool = True) -> GraphFile:
-    """Load a package's graph. If `weights` is false, its weight files need not exist."""
-    proto, files = _read(folder, name)
+def load_graph(folder: Path, name: str, require_weights: bool = True) -> GraphFile:
+    """Load a package's graph. If `require_weights` is false, its weight files need not exist."""
+    proto, files = _parse_graph(folder, name)
     try:
-        present = {at: f for at, f in files.items() if weights or path_in(folder, f.name).exists()}
+        present = {
+            at: f
+            for at, f in files.items()
+            if require_weights or safe_join(folder, f.name).exists()
+        }
         paths = {location: file.check(folder) for location, file in present.items()}
         for tensor in list(_external_tensors(proto)):
             _inline_if_tiny(tensor, paths)
         model = ir.from_proto(proto)
     except (ValueError, TypeError, KeyError, ir.serde.SerdeError) as cause:
-        raise _damaged(folder / name, cause) from None
-    return GraphFile(name, model, tuple(files.values()), paths if weights else {})
+        raise _damaged_error(folder / name, cause) from None
+    return GraphFile(name, model, tuple(files.values()), paths if require_weights else {})
 
 
-def _read(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, DataFile]]:
+def _parse_graph(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, ExternalDataFile]]:
     """Parse the ONNX file `name`, without reading the weights.
 
     Return the model and the model's external data files. The files are keyed by their ONNX
     `location` strings.
     """
     try:
-        proto = read_without_weights(package_file(folder, name), posixpath.basename(name))
-        sizes = _needed_sizes(proto)
+        proto = read_without_weights(resolve_package_file(folder, name), posixpath.basename(name))
+        sizes = _required_file_sizes(proto)
     except (ValueError, TypeError, KeyError, DecodeError) as cause:
-        raise _damaged(folder / name, cause) from None
+        raise _damaged_error(folder / name, cause) from None
     if not proto.graph.output or not proto.opset_import:
-        raise _damaged(folder / name, "it has no outputs or no operator set")
+        raise _damaged_error(folder / name, "it has no outputs or no operator set")
     parent = posixpath.dirname(name)
-    return proto, {at: DataFile(posixpath.join(parent, at), size) for at, size in sizes.items()}
+    return proto, {
+        at: ExternalDataFile(posixpath.join(parent, at), size) for at, size in sizes.items()
+    }
 
 
-def _damaged(path: Path, cause: object) -> ModelError:
+def _damaged_error(path: Path, cause: object) -> ModelError:
     return ModelError(
         f"{path} is truncated or is not an ONNX graph: {cause}. Download or export it again."
     )
 
 
-def _needed_sizes(proto: onnx.ModelProto) -> dict[str, int]:
+def _required_file_sizes(proto: onnx.ModelProto) -> dict[str, int]:
     sizes = {attribute.s.decode(): 0 for attribute in _context_binaries(proto)}
     for tensor in _external_tensors(proto):
-        location, offset = _position(tensor)
-        sizes[location] = max(sizes.get(location, 0), offset + _size(tensor))
+        location, offset = _location_and_offset(tensor)
+        sizes[location] = max(sizes.get(location, 0), offset + _nbytes(tensor))
     return sizes
 
 
-def _position(tensor: onnx.TensorProto) -> tuple[str, int]:
+def _location_and_offset(tensor: onnx.TensorProto) -> tuple[str, int]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     if len(entries) < len(tensor.external_data):
         raise ValueError(f"the tensor {tensor.name!r} has two locations")
     return entries["location"], int(entries.get("offset") or 0)
 
 
-def _size(tensor: onnx.TensorProto) -> int:
+def _nbytes(tensor: onnx.TensorProto) -> int:
     return -(-math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth // 8)
 
 
 def _inline_if_tiny(tensor: onnx.TensorProto, paths: dict[str, Path]) -> None:
-    location, offset = _position(tensor)
-    if _size(tensor) <= _CONSTANT_BYTES and location in paths:
+    location, offset = _location_and_offset(tensor)
+    if _nbytes(tensor) <= _CONSTANT_BYTES and location in paths:
         with paths[location].open("rb") as file:
             file.seek(offset)
-            tensor.raw_data = file.read(_size(tensor))
+            tensor.raw_data = file.read(_nbytes(tensor))
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
 

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     CAUSAL_CONV,
     DTYPE_NAMES,
     GQA,
@@ -23,18 +23,20 @@ from genloop_models.graph.follow import (
     input_of,
     operator,
 )
-from genloop_models.graph.shapes import KEEP_THE_SHAPE
+from genloop_models.graph.shapes import SHAPE_PRESERVING_OPS
 
-Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
-InferredShape = tuple[Size, ...]
+AxisSize = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
+InferredShape = tuple[AxisSize, ...]
 
 # The shape-preserving operators that ONNX does not know. One of them is in the standard domain.
-_KEEP_THE_SHAPE = {name for name in KEEP_THE_SHAPE if name.startswith("com.microsoft.")}
-_KEEP_THE_SHAPE |= {"SimplifiedLayerNormalization"}
-_LARGEST_SHAPE = 64  # A constant with more elements is no shape, so its values are left out.
+_SHAPE_PRESERVING_CONTRIB_OPS = {
+    name for name in SHAPE_PRESERVING_OPS if name.startswith("com.microsoft.")
+}
+_SHAPE_PRESERVING_CONTRIB_OPS |= {"SimplifiedLayerNormalization"}
+_MAX_SHAPE_ELEMENTS = 64  # A constant with more elements is no shape, so its values are left out.
 
 
-class Shapes:
+class InferredShapes:
     """The inferred shape and element type of each value in a model.
 
     Shape inference is slow. Pass no model to skip inference and get only the shapes that the graph
@@ -46,11 +48,11 @@ class Shapes:
         inputs = [list(value.shape or ()) for value in (model.graph.inputs if model else ())]
         self._names = {str(size) for shape in inputs for size in shape}
         sizes = [size for shape in inputs for size in shape]
-        self._is_fixed = bool(sizes) and all(isinstance(size, int) for size in sizes)
+        self._is_static = bool(sizes) and all(isinstance(size, int) for size in sizes)
         # Inputs may each have their own name for the batch, which is one size all the same.
         self._batch_names = {str(shape[0]) for shape in inputs if len(shape) > 1}
 
-    def of(self, value: ir.Value | None) -> InferredShape | None:
+    def shape_of(self, value: ir.Value | None) -> InferredShape | None:
         if value is None:
             return None
         inferred = self._inferred.get(str(value.name))
@@ -62,14 +64,14 @@ class Shapes:
         declared = dims(value)
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
 
-    def varies(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
+    def is_dynamic(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
         """Return whether any of these axes of a value is dynamic. By default, check every axis.
 
         Return False if all the graph's inputs have static shapes.
         """
-        shape = self.of(value)
+        shape = self.shape_of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
-        return not self._is_fixed and (sizes is None or not all(isinstance(s, int) for s in sizes))
+        return not self._is_static and (sizes is None or not all(isinstance(s, int) for s in sizes))
 
     def is_folded(self, value: ir.Value) -> bool:
         """Return whether onnxruntime will fold the value into a constant at load.
@@ -81,7 +83,7 @@ class Shapes:
             if each.is_graph_input():
                 return False
             node = each.producer()
-            if node and (node.op_type != "Shape" or self.varies(node.inputs[0])):
+            if node and (node.op_type != "Shape" or self.is_dynamic(node.inputs[0])):
                 pending += (operands := {x for x in node.inputs if x is not None} - seen)
                 seen |= operands
         return True
@@ -91,7 +93,7 @@ class Shapes:
         dtype = value.dtype or ir.DataType(0 if inferred is None else inferred.elem_type)
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
-    def differ(self, first: Size, second: Size) -> bool:
+    def sizes_differ(self, first: AxisSize, second: AxisSize) -> bool:
         """Return whether two sizes, each a number or a symbolic name, are known and different.
 
         Different names for the batch size count as equal.
@@ -108,11 +110,11 @@ def _infer(model: ir.Model) -> dict[str, onnx.TypeProto.Tensor]:
         tensor = value.const_value
         if tensor is None or value.is_graph_input():
             continue
-        if tensor.size <= _LARGEST_SHAPE and not isinstance(tensor, ir.ExternalTensor):
+        if tensor.size <= _MAX_SHAPE_ELEMENTS and not isinstance(tensor, ir.ExternalTensor):
             graph.initializer.append(ir.serde.serialize_tensor(tensor))
             graph.initializer[-1].name = name
         else:
-            graph.input.append(_declared(name, tensor.dtype, tensor.shape.numpy()))
+            graph.input.append(_value_info(name, tensor.dtype, tensor.shape.numpy()))
     for node in source:
         graph.node.extend(_standard_nodes(node, graph))
         typed = (value for value in node.outputs if value.name and value.type)
@@ -127,7 +129,7 @@ def _infer(model: ir.Model) -> dict[str, onnx.TypeProto.Tensor]:
     return {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info)}
 
 
-def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onnx.ValueInfoProto:
+def _value_info(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, int(dtype or 0), shape)
 
 
@@ -139,35 +141,35 @@ def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.Node
     """
     name, result = operator(node), str(node.outputs[0].name)
 
-    def like(output: int, position: int) -> Iterator[onnx.NodeProto]:
+    def same_shape(output: int, position: int) -> Iterator[onnx.NodeProto]:
         source = input_of(node, position)
         if source and output < len(node.outputs) and (given := node.outputs[output].name):
             yield helper.make_node("Identity", [str(source.name)], [given])
 
-    def table(*shape: int) -> str:
+    def add_weight_input(*shape: int) -> str:
         scales = input_of(node, 2)
-        graph.input.append(_declared(f"{result}/table", scales.dtype if scales else None, shape))
+        graph.input.append(_value_info(f"{result}/table", scales.dtype if scales else None, shape))
         return graph.input[-1].name
 
     first, second = (getattr(input_of(node, position), "name", "") for position in (0, 1))
-    if name in _KEEP_THE_SHAPE:
-        yield from like(0, 0)
+    if name in _SHAPE_PRESERVING_CONTRIB_OPS:
+        yield from same_shape(0, 0)
     elif name in SKIP_NORMS:
-        yield from (*like(0, 0), *like(3, 0))
+        yield from (*same_shape(0, 0), *same_shape(3, 0))
     elif name == GQA:
-        yield from (*(like(0, 0) if second else ()), *like(1, 3), *like(2, 4))
+        yield from (*(same_shape(0, 0) if second else ()), *same_shape(1, 3), *same_shape(2, 4))
     elif name == CAUSAL_CONV:
-        yield from (*like(0, 0), *like(1, 3))
+        yield from (*same_shape(0, 0), *same_shape(1, 3))
     elif name == LINEAR_ATTENTION:
         has_values_shape = attribute(node, "q_num_heads", 0) <= attribute(node, "kv_num_heads", 0)
-        yield from (*(like(0, 2) if has_values_shape else ()), *like(1, 3))
+        yield from (*(same_shape(0, 2) if has_values_shape else ()), *same_shape(1, 3))
     elif name == MATMUL_NBITS:
-        weights = table(attribute(node, "K", 1), attribute(node, "N", 1))
+        weights = add_weight_input(attribute(node, "K", 1), attribute(node, "N", 1))
         yield helper.make_node("MatMul", [first, weights], [result])
     elif name == QUANTISED_GATHER:
         scales = dims(input_of(node, 2)) or ()
         if len(scales) == 2 and attribute(node, "gather_axis", 0) == 0:
-            rows = table(scales[0], scales[1] * attribute(node, "block_size", 128))
+            rows = add_weight_input(scales[0], scales[1] * attribute(node, "block_size", 128))
             yield helper.make_node("Gather", [rows, second], [result])
     elif not node.domain and not any(a.type == a.type.GRAPH for a in node.attributes.values()):
         yield ir.serde.serialize_node(node)

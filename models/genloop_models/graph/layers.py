@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from genloop_models.families.architecture import Activation, Experts
-from genloop_models.graph.builder import Builder, Value, dtype_of
+from genloop_models.families.architecture import Activation, MoEConfig
+from genloop_models.graph.builder import GraphBuilder, Value, dtype_of
 
 DECAY_GATE = "com.microsoft.LinearAttentionGate"
 GATED_NORM = "com.microsoft.GatedRMSNorm"
@@ -20,7 +20,7 @@ GATED_NORM = "com.microsoft.GatedRMSNorm"
 ExpertMatmul = Callable[[Value, int], Value]
 
 
-class WithOffsets(NamedTuple):
+class AsymmetricExpertMatmul(NamedTuple):
     """The three functions that build an MoE expert's matmul over asymmetrically quantised weights.
 
     The matmul is `symmetric(x) + offsets(means(x))`, as offsets.py explains. `means` averages the
@@ -33,43 +33,49 @@ class WithOffsets(NamedTuple):
     offsets: ExpertMatmul  # Multiplies those means by the offsets.
 
 
-def activate(graph: Builder, x: Value, activation: Activation) -> Value:
+def activate(graph: GraphBuilder, x: Value, activation: Activation) -> Value:
     if activation == "silu":
         return graph.op("Mul", x, graph.op("Sigmoid", x))
     return graph.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def gated(graph: Builder, gate_and_up: Value, size: int, activation: Activation) -> Value:
+def gated_activation(
+    graph: GraphBuilder, gate_and_up: Value, size: int, activation: Activation
+) -> Value:
     gate, up = graph.split(gate_and_up, [size, size])
     return graph.op("Mul", activate(graph, gate, activation), up)
 
 
-def route(graph: Builder, scores: Value, experts: Experts) -> tuple[Value, Value]:
-    """Add MoE routing nodes that pick each token's best experts from the router's `scores`.
+def route_tokens(
+    graph: GraphBuilder, router_logits: Value, experts: MoEConfig
+) -> tuple[Value, Value]:
+    """Add MoE routing nodes that pick each token's best experts from the router's `router_logits`.
 
     Return the softmax weights and the indices of the chosen experts. Both are shaped [tokens,
     experts.routed].
     """
-    best, chosen = graph.top_k(graph.cast(scores, np.float32), [experts.routed])
+    best, chosen = graph.top_k(graph.cast(router_logits, np.float32), [experts.top_k])
     return graph.op("Softmax", best, axis=-1), chosen
 
 
-def one_hot(graph: Builder, chosen: Value, experts: Experts) -> Value:
-    return graph.op("Equal", graph.op("Unsqueeze", chosen, [-1]), list(range(experts.count)))
+def one_hot(graph: GraphBuilder, expert_ids: Value, experts: MoEConfig) -> Value:
+    return graph.op(
+        "Equal", graph.op("Unsqueeze", expert_ids, [-1]), list(range(experts.num_experts))
+    )
 
 
 def grouped_experts(
-    graph: Builder,
+    graph: GraphBuilder,
     x: Value,
-    scores: Value,
-    experts: Experts,
+    router_logits: Value,
+    experts: MoEConfig,
     activation: Activation,
-    gate_up: ExpertMatmul | WithOffsets,
-    down: ExpertMatmul | WithOffsets,
+    gate_up: ExpertMatmul | AsymmetricExpertMatmul,
+    down: ExpertMatmul | AsymmetricExpertMatmul,
 ) -> Value:
     """Add nodes for an MoE layer that runs each expert once, on the tokens routed to that expert.
 
-    `x` has one row for each token, and `scores` holds the router's logits. `gate_up` and `down`
+    `x` has one row for each token, and `router_logits` holds the router's logits. `gate_up` and `down`
     build one expert's projections. An expert that no token chose gets no rows, so that expert's
     weights are not read.
     """
@@ -78,27 +84,29 @@ def grouped_experts(
         floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.
         return graph.top_k(floats, graph.shape(numbers), largest=False)[1]
 
-    def multiply_groups(rows: Value, matmul: ExpertMatmul | WithOffsets) -> Value:
-        if isinstance(matmul, WithOffsets):
+    def multiply_groups(rows: Value, matmul: ExpertMatmul | AsymmetricExpertMatmul) -> Value:
+        if isinstance(matmul, AsymmetricExpertMatmul):
             offsets = multiply_groups(matmul.means(rows), matmul.offsets)
             return graph.op("Add", multiply_groups(rows, matmul.symmetric), offsets)
-        groups = graph.ops(experts.count, "Split", rows, sizes, axis=0)
+        groups = graph.multi_output_op(experts.num_experts, "Split", rows, sizes, axis=0)
         matmuls = (matmul(group, expert) for expert, group in enumerate(groups))
         return graph.op("Concat", *matmuls, axis=0)
 
-    shares, chosen = route(graph, scores, experts)
+    routing_weights, chosen = route_tokens(graph, router_logits, experts)
     chosen = graph.op("Reshape", chosen, [-1])
     order = argsort(chosen)
     members = graph.cast(one_hot(graph, chosen, experts), np.float32)
     sizes = graph.cast(graph.op("ReduceSum", members, [0], keepdims=0), np.int64)
-    rows = graph.op("Gather", x, graph.op("Div", order, experts.routed), axis=0)
-    inner = gated(graph, multiply_groups(rows, gate_up), experts.size, activation)
-    places = graph.op("Reshape", argsort(order), [-1, experts.routed])
-    by_token = graph.op("Gather", multiply_groups(inner, down), places, axis=0)
-    return graph.op("MatMul", graph.op("Unsqueeze", graph.cast(shares, dtype_of(x)), [1]), by_token)
+    rows = graph.op("Gather", x, graph.op("Div", order, experts.top_k), axis=0)
+    inner = gated_activation(graph, multiply_groups(rows, gate_up), experts.mlp_size, activation)
+    inverse_order = graph.op("Reshape", argsort(order), [-1, experts.top_k])
+    by_token = graph.op("Gather", multiply_groups(inner, down), inverse_order, axis=0)
+    return graph.op(
+        "MatMul", graph.op("Unsqueeze", graph.cast(routing_weights, dtype_of(x)), [1]), by_token
+    )
 
 
-def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
+def decay_gate(graph: GraphBuilder, x: Value, bias: Value, scale: Value) -> Value:
     """Add nodes for Gated DeltaNet's decay gate, `softplus(x + bias) * scale`.
 
     The result is the log of each head's decay factor, in float32.
@@ -106,7 +114,7 @@ def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
     return graph.op("Mul", graph.op("Softplus", graph.op("Add", x, bias)), scale)
 
 
-def rms_norm(graph: Builder, x: Value, weight: Value, epsilon: float) -> Value:
+def rms_norm(graph: GraphBuilder, x: Value, weight: Value, epsilon: float) -> Value:
     """Add an RMS norm along the last axis.
 
     The node is a SimplifiedLayerNormalization, which more providers support than RMSNormalization.
@@ -117,8 +125,8 @@ def rms_norm(graph: Builder, x: Value, weight: Value, epsilon: float) -> Value:
 
 
 def norm_heads(
-    graph: Builder, x: Value, weight: Value, heads: int, size: int, epsilon: float
+    graph: GraphBuilder, x: Value, weight: Value, num_heads: int, head_size: int, epsilon: float
 ) -> Value:
     """Apply an RMS norm to each head of `x`, which is shaped [batch, tokens, heads * size]."""
-    normed = rms_norm(graph, graph.reshape(x, 0, 0, heads, size), weight, epsilon)
-    return graph.reshape(normed, 0, 0, heads * size)
+    normed = rms_norm(graph, graph.reshape(x, 0, 0, num_heads, head_size), weight, epsilon)
+    return graph.reshape(normed, 0, 0, num_heads * head_size)

@@ -6,42 +6,57 @@ import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities, OperatorRule
 from genloop_models.graph.conditions import CONDITIONS
-from genloop_models.graph.follow import attribute, before, input_of, is_used, is_weight, operator
-from genloop_models.graph.inference import Shapes
+from genloop_models.graph.inference import InferredShapes
+from genloop_models.graph.patterns import (
+    attribute,
+    input_of,
+    is_used,
+    is_weight,
+    operator,
+    trace_through,
+)
 
 _UNSUPPORTED = "the operator is not supported"  # These are listed first.
 
 
-def problems(model: ir.Model, target: Capabilities) -> list[str]:
+def find_problems(model: ir.Model, capabilities: Capabilities) -> list[str]:
     """Return a message for each part of the model that the provider would reject or miscompute."""
     found = []
     # Only a provider that compiles whole graphs has rules about shapes.
-    shapes = Shapes(model if target.operators else None)
+    shapes = InferredShapes(model if capabilities.supported_operators else None)
     for value in (*model.graph.inputs, *model.graph.outputs):
         dtype = shapes.type_name(value)
-        if "float" in dtype and dtype not in target.dtypes:
-            found.append(f"{value.name} is {dtype}, which {target.name} does not compute in")
+        if "float" in dtype and dtype not in capabilities.dtypes:
+            found.append(f"{value.name} is {dtype}, which {capabilities.name} does not compute in")
             break
-    for output in model.graph.outputs if target.operators else ():
-        if (source := before(output, "Identity")) and source.is_graph_input():
+    for output in model.graph.outputs if capabilities.supported_operators else ():
+        if (source := trace_through(output, "Identity")) and source.is_graph_input():
             found.append(f"the output {output.name} only repeats an input, which ends the process")
-    found += _unread_values(model.graph, target, shapes) if target.operators else ()
-    for node in _computed_nodes(model, model.graph, target):
+    found += (
+        _find_unused_values(model.graph, capabilities, shapes)
+        if capabilities.supported_operators
+        else ()
+    )
+    for node in _provider_nodes(model, model.graph, capabilities):
         # Shapes are looked up by name, and a name inside a function may also be used outside it.
         known = shapes if node.graph is model.graph else None
-        found += [f"{_label(node)}: {fault}" for fault in faults(node, target, known)]
+        found += [
+            f"{_label(node)}: {fault}" for fault in find_node_problems(node, capabilities, known)
+        ]
     return sorted(found, key=lambda problem: not problem.endswith(_UNSUPPORTED))
 
 
-def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
+def find_node_problems(
+    node: ir.Node, capabilities: Capabilities, shapes: InferredShapes | None = None
+) -> list[str]:
     """Return the reasons why the provider would reject or miscompute this node."""
-    if target.operators is not None and operator(node) not in {
-        *target.operators,
+    if capabilities.supported_operators is not None and operator(node) not in {
+        *capabilities.supported_operators,
         "com.microsoft.EPContext",
     }:
         return [_UNSUPPORTED]
-    rules = (rule for rule in target.rules if rule.operator == operator(node))
-    broken = ((rule, _use(node, rule, shapes or Shapes())) for rule in rules)
+    rules = (rule for rule in capabilities.operator_rules if rule.operator == operator(node))
+    broken = ((rule, _describe_violation(node, rule, shapes or InferredShapes())) for rule in rules)
     return [f"{use} {rule.consequence}" for rule, use in broken if use]
 
 
@@ -49,7 +64,9 @@ def _label(node: ir.Node) -> str:
     return f"{operator(node)} node {node.name!r}"
 
 
-def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Iterator[str]:
+def _find_unused_values(
+    graph: ir.Graph, capabilities: Capabilities, shapes: InferredShapes
+) -> Iterator[str]:
     """Yield a message for each unused graph input or node result, since those crash HIP.
 
     HIP's importer keeps unused inputs, and turns the results of a node with no consumers into graph
@@ -63,12 +80,12 @@ def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Ite
         if any(value.uses() for value in results) or all(map(is_used, results)):
             continue
         is_removed = node.op_type == "Identity" or shapes.is_folded(node.outputs[0])
-        if not (is_removed or faults(node, target, shapes)):
+        if not (is_removed or find_node_problems(node, capabilities, shapes)):
             yield f"{_label(node)}: a result that nothing reads ends the process"
 
 
-def _computed_nodes(
-    model: ir.Model, graph: ir.Graph, target: Capabilities, depth: int = 0
+def _provider_nodes(
+    model: ir.Model, graph: ir.Graph, capabilities: Capabilities, depth: int = 0
 ) -> Iterator[ir.Node]:
     """Yield the nodes that onnxruntime will hand to the provider.
 
@@ -77,13 +94,17 @@ def _computed_nodes(
     """
     for node in graph.all_nodes():
         function = model.functions.get(node.op_identifier())
-        if function and depth < 8 and operator(node) not in (target.operators or ()):
-            yield from _computed_nodes(model, function.graph, target, depth + 1)
+        if (
+            function
+            and depth < 8
+            and operator(node) not in (capabilities.supported_operators or ())
+        ):
+            yield from _provider_nodes(model, function.graph, capabilities, depth + 1)
         elif not all(value is None or is_weight(value) for value in node.inputs):
             yield node
 
 
-def _use(node: ir.Node, rule: OperatorRule, shapes: Shapes) -> str | None:
+def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShapes) -> str | None:
     """Describe the part of the node that breaks a provider's rule, such as "input 3".
 
     The part is an attribute, an input, an output or a `Condition`. Return None if the node obeys
@@ -93,12 +114,14 @@ def _use(node: ir.Node, rule: OperatorRule, shapes: Shapes) -> str | None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None
     if rule.attribute is not None:
         setting = attribute(node, rule.attribute, rule.default)
-        return None if setting in rule.allowed else f"{rule.attribute}={setting}"
-    if rule.output is not None:
-        is_given = any(output.name for output in node.outputs[rule.output : rule.output + 1])
-        return f"output {rule.output}" if is_given else None
-    value = None if rule.input is None else input_of(node, rule.input)
+        return None if setting in rule.allowed_values else f"{rule.attribute}={setting}"
+    if rule.output_index is not None:
+        is_given = any(
+            output.name for output in node.outputs[rule.output_index : rule.output_index + 1]
+        )
+        return f"output {rule.output_index}" if is_given else None
+    value = None if rule.input_index is None else input_of(node, rule.input_index)
     if value is None or (rule.input_types and shapes.type_name(value) not in rule.input_types):
         return None
     kind = f" of type {shapes.type_name(value)}" if rule.input_types else ""
-    return f"input {rule.input}{kind}"
+    return f"input {rule.input_index}{kind}"

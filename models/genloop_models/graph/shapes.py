@@ -10,7 +10,7 @@ predicts the shapes that onnxruntime will infer, and does not change the graph.
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     ARITHMETIC,
     GQA,
     GQA_PAST_KEYS,
@@ -18,21 +18,21 @@ from genloop_models.graph.follow import (
     MOE_OPERATORS,
     QUANTISED_GATHER,
     RMS_NORMS,
-    ROTATIONS,
+    ROTARY_OPERATORS,
     SKIP_NORMS,
     UNARY,
     attribute,
+    constant_list,
     dims,
     input_of,
     last_axis_slice,
-    numbers,
     operator,
 )
 
 Dims = tuple[int, ...]  # An axis whose size varies has -1.
 
 
-KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *MOE_OPERATORS, "LayerNormalization"}
+SHAPE_PRESERVING_OPS = {*UNARY, *RMS_NORMS, *ROTARY_OPERATORS, *MOE_OPERATORS, "LayerNormalization"}
 
 
 def declare_shapes(graph: ir.Graph) -> None:
@@ -55,10 +55,10 @@ def as_shape(sizes: Dims) -> ir.Shape:
 def _result_shapes(node: ir.Node) -> list[Dims | None]:
     name, first, second = operator(node), dims(node.inputs[0]), dims(input_of(node, 1))
     if name == "Reshape":
-        return [_reshaped(node, first)]
+        return [_reshape_result(node, first)]
     if not first:
         return []
-    if name in KEEP_THE_SHAPE:
+    if name in SHAPE_PRESERVING_OPS:
         return [first]
     if name in SKIP_NORMS:
         return [first, None, None, first]
@@ -69,7 +69,7 @@ def _result_shapes(node: ir.Node) -> list[Dims | None]:
     if name == "MatMul" and second and len(second) == 2:
         return [(*first[:-1], second[1])]
     if name == "Split" and attribute(node, "axis") == -1:
-        return [(*first[:-1], size) for size in numbers(input_of(node, 1)) or []]
+        return [(*first[:-1], size) for size in constant_list(input_of(node, 1)) or []]
     if (kept := last_axis_slice(node, len(first))) and 0 <= kept.start < kept.stop <= first[-1]:
         return [(*first[:-1], len(kept))]
     if name == "Transpose" and (order := attribute(node, "perm")) and len(order) == len(first):
@@ -88,8 +88,8 @@ def _result_shapes(node: ir.Node) -> list[Dims | None]:
     return []
 
 
-def _reshaped(node: ir.Node, source: Dims | None) -> Dims | None:
-    target = numbers(input_of(node, 1))
+def _reshape_result(node: ir.Node, source: Dims | None) -> Dims | None:
+    target = constant_list(input_of(node, 1))
     if target and not attribute(node, "allowzero"):
         copied = [*(source or ()), *[-1] * len(target)]
         return tuple(size or copied[axis] for axis, size in enumerate(target))

@@ -1,6 +1,6 @@
 """Reads a graph's weights as floats, dequantising them if need be.
 
-`weight` and `matrix` recognise a stored form without opening the weight files, and return a
+`weight_reader` and `matmul_weight_reader` recognise a stored form without opening the weight files, and return a
 function that reads the values. So a package can be planned before its weights are downloaded.
 """
 
@@ -12,42 +12,52 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import MATMUL_NBITS, attribute, before, input_of, made_by, operator
+from genloop_models.graph.patterns import (
+    MATMUL_NBITS,
+    attribute,
+    input_of,
+    match_producer,
+    operator,
+    trace_through,
+)
 
 Floats = NDArray[np.float32]
 LazyFloats = Callable[[], Floats]
 
 
-def weight(value: ir.Value | None, file: GraphFile) -> LazyFloats | None:
+def weight_reader(value: ir.Value | None, graph_file: GraphFile) -> LazyFloats | None:
     """Return a function that reads a constant as floats, or None if the value is not constant.
 
     A value that is computed only from constants, such as a transposed weight, counts too.
     """
-    value = before(value, "Identity", "Cast", "CastLike")
+    value = trace_through(value, "Identity", "Cast", "CastLike")
     if value is None:
         return None
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        return lambda: stored_values(tensor, file).astype(np.float32, copy=False)
-    node = made_by(value, "Transpose", "Add", "Mul", "DequantizeLinear")
-    if node is None or not (operands := _operands(node, file)):
+        return lambda: stored_values(tensor, graph_file).astype(np.float32, copy=False)
+    node = match_producer(value, "Transpose", "Add", "Mul", "DequantizeLinear")
+    if node is None or not (operands := _operand_readers(node, graph_file)):
         return None
     if node.op_type == "Transpose":
         return lambda: operands[0]().transpose(attribute(node, "perm"))
     if node.op_type == "DequantizeLinear":
-        return lambda: _dequantised(node, *(read() for read in operands))
+        return lambda: _dequantise_linear(node, *(read() for read in operands))
     combine = np.add if node.op_type == "Add" else np.multiply
     return lambda: combine(operands[0](), operands[1]())
 
 
-def matrix(node: ir.Node, file: GraphFile) -> LazyFloats | None:
+def matmul_weight_reader(node: ir.Node, graph_file: GraphFile) -> LazyFloats | None:
     """Return a function that reads a matmul node's weights as an [inputs, outputs] float matrix.
 
     Return None for any other node, and for weights in a form that is not recognised.
     """
     if operator(node) == "MatMul":
-        return weight(node.inputs[1], file)
+        return weight_reader(node.inputs[1], graph_file)
     if operator(node) == "MatMulInteger":
-        codes, zero = weight(node.inputs[1], file), weight(input_of(node, 3), file)
+        codes, zero = (
+            weight_reader(node.inputs[1], graph_file),
+            weight_reader(input_of(node, 3), graph_file),
+        )
         return (lambda: codes() - zero()) if codes and zero else codes
     if operator(node) != MATMUL_NBITS or attribute(node, "weight_prepacked"):
         return None
@@ -56,34 +66,38 @@ def matrix(node: ir.Node, file: GraphFile) -> LazyFloats | None:
     is_plain = attribute(node, "bits", 4) in (2, 4, 8) and input_of(node, 4) is None
     if not is_plain or len(tensors) < len(stored):
         return None
-    return lambda: _unblocked(node, *(stored_values(tensor, file) for tensor in tensors))
+    return lambda: _dequantise_nbits(
+        node, *(stored_values(tensor, graph_file) for tensor in tensors)
+    )
 
 
-def _operands(node: ir.Node, file: GraphFile) -> list[LazyFloats] | None:
+def _operand_readers(node: ir.Node, graph_file: GraphFile) -> list[LazyFloats] | None:
     found = []
     for value in filter(None, node.inputs):
-        if (read := weight(value, file)) is None:
+        if (read := weight_reader(value, graph_file)) is None:
             return None
         found.append(read)
     return found
 
 
-def stored_bytes(tensor: ir.ExternalTensor, file: GraphFile) -> NDArray[np.uint8]:
+def stored_bytes(tensor: ir.ExternalTensor, graph_file: GraphFile) -> NDArray[np.uint8]:
     """Memory-map a tensor's bytes from its weight file."""
-    path = file.real_paths[str(tensor.location)]
+    path = graph_file.real_paths[str(tensor.location)]
     return np.memmap(path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
 
 
-def stored_values(tensor: ir.TensorProtocol, file: GraphFile) -> NDArray[Any]:
+def stored_values(tensor: ir.TensorProtocol, graph_file: GraphFile) -> NDArray[Any]:
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())
-    data = stored_bytes(tensor, file)
+    data = stored_bytes(tensor, graph_file)
     if tensor.dtype.bitwidth < 8:
         return np.asarray(ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy())
     return np.asarray(data).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
 
 
-def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | None = None) -> Floats:
+def _dequantise_linear(
+    node: ir.Node, codes: Floats, scale: Floats, zero_point: Floats | None = None
+) -> Floats:
     axis = attribute(node, "axis", 1)
 
     def for_each_code(values: Floats) -> Floats:
@@ -91,17 +105,20 @@ def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | Non
             return np.asarray(values.take(np.arange(codes.shape[axis]) // block, axis))
         return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % max(codes.ndim, 1)))
 
-    centred: Floats = codes if zero is None else codes - for_each_code(zero)
+    centred: Floats = codes if zero_point is None else codes - for_each_code(zero_point)
     return np.asarray(centred * for_each_code(scale), np.float32)
 
 
-def _unblocked(
-    node: ir.Node, packed: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any] | None = None
+def _dequantise_nbits(
+    node: ir.Node,
+    packed: NDArray[Any],
+    scales: NDArray[Any],
+    zero_points: NDArray[Any] | None = None,
 ) -> Floats:
     """Dequantise a MatMulNBits node's weights to an [inputs, outputs] matrix.
 
     `packed` holds one row of quantisation blocks for each output. Within a byte, the first weight
-    is in the lowest bits. `zeros` holds any zero points.
+    is in the lowest bits. `zero_points` holds any zero points.
     """
     bits, outputs = attribute(node, "bits", 4), attribute(node, "N")
 
@@ -111,10 +128,14 @@ def _unblocked(
         return codes.reshape(outputs, -1)
 
     rows = unpacked(packed).astype(np.float32).reshape(outputs, -1, attribute(node, "block_size"))
-    if zeros is None:
+    if zero_points is None:
         rows -= 1 << (bits - 1)
     else:
-        zeros = unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(outputs, -1)
-        rows -= zeros[:, : rows.shape[1], None].astype(np.float32)
+        zero_points = (
+            unpacked(zero_points)
+            if zero_points.dtype == np.uint8
+            else zero_points.reshape(outputs, -1)
+        )
+        rows -= zero_points[:, : rows.shape[1], None].astype(np.float32)
     rows *= scales.reshape(outputs, -1, 1).astype(np.float32)
     return rows.reshape(outputs, -1)[:, : attribute(node, "K")].T

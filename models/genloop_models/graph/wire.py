@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Fields of ModelProto, GraphProto and TensorProto.
-_LARGE = 16 << 10
+_MAX_INLINE_BYTES = 16 << 10
 
 
 def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
@@ -27,7 +27,7 @@ def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
                 model.MergeFromString(data[start:end])
                 continue
             for inner, field, tensor_body, tensor_end in _fields(data, body, end):
-                if inner == _INITIALIZER and tensor_end - tensor_body > _LARGE:
+                if inner == _INITIALIZER and tensor_end - tensor_body > _MAX_INLINE_BYTES:
                     _read_tensor(
                         model.graph.initializer.add(), data, tensor_body, tensor_end, location
                     )
@@ -37,9 +37,9 @@ def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
 
 
 def _read_tensor(
-    tensor: onnx.TensorProto, data: mmap.mmap, first: int, last: int, location: str
+    tensor: onnx.TensorProto, data: mmap.mmap, body_start: int, body_end: int, location: str
 ) -> None:
-    for number, start, body, end in _fields(data, first, last):
+    for number, start, body, end in _fields(data, body_start, body_end):
         if number != _RAW_DATA:
             tensor.MergeFromString(data[start:end])
             continue
@@ -49,9 +49,9 @@ def _read_tensor(
         tensor.data_location = onnx.TensorProto.EXTERNAL
 
 
-def _fields(data: mmap.mmap, position: int, last: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: mmap.mmap, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Yield each protobuf field between two offsets, as (number, tag start, body start, end)."""
-    while position < last:
+    while position < stop:
         tag, body = _varint(data, position)
         match tag & 7:
             case 0:
@@ -63,8 +63,8 @@ def _fields(data: mmap.mmap, position: int, last: int) -> Iterator[tuple[int, in
                 end = body + size
             case _:
                 raise ValueError(f"byte {position} does not begin a field")
-        if end > last:
-            raise ValueError(f"it ends at byte {last}, inside a field that runs to byte {end}")
+        if end > stop:
+            raise ValueError(f"it ends at byte {stop}, inside a field that runs to byte {end}")
         yield tag >> 3, position, body, end
         position = end
 

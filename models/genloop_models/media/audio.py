@@ -14,11 +14,17 @@ from numpy.typing import NDArray
 
 from genloop_models import files
 from genloop_models.errors import ArgumentError
-from genloop_models.media.clips import MAX_SECONDS, RATE, Samples, least_length, load_clip
+from genloop_models.media.clips import (
+    MAX_SECONDS,
+    SAMPLE_RATE,
+    Samples,
+    load_clip,
+    min_clip_samples,
+)
 from genloop_models.media.sources import EncoderInputs
 from genloop_models.package.section import Section
 
-SETTINGS_FILE = "audio_feature_extraction.json"  # onnxruntime-genai's name for it.
+AUDIO_SETTINGS_FILE = "audio_feature_extraction.json"  # onnxruntime-genai's name for it.
 
 _FRAME, _HOP, _FFT = 320, 160, 512  # In samples.
 _FRAMES_PER_TOKEN = 4  # The encoder halves the number of frames twice.
@@ -44,23 +50,23 @@ class _AudioProcessor:
 
     @property
     def max_tokens(self) -> int:
-        return self.count_tokens(MAX_SECONDS * RATE)
+        return self.count_tokens(MAX_SECONDS * SAMPLE_RATE)
 
-    def least_tokens(self, source: Any) -> int:
-        return self.count_tokens(least_length(source))
+    def min_tokens(self, source: Any) -> int:
+        return self.count_tokens(min_clip_samples(source))
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
         samples = load_clip(source)
         if not (tokens := self.count_tokens(len(samples))):
             raise ArgumentError(
-                f"The audio clip lasts {1000 * len(samples) / RATE:.1f} ms, which is too short to "
+                f"The audio clip lasts {1000 * len(samples) / SAMPLE_RATE:.1f} ms, which is too short to "
                 "give one token."
             )
         features = self.features(samples)[None]
         mask = np.ones(features.shape[:2], bool)
         return EncoderInputs({"input_features": features, "input_features_mask": mask}, tokens)
 
-    def count_tokens(self, samples: int) -> int:
+    def count_tokens(self, num_samples: int) -> int:
         raise NotImplementedError
 
     def features(self, samples: Samples) -> NDArray[np.float32]:
@@ -77,8 +83,8 @@ class RawFrames(_AudioProcessor):
 
     feature_size: int = 640
 
-    def count_tokens(self, samples: int) -> int:
-        return math.ceil(samples / self.feature_size)
+    def count_tokens(self, num_samples: int) -> int:
+        return math.ceil(num_samples / self.feature_size)
 
     def features(self, samples: Samples) -> NDArray[np.float32]:
         filled = np.pad(samples, (0, -len(samples) % self.feature_size))
@@ -94,8 +100,8 @@ class LogMel(_AudioProcessor):
     max_frequency: float = 8000.0
     mel_floor: float = 1e-3
 
-    def count_tokens(self, samples: int) -> int:
-        return math.ceil(_count_frames(samples) / _FRAMES_PER_TOKEN)
+    def count_tokens(self, num_samples: int) -> int:
+        return math.ceil(_count_frames(num_samples) / _FRAMES_PER_TOKEN)
 
     def features(self, samples: Samples) -> NDArray[np.float32]:
         centred = np.pad(samples.astype(np.float64), (_FRAME // 2, 0))
@@ -112,18 +118,18 @@ class LogMel(_AudioProcessor):
         """
         low, high = np.log1p(np.array([self.min_frequency, self.max_frequency]) / 700)
         edges = 700 * np.expm1(np.linspace(low, high, self.feature_size + 2))
-        frequencies = np.fft.rfftfreq(_FFT, 1 / RATE)
+        frequencies = np.fft.rfftfreq(_FFT, 1 / SAMPLE_RATE)
         bands = (edges[band : band + 3] for band in range(self.feature_size))
         return np.stack([np.interp(frequencies, corners, (0, 1, 0)) for corners in bands], axis=1)
 
 
-def _count_frames(samples: int) -> int:
-    """Return the number of spectrogram frames in a clip of `samples` samples.
+def _count_frames(num_samples: int) -> int:
+    """Return the number of spectrogram frames in a clip of `num_samples` samples.
 
     The first frame is centred on the first sample. A frame counts only if the clip extends at least
     one sample past the frame's end.
     """
-    return max((samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
+    return max((num_samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 
 
 def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | RawFrames:
@@ -131,17 +137,17 @@ def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | R
     if not (found := _extractor_settings(folder)):
         return default
     kind, section = found
-    section.require("sampling_rate", RATE)
+    section.require_if_set("sampling_rate", SAMPLE_RATE)
     if "Unified" in kind or section.values.get("type") == "raw_frames":
         size = section.integer("feature_size", RawFrames.feature_size, high=_MAX_FEATURES)
         return RawFrames(section.integer("audio_samples_per_token", size, high=_MAX_FEATURES))
     for key, fixed in _FIXED_SETTINGS.items():
-        section.require(key, fixed)
+        section.require_if_set(key, fixed)
     settings = LogMel(
         section.integer("feature_size", LogMel.feature_size, high=_MAX_FEATURES),
         section.value("min_frequency", float, LogMel.min_frequency),
-        section.number("max_frequency", LogMel.max_frequency),
-        section.number("mel_floor", LogMel.mel_floor),
+        section.positive_number("max_frequency", LogMel.max_frequency),
+        section.positive_number("mel_floor", LogMel.mel_floor),
     )
     if not 0 <= settings.min_frequency < settings.max_frequency:
         raise section.error("min_frequency", "a number from 0 to below max_frequency")
@@ -153,12 +159,14 @@ def _extractor_settings(folder: Path) -> tuple[str, Section] | None:
 
     Return None if no file in the folder describes an extractor.
     """
-    match files.read_json(folder, SETTINGS_FILE):
+    match files.read_json(folder, AUDIO_SETTINGS_FILE):
         case {"feature_extraction": {"sequence": list(steps)}}:
             for step in steps:
                 match step:
                     case {"operation": {"type": str(kind)} as operation} if "Gemma4" in kind:
-                        return kind, Section(operation, folder / SETTINGS_FILE).section("attrs")
+                        return kind, Section(operation, folder / AUDIO_SETTINGS_FILE).section(
+                            "attrs"
+                        )
     nested = Section.read(folder, "processor_config.json").section("feature_extractor")
     for section in (nested, Section.read(folder, "preprocessor_config.json")):
         if extractor := section.get("feature_extractor_type", str):

@@ -25,21 +25,23 @@ if TYPE_CHECKING:
 
 Samples = NDArray[np.float32]
 
-RATE = 16_000
+SAMPLE_RATE = 16_000
 MAX_SECONDS = 30  # The longest clip that Gemma 4 takes.
 MIN_RATE, MAX_RATE = 1_000, 768_000
 
-_FORMS = "a path, bytes, a data: URL, an array of samples at 16 kHz or (samples, rate)"
+_ACCEPTED_INPUTS = "a path, bytes, a data: URL, an array of samples at 16 kHz or (samples, rate)"
 _FORMATS = "WAV, FLAC, MP3, Ogg, M4A, WebM, AAC, AMR, AIFF, CAF"
 # FFmpeg can read hundreds of formats, some of which name other files or addresses for it to open.
 _DEMUXERS = "wav,flac,mp3,ogg,matroska,aac,amr,aiff,caf"
 _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 # A header may count samples that are never decoded: a codec's warm-up, or the padding of frames.
 _HEADER_SLACK = {"ogg": 3840, "mp3": 2304, "mov": 4224, "matroska": 5760, "caf": 4224}
-_PIECE = 1 << 16  # The samples that are processed at a time.
+_CHUNK_SAMPLES = 1 << 16  # The samples that are processed at a time.
 _LONGEST_PADDING = 8192  # The samples in Vorbis's longest block.
 _MAX_CHANNELS = 64
-_LOUDEST = 64  # Float samples may overshoot 1. Beyond this they are integers that were not scaled.
+_MAX_AMPLITUDE = (
+    64  # Float samples may overshoot 1. Beyond this they are integers that were not scaled.
+)
 # FFmpeg's default resampling filter is short, and attenuates everything above 7 kHz. This one
 # passes up to 7.8 kHz.
 _FILTER = "filter_size=256:cutoff=0.995"
@@ -53,78 +55,82 @@ def load_clip(source: object) -> Samples:
 
     `source` is a path, bytes, a `data:` URL, an array at 16 kHz, or samples with their rate.
     """
-    if given := _given_samples(source):
+    if given := _array_samples(source):
         channels, rate = given
-        starts = range(0, len(channels), _PIECE)
-        pieces = (channels[at : at + _PIECE].mean(axis=1, dtype=np.float32) for at in starts)
-        return _cut(_joined("The audio clip", pieces, rate), len(channels), rate)
+        starts = range(0, len(channels), _CHUNK_SAMPLES)
+        pieces = (
+            channels[at : at + _CHUNK_SAMPLES].mean(axis=1, dtype=np.float32) for at in starts
+        )
+        return _trim_to_duration(
+            _join_and_resample("The audio clip", pieces, rate), len(channels), rate
+        )
     with _open(source) as file:
-        samples = _joined(file.origin, file.decode(), file.rate)
-        return _cut(samples, file.length(), file.rate)
+        samples = _join_and_resample(file.label, file.decode(), file.rate)
+        return _trim_to_duration(samples, file.checked_length(), file.rate)
 
 
-def _joined(origin: str, pieces: Iterable[Samples], rate: int) -> Samples:
+def _join_and_resample(label: str, chunks: Iterable[Samples], sample_rate: int) -> Samples:
     """Concatenate pieces of mono audio into one 16 kHz clip.
 
-    `rate` is the pieces' sample rate. Resampling from another rate leaves extra silence at the
-    clip's end. Raise ArgumentError if a sample is not finite or is far outside [-1, 1]. `origin`
+    `sample_rate` is the pieces' sample rate. Resampling from another rate leaves extra silence at the
+    clip's end. Raise ArgumentError if a sample is not finite or is far outside [-1, 1]. `label`
     names the clip in that error.
     """
-    checked = (_checked(origin, piece) for piece in pieces if len(piece))
-    if rate == RATE:
+    checked = (_check_amplitude(label, piece) for piece in chunks if len(piece))
+    if sample_rate == SAMPLE_RATE:
         return np.concatenate([np.zeros(0, np.float32), *checked])
-    return _resampled(checked, rate)
+    return _resample(checked, sample_rate)
 
 
-def _resampled(pieces: Iterable[Samples], rate: int) -> Samples:
-    """Resample consecutive pieces of mono audio from `rate` to 16 kHz, and join them.
+def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
+    """Resample consecutive pieces of mono audio from `sample_rate` to 16 kHz, and join them.
 
     The pieces are processed one at a time, so the whole input is never in memory. The result ends
     with some extra silence.
     """
     av = _import_av()
     graph = av.filter.Graph()
-    source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono")
-    settings = f"{RATE}:{_FILTER}{_FEWER_PHASES if rate > _HIGH_RATE else ''}"
+    source = graph.add_abuffer(sample_rate=sample_rate, format="flt", layout="mono")
+    settings = f"{SAMPLE_RATE}:{_FILTER}{_FEWER_PHASES if sample_rate > _HIGH_RATE else ''}"
     graph.link_nodes(source, graph.add("aresample", settings), graph.add("abuffersink"))
     graph.configure()
     # A second of silence on each side keeps the clip clear of the filter's own edges.
-    silence, results = np.zeros(rate, np.float32), []
-    for piece in itertools.chain([silence], pieces, [silence]):
+    silence, results = np.zeros(sample_rate, np.float32), []
+    for piece in itertools.chain([silence], chunks, [silence]):
         frame = av.AudioFrame.from_ndarray(piece[None], "flt", "mono")
-        frame.sample_rate = rate
+        frame.sample_rate = sample_rate
         graph.push(frame)
         with suppress(BlockingIOError):  # The filter needs more input.
             while True:
                 results.append(graph.pull().to_ndarray()[0])
-    return np.concatenate(results)[RATE:]
+    return np.concatenate(results)[SAMPLE_RATE:]
 
 
-def _cut(samples: Samples, length: int, rate: int) -> Samples:
+def _trim_to_duration(samples: Samples, original_length: int, sample_rate: int) -> Samples:
     """Trim resampled 16 kHz audio to the duration of the original clip.
 
-    `length` is the original clip's sample count, and `rate` is the original sample rate.
+    `original_length` is the original clip's sample count, and `sample_rate` is the original sample rate.
     """
-    return samples[: max(round(length * RATE / rate), 1)]
+    return samples[: max(round(original_length * SAMPLE_RATE / sample_rate), 1)]
 
 
-def _checked(origin: str, samples: Samples) -> Samples:
+def _check_amplitude(label: str, samples: Samples) -> Samples:
     if not np.isfinite(samples).all():
-        raise ArgumentError(f"{origin} is damaged: it has samples that are NaN or infinite.")
-    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise ArgumentError(f"{label} is damaged: it has samples that are NaN or infinite.")
+    if (peak := np.abs(samples).max()) > _MAX_AMPLITUDE:
         raise ArgumentError(
-            f"{origin} has samples as large as {peak:,.0f}, and they must be from -1 to 1. Divide "
+            f"{label} has samples as large as {peak:,.0f}, and they must be from -1 to 1. Divide "
             "16-bit values by 32768."
         )
     return samples
 
 
-def least_length(source: object) -> int:
+def min_clip_samples(source: object) -> int:
     """Return a lower bound on a clip's length in 16 kHz samples, without decoding the clip."""
-    if given := _given_samples(source):
-        return len(given[0]) * RATE // given[1]
+    if given := _array_samples(source):
+        return len(given[0]) * SAMPLE_RATE // given[1]
     with _open(source) as file:
-        return file.least_samples * RATE // file.rate
+        return file.min_samples * SAMPLE_RATE // file.rate
 
 
 def is_samples_and_rate(value: object) -> bool:
@@ -140,14 +146,14 @@ def is_samples_and_rate(value: object) -> bool:
     )
 
 
-def _given_samples(source: Any) -> tuple[NDArray[Any], int] | None:
+def _array_samples(source: Any) -> tuple[NDArray[Any], int] | None:
     """Return the samples and sample rate of a clip that was passed as an array.
 
     The samples are shaped [time, channels]. Return None if `source` is anything else, such as a
     path or a file's bytes.
     """
     if isinstance(source, np.ndarray):
-        samples, rate = source, RATE
+        samples, rate = source, SAMPLE_RATE
     elif is_samples_and_rate(source):
         samples, rate = source
     elif isinstance(source, Mapping) and source.keys() >= {"array", "sampling_rate"}:
@@ -164,25 +170,28 @@ def _given_samples(source: Any) -> tuple[NDArray[Any], int] | None:
     samples = samples.reshape(len(samples), -1)
     if samples.shape[0] < samples.shape[1]:  # Libraries differ on which axis is time.
         samples = samples.T
-    _require_form("The audio clip", rate, samples.shape[1])
+    _check_rate_and_channels("The audio clip", rate, samples.shape[1])
     if len(samples) > MAX_SECONDS * rate:
-        raise _too_long("The audio clip", f"{len(samples) / rate:,.2f}")
+        raise _too_long_error("The audio clip", f"{len(samples) / rate:,.2f}")
     return samples, int(rate)
 
 
-def _require_form(origin: str, rate: object, channels: int) -> None:
-    if not isinstance(rate, int | float | np.number) or not MIN_RATE <= rate <= MAX_RATE:
+def _check_rate_and_channels(label: str, sample_rate: object, num_channels: int) -> None:
+    if (
+        not isinstance(sample_rate, int | float | np.number)
+        or not MIN_RATE <= sample_rate <= MAX_RATE
+    ):
         raise ArgumentError(
-            f"{origin} has a sample rate of {rate!r:.40}; it must be from {MIN_RATE:,} to "
+            f"{label} has a sample rate of {sample_rate!r:.40}; it must be from {MIN_RATE:,} to "
             f"{MAX_RATE:,}."
         )
-    if not 0 < channels <= _MAX_CHANNELS:
-        raise ArgumentError(f"{origin} has {channels:,} channels; the limit is {_MAX_CHANNELS}.")
+    if not 0 < num_channels <= _MAX_CHANNELS:
+        raise ArgumentError(f"{label} has {num_channels:,} channels; the limit is {_MAX_CHANNELS}.")
 
 
-def _too_long(origin: str, seconds: str) -> TooLongError:
+def _too_long_error(label: str, seconds: str) -> TooLongError:
     return TooLongError(
-        f"{origin} lasts {seconds} seconds, and the limit is {MAX_SECONDS}. Split it into shorter "
+        f"{label} lasts {seconds} seconds, and the limit is {MAX_SECONDS}. Split it into shorter "
         "clips: a prompt may have several."
     )
 
@@ -209,17 +218,17 @@ def _audio_decoders() -> str:
 
 @contextmanager
 def _open(source: object) -> Iterator[_AudioFile]:
-    origin, content = read_source(source, "audio clip", _FORMS)
+    label, content = read_source(source, "audio clip", _ACCEPTED_INPUTS)
     av = _import_av()
     if content.startswith(b"RIFX"):  # FFmpeg takes its samples for little-endian, and gives noise.
         raise ArgumentError(
-            f"{origin} is a big-endian WAV file (RIFX), which genloop does not read. Convert it, "
+            f"{label} is a big-endian WAV file (RIFX), which genloop does not read. Convert it, "
             "as with `sox IN.wav -L OUT.wav`."
         )
     # Tags need not be UTF-8. PyAV 19, which needs Python 3.12, allows that and has no such option.
     any_tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     if containers.is_mp4(content) and not containers.has_small_mp4_index(content):
-        raise ArgumentError(f"{origin} is damaged, or far too long: it counts millions of frames.")
+        raise ArgumentError(f"{label} is damaged, or far too long: it counts millions of frames.")
     options = {
         "format_whitelist": "mov" if containers.is_mp4(content) else _DEMUXERS,
         "protocol_whitelist": "none",
@@ -230,15 +239,15 @@ def _open(source: object) -> Iterator[_AudioFile]:
         container = av.open(io.BytesIO(content), options=options, **any_tags)
     except (av.FFmpegError, ValueError, OSError):
         raise ArgumentError(
-            f"{origin} is damaged, or in none of these formats: {_FORMATS}."
+            f"{label} is damaged, or in none of these formats: {_FORMATS}."
         ) from None
     try:
         with container:
-            yield _AudioFile(origin, content, container)
+            yield _AudioFile(label, content, container)
     except GenloopError:
         raise
     except (av.FFmpegError, ValueError, OSError):
-        raise ArgumentError(f"{origin} is truncated or damaged: it cannot be decoded.") from None
+        raise ArgumentError(f"{label} is truncated or damaged: it cannot be decoded.") from None
 
 
 class _AudioFile:
@@ -247,19 +256,19 @@ class _AudioFile:
     The constructor raises ArgumentError if the header shows that the file is truncated or too long.
     """
 
-    def __init__(self, origin: str, content: bytes, container: InputContainer) -> None:
-        self.origin = origin
+    def __init__(self, label: str, content: bytes, container: InputContainer) -> None:
+        self.label = label
         self._format = container.format.name.partition(",")[0]
         stream = next(iter(container.streams.audio), None)
         if stream is None or stream.codec_context is None:
-            raise ArgumentError(f"{origin} holds no sound that can be decoded.")
+            raise ArgumentError(f"{label} holds no sound that can be decoded.")
         self._decoder = stream.codec_context
         # FFmpeg trims the wrong amount from the end of a short Vorbis file, so `decode` does it.
         self._is_vorbis = self._decoder.name == "vorbis"
         untrimmed = {"flags2": "+skip_manual"} if self._is_vorbis else {}
         self._decoder.options = _DECODE_OPTIONS | untrimmed
         self.rate = self._decoder.sample_rate
-        _require_form(origin, self.rate, self._decoder.channels)
+        _check_rate_and_channels(label, self.rate, self._decoder.channels)
         packets = container.demux(stream)
         first = next(packets)
         self._packets = itertools.chain([first], packets)
@@ -267,16 +276,16 @@ class _AudioFile:
         is_whole = {"wav": containers.is_whole_wav, "ogg": containers.is_whole_ogg}
         if self._format in is_whole and not is_whole[self._format](content):
             raise ArgumentError(
-                f"{origin} is truncated or damaged: part of the file is missing, or lies beyond "
+                f"{label} is truncated or damaged: part of the file is missing, or lies beyond "
                 "the length that it declares."
             )
         self._seconds = self._declared_seconds(content, container, first.pos or 0)
-        self._count = 0  # The number of samples decoded so far.
-        self._reached = 0.0  # The time at which they end, in seconds.
+        self._num_decoded = 0  # The number of samples decoded so far.
+        self._end_seconds = 0.0  # The time at which they end, in seconds.
         slack = _HEADER_SLACK.get(self._format, 0)
-        self.least_samples = max(round(self._seconds * self.rate) - slack, 0)
-        if self.least_samples > MAX_SECONDS * self.rate:
-            raise _too_long(origin, f"{self._seconds:,.2f}")
+        self.min_samples = max(round(self._seconds * self.rate) - slack, 0)
+        if self.min_samples > MAX_SECONDS * self.rate:
+            raise _too_long_error(label, f"{self._seconds:,.2f}")
 
     def decode(self) -> Iterator[Samples]:
         """Yield the clip as arrays of mono samples, at the file's own sample rate.
@@ -285,47 +294,50 @@ class _AudioFile:
         """
         to_floats = _import_av().AudioResampler("flt")
         for frame in self._frames():
-            self._count += frame.samples
-            self._reached = (frame.time or 0) + frame.samples / self.rate
-            if self._count > MAX_SECONDS * self.rate + _LONGEST_PADDING:
+            self._num_decoded += frame.samples
+            self._end_seconds = (frame.time or 0) + frame.samples / self.rate
+            if self._num_decoded > MAX_SECONDS * self.rate + _LONGEST_PADDING:
                 break
             for floats in to_floats.resample(frame):
                 yield floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1)
 
-    def length(self) -> int:
+    def checked_length(self) -> int:
         """Return the clip's number of samples, less any codec padding. Call this after `decode`.
 
         Raise an error if the clip is too long, truncated or empty.
         """
-        count, limit = self._count, MAX_SECONDS * self.rate
+        count, limit = self._num_decoded, MAX_SECONDS * self.rate
         declared = round(self._seconds * self.rate)
         # The padding of an M4A file's last frame must not take it past the limit.
         is_padded = self._is_vorbis or (self._format == "mov" and count > limit)
         if is_padded and 0 < count - declared < _LONGEST_PADDING:
             count = declared
         if count > limit:
-            raise _too_long(self.origin, f"over {MAX_SECONDS}")
+            raise _too_long_error(self.label, f"over {MAX_SECONDS}")
         # In these formats a recorder may leave gaps between frames, as when it is paused.
-        reached = self._reached * self.rate if self._format in ("mov", "matroska") else 0
-        if max(count, reached) < self.least_samples:
+        reached = self._end_seconds * self.rate if self._format in ("mov", "matroska") else 0
+        if max(count, reached) < self.min_samples:
             raise ArgumentError(
-                f"{self.origin} is truncated or damaged: it has {count / self.rate:.2f} of the "
+                f"{self.label} is truncated or damaged: it has {count / self.rate:.2f} of the "
                 f"{self._seconds:.2f} seconds that its header declares."
             )
         if not count:
-            raise ArgumentError(f"{self.origin} is empty.")
+            raise ArgumentError(f"{self.label} is empty.")
         return count
 
-    def _declared_seconds(self, content: bytes, container: InputContainer, start: int) -> float:
+    def _declared_seconds(
+        self, content: bytes, container: InputContainer, first_packet_offset: int
+    ) -> float:
         """Return the duration in seconds that the file's header declares.
 
-        Return 0 if the header has no reliable duration. `start` is the byte offset of the file's
+        Return 0 if the header has no reliable duration. `first_packet_offset` is the byte offset of the file's
         first audio packet.
         """
         stream = container.streams.audio[0]
         # FFmpeg guesses these from the file's size.
         is_guessed = self._format in ("aac", "amr") or (
-            self._format == "mp3" and not containers.mp3_declares_length(content, start)
+            self._format == "mp3"
+            and not containers.mp3_declares_length(content, first_packet_offset)
         )
         if is_guessed:
             return 0
@@ -346,15 +358,13 @@ class _AudioFile:
         for index, packet in enumerate(self._packets):
             is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")
             if is_mp3_frame and not containers.is_whole_mp3_frame(bytes(packet), self.rate):
-                raise ArgumentError(f"{self.origin} is truncated: it ends inside a frame.")
+                raise ArgumentError(f"{self.label} is truncated: it ends inside a frame.")
             for frame in packet.decode():
                 start = frame.pts or 0
                 if frame.sample_rate != self.rate:
-                    raise ArgumentError(f"{self.origin} changes its sample rate partway.")
+                    raise ArgumentError(f"{self.label} changes its sample rate partway.")
                 if self._format == "flac" and end not in (None, start):
-                    raise ArgumentError(
-                        f"{self.origin} is damaged: some of its frames are missing."
-                    )
+                    raise ArgumentError(f"{self.label} is damaged: some of its frames are missing.")
                 end = start + frame.samples
                 if index or not self._is_vorbis:  # Vorbis's first packet only primes the decoder.
                     yield frame

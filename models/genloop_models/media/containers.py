@@ -22,7 +22,7 @@ _MP3_LOW_BITRATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 16
 _MP3_LENGTH_TAGS = (b"Xing", b"Info", b"VBRI")
 _LONGEST_MP3_FRAME = 1441
 # An MP4 index this long takes about 70 MiB. Thirty seconds of AAC have 1,400 entries.
-_MOST_ENTRIES = 1 << 21
+_MAX_INDEX_ENTRIES = 1 << 21
 # The fewest samples in one index entry, where uncompressed audio is indexed by the chunk.
 _SAMPLES_PER_ENTRY = 128
 _TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
@@ -45,16 +45,16 @@ def is_whole_wav(content: bytes) -> bool:
     return True
 
 
-def _is_wav_trailer(rest: bytes) -> bool:
+def _is_wav_trailer(trailer: bytes) -> bool:
     """Return whether the bytes after a WAV file's data chunk are valid non-audio data.
 
     Padding, a metadata tag and another chunk are all valid.
     """
-    rest = rest.lstrip(b"\0")
-    if len(rest) < 8 or rest.startswith(_TAGS):
+    trailer = trailer.lstrip(b"\0")
+    if len(trailer) < 8 or trailer.startswith(_TAGS):
         return True
-    name, size = struct.unpack_from("<4sI", rest)
-    return bool(_CHUNK_NAME.fullmatch(name) and 8 + size <= len(rest))
+    name, size = struct.unpack_from("<4sI", trailer)
+    return bool(_CHUNK_NAME.fullmatch(name) and 8 + size <= len(trailer))
 
 
 def is_whole_ogg(content: bytes) -> bool:
@@ -69,7 +69,10 @@ def is_whole_ogg(content: bytes) -> bool:
         _, flags, _, stream, number, checksum, segments = _OGG_PAGE.unpack_from(content, start)
         sizes = start + _OGG_PAGE.size
         end = sizes + segments + sum(content[sizes : sizes + segments])
-        if next_pages.pop(stream, number) != number or _checksum(content[start:end]) != checksum:
+        if (
+            next_pages.pop(stream, number) != number
+            or _ogg_checksum(content[start:end]) != checksum
+        ):
             return False
         if not flags & _OGG_LAST_PAGE:
             next_pages[stream] = number + 1
@@ -78,7 +81,7 @@ def is_whole_ogg(content: bytes) -> bool:
     return content.find(b"OggS", start) < 0 and not (next_pages and start < len(content))
 
 
-def _checksum(page: bytes) -> int:
+def _ogg_checksum(page: bytes) -> int:
     """Return an Ogg page's CRC, computed with the page's checksum field zeroed.
 
     Ogg's CRC is like zlib's CRC-32, but with the bit order reversed and with no initial or final
@@ -88,24 +91,24 @@ def _checksum(page: bytes) -> int:
     return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
 
 
-def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:
+def is_whole_mp3_frame(frame: bytes, sample_rate: int) -> bool:
     """Return whether an MP3 frame has all the bytes that its header implies.
 
-    `rate` is the sample rate.
+    `sample_rate` is the sample rate.
     """
     if len(frame) < 4:
         return False
-    bitrates, samples = (_MP3_BITRATES, 1152) if rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
-    return len(frame) >= samples // 8 * bitrates[frame[2] >> 4] * 1000 // rate
+    bitrates, samples = (_MP3_BITRATES, 1152) if sample_rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
+    return len(frame) >= samples // 8 * bitrates[frame[2] >> 4] * 1000 // sample_rate
 
 
-def mp3_declares_length(content: bytes, first_frame: int) -> bool:
+def mp3_declares_length(content: bytes, first_frame_offset: int) -> bool:
     """Return whether an MP3 file has a tag that gives its duration.
 
-    `first_frame` is the byte offset of the first audio frame. Most encoders put the tag in a silent
+    `first_frame_offset` is the byte offset of the first audio frame. Most encoders put the tag in a silent
     frame just before it.
     """
-    before = content[max(first_frame - _LONGEST_MP3_FRAME, 0) : first_frame]
+    before = content[max(first_frame_offset - _LONGEST_MP3_FRAME, 0) : first_frame_offset]
     return any(tag in before for tag in _MP3_LENGTH_TAGS)
 
 
@@ -121,22 +124,22 @@ def has_small_mp4_index(content: bytes) -> bool:
     """
     frames = chunks = longest_chunk = edits = 0
     for name, at in _mp4_tables(content):
-        count = _number(content, at + 8)
+        count = _read_uint32(content, at + 8)
         if name == b"cmov":  # A compressed header could hold anything.
             return False
         if name in (b"stsz", b"stz2"):
-            frames += _number(content, at + 12)
+            frames += _read_uint32(content, at + 12)
         elif name == b"trun":
             frames += count
         elif name in (b"stco", b"co64"):
             chunks += count
         elif name == b"elst":  # Each edit may repeat the whole index.
             edits = max(edits, count)
-        elif (frames := frames + count) <= _MOST_ENTRIES:
-            sizes = (_number(content, at + 16 + 12 * row) for row in range(count))
+        elif (frames := frames + count) <= _MAX_INDEX_ENTRIES:
+            sizes = (_read_uint32(content, at + 16 + 12 * row) for row in range(count))
             longest_chunk = max(longest_chunk, max(sizes, default=0))
     entries = frames + chunks * longest_chunk // _SAMPLES_PER_ENTRY
-    return entries * max(edits, 1) <= _MOST_ENTRIES
+    return entries * max(edits, 1) <= _MAX_INDEX_ENTRIES
 
 
 def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
@@ -147,7 +150,7 @@ def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
     """
     start = 0
     while content[start + 4 : start + 8]:
-        size = _number(content, start)
+        size = _read_uint32(content, start)
         if size == 1:
             size = int.from_bytes(content[start + 8 : start + 16])
         end = start + size if size >= 8 else len(content)
@@ -157,5 +160,5 @@ def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
         start = end
 
 
-def _number(content: bytes, at: int) -> int:
-    return int.from_bytes(content[at : at + 4])
+def _read_uint32(content: bytes, offset: int) -> int:
+    return int.from_bytes(content[offset : offset + 4])

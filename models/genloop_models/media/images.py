@@ -27,10 +27,10 @@ MAX_SIDE = 65_535  # JPEG's own limit. Resizing needs memory in proportion to th
 # Pillow can read many more formats, but it reads some of those by running other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
-_FORMS = "a path, bytes, a data: URL or a PIL image"
+_ACCEPTED_INPUTS = "a path, bytes, a data: URL or a PIL image"
 _INPUTS = ("pixel_values", "pixel_position_ids")
 _ORIENTATION_TAG = 274
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -52,7 +52,7 @@ class ImageSettings:
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
     max_soft_tokens: int = 280
     # The most patches along a side that the encoder has positions for.
-    positions: int | None = None
+    max_patches_per_side: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> ImageSettings:
@@ -60,29 +60,29 @@ class ImageSettings:
         name, values = _processor_settings(folder)
         processor = Section(values, folder / name)
         for key, fixed in _FIXED_SETTINGS.items():
-            processor.require(key, fixed)
+            processor.require_if_set(key, fixed)
         sizes = {
             key: processor.integer(key, high=limit)
             for key, limit in _SETTING_LIMITS.items()
             if processor.has(key)
         }
-        settings = cls(**sizes, positions=_encoder_positions(folder))
-        if settings.max_soft_tokens * settings.token_side**2 > MAX_PIXELS:
+        settings = cls(**sizes, max_patches_per_side=_read_max_patches_per_side(folder))
+        if settings.max_soft_tokens * settings.token_side_pixels**2 > MAX_PIXELS:
             raise ModelError(f"{folder / name} asks for pictures of over {MAX_PIXELS:,} pixels.")
         # The 12B model pools nothing: it reads each square of patches as one large patch.
         if "Unified" in str(values.get("image_processor_type")):
-            return replace(settings, patch_size=settings.token_side, pooling_kernel_size=1)
+            return replace(settings, patch_size=settings.token_side_pixels, pooling_kernel_size=1)
         return settings
 
     @property
-    def token_side(self) -> int:
+    def token_side_pixels(self) -> int:
         return self.patch_size * self.pooling_kernel_size
 
     @property
     def max_tokens(self) -> int:
         return self.max_soft_tokens
 
-    def least_tokens(self, source: Any) -> int:
+    def min_tokens(self, source: Any) -> int:
         if isinstance(source, Mapping):
             return 1
         with _open(source) as image:
@@ -122,7 +122,7 @@ def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
     return name, files.read_json(folder, name)
 
 
-def _encoder_positions(folder: Path) -> int | None:
+def _read_max_patches_per_side(folder: Path) -> int | None:
     match files.read_json(folder, "config.json").get("vision_config"):
         case {"position_embedding_size": int(count)} | {"mm_posemb_size": int(count)}:
             return count
@@ -151,9 +151,9 @@ def _open(source: object) -> Iterator[Image]:
 
     content: bytes | Image
     if isinstance(source, PIL.Image.Image):
-        origin, content = "The image", source
+        label, content = "The image", source
     else:
-        origin, content = read_source(source, "image", _FORMS)
+        label, content = read_source(source, "image", _ACCEPTED_INPUTS)
     try:
         if isinstance(content, bytes):
             image: Image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
@@ -161,23 +161,23 @@ def _open(source: object) -> Iterator[Image]:
             image = content
         # Opening has read only the header, so an enormous picture has cost nothing yet.
         if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
-            raise _bad_size(origin, f"is {image.width:,} by {image.height:,} pixels")
+            raise _size_error(label, f"is {image.width:,} by {image.height:,} pixels")
         yield image
     except GenloopError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise _bad_size(origin, "has too many pixels") from None
+        raise _size_error(label, "has too many pixels") from None
     except PIL.UnidentifiedImageError:
         raise ArgumentError(
-            f"{origin} is damaged, or in none of these formats: {', '.join(FORMATS)}."
+            f"{label} is damaged, or in none of these formats: {', '.join(FORMATS)}."
         ) from None
     except Exception as cause:  # Pillow's decoders raise many types for a damaged file.
-        raise ArgumentError(f"{origin} is damaged: {cause}") from None
+        raise ArgumentError(f"{label} is damaged: {cause}") from None
 
 
-def _bad_size(origin: str, finding: str) -> ArgumentError:
+def _size_error(label: str, problem: str) -> ArgumentError:
     return ArgumentError(
-        f"{origin} {finding}. An image must have from 1 to {MAX_PIXELS:,} pixels, and no side "
+        f"{label} {problem}. An image must have from 1 to {MAX_PIXELS:,} pixels, and no side "
         f"over {MAX_SIDE:,}: resize it."
     )
 
@@ -187,7 +187,7 @@ def _upright_rgb(image: Image) -> Image:
 
     image.load()  # A TIFF file is turned as it loads.
     # Pillow's exif_transpose also rewrites the other tags, and fails on any odd value among them.
-    turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+    turn = _EXIF_TRANSPOSES.get(image.getexif().get(_ORIENTATION_TAG, 1))
     upright = image.transpose(PIL.Image.Transpose[turn]) if turn else image
     if upright.mode.startswith("I;16"):  # Pillow would clip these greys to white.
         upright = PIL.Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -232,7 +232,7 @@ def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, 
 
     This is the largest grid that keeps the image's aspect ratio and fits the token limit.
     """
-    budget, side = settings.max_soft_tokens, settings.token_side
+    budget, side = settings.max_soft_tokens, settings.token_side_pixels
     # This is computed in floats and in this order, so that it rounds as transformers does.
     zoom = math.sqrt(budget * side**2 / (width * height))
     across, down = int(zoom * width / side), int(zoom * height / side)
@@ -241,7 +241,11 @@ def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, 
         across, down = (length, 1) if width > height else (1, length)
     # Shrink a grid that is longer than the encoder has positions for, where transformers would
     # fail. Published encoders have positions to spare.
-    room = settings.positions // settings.pooling_kernel_size if settings.positions else budget
+    room = (
+        settings.max_patches_per_side // settings.pooling_kernel_size
+        if settings.max_patches_per_side
+        else budget
+    )
     longest = max(across, down)
     if longest > room:
         return max(across * room // longest, 1), max(down * room // longest, 1)

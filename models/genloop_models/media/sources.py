@@ -1,4 +1,4 @@
-"""Code shared by images and audio clips: reading a file's bytes, and the `Processor` interface."""
+"""Code shared by images and audio clips: reading a file's bytes, and the `MediaProcessor` interface."""
 
 import base64
 import binascii
@@ -21,10 +21,10 @@ class EncoderInputs(NamedTuple):
     """The inputs of an encoder's graph, for one image or audio clip."""
 
     arrays: dict[str, NDArray[Any]]  # By the name of the graph's input. Each is a batch of one.
-    tokens: int | None  # How many tokens the encoder should produce, if that is known.
+    num_tokens: int | None  # How many tokens the encoder should produce, if that is known.
 
 
-class Processor(Protocol):
+class MediaProcessor(Protocol):
     """Preprocesses either images or audio clips for a model's encoder.
 
     A `source` argument is an image or clip in any form that a prompt accepts, such as a path or
@@ -35,49 +35,51 @@ class Processor(Protocol):
     def max_tokens(self) -> int:
         """Return the most tokens that one image or clip can become."""
 
-    def least_tokens(self, source: Any) -> int:
+    def min_tokens(self, source: Any) -> int:
         """Return a lower bound on the token count of an image or clip, without decoding it."""
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
         """Decode an image or clip, and prepare it for the encoder."""
 
 
-def read_source(source: object, noun: str, forms: str) -> tuple[str, bytes]:
+def read_source(source: object, media_noun: str, accepted_inputs: str) -> tuple[str, bytes]:
     """Read the bytes of an image or audio clip from a path, a `data:` URL or a buffer.
 
-    Return a label that names the source in error messages, and the bytes. `noun` is the word for
-    the source in those messages, such as "image". `forms` lists the input types that the caller
+    Return a label that names the source in error messages, and the bytes. `media_noun` is the word for
+    the source in those messages, such as "image". `accepted_inputs` lists the input types that the caller
     accepts, for the message about a wrong type.
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        origin, content = f"The {noun}", bytes(source)
+        label, content = f"The {media_noun}", bytes(source)
     elif isinstance(source, str) and source[:5].lower() == "data:":
-        origin, content = f"The {noun} in the data: URL", _decode_data_url(source, noun)
+        label, content = f"The {media_noun} in the data: URL", _decode_data_url(source, media_noun)
     elif isinstance(source, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source):
         raise ArgumentError(
-            f"genloop does not fetch {noun}s from URLs. Pass a file, or its content as a data: URL."
+            f"genloop does not fetch {media_noun}s from URLs. Pass a file, or its content as a data: URL."
         )
     elif isinstance(source, str | os.PathLike):
-        origin = f"The {noun} {str(source)[:200]}"
-        content = _read_file(Path(os.path.expanduser(source)), origin)  # noqa: PTH111
+        label = f"The {media_noun} {str(source)[:200]}"
+        content = _read_file(Path(os.path.expanduser(source)), label)  # noqa: PTH111
     else:
-        raise ArgumentError(f"An {noun} must be {forms}, not {type(source).__name__}.")
+        raise ArgumentError(
+            f"An {media_noun} must be {accepted_inputs}, not {type(source).__name__}."
+        )
     if len(content) > MAX_FILE_BYTES:
-        raise ArgumentError(f"{origin} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
-    return origin, content
+        raise ArgumentError(f"{label} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
+    return label, content
 
 
-def _read_file(path: Path, origin: str) -> bytes:
+def _read_file(path: Path, label: str) -> bytes:
     try:
         if not path.is_file():  # Reading a pipe or a device might never end.
-            raise ArgumentError(f"{origin} does not exist, or is not a file.")
+            raise ArgumentError(f"{label} does not exist, or is not a file.")
         with path.open("rb") as file:
             return file.read(MAX_FILE_BYTES + 1)
     except OSError as cause:
-        raise ArgumentError(f"{origin} cannot be read: {cause.strerror}.") from None
+        raise ArgumentError(f"{label} cannot be read: {cause.strerror}.") from None
 
 
-def _decode_data_url(url: str, noun: str) -> bytes:
+def _decode_data_url(url: str, media_noun: str) -> bytes:
     header, _, payload = url.partition(",")
     if header.lower().endswith(";base64"):
         try:
@@ -85,5 +87,7 @@ def _decode_data_url(url: str, noun: str) -> bytes:
             return base64.b64decode(payload.translate(_PLAIN_BASE64), validate=True)
         except (binascii.Error, ValueError):
             pass
-    kind = noun.split()[0]
-    raise ArgumentError(f"An {noun}'s data: URL must read data:{kind}/TYPE;base64,VALID-BASE64.")
+    kind = media_noun.split()[0]
+    raise ArgumentError(
+        f"An {media_noun}'s data: URL must read data:{kind}/TYPE;base64,VALID-BASE64."
+    )

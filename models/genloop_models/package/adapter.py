@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-BASE = "base_model_name_or_path"  # The key in CONFIG that names the base model.
+BASE_MODEL_KEY = "base_model_name_or_path"  # The key in CONFIG that names the base model.
 MAIN_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TEMPLATE_FILES = (*MAIN_TEMPLATES, "additional_chat_templates/tool_use.jinja")
 # Trainers save these beside an adapter. They are used in place of the base model's.

@@ -29,7 +29,7 @@ VERSION_KEY, VERSION = "genloop.assistant_format", 1  # In the graph's metadata.
 
 # The converter may store a target's token table and final norm multiplied by a factor, to spare a
 # kernel. An assistant needs the true values, so the graph's metadata gives each factor.
-TABLE_FACTOR, HIDDEN_FACTOR = "genloop.table_factor", "genloop.hidden_factor"
+TABLE_FACTOR_KEY, HIDDEN_FACTOR_KEY = "genloop.table_factor", "genloop.hidden_factor"
 
 
 def is_assistant(config: dict[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 MediaKind = Literal["image", "audio"]
 
 # For each kind, the field of `Graphs` that names its encoder. Kinds are always taken in this order.
-ENCODERS: dict[MediaKind, str] = {"image": "vision", "audio": "audio"}
+ENCODER_FIELDS: dict[MediaKind, str] = {"image": "vision", "audio": "audio"}
 # For each kind, the input of an embedding graph that takes its encoder's output.
 FEATURE_INPUTS: dict[MediaKind, str] = {"image": "image_features", "audio": "audio_features"}
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from genloop_models.errors import unsupported_model
+from genloop_models.errors import unsupported_model_error
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.media import MediaKind, MediaTokens
 from genloop_models.package.section import Section
-from genloop_models.package.variants import GENAI_CONFIG, Graphs
+from genloop_models.package.variants import GENAI_CONFIG, GraphPaths
 
 _ROOT_KEYS = "model search speculative engine"
 _MODEL_KEYS = """type vocab_size context_length tokenizer_dir eos_token_id bos_token_id
@@ -37,9 +37,9 @@ _CACHE_NAMES = {
 }
 _THRESHOLD_OPTIONS = {"multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"}
 # Options that name a file or a library could read, write or run something outside the package.
-_NAMES_A_FILE = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
+_FILE_OPTION = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
 # onnxruntime would take the values of these options as memory addresses.
-_NAMES_A_POINTER = re.compile(r"stream$|external_|instance$|^webgpuDevice$|ProcTable|queue", re.I)
+_POINTER_OPTION = re.compile(r"stream$|external_|instance$|^webgpuDevice$|ProcTable|queue", re.I)
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Package:
     """A folder of ONNX graphs, and the settings that its configuration files declare."""
 
     folder: Path
-    graphs: Graphs
-    family: str  # The `model_type`, or empty if none is declared.
-    names: Mapping[str, str]  # The graph's own name for a standard input or output.
+    graphs: GraphPaths
+    model_type: str  # The `model_type`, or empty if none is declared.
+    io_names: Mapping[str, str]  # The graph's own name for a standard input or output.
     # These two are used only where the graph leaves the shapes of its cache symbolic.
     head_size: int | None
     kv_heads: int | None
@@ -59,17 +59,19 @@ class Package:
     pad_id: int | None
     stop_ids: tuple[int, ...]
     media_tokens: Mapping[MediaKind, MediaTokens]
-    sampling: Mapping[str, float]  # Defaults, under the names of genloop's options.
+    sampling_defaults: Mapping[str, float]  # Defaults, under the names of genloop's options.
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
     # The precision that the user asked of a package that has only one. The load checks it.
-    asked_precision: str | None = None
-    converter: str = ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
+    requested_precision: str | None = None
+    converter_id: str = (
+        ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
+    )
     adapter: Adapter | None = None  # The adapter that this load merged into the weights.
-    why_this_precision: str = ""  # The reason, if the converter passed over its usual precision.
+    precision_reason: str = ""  # The reason, if the converter passed over its usual precision.
 
     @property
-    def placeholders(self) -> dict[MediaKind, int]:
+    def placeholder_ids(self) -> dict[MediaKind, int]:
         """Return the id of the placeholder token for each kind of media (image, audio).
 
         A kind is left out if the model declares no placeholder for it.
@@ -78,7 +80,7 @@ class Package:
         return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
 
-def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
+def read_package(folder: Path, graphs: GraphPaths | None = None) -> Package:
     """Read the configuration of the ONNX model in `folder`.
 
     `graphs` names the model's ONNX files. By default the names come from genai_config.json.
@@ -100,29 +102,35 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         )
 
     def token(key: str) -> int | None:
-        return next((id_ for s in (generation, model, config, text) for id_ in s.ids(key)), None)
+        return next(
+            (id_ for s in (generation, model, config, text) for id_ in s.token_ids(key)), None
+        )
 
-    heads, hidden = text.count("num_attention_heads"), text.count("hidden_size")
+    heads, hidden = text.optional_count("num_attention_heads"), text.optional_count("hidden_size")
     session = decoder.section("session_options")
     providers = session.section("provider_options")
     return Package(
         folder=folder,
         graphs=graphs or configured_graphs(model),
-        family=config.get("model_type", str) or model.get("type", str) or "",
-        names=_names(decoder),
-        head_size=decoder.count("head_size")
-        or text.count("head_dim")
+        model_type=config.get("model_type", str) or model.get("type", str) or "",
+        io_names=_io_names(decoder),
+        head_size=decoder.optional_count("head_size")
+        or text.optional_count("head_dim")
         or (hidden // heads if hidden and heads else None),
-        kv_heads=decoder.count("num_key_value_heads") or text.count("num_key_value_heads") or heads,
+        kv_heads=decoder.optional_count("num_key_value_heads")
+        or text.optional_count("num_key_value_heads")
+        or heads,
         context_length=_provider_rope_threshold(providers)
-        or model.count("context_length")
-        or text.count("max_position_embeddings")
-        or text.count("n_positions"),
-        max_length=search.count("max_length"),
+        or model.optional_count("context_length")
+        or text.optional_count("max_position_embeddings")
+        or text.optional_count("n_positions"),
+        max_length=search.optional_count("max_length"),
         bos_id=token("bos_token_id"),
         pad_id=token("pad_token_id"),
         stop_ids=tuple(
-            sorted({i for s in (generation, model, config, text) for i in s.ids("eos_token_id")})
+            sorted(
+                {i for s in (generation, model, config, text) for i in s.token_ids("eos_token_id")}
+            )
         ),
         media_tokens={
             "image": MediaTokens(*map(token, ("image_token_id", "boi_token_id", "eoi_token_id"))),
@@ -130,23 +138,25 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
                 *map(token, ("audio_token_id", "boa_token_id", "eoa_token_index"))
             ),
         },
-        sampling=_sampling(generation, search),
-        session_options=_options(session, skip="provider_options"),
+        sampling_defaults=_sampling_defaults(generation, search),
+        session_options=_read_ort_options(session, skipped_key="provider_options"),
         provider_options={
-            name.lower(): _options(providers.section(name), skip="device_filtering_options")
+            name.lower(): _read_ort_options(
+                providers.section(name), skipped_key="device_filtering_options"
+            )
             for name in providers.values
         },
     )
 
 
-def configured_graphs(model: Section) -> Graphs:
-    """Return the ONNX file names that are listed in the `model` section of genai_config.json."""
-    if model.has("encoder"):
-        raise unsupported_model(
-            f"{model.file} describes an encoder-decoder model, such as Whisper or Marian. genloop "
+def configured_graphs(model_section: Section) -> GraphPaths:
+    """Return the ONNX file names that are listed in the `model_section` section of genai_config.json."""
+    if model_section.has("encoder"):
+        raise unsupported_model_error(
+            f"{model_section.path} describes an encoder-decoder model, such as Whisper or Marian. genloop "
             "runs only decoders, so run this one with onnxruntime-genai."
         )
-    decoder = model.section("decoder")
+    decoder = model_section.section("decoder")
     main, prefill = decoder.get("filename", str) or "model.onnx", None
     if pipeline := decoder.section("pipeline"):
         stages = [pipeline.section(name) for name in pipeline.values]
@@ -154,8 +164,8 @@ def configured_graphs(model: Section) -> Graphs:
         prefills = [s for s in stages if s.get("run_on_prompt", bool) is not False]
         names = [stage.get("filename", str) for stage in (*decodes, *prefills)]
         if len(decodes) > 1 or len(prefills) > 1:
-            raise unsupported_model(
-                f"{model.file} describes a split pipeline, whose steps pass through several "
+            raise unsupported_model_error(
+                f"{model_section.path} describes a split pipeline, whose steps pass through several "
                 f"graphs ({', '.join(pipeline.values):.100}). genloop needs each step to be one "
                 "graph. Load the model's safetensors checkpoint, or an export that is not split."
             )
@@ -163,31 +173,31 @@ def configured_graphs(model: Section) -> Graphs:
             raise decoder.error("pipeline", "one whole prefill graph and one whole decode graph")
         main, prefill = names[0], names[1] if names[1] != names[0] else None
     # Other families' speech encoders take features that genloop does not compute.
-    is_gemma4 = (model.get("type", str) or "").startswith("gemma4")
+    is_gemma4 = (model_section.get("type", str) or "").startswith("gemma4")
     # Qwen's encoder takes a grid of patches, which genloop does not make. Its text is still read.
-    vision = model.section("vision")
+    vision = model_section.section("vision")
     is_gridded = vision.section("inputs").has("image_grid_thw")
-    mtp = model.section("mtp")
-    return Graphs(
+    mtp = model_section.section("mtp")
+    return GraphPaths(
         main,
         prefill,
-        model.section("embedding").get("filename", str) or None,
+        model_section.section("embedding").get("filename", str) or None,
         None if is_gridded else vision.get("filename", str) or None,
-        audio=(is_gemma4 and model.section("speech").get("filename", str)) or None,
+        audio=(is_gemma4 and model_section.section("speech").get("filename", str)) or None,
         mtp=(mtp.flag("enabled", True) and mtp.get("filename", str)) or None,
     )
 
 
-def _provider_rope_threshold(providers: Section) -> int | None:
+def _provider_rope_threshold(provider_options: Section) -> int | None:
     """Return the sequence length at which an execution provider switches RoPE tables.
 
-    `providers` is the `provider_options` section of genai_config.json. Returns None if that section
+    `provider_options` is the `provider_options` section of genai_config.json. Returns None if that section
     sets no such length. The ONNX graph does not show the switch.
 
     genloop caps the context at this length. If a longer prompt were prefilled in chunks, its early
     chunks would get the short-context table.
     """
-    for options in map(providers.section, providers.values):
+    for options in map(provider_options.section, provider_options.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
             if not (text := str(options.values[key])).isdecimal() or len(text) > 9:
                 raise options.error(key, "a whole number")
@@ -211,14 +221,14 @@ def mtp_package(package: Package) -> Package:
     hidden = mtp.section("inputs").value("hidden_states", str, "hidden_states")
     return replace(
         package,
-        graphs=Graphs(package.graphs.mtp),
-        names=_names(mtp) | {"target_hidden": hidden},
-        head_size=mtp.count("head_size") or package.head_size,
-        kv_heads=mtp.count("num_key_value_heads") or package.kv_heads,
+        graphs=GraphPaths(package.graphs.mtp),
+        io_names=_io_names(mtp) | {"target_hidden": hidden},
+        head_size=mtp.optional_count("head_size") or package.head_size,
+        kv_heads=mtp.optional_count("num_key_value_heads") or package.kv_heads,
     )
 
 
-def _names(decoder: Section) -> dict[str, str]:
+def _io_names(decoder: Section) -> dict[str, str]:
     """Map the input and output keys of genai_config.json to the ONNX graph's tensor names.
 
     KV cache tensors that the file omits get default names.
@@ -229,7 +239,7 @@ def _names(decoder: Section) -> dict[str, str]:
     return names
 
 
-def _sampling(generation: Section, search: Section) -> dict[str, float]:
+def _sampling_defaults(generation: Section, search: Section) -> dict[str, float]:
     """Return the default sampling options. generation_config.json overrides genai_config.json."""
 
     def first(key: str, kind: type[float]) -> float | None:
@@ -251,18 +261,18 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _options(section: Section, skip: str) -> dict[str, str]:
+def _read_ort_options(section: Section, skipped_key: str) -> dict[str, str]:
     """Return onnxruntime session or provider options from a JSON section, as strings.
 
-    The key `skip` is left out. Options that name a file, a library or a pointer are dropped too,
+    The key `skipped_key` is left out. Options that name a file, a library or a pointer are dropped too,
     since a model's configuration is untrusted.
     """
     options = {}
     for key, value in section.values.items():
-        if key == skip or value is None:
+        if key == skipped_key or value is None:
             continue
         text = str(int(value) if isinstance(value, bool) else value)
-        if _NAMES_A_FILE.search(key) or _NAMES_A_POINTER.search(key) or re.search(r"[/\\]", text):
+        if _FILE_OPTION.search(key) or _POINTER_OPTION.search(key) or re.search(r"[/\\]", text):
             if text not in ("", "0"):
                 section.warn(key, "is ignored: a package may not name files or libraries to use")
         else:

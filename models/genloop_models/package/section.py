@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from genloop_models.errors import ModelError, warn
 from genloop_models.files import read_json
-from genloop_models.store.serialization import TYPE_NAMES, Codec, FormatError
+from genloop_models.store.serialization import TYPE_NAMES, FormatError, JsonCodec
 
 T = TypeVar("T")
 Text = TypeVar("Text", bound=str)
@@ -24,9 +24,9 @@ class Section:
     unless a default is passed. Every failure raises ModelError.
     """
 
-    def __init__(self, values: dict[str, Any], file: Path | str, prefix: str = "") -> None:
+    def __init__(self, values: dict[str, Any], path: Path | str, prefix: str = "") -> None:
         self.values = values
-        self.file = file
+        self.path = path
         self._prefix = prefix  # The keys that lead from the top of the file to this object.
 
     @classmethod
@@ -43,41 +43,43 @@ class Section:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def get(self, key: str, kind: type[T]) -> T | None:
-        """Return a key's value, which must be of type `kind`, or None if the key is missing.
+    def get(self, key: str, value_type: type[T]) -> T | None:
+        """Return a key's value, which must be of type `value_type`, or None if the key is missing.
 
         2 is accepted as a float, and 2.0 as an int.
         """
         value: Any = self.values.get(key)
         if value is None:
             return None
-        if kind is float and type(value) is int and abs(value) < 1 << 63:
+        if value_type is float and type(value) is int and abs(value) < 1 << 63:
             value = float(value)
-        elif kind is int and type(value) is float and value.is_integer():
+        elif value_type is int and type(value) is float and value.is_integer():
             value = int(value)
         # isinstance alone would take true and false for whole numbers.
-        if not isinstance(value, kind) or type(value) is not kind:
-            raise self.error(key, TYPE_NAMES[kind])
+        if not isinstance(value, value_type) or type(value) is not value_type:
+            raise self.error(key, TYPE_NAMES[value_type])
         return value
 
-    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Return the value at `key`, which must be of type `kind`.
+    def value(self, key: str, value_type: type[T], default: T | None = None) -> T:
+        """Return the value at `key`, which must be of type `value_type`.
 
         A missing key gives `default`, or raises ModelError if `default` is None.
         """
-        value = self.get(key, kind) if self.has(key) else default
+        value = self.get(key, value_type) if self.has(key) else default
         if value is None:
-            raise self.error(key, TYPE_NAMES[kind])
+            raise self.error(key, TYPE_NAMES[value_type])
         return value
 
-    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
+    def list_of(
+        self, key: str, value_type: type[T], default: list[T] | None = None
+    ) -> tuple[T, ...]:
         """Return the JSON list at `key` as a tuple.
 
-        Raises ModelError unless every item is of type `kind`.
+        Raises ModelError unless every item is of type `value_type`.
         """
         items = self._or_default(key, default)
-        if not isinstance(items, list) or any(type(item) is not kind for item in items):
-            raise self.error(key, f"a list in which each item is {TYPE_NAMES[kind]}")
+        if not isinstance(items, list) or any(type(item) is not value_type for item in items):
+            raise self.error(key, f"a list in which each item is {TYPE_NAMES[value_type]}")
         return tuple(items)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -98,7 +100,7 @@ class Section:
             raise self.error(key, f"a whole number from {low} to {high:,}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def positive_number(self, key: str, default: float | None = None) -> float:
         """Return the number at `key`, which must be positive and finite."""
         value = self._or_default(key, default)
         if type(value) not in (int, float) or not math.ulp(0.0) <= value <= 1e30:
@@ -106,9 +108,9 @@ class Section:
         return float(value)
 
     def optional_number(self, key: str) -> float | None:
-        return self.number(key) if self.has(key) else None
+        return self.positive_number(key) if self.has(key) else None
 
-    def count(self, key: str) -> int | None:
+    def optional_count(self, key: str) -> int | None:
         """Return a key's positive integer, or None if the key is missing.
 
         Some exporters write 0 for a value that is not set, so 0 gives None too.
@@ -118,7 +120,7 @@ class Section:
             raise self.error(key, "a positive number")
         return value or None
 
-    def ids(self, key: str) -> tuple[int, ...]:
+    def token_ids(self, key: str) -> tuple[int, ...]:
         """Return a key's token id, or its list of ids, as a tuple.
 
         Negative ids mean "no token", and are dropped.
@@ -138,36 +140,36 @@ class Section:
         if not all(isinstance(part, dict) for part in parts):
             raise self.error(key, "an object")
         merged = {name: item for part in parts for name, item in part.items()}
-        return Section(merged, self.file, f"{self._prefix}{key}.")
+        return Section(merged, self.path, f"{self._prefix}{key}.")
 
     def without(self, *keys: str) -> "Section":
         kept = {key: value for key, value in self.values.items() if key not in keys}
-        return Section(kept, self.file, self._prefix)
+        return Section(kept, self.path, self._prefix)
 
-    def replacing(self, key: str, value: object) -> "Section":
+    def with_value(self, key: str, value: object) -> "Section":
         """Return a copy of this object that has `value` at this key."""
-        return Section(self.values | {key: value}, self.file, self._prefix)
+        return Section(self.values | {key: value}, self.path, self._prefix)
 
-    def decode(self, kind: type[T], codec: Codec) -> T:
-        """Convert this JSON object to an instance of the dataclass `kind`.
+    def decode(self, value_type: type[T], codec: JsonCodec) -> T:
+        """Convert this JSON object to an instance of the dataclass `value_type`.
 
         Raises ModelError if a value does not match its field's type.
         """
         try:
-            return codec.decode(kind, self.values)
+            return codec.decode(value_type, self.values)
         except FormatError as cause:
             key = cause.location.removeprefix(".")
-            found = {} if cause.found is None else {key: cause.found}
-            raise Section(found, self.file, self._prefix).error(key, cause.wanted) from None
+            found = {} if cause.actual is None else {key: cause.actual}
+            raise Section(found, self.path, self._prefix).error(key, cause.expected) from None
 
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
         """Return the list of JSON objects at `key`, with each object wrapped as a `Section`."""
         return [
-            Section(item, self.file, f"{self._prefix}{key}[{index}].")
-            for index, item in enumerate(self.items(key, dict, default))
+            Section(item, self.path, f"{self._prefix}{key}[{index}].")
+            for index, item in enumerate(self.list_of(key, dict, default))
         ]
 
-    def require(self, key: str, value: object) -> None:
+    def require_if_set(self, key: str, value: object) -> None:
         """Check that `key` is set to `value`, the only setting that genloop implements.
 
         A missing key is accepted too. Any other value raises ModelError.
@@ -179,27 +181,27 @@ class Section:
         """Raise ModelError if any key other than these has a value."""
         for key in self.values:
             if key not in keys:
-                self.require(key, None)
+                self.require_if_set(key, None)
 
-    def warn_of_unknown(self, known: Collection[str]) -> None:
+    def warn_of_unknown(self, known_keys: Collection[str]) -> None:
         """Warn of each unknown key and each null, as either may be a mistake."""
         for key, value in self.values.items():
-            if key not in known:
+            if key not in known_keys:
                 self.warn(key, "is not a known key and is ignored")
             elif value is None:
                 self.warn(key, "is null, so its default applies")
 
-    def warn(self, key: str, fact: str) -> None:
-        warn(f"{self.file}: {self._prefix + key!r:.120} {fact}.")
+    def warn(self, key: str, message: str) -> None:
+        warn(f"{self.path}: {self._prefix + key!r:.120} {message}.")
 
-    def error(self, key: str, wanted: str) -> ModelError:
+    def error(self, key: str, expected: str) -> ModelError:
         """Make a ModelError that reports an invalid or missing value at `key`.
 
-        `wanted` describes a valid value, such as "a positive number".
+        `expected` describes a valid value, such as "a positive number".
         """
         found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
         return ModelError(
-            f"In {self.file}, {self._prefix}{key} is {found}; genloop needs {wanted}."
+            f"In {self.path}, {self._prefix}{key} is {found}; genloop needs {expected}."
         )
 
     def _or_default(self, key: str, default: object) -> Any:

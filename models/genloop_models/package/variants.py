@@ -21,7 +21,7 @@ _VARIANTS = {
 
 
 @dataclass(frozen=True)
-class Graphs:
+class GraphPaths:
     """The paths of a model's ONNX files, relative to the model's folder."""
 
     decoder: str
@@ -53,8 +53,8 @@ def has_adapter(files: Collection[str]) -> bool:
 
 
 def find_graphs(
-    files: Collection[str], precision: str | None, target: Capabilities
-) -> Graphs | None:
+    files: Collection[str], precision: str | None, capabilities: Capabilities
+) -> GraphPaths | None:
     """Pick the graphs of an optimum or onnx-community export, in the precision asked for.
 
     Returns None if there is no graph among the files.
@@ -65,20 +65,20 @@ def find_graphs(
         others = [name for name in files if name.endswith(".onnx") and "/" not in name]
         if len(others) > 1:
             raise ModelError(f"There are several graphs: {', '.join(others)}. Name the decoder's.")
-        return Graphs(others[0]) if others else None
-    suffixes = _VARIANTS[target.activations]
+        return GraphPaths(others[0]) if others else None
+    suffixes = _VARIANTS[capabilities.activation_dtype]
     # Others' quantisation is of unknown quality, so by default a float variant is preferred.
-    floats = ["fp32", "fp16"] if target.activations == "float32" else ["fp16", "fp32"]
+    floats = ["fp32", "fp16"] if capabilities.activation_dtype == "float32" else ["fp16", "fp32"]
     default = [*floats, *suffixes["int4"], *suffixes["int8"], *variants]
     for variant in suffixes.get(precision, [precision]) if precision else default:
         if variant in variants:
-            return graphs_beside(variants[variant], files)
+            return find_companion_graphs(variants[variant], files)
     raise ArgumentError(
         f"This model has no {precision!r} variant. Its variants are: {', '.join(sorted(variants))}."
     )
 
 
-def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
+def find_companion_graphs(decoder: str, files: Collection[str]) -> GraphPaths:
     """Find the embedding and vision graphs that go with the ONNX file `decoder`.
 
     A graph with the decoder's precision suffix, such as `_q4`, is preferred to a graph with no
@@ -86,11 +86,11 @@ def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
     """
     match = _DECODER.fullmatch(decoder)
     if not match or match[2] == "model":
-        return Graphs(decoder)
+        return GraphPaths(decoder)
 
     def part(stem: str) -> str | None:
         suffixes = [f"_{match[3]}", ""] if match[3] else [""]
         names = (f"{match[1] or ''}{stem}{suffix}.onnx" for suffix in suffixes)
         return next((name for name in names if name in files), None)
 
-    return Graphs(decoder, embedding=part("embed_tokens"), vision=part("vision_encoder"))
+    return GraphPaths(decoder, embedding=part("embed_tokens"), vision=part("vision_encoder"))

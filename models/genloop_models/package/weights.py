@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from genloop_models.errors import ModelError, format_bytes
-from genloop_models.files import package_file
-from genloop_models.store.held import HeldFile, HeldFiles
+from genloop_models.files import resolve_package_file
+from genloop_models.store.held import HeldFile, HeldFileSet
 
 
 @dataclass(frozen=True)
-class DataFile:
+class ExternalDataFile:
     """An ONNX graph's external file, which holds weights or an EPContext node's compiled code."""
 
     name: str  # Relative to the package's folder.
@@ -19,7 +19,7 @@ class DataFile:
 
     def check(self, folder: Path) -> Path:
         """Return the file's real path. Raises ModelError if it is truncated or outside `folder`."""
-        path = package_file(folder, self.name)
+        path = resolve_package_file(folder, self.name)
         if (size := path.stat().st_size) < self.size:
             raise ModelError(
                 f"{folder / self.name} is truncated: it has {size:,} bytes ({format_bytes(size)}) "
@@ -29,7 +29,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class GraphBytes:
+class SerialisedGraph:
     """A serialised graph, ready for onnxruntime. Its weights stay in their files."""
 
     name: str
@@ -39,7 +39,7 @@ class GraphBytes:
     compiled: bool  # It has EPContext nodes: native code for one provider.
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
-    def held_by(self, files: HeldFiles) -> "HeldGraph":
+    def hold_open(self, files: HeldFileSet) -> "HeldGraph":
         """Return this ONNX graph with its weight files held open.
 
         The files are opened through `files`, the loaded model's collection of open files.
@@ -49,7 +49,7 @@ class GraphBytes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeldGraph(GraphBytes):
+class HeldGraph(SerialisedGraph):
     """An ONNX graph whose weight files are held open.
 
     A session that is created later gets the same weights, even if the files have been deleted or
@@ -58,7 +58,7 @@ class HeldGraph(GraphBytes):
 
     files: Mapping[str, HeldFile]  # By location.
 
-    def mappings_if_moved(self) -> dict[str, mmap.mmap]:
+    def map_weights_if_moved(self) -> dict[str, mmap.mmap]:
         """Memory-map the open weight files if any has been deleted or replaced on disk.
 
         The result is keyed by each file's external data location in the graph. It is empty if
@@ -74,9 +74,9 @@ class HeldGraph(GraphBytes):
                 f"The files of {self.name} were deleted or replaced after the model was loaded. "
                 "Load it again."
             )
-        return {location: file.mapping() for location, file in self.files.items()}
+        return {location: file.memory_map() for location, file in self.files.items()}
 
-    def mappings_unless_ascii(self) -> dict[str, mmap.mmap]:
+    def map_weights_if_non_ascii(self) -> dict[str, mmap.mmap]:
         """Memory-map the weight files if any of their paths has non-ASCII characters.
 
         Some execution providers cannot open such paths, but can take the weights from memory. The
@@ -87,4 +87,4 @@ class HeldGraph(GraphBytes):
         """
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}
-        return {location: file.mapping() for location, file in self.files.items()}
+        return {location: file.memory_map() for location, file in self.files.items()}

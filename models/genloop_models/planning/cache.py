@@ -9,58 +9,68 @@ from pathlib import Path
 from typing import TypeVar
 
 from genloop_models.package.package import Package
-from genloop_models.planning.draft_plan import DraftStep, Fit
-from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.planning.draft_plan import DraftStep, TargetTensors
+from genloop_models.planning.prepared import PlanOptions, PreparedModel
 from genloop_models.store import graphs
 from genloop_models.store.fingerprints import file_fingerprint
 
 T = TypeVar("T")
 
 
-def prepare(package: Package, options: PlanOptions) -> Prepared:
+def prepare_model(package: Package, options: PlanOptions) -> PreparedModel:
     """Return a package's rewritten graphs, with the `Plan` that describes how to run them.
 
     The result comes from the disk cache if possible.
     """
 
-    def build(scratch: Path | None) -> Prepared:
+    def build(scratch: Path | None) -> PreparedModel:
         from genloop_models.planning.planner import make_plan
 
-        return make_plan(package, options, scratch=scratch)
+        return make_plan(package, options, weights_folder=scratch)
 
-    return cached(package, options, Prepared, build)
+    return load_or_build(package, options, PreparedModel, build)
 
 
 def prepare_draft_step(
-    folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
+    draft_folder: Path,
+    target_package: Package,
+    target_tensors: TargetTensors,
+    options: PlanOptions,
+    error_prefix: str,
 ) -> DraftStep:
     """Return the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    The result comes from the disk cache if possible. `folder` holds the converted draft model, and
-    `package` is the target model. `fit` lists the target model's tensors that the draft model
-    reads. `refusal` starts the message of any ArgumentError.
+    The result comes from the disk cache if possible. `draft_folder` holds the converted draft model, and
+    `target_package` is the target model. `target_tensors` lists the target model's tensors that the draft model
+    reads. `error_prefix` starts the message of any ArgumentError.
     """
 
     def build(scratch: Path | None) -> DraftStep:
         from genloop_models.planning.assistant.planner import make_draft_step
 
-        return make_draft_step(folder, package, fit, options, refusal)
+        return make_draft_step(draft_folder, target_package, target_tensors, options, error_prefix)
 
-    files = sorted(path.resolve() for path in folder.iterdir() if path.is_file())
-    return cached(package, options, DraftStep, build, key=(file_fingerprint(files), fit))
+    files = sorted(path.resolve() for path in draft_folder.iterdir() if path.is_file())
+    return load_or_build(
+        target_package,
+        options,
+        DraftStep,
+        build,
+        extra_key=(file_fingerprint(files), target_tensors),
+    )
 
 
-def cached(
+def load_or_build(
     package: Package,
     options: PlanOptions,
-    kind: type[T],
+    result_type: type[T],
     build: Callable[[Path | None], T],
-    key: object = None,
+    extra_key: object = None,
 ) -> T:
     """Return the result of `build`, using a disk cache.
 
-    A cached result is reused while the package, the options and `key` are unchanged. So `key` must
-    cover anything else that the result depends on. `kind` is the result's type. `build` is passed a
+    A cached result is reused while the package, the options and `extra_key` are unchanged. So `extra_key` must
+    cover anything else that the result depends on. `result_type` is the result's type. `build` is passed a
     folder for any new weight files, or None if the cache is not writable.
     """
 
@@ -74,10 +84,12 @@ def cached(
         return [*names, *(file.name for file in weights)]
 
     # The order of a set's items differs between processes, so sets are sorted for the key.
-    target = {
+    capabilities = {
         name: sorted(value) if isinstance(value, frozenset) else value
-        for name, value in vars(options.target).items()
+        for name, value in vars(options.capabilities).items()
     }
-    whole_key = package.graphs, vars(options) | {"target": target}, key
-    settings = package.family, package.names, package.head_size, package.kv_heads
-    return graphs.cached(package.folder, whole_key, settings, list_inputs, kind, build)
+    whole_key = package.graphs, vars(options) | {"capabilities": capabilities}, extra_key
+    settings = package.model_type, package.io_names, package.head_size, package.kv_heads
+    return graphs.load_or_build(
+        package.folder, whole_key, settings, list_inputs, result_type, build
+    )

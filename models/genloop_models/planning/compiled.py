@@ -14,39 +14,44 @@ from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.files import has_file
 from genloop_models.package.package import Package
 from genloop_models.package.section import Section
-from genloop_models.package.variants import Graphs
-from genloop_models.planning.cache import cached
+from genloop_models.package.variants import GraphPaths
+from genloop_models.planning.cache import load_or_build
 from genloop_models.planning.plan import Plan
-from genloop_models.planning.plan_format import VERSION, read_plan, write_plan
-from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.planning.plan_format import VERSION, decode_plan, encode_plan
+from genloop_models.planning.prepared import PlanOptions, PreparedModel
 from genloop_models.planning.step_program import Lowering
 
-FILE = "genloop_plan.json"
+PLAN_FILE = "genloop_plan.json"
 
 
 def is_compiled(folder: Path) -> bool:
-    return has_file(folder, FILE)
+    return has_file(folder, PLAN_FILE)
 
 
-def write(folder: Path, plan: Plan, provider: str, graphs: dict[str, str]) -> None:
-    """Write genloop_plan.json. `graphs` gives the file name of each kind of graph."""
-    stored = {"version": VERSION, "provider": provider, "graphs": graphs, "plan": write_plan(plan)}
-    (folder / FILE).write_text(json.dumps(stored, indent=1), "utf-8")
+def write_plan_file(folder: Path, plan: Plan, provider: str, graph_names: dict[str, str]) -> None:
+    """Write genloop_plan.json. `graph_names` gives the file name of each kind of graph."""
+    stored = {
+        "version": VERSION,
+        "provider": provider,
+        "graphs": graph_names,
+        "plan": encode_plan(plan),
+    }
+    (folder / PLAN_FILE).write_text(json.dumps(stored, indent=1), "utf-8")
 
 
-def graphs_of(folder: Path) -> Graphs:
+def read_graph_names(folder: Path) -> GraphPaths:
     """Return the graph files that a compiled package's genloop_plan.json names."""
-    section = _stored(folder).section("graphs")
+    section = _read_plan_file(folder).section("graphs")
     if not (decoder := section.get("decoder", str)):
         raise section.error("decoder", "a file name")
     others = ("prefill", "embedding", "vision", "images", "audio")
-    return Graphs(decoder, **{kind: section.get(kind, str) for kind in others})
+    return GraphPaths(decoder, **{kind: section.get(kind, str) for kind in others})
 
 
-def stored_plan(folder: Path) -> Plan:
-    stored = _stored(folder)
+def read_stored_plan(folder: Path) -> Plan:
+    stored = _read_plan_file(folder)
     try:
-        return read_plan(stored.section("plan"))
+        return decode_plan(stored.section("plan"))
     except ModelError as cause:
         raise ModelError(f"{cause} The file is damaged. Compile the model again.") from None
 
@@ -55,44 +60,48 @@ def describe(folder: Path) -> dict[str, Any]:
     """Return the package's provider and format version, and which of its graphs are compiled."""
     from genloop_models.graph.file import load_graph
 
-    stored, names = _stored(folder), vars(graphs_of(folder))
-    graphs = {kind: load_graph(folder, name, weights=False) for kind, name in names.items() if name}
+    stored, names = _read_plan_file(folder), vars(read_graph_names(folder))
+    graphs = {
+        kind: load_graph(folder, name, require_weights=False)
+        for kind, name in names.items()
+        if name
+    }
     return {
         "provider": stored.get("provider", str),
-        "version": stored.count("version"),
-        "graphs": [kind for kind, file in graphs.items() if file.serialise().compiled],
+        "version": stored.optional_count("version"),
+        "graphs": [kind for kind, graph_file in graphs.items() if graph_file.serialise().compiled],
     }
 
 
-def read(package: Package, options: PlanOptions) -> Prepared:
+def load_package(package: Package, options: PlanOptions) -> PreparedModel:
     """Load a compiled package's graphs, and the stored `Plan` that says how to run them.
 
     Raises ProviderError or ArgumentError if the package was compiled for other options.
     """
-    folder, plan = package.folder, stored_plan(package.folder)
-    if (provider := _stored(folder).get("provider", str)) != options.target.name:
+    folder, plan = package.folder, read_stored_plan(package.folder)
+    if (provider := _read_plan_file(folder).get("provider", str)) != options.capabilities.name:
         raise ProviderError(
-            f"{folder} was compiled for {provider}, not {options.target.name}. Name that "
+            f"{folder} was compiled for {provider}, not {options.capabilities.name}. Name that "
             "provider, or load the original package."
         )
     if options.cache_mode not in ("auto", *(group.update for group in plan.groups)):
         raise ArgumentError(f"{folder} was not compiled for cache_mode={options.cache_mode!r}.")
     require_kv_precision(folder, plan, options)
 
-    def build(scratch: Path | None) -> Prepared:
+    def build(scratch: Path | None) -> PreparedModel:
         from genloop_models.graph.file import load_graph
 
         names = {kind: name for kind, name in vars(package.graphs).items() if name}
         files = {kind: load_graph(folder, name) for kind, name in names.items()}
-        data_files = tuple(data for file in files.values() for data in file.data_files)
-        graphs = {kind: file.serialise() for kind, file in files.items()}
-        return Prepared(plan, graphs, data_files, Lowering(why_not="the package is compiled"))
+        data_files = tuple(data for graph_file in files.values() for data in graph_file.data_files)
+        graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
+        return PreparedModel(plan, graphs, data_files, Lowering(why_not="the package is compiled"))
 
     if not plan.programs.keys() <= {kind for kind, name in vars(package.graphs).items() if name}:
         raise ModelError(
-            f"{folder / FILE} does not name all of its graphs. Compile the model again."
+            f"{folder / PLAN_FILE} does not name all of its graphs. Compile the model again."
         )
-    return replace(cached(package, options, Prepared, build), plan=plan)
+    return replace(load_or_build(package, options, PreparedModel, build), plan=plan)
 
 
 def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
@@ -104,15 +113,15 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
         )
 
 
-def _stored(folder: Path) -> Section:
+def _read_plan_file(folder: Path) -> Section:
     """Read a compiled package's genloop_plan.json.
 
     Raise ModelError if a newer version of genloop wrote the file in a newer format.
     """
-    stored = Section.read(folder, FILE)
-    if (version := stored.count("version") or 0) > VERSION:
+    stored = Section.read(folder, PLAN_FILE)
+    if (version := stored.optional_count("version") or 0) > VERSION:
         raise ModelError(
-            f"{folder / FILE} has format version {version}, from a newer genloop; this one reads "
+            f"{folder / PLAN_FILE} has format version {version}, from a newer genloop; this one reads "
             f"up to version {VERSION}. Upgrade genloop."
         )
     return stored

@@ -10,23 +10,23 @@ and the name prefix `next_`.
 |---|---|---|
 | `token` | int32 [1, 1] | The last token |
 | `hidden` | The target model's type, [1, 1, width] | The hidden state that predicted `token` |
-| `drafts` | int32 [1, `KEPT_DRAFTS`] | The tokens drafted so far, newest first |
+| `drafts` | int32 [1, `MAX_DRAFTS`] | The tokens drafted so far, newest first |
 """
 
 from dataclasses import dataclass
 
 from genloop_models.errors import ArgumentError
-from genloop_models.families.architecture import Layer, Rope
-from genloop_models.families.assistant import Assistant
-from genloop_models.package.weights import GraphBytes
+from genloop_models.families.architecture import DecoderLayer, Rope
+from genloop_models.families.assistant import AssistantArchitecture
+from genloop_models.package.weights import SerialisedGraph
 from genloop_models.planning.plan import CacheTensor, GraphOutput, Plan
 from genloop_models.planning.step_program import Lowering
 
-KEPT_DRAFTS = 16
+MAX_DRAFTS = 16
 
 
 @dataclass(frozen=True)
-class CacheRead:
+class TargetCache:
     """One layer's KV cache in the target model, as read by Gemma's assistant draft model.
 
     All the draft model's layers of one type, sliding-window or full, attend to this same cache.
@@ -41,14 +41,14 @@ class CacheRead:
 
 
 @dataclass(frozen=True)
-class Fit:
+class TargetTensors:
     """The target model's tensors that Gemma's assistant draft model reads.
 
     These are the final hidden state and some of the KV cache.
     """
 
     hidden: GraphOutput
-    reads: tuple[CacheRead, ...]
+    caches: tuple[TargetCache, ...]
     vocab_size: int
     in_place: bool  # The caches that it reads stay at one address from step to step.
 
@@ -57,7 +57,7 @@ class Fit:
 class DraftStep:
     """An ONNX graph that drafts one token, with facts about how the provider can run the graph."""
 
-    graph: GraphBytes
+    graph: SerialisedGraph
     angle_dtype: str  # The type of its cosines and sines.
     why_uncaptured: str  # Empty if the provider can capture it.
     tuned_matmuls: bool  # As in `Program`.
@@ -65,62 +65,69 @@ class DraftStep:
     lowering: Lowering
 
 
-def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
-    """Check that Gemma's assistant draft model matches the target model that `plan` describes.
+def match_target(
+    assistant: AssistantArchitecture, target_plan: Plan, error_prefix: str
+) -> TargetTensors:
+    """Check that Gemma's assistant draft model matches the target model that `target_plan` describes.
 
     Return the target model's tensors that the draft model reads. On a mismatch, raise an
-    ArgumentError whose message starts with `refusal`.
+    ArgumentError whose message starts with `error_prefix`.
     """
 
     def require_equal(what: str, wanted: object, found: object) -> None:
         if wanted != found:
             raise ArgumentError(
-                f"{refusal}: it was made for a model whose {what} is {wanted}, not {found}. "
+                f"{error_prefix}: it was made for a model whose {what} is {wanted}, not {found}. "
                 "Each size of Gemma 4 has its own assistant."
             )
 
     hidden = [
-        o for program in plan.programs.values() for o in program.outputs if o.role == "hidden"
+        o
+        for program in target_plan.programs.values()
+        for o in program.outputs
+        if o.role == "hidden"
     ]
-    if len(hidden) < len(plan.programs):
-        reason = next(filter(None, (layer.reason for layer in plan.layers)), "")
+    if len(hidden) < len(target_plan.programs):
+        reason = next(filter(None, (layer.reason for layer in target_plan.layers)), "")
         raise ArgumentError(
-            f"{refusal}: the model's hidden state cannot be reached, because "
+            f"{error_prefix}: the model's hidden state cannot be reached, because "
             f"{reason or 'its head is not a plain matmul'}. Use the model's checkpoint, with "
             "rewrites on."
         )
-    require_equal("vocabulary size", assistant.model.vocab_size, plan.vocab_size)
-    require_equal("hidden size", assistant.target_width, hidden[0].width)
+    require_equal("vocabulary size", assistant.model.vocab_size, target_plan.vocab_size)
+    require_equal("hidden size", assistant.target_hidden_size, hidden[0].width)
     reads = []
-    for kind, layer in assistant.layer_types.items():
-        reads.append(read := _cache_read(kind, layer, plan, refusal))
+    for kind, layer in assistant.layers_by_type.items():
+        reads.append(read := _find_target_cache(kind, layer, target_plan, error_prefix))
         require_equal(f"number of KV heads in {kind} layers", layer.kv_heads, read.tensor.heads)
         require_equal(f"head size in {kind} layers", layer.head_size, read.tensor.head_size)
         require_equal("sliding window", layer.window, read.window)
-    in_place = all(plan.groups[read.group].update == "inplace" for read in reads)
-    return Fit(hidden[0], tuple(reads), plan.vocab_size, in_place)
+    in_place = all(target_plan.groups[read.group].update == "inplace" for read in reads)
+    return TargetTensors(hidden[0], tuple(reads), target_plan.vocab_size, in_place)
 
 
-def _cache_read(kind: str, layer: Layer, plan: Plan, refusal: str) -> CacheRead:
+def _find_target_cache(
+    layer_type: str, layer: DecoderLayer, target_plan: Plan, error_prefix: str
+) -> TargetCache:
     """Find the target model's KV cache that the draft model's `layer` attends to.
 
-    `kind` is the layer's type, sliding-window or full. The cache belongs to the target model's last
+    `layer_type` is the layer's type, sliding-window or full. The cache belongs to the target model's last
     layer of that type. KV-shared layers are skipped, because they have no cache of their own.
-    `refusal` starts the message of any ArgumentError.
+    `error_prefix` starts the message of any ArgumentError.
     """
-    owners = [owner for owner in plan.layers if owner.donor is None]
+    owners = [owner for owner in target_plan.layers if owner.donor is None]
     if unknown := next((owner for owner in owners if not owner.heads), None):
         raise ArgumentError(
-            f"{refusal}: the cache of the model's layer {unknown.index} cannot be reached, because "
+            f"{error_prefix}: the cache of the model's layer {unknown.index} cannot be reached, because "
             f"{unknown.reason}. Use the model's checkpoint."
         )
     alike = [owner for owner in owners if bool(owner.window) == bool(layer.window)]
     if not alike:
         raise ArgumentError(
-            f"{refusal}: it reads a {kind} attention layer's cache, and the model's graph has no "
+            f"{error_prefix}: it reads a {layer_type} attention layer's cache, and the model's graph has no "
             "such layer. Use the model's checkpoint."
         )
     owner = alike[-1]
     index = 2 * [other for other in owners if other.group == owner.group].index(owner)
-    tensor = plan.groups[owner.group].tensors[index]
-    return CacheRead(kind, owner.group, index, tensor, owner.window, layer.rope)
+    tensor = target_plan.groups[owner.group].tensors[index]
+    return TargetCache(layer_type, owner.group, index, tensor, owner.window, layer.rope)

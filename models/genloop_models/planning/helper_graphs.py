@@ -3,24 +3,24 @@
 import numpy as np
 import onnx_ir as ir
 
-from genloop_models.graph.builder import Builder
+from genloop_models.graph.builder import GraphBuilder
 from genloop_models.planning.plan import ExpertShape
 
 
-def row_copier() -> bytes:
-    """Return a graph that does `target[to] = source[rows]` on matrices of 32-bit words.
+def build_row_copy_graph() -> bytes:
+    """Return a graph that does `destination[to] = source[rows]` on matrices of 32-bit words.
 
-    To copy in place, bind the graph's output, `result`, to the buffer of `target`.
+    To copy in place, bind the graph's output, `result`, to the buffer of `destination`.
     """
-    source, target = (
+    source, destination = (
         ir.val(name, ir.DataType.INT32, [None, None]) for name in ("source", "target")
     )
     rows, to = ir.val("rows", ir.DataType.INT32, [None]), ir.val("to", ir.DataType.INT64, [None, 1])
     result = ir.val("result", ir.DataType.INT32, [None, None])
     gather = ir.node("Gather", [source, rows])
-    scatter = ir.node("ScatterND", [target, to, gather.outputs[0]], outputs=[result])
+    scatter = ir.node("ScatterND", [destination, to, gather.outputs[0]], outputs=[result])
     graph = ir.Graph(
-        [source, target, rows, to],
+        [source, destination, rows, to],
         [result],
         nodes=[gather, scatter],
         opset_imports={"": 18},
@@ -29,14 +29,14 @@ def row_copier() -> bytes:
     return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
 
 
-def two_experts(shape: ExpertShape) -> bytes:
+def build_moe_tuning_graph(shape: ExpertShape) -> bytes:
     """Return a tiny graph for making a provider autotune its MoE kernels.
 
     The graph is one QMoE node with two experts, whose weights are zeros. Each row of the input `x`
     goes to the expert with the higher value in the input `scores`.
     """
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="experts")
-    builder = Builder(graph)
+    builder = GraphBuilder(graph)
     x = ir.val("x", ir.DataType.FLOAT16, [1, "tokens", shape.width])
     scores = ir.val("scores", ir.DataType.FLOAT16, ["tokens", 2])
     graph.inputs.extend([x, scores])

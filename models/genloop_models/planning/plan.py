@@ -13,7 +13,7 @@ from typing import Literal
 CacheMode = Literal["auto", "inplace", "swap"]
 
 # What an image token attends to within its own image.
-ImageView = Literal[
+ImageAttention = Literal[
     "causal",  # The earlier tokens, as for text.
     "ahead",  # The later tokens too. The sliding window still hides earlier ones.
     "whole",  # All of the image, even the part that is outside the sliding window.
@@ -64,12 +64,12 @@ OutputRole = Literal[
 ]
 
 # The inputs of a decoder that a separate embedding graph computes.
-EMBEDDED: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
+EMBEDDING_ROLES: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
 # The kind of graph that only fills the cache. It is called as the decoder's `Program` says.
-CACHE_ONLY = "cache"
+CACHE_ONLY_GRAPH = "cache"
 # When this is among a plan's rewrites, the logits have an extra last column, which says how near
 # expert routing came to a tie. See rewrite/outputs.py.
-TIES_REPORTED = "the routers' least margin follows the logits"
+ROUTING_MARGIN_NOTE = "the routers' least margin follows the logits"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Feed:
     shape: tuple[int, ...]  # As the graph declares it, with -1 for an axis that varies.
     group: int = 0  # The cache group whose rows it counts, if it counts any.
     window: int | None = None  # For "first_visible": the size of the sliding window.
-    images: ImageView = "causal"  # For "first_visible" and "last_visible".
+    images: ImageAttention = "causal"  # For "first_visible" and "last_visible".
     # For "position_ids": a sequence longer than this adds it to its positions, which then index
     # the second RoPE table.
     rope_threshold: int | None = None
@@ -126,13 +126,13 @@ class CacheTensor:
     def activation_dtype(self) -> str:
         return self.float_dtype or self.dtype
 
-    def shape(self, batch: int, rows: int) -> list[int]:
-        """Return the tensor's shape for `batch` sequences, with room for `rows` tokens in each."""
+    def shape(self, batch_size: int, num_rows: int) -> list[int]:
+        """Return the tensor's shape for `batch_size` sequences, with room for `num_rows` tokens in each."""
         if self.combined:
-            return [2, batch, self.heads // 2, rows, self.head_size]
+            return [2, batch_size, self.heads // 2, num_rows, self.head_size]
         if self.state_shape:
-            return [batch, *self.state_shape]
-        return [batch, *([] if self.flat else [self.heads]), rows, self.head_size]
+            return [batch_size, *self.state_shape]
+        return [batch_size, *([] if self.flat else [self.heads]), num_rows, self.head_size]
 
 
 @dataclass(frozen=True)

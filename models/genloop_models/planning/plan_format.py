@@ -10,12 +10,12 @@ from typing import Any
 
 from genloop_models.package.section import Section
 from genloop_models.planning.plan import GraphOutput, Plan
-from genloop_models.store.serialization import Codec
+from genloop_models.store.serialization import JsonCodec
 
 VERSION = 2  # Version 2 added keys that have defaults, and further roles of inputs.
 
-_CODEC = Codec(
-    keys={
+_CODEC = JsonCodec(
+    json_keys={
         "aliased_outputs": "echoes",
         "exact_rows": "packed",
         "is_int8": "int8",
@@ -31,7 +31,7 @@ _CODEC = Codec(
 _OMITTED_IF_EMPTY = "audio_problems frame_values other_outputs patch_values state_shape".split()
 
 
-def write_plan(plan: Plan) -> dict[str, Any]:
+def encode_plan(plan: Plan) -> dict[str, Any]:
     """Return the plan as JSON data."""
     stored: dict[str, Any] = _CODEC.encode(plan)
     for kind, program in stored["programs"].items():
@@ -46,7 +46,7 @@ def write_plan(plan: Plan) -> dict[str, Any]:
     return stored
 
 
-def read_plan(stored: Section) -> Plan:
+def decode_plan(stored: Section) -> Plan:
     """Parse and validate a `Plan` from a compiled package's untrusted JSON.
 
     For a missing or wrong value, raise a ModelError that names the key.
@@ -56,7 +56,7 @@ def read_plan(stored: Section) -> Plan:
         raise programs.error("decoder", "an object")
     parts = {kind: programs.section(kind) for kind in programs.values}
     filled = {kind: {"other_outputs": [], **part.values} for kind, part in parts.items()}
-    plan = stored.replacing("programs", filled).decode(Plan, _CODEC)
+    plan = stored.with_value("programs", filled).decode(Plan, _CODEC)
     for kind, part in parts.items():
         logits = GraphOutput(part.value("logits", str), "logits", part.value("logits_dtype", str))
         program = plan.programs[kind]

@@ -6,70 +6,89 @@ from pathlib import Path
 from genloop_models.capabilities import Capabilities
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import dims
-from genloop_models.graph.preflight import problems
-from genloop_models.package.media import ENCODERS
+from genloop_models.graph.patterns import dims
+from genloop_models.graph.preflight import find_problems
+from genloop_models.package.media import ENCODER_FIELDS
 from genloop_models.package.package import Package
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import SerialisedGraph
 from genloop_models.planning.analysis import facts
-from genloop_models.planning.plan import CACHE_ONLY, EMBEDDED, TIES_REPORTED, Plan
-from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.planning.plan import (
+    CACHE_ONLY_GRAPH,
+    EMBEDDING_ROLES,
+    ROUTING_MARGIN_NOTE,
+    Plan,
+)
+from genloop_models.planning.prepared import PlanOptions, PreparedModel
 from genloop_models.planning.rewrite.attention.choice import int8_problem
 from genloop_models.planning.rewrite.decoder import DecoderGraph
-from genloop_models.planning.rewrite.program import exported_program, rewrite_program
+from genloop_models.planning.rewrite.program import exported_program, rewrite_decoder
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
-from genloop_models.planning.rewrite.providers.portable import load_runnable
-from genloop_models.planning.rewrite.sharing import keep_only_cache, share_weights
-from genloop_models.planning.rewrite.speed.transposes import folded_bytes
+from genloop_models.planning.rewrite.providers.portable import load_for_provider
+from genloop_models.planning.rewrite.sharing import prune_to_cache_writes, share_weights
+from genloop_models.planning.rewrite.speed.transposes import transposed_copy_bytes
 from genloop_models.planning.step_program import Lowering
 
-_COPIED_WEIGHTS = (
+_COPIED_WEIGHTS_WARNING = (
     "As it loads this graph, onnxruntime copies {} of transposed weights into memory. With "
     "rewrites on, they are read where they lie."
 )
 
-_Files = dict[str, GraphFile]  # By kind of graph, as in `Prepared.graphs`.
+_GraphFiles = dict[str, GraphFile]  # By kind of graph, as in `Prepared.graphs`.
 
 
 def make_plan(
-    package: Package, options: PlanOptions, weights: bool = True, scratch: Path | None = None
-) -> Prepared:
+    package: Package,
+    options: PlanOptions,
+    has_weights: bool = True,
+    weights_folder: Path | None = None,
+) -> PreparedModel:
     """Analyse and rewrite a package's graphs.
 
-    If `weights` is false, the weight files need not exist, and the graphs cannot be run. `scratch`
-    is a folder for new weight files. If `scratch` is None, the rewrites that make new weights are
+    If `has_weights` is false, the weight files need not exist, and the graphs cannot be run. `weights_folder`
+    is a folder for new weight files. If `weights_folder` is None, the rewrites that make new weights are
     skipped.
     """
-    target, decoder = (
-        options.target,
-        DecoderGraph(package, package.graphs.decoder, options, weights),
+    capabilities, decoder = (
+        options.capabilities,
+        DecoderGraph(package, package.graphs.decoder, options, has_weights),
     )
     decoder.check()
-    plan = _describe_export(decoder)
-    merged_weights = scratch and scratch / "decoder.weights"
-    program, rewrites, lowering = rewrite_program(decoder, merged_weights, options.lowers)
-    files, programs = {"decoder": decoder.file}, {"decoder": program}
+    plan = _start_plan(decoder)
+    merged_weights = weights_folder and weights_folder / "decoder.weights"
+    program, rewrites, lowering = rewrite_decoder(
+        decoder, merged_weights, options.for_fused_kernels
+    )
+    graph_files, programs = {"decoder": decoder.graph_file}, {"decoder": program}
     if package.graphs.prefill:
-        prefill = DecoderGraph(package, package.graphs.prefill, options, weights)
+        prefill = DecoderGraph(package, package.graphs.prefill, options, has_weights)
         if (prefill.groups, prefill.rope_thresholds) != (plan.groups, plan.rope_thresholds):
             raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
-        files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
+        graph_files["prefill"], programs["prefill"] = (
+            prefill.graph_file,
+            exported_program(prefill.interface),
+        )
     if decoder.needs_image_variant:
-        variant = DecoderGraph(package, package.graphs.decoder, options, weights, for_images=True)
-        files["images"] = variant.file
-        programs["images"] = rewrite_program(variant, only_prompts=bool(lowering.program)).program
-    for kind in ("embedding", *ENCODERS.values()):
+        variant = DecoderGraph(
+            package, package.graphs.decoder, options, has_weights, for_images=True
+        )
+        graph_files["images"] = variant.graph_file
+        programs["images"] = rewrite_decoder(variant, prefill_only=bool(lowering.program)).program
+    for kind in ("embedding", *ENCODER_FIELDS.values()):
         if name := getattr(package.graphs, kind):
-            files[kind] = load_runnable(package.folder, name, options, weights)[0]
-    data_files = {data for file in files.values() for data in file.data_files}
-    if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
-        files.pop("embedding", None)
+            graph_files[kind] = load_for_provider(package.folder, name, options, has_weights)[0]
+    data_files = {data for graph_file in graph_files.values() for data in graph_file.data_files}
+    if not any(feed.role in EMBEDDING_ROLES for p in programs.values() for feed in p.feeds):
+        graph_files.pop("embedding", None)
 
-    if sum(pad_narrow_matrices(file, target) for file in files.values()):
+    if sum(pad_narrow_matrices(graph_file, capabilities) for graph_file in graph_files.values()):
         rewrites.append("narrow 4-bit matrices padded")
     if lowering.program:
         held = lowering.program.weights()
-        shared = (w for kind in programs for w in share_weights(kind, files[kind], held, target))
+        shared = (
+            w
+            for kind in programs
+            for w in share_weights(kind, graph_files[kind], held, capabilities)
+        )
         lowering = replace(lowering, shared=tuple(shared))
         uncaptured = "the fused kernels take its short steps"
         programs = {
@@ -78,8 +97,8 @@ def make_plan(
         }
     # A provider's tuned matmuls copy the weights, and are quicker only for decoding. So a graph
     # that runs only prompts does without them.
-    elif tile := target.tuned_matmul_tile:
-        sizes = facts.quantised_input_sizes(decoder.file.model.graph)
+    elif tile := capabilities.tuned_matmul_tile:
+        sizes = facts.quantised_input_sizes(decoder.graph_file.model.graph)
         if odd := sorted(size for size in sizes if size % tile):
             rewrites.append(
                 f"slower quantised matmuls, as {odd[0]} inputs is no multiple of {tile}"
@@ -91,17 +110,23 @@ def make_plan(
     if decoder.has_flat_positions:
         rewrites.append("three rows of positions made one")
     if decoder.reports_ties:
-        rewrites.append(TIES_REPORTED)
+        rewrites.append(ROUTING_MARGIN_NOTE)
 
     plan = replace(plan, programs=programs, rewrites=tuple(rewrites))
-    plan = _describe_rewritten(plan, decoder, files)
-    graphs, lowering = _serialise(files, plan, lowering, target)
-    return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)), lowering)
+    plan = _finish_plan(plan, decoder, graph_files)
+    graphs, lowering = _serialise(graph_files, plan, lowering, capabilities)
+    return PreparedModel(
+        plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)), lowering
+    )
 
 
-def _describe_export(decoder: DecoderGraph) -> Plan:
+def _start_plan(decoder: DecoderGraph) -> Plan:
     """Create a partial `Plan` from the facts that must be read before the graph is rewritten."""
-    graph, interface, target = decoder.file.model.graph, decoder.interface, decoder.options.target
+    graph, interface, capabilities = (
+        decoder.graph_file.model.graph,
+        decoder.interface,
+        decoder.options.capabilities,
+    )
     return Plan(
         groups=decoder.groups,
         layers=(),
@@ -109,56 +134,63 @@ def _describe_export(decoder: DecoderGraph) -> Plan:
         vocab_size=(dims(interface.logits) or ())[-1],
         precision=facts.precision(graph, interface, decoder.was_bfloat16),
         position_limit=facts.position_limit(graph, interface),
-        bidirectional_images=any(choice.sees_images for choice in decoder.choices),
+        bidirectional_images=any(choice.has_bidirectional_images for choice in decoder.choices),
         batchable=False,
-        chunks_after_past=target.static_attention_chunks
+        chunks_after_past=capabilities.chunks_with_static_cache
         or not any(tensor.flat for group in decoder.groups for tensor in group.tensors),
         rewrites=(),
         warnings=(),
-        problems=tuple(filter(None, (int8_problem(choice, target) for choice in decoder.choices))),
+        problems=tuple(
+            filter(None, (int8_problem(choice, capabilities) for choice in decoder.choices))
+        ),
         rope_thresholds=decoder.rope_thresholds,
     )
 
 
-def _describe_rewritten(plan: Plan, decoder: DecoderGraph, files: _Files) -> Plan:
+def _finish_plan(plan: Plan, decoder: DecoderGraph, graph_files: _GraphFiles) -> Plan:
     """Return `plan` completed with facts about the rewritten graphs.
 
     Those facts include any nodes that the provider cannot run.
     """
-    graph, target = decoder.file.model.graph, decoder.options.target
+    graph, capabilities = decoder.graph_file.model.graph, decoder.options.capabilities
 
     def width_of(kind: str, name: str) -> int | None:
-        return facts.input_width(files[kind].model.graph, name) if kind in files else None
+        return (
+            facts.input_width(graph_files[kind].model.graph, name) if kind in graph_files else None
+        )
 
     def problems_in(*kinds: str) -> tuple[str, ...]:
-        models = (files[kind].model for kind in kinds if kind in files)
-        return tuple(problem for model in models for problem in problems(model, target))
+        models = (graph_files[kind].model for kind in kinds if kind in graph_files)
+        return tuple(problem for model in models for problem in find_problems(model, capabilities))
 
     # A graph that still reads one sequence's length cannot batch sequences of different lengths.
     reads_length = any(
         feed.role in ("attention_mask", "tokens_to_come") for feed in plan.programs["decoder"].feeds
     )
     in_place = all(choice.is_rewritten_in_place for choice in decoder.choices)
-    copied, vision = folded_bytes(graph) if target.transposed_gemm else 0, files.get("vision")
+    copied, vision = (
+        transposed_copy_bytes(graph) if capabilities.uses_transposed_gemm else 0,
+        graph_files.get("vision"),
+    )
     return replace(
         plan,
         layers=decoder.describe_layers(),
         batchable=in_place and not reads_length and not decoder.interface.fixed_batch,
-        expert_shapes=facts.expert_shapes(graph) if target.pads_steps else (),
-        patch_positions=facts.patch_positions(vision.model.graph) if vision else None,
+        expert_shapes=facts.expert_shapes(graph) if capabilities.pads_steps else (),
+        patch_positions=facts.num_patch_positions(vision.model.graph) if vision else None,
         problems=(*plan.problems, *problems_in("decoder", "prefill")),
         image_problems=problems_in("images", "vision"),
         audio_problems=problems_in("audio"),
         patch_values=width_of("vision", "pixel_values"),
         frame_values=width_of("audio", "input_features"),
-        warnings=(_COPIED_WEIGHTS.format(format_bytes(copied)),) if copied else (),
+        warnings=(_COPIED_WEIGHTS_WARNING.format(format_bytes(copied)),) if copied else (),
         copied_bytes=copied,
     )
 
 
 def _serialise(
-    files: _Files, plan: Plan, lowering: Lowering, target: Capabilities
-) -> tuple[dict[str, GraphBytes], Lowering]:
+    graph_files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
+) -> tuple[dict[str, SerialisedGraph], Lowering]:
     """Serialise the rewritten graphs.
 
     If it would speed up prefill, also add a copy of the decoder that only writes the KV cache.
@@ -166,14 +198,16 @@ def _serialise(
     Return the graphs and `lowering`, the decoder's translation for the fused kernels. If the copy
     was added, `lowering` also lists the weights that it shares with those kernels.
     """
-    graphs = {kind: file.serialise() for kind, file in files.items()}
-    if target.weights_as_inputs:  # Such weights are not initializers, but they still take memory.
+    graphs = {kind: graph_file.serialise() for kind, graph_file in graph_files.items()}
+    if (
+        capabilities.weights_as_inputs
+    ):  # Such weights are not initializers, but they still take memory.
         for own in lowering.shared:
             total = graphs[own.graph].weight_bytes + own.weight.nbytes
             graphs[own.graph] = replace(graphs[own.graph], weight_bytes=total)
     has_donors = any(layer.donor is not None for layer in plan.layers)
     # On a provider that compiles whole graphs, a second graph would double the time and memory.
-    if lowering.program and has_donors and target.operators is None:
-        lowering = keep_only_cache(files["decoder"], plan, lowering)
-        graphs[CACHE_ONLY] = files["decoder"].serialise()
+    if lowering.program and has_donors and capabilities.supported_operators is None:
+        lowering = prune_to_cache_writes(graph_files["decoder"], plan, lowering)
+        graphs[CACHE_ONLY_GRAPH] = graph_files["decoder"].serialise()
     return graphs, lowering

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.package.weights import DataFile, GraphBytes
+from genloop_models.package.weights import ExternalDataFile, SerialisedGraph
 from genloop_models.planning.plan import CacheMode, Plan
-from genloop_models.planning.step_program import NOT_ASKED, Lowering
+from genloop_models.planning.step_program import NO_LOWERING, Lowering
 
 
 @dataclass(frozen=True)
 class PlanOptions:
     """The options that affect how a model's graphs are analysed and rewritten at load."""
 
-    target: Capabilities
+    capabilities: Capabilities
     cache_mode: CacheMode = "auto"
     rewrite: bool = True
     # Whether MatMulNBits may quantise its activations, where its `accuracy_level` asks to.
@@ -24,14 +24,14 @@ class PlanOptions:
     # Whether the cache becomes int8, in each layer where the provider can take that.
     int8_cache: bool = False
     # Whether to lower the decoder to a step program, for genloop's fused kernels.
-    lowers: bool = False
+    for_fused_kernels: bool = False
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     """A model's ready-to-run ONNX graphs, with the `Plan` that describes how to call them."""
 
     plan: Plan
-    graphs: dict[str, GraphBytes]  # The plan's programs, the embedding graph and the encoders.
-    data_files: tuple[DataFile, ...]  # The package's weight files that those graphs read.
-    lowering: Lowering = NOT_ASKED
+    graphs: dict[str, SerialisedGraph]  # The plan's programs, the embedding graph and the encoders.
+    data_files: tuple[ExternalDataFile, ...]  # The package's weight files that those graphs read.
+    lowering: Lowering = NO_LOWERING

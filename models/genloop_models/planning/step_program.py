@@ -254,12 +254,12 @@ class StepProgram:
     `logits`, `hidden` and `logit_ids` are indices into `nodes`.
     """
 
-    nodes: tuple[Node, ...]  # Some may be unused. `used` leaves those out.
+    nodes: tuple[Node, ...]  # Some may be unused. `used_indices` leaves those out.
     logits: int
     hidden: int | None = None  # The state for an assistant to start from, if one is wanted.
     logit_ids: int | None = None  # The token of each logit, if they are not the whole vocabulary's.
 
-    def used(self) -> list[int]:
+    def used_indices(self) -> list[int]:
         """Return the indices of the nodes that the outputs depend on, in order."""
         found = {node for node in (self.logits, self.hidden, self.logit_ids) if node is not None}
         for index in reversed(range(len(self.nodes))):
@@ -268,7 +268,9 @@ class StepProgram:
         return sorted(found)
 
     def weights(self) -> list[Weight]:
-        return list(dict.fromkeys(w for index in self.used() for w in self.nodes[index].weights))
+        return list(
+            dict.fromkeys(w for index in self.used_indices() for w in self.nodes[index].weights)
+        )
 
 
 @dataclass(frozen=True)
@@ -292,4 +294,4 @@ class Lowering:
     shared: tuple[SharedWeight, ...] = ()
 
 
-NOT_ASKED = Lowering(why_not="it was not asked for")
+NO_LOWERING = Lowering(why_not="it was not asked for")

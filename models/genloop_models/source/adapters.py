@@ -3,14 +3,14 @@
 from pathlib import Path, PureWindowsPath
 
 from genloop_models.errors import ModelError
-from genloop_models.files import has_file, package_file
-from genloop_models.package.adapter import BASE, CONFIG, FILES, WEIGHTS, Adapter
+from genloop_models.files import has_file, resolve_package_file
+from genloop_models.package.adapter import BASE_MODEL_KEY, CONFIG, FILES, WEIGHTS, Adapter
 from genloop_models.package.section import Section
 from genloop_models.source import hub
 from genloop_models.store.fingerprints import digest, file_fingerprint, file_sha256
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 
-NAME_THE_BASE = "Give the base as the model, and this as its adapter (--adapter)."
+BASE_MODEL_HINT = "Give the base as the model, and this as its adapter (--adapter)."
 
 
 def find_adapter(name: str, path: Path | None) -> Adapter:
@@ -25,8 +25,8 @@ def find_adapter(name: str, path: Path | None) -> Adapter:
     return read_adapter(folder, str(folder))
 
 
-def download_adapter(files: list[str], download: hub.Download) -> None:
-    download([name for name in FILES if name in files])
+def download_adapter(repo_files: list[str], download: hub.Downloader) -> None:
+    download([name for name in FILES if name in repo_files])
 
 
 def read_adapter(folder: Path, name: str) -> Adapter:
@@ -35,34 +35,36 @@ def read_adapter(folder: Path, name: str) -> Adapter:
     `name` is the adapter's Hub id or absolute path. An unsupported adapter raises ModelError here,
     before its base model is downloaded.
     """
-    from genloop_models.checkpoint.lora import read_settings
+    from genloop_models.checkpoint.lora import read_lora_settings
 
     if not has_file(folder, CONFIG):
         raise ModelError(f"{name} is no adapter: it lacks {CONFIG}. Give a folder that PEFT saved.")
-    read_settings(folder)
+    read_lora_settings(folder)
     if not has_file(folder, WEIGHTS):
         raise ModelError(
             f"The adapter {name} lacks {WEIGHTS}. genloop does not read adapter_model.bin, which "
             "can run code; PEFT's save_pretrained writes safetensors."
         )
-    paths = {file: package_file(folder, file) for file in FILES if has_file(folder, file)}
+    paths = {file: resolve_package_file(folder, file) for file in FILES if has_file(folder, file)}
 
     def hashed() -> str:
         return digest(*((file, file_sha256(path)) for file, path in paths.items()))
 
-    content = remembered(f"adapter {file_fingerprint(paths.values())}", hashed, str)
+    content = memoise_on_disk(f"adapter {file_fingerprint(paths.values())}", hashed, str)
     return Adapter(folder, name, content)
 
 
-def base_of(adapter: Adapter) -> str | Path:
+def base_model_of(adapter: Adapter) -> str | Path:
     """Return the folder or Hub id of the base model that a LoRA adapter's config names.
 
     A relative path is first resolved against the current directory, as PEFT does, and then against
     the parent of the adapter's folder. If the adapter came from the Hub, only a Hub id is accepted.
     """
     config = Section.read(adapter.folder, CONFIG)
-    if not (base := config.get(BASE, str)):
-        raise ModelError(f"{adapter.name} is an adapter that has no {BASE}. {NAME_THE_BASE}")
+    if not (base := config.get(BASE_MODEL_KEY, str)):
+        raise ModelError(
+            f"{adapter.name} is an adapter that has no {BASE_MODEL_KEY}. {BASE_MODEL_HINT}"
+        )
     if adapter.name == str(adapter.folder):
         for folder in (Path(base), adapter.folder.parent / base):
             if not _is_on_other_share(folder, adapter.folder) and has_file(folder, "config.json"):
@@ -72,15 +74,15 @@ def base_of(adapter: Adapter) -> str | Path:
         return hub_id
     raise ModelError(
         f"{adapter.name} is an adapter of {base!r:.200}, which is neither a checkpoint's folder "
-        f"nor a Hub id. {NAME_THE_BASE}"
+        f"nor a Hub id. {BASE_MODEL_HINT}"
     )
 
 
-def _is_on_other_share(path: Path, own: Path) -> bool:
-    """Return whether `path` may be on a different Windows network share from `own`.
+def _is_on_other_share(path: Path, trusted_path: Path) -> bool:
+    """Return whether `path` may be on a different Windows network share from `trusted_path`.
 
     Merely checking that such a path exists would make Windows contact its host.
     """
-    theirs, ours = PureWindowsPath(str(path)), PureWindowsPath(str(own))
+    theirs, ours = PureWindowsPath(str(path)), PureWindowsPath(str(trusted_path))
     is_other_share = theirs.drive.startswith("\\") and theirs.drive.lower() != ours.drive.lower()
     return is_other_share or theirs.parts[1:2] == ("??",)  # \??\UNC\host is the kernel's spelling.

@@ -18,7 +18,7 @@ from genloop_models.package.adapter import Adapter
 from genloop_models.package.package import Package, read_package
 from genloop_models.source import hub, hub_records
 from genloop_models.source.opening import Source, local_path, open_adapter
-from genloop_models.store.conversions import CachedConversion, Origin
+from genloop_models.store.conversions import CachedConversion, ConversionOrigin
 from genloop_models.store.records import read_record, write_record
 
 VERSION = 1
@@ -35,7 +35,7 @@ class LoadRequest:
     is_drafter: bool = False  # One repository may hold both a model and its drafter.
 
     @property
-    def path(self) -> Path:
+    def record_path(self) -> Path:
         """Return the cache file that records which model files these load arguments selected."""
         key = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
         return cache_dir() / "choices" / f"{key}.json"
@@ -51,7 +51,7 @@ class PackageChoice:
     adapter_digest: str | None = None  # Of the adapter that is merged into the conversion.
 
 
-def normal_name(source: Source) -> str:
+def canonical_name(source: Source) -> str:
     """Return the canonical form of a model's name: a real path, or a Hub id without `@main`."""
     path = Path(source).expanduser()
     return str(path.resolve()) if os.path.lexists(path) else str(source).removesuffix("@main")
@@ -66,12 +66,12 @@ def find(request: LoadRequest) -> PackageChoice | None:
 
     Returns None if there is no record, or if the model files no longer exist.
     """
-    choice = read(request.path)
+    choice = read(request.record_path)
     return choice if choice and Path(choice.stored).exists() else None
 
 
 def remember(choice: PackageChoice) -> None:
-    if read(path := choice.request.path) != choice:
+    if read(path := choice.request.record_path) != choice:
         with suppress(OSError):  # A read-only cache is still usable.
             write_record(path, choice, VERSION)
 
@@ -84,7 +84,7 @@ def forget_within(folder: Path) -> None:
     """Delete every record that resolves a model name to files inside `folder`."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
-            choice.request.path.unlink(missing_ok=True)
+            choice.request.record_path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class StandaloneConversion:
     """
 
     folder: Path
-    origin: Origin
+    origin: ConversionOrigin
     snapshot: Path
     choice: PackageChoice
 
@@ -104,7 +104,7 @@ class StandaloneConversion:
         return CachedConversion(self.folder.parent).precision
 
     @property
-    def is_superseded(self) -> bool:
+    def is_outdated(self) -> bool:
         """Return whether this cached ONNX conversion is out of date.
 
         A conversion is out of date if the Hub's local cache has a newer commit of the model, or if
@@ -114,9 +114,9 @@ class StandaloneConversion:
 
         revision = self.choice.request.model.partition("@")[2] or "main"
         commit = hub_records.commit_of(self.snapshot, revision) or self.snapshot.name
-        return commit != self.snapshot.name or not convert.has_this_version(self.origin)
+        return commit != self.snapshot.name or not convert.has_current_version(self.origin)
 
-    def package(self, target: Capabilities) -> Package | None:
+    def load_package(self, capabilities: Capabilities) -> Package | None:
         """Read the converted model's `Package`.
 
         Returns None if a LoRA adapter was merged into the weights and that adapter has changed
@@ -131,12 +131,12 @@ class StandaloneConversion:
                 adapter = open_adapter(name)
             if adapter.digest != self.choice.adapter_digest:
                 return None
-        converter = convert.converter_id(target, self.origin)
-        package, note = read_package(self.folder), convert.note_on(self.folder)
-        return replace(package, converter=converter, adapter=adapter, why_this_precision=note)
+        converter = convert.converter_id(capabilities, self.origin)
+        package, note = read_package(self.folder), convert.conversion_note(self.folder)
+        return replace(package, converter_id=converter, adapter=adapter, precision_reason=note)
 
 
-def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
+def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | None:
     """Return the cached ONNX conversion that `choice` points to, if its source is gone.
 
     Returns None unless the conversion is undamaged, and was made from a Hub checkpoint that has
@@ -154,12 +154,12 @@ def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
     return StandaloneConversion(folder, record.origin, snapshot, choice) if folder else None
 
 
-def all_standalone(name: str, is_drafter: bool = False) -> list[StandaloneConversion]:
+def standalone_conversions(hub_id: str, is_drafter: bool = False) -> list[StandaloneConversion]:
     """Return a Hub model's cached ONNX conversions whose source checkpoint has been deleted.
 
-    `name` is the Hub id. Every precision, provider and adapter is included. Set `is_drafter` to get
+    `hub_id` is the Hub id. Every precision, provider and adapter is included. Set `is_drafter` to get
     the conversions of the repository's draft model instead of its main model.
     """
-    wanted = normal_name(name), is_drafter
+    wanted = canonical_name(hub_id), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)
-    return list(filter(None, map(standalone_for, own)))
+    return list(filter(None, map(find_standalone_conversion, own)))

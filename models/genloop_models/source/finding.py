@@ -21,22 +21,27 @@ from genloop_models.source.choices import (
     LoadRequest,
     PackageChoice,
     StandaloneConversion,
-    all_standalone,
-    standalone_for,
+    find_standalone_conversion,
+    standalone_conversions,
 )
-from genloop_models.source.needs import Needs, download_gate, estimate_of, needs_of
+from genloop_models.source.needs import (
+    ResourceNeeds,
+    download_gate,
+    estimate_conversion,
+    estimate_needs,
+)
 from genloop_models.source.opening import Progress, Source, list_files, local_path, open_package
 from genloop_models.store.conversions import conversion_of
 
 
 @dataclass(frozen=True)
-class Finder:
+class PackageFinder:
     """Resolves one model's path or Hub id to an ONNX package for one execution provider."""
 
     source: Source
     precision: str | None
-    target: Capabilities
-    memory: int | None = None  # The device's, in bytes.
+    capabilities: Capabilities
+    device_bytes: int | None = None  # The device's, in bytes.
     adapter: Source | None = None
 
     def find(
@@ -55,58 +60,64 @@ class Finder:
         That is the case when the downloaded checkpoint has been deleted. If there is a newer
         commit, it is only recorded here, and the next `find` downloads it.
         """
-        if self._standalone() and local_path(self.source) is None:
+        if self._find_standalone() and local_path(self.source) is None:
             try:
-                hub.pinned(str(self.source))  # This records the newest commit.
+                hub.pin_to_commit(str(self.source))  # This records the newest commit.
             except ModelError as error:
                 cause = error.__cause__ or error
                 warn(f"{self.source} stays as it is, as looking for a newer one failed: {cause}")
 
-    def keep_precision(self, package: Package) -> None:
+    def save_default_precision(self, package: Package) -> None:
         """Make the requested precision this model's default for later loads on this provider."""
         if self.precision:
-            self._remember(package, None, self.precision)
+            self._record_choice(package, None, self.precision)
 
-    def preview(self, scratch: Path, converts: bool = False) -> tuple[Package | None, Needs]:
+    def preview(
+        self, scratch_dir: Path, convert_fully: bool = False
+    ) -> tuple[Package | None, ResourceNeeds]:
         """Preview a load of the model, without downloading any weights.
 
         Returns the ONNX package, and the disk space and memory that a real load would still need.
         The package is None if its graphs cannot be obtained without the weights.
 
         For a checkpoint that is not converted yet, ONNX graphs without weights are written to the
-        folder `scratch`. If `converts` is true, a checkpoint that is already on disk is fully
+        folder `scratch_dir`. If `convert_fully` is true, a checkpoint that is already on disk is fully
         converted instead.
         """
         from genloop_models import convert
 
         package, pending = None, None
-        if folder := _bare_configuration(self.source):
-            pending = hub.Pending(str(self.source), folder, {})
+        if folder := _config_only_folder(self.source):
+            pending = hub.PendingDownload(str(self.source), folder, {})
         else:
-            with nullcontext() if converts else convert.only_graphs(scratch):
+            with nullcontext() if convert_fully else convert.skip_weights(scratch_dir):
                 package, pending = self._open_without_weights()
         if not pending:
-            return package, Needs()
+            return package, ResourceNeeds()
         precision = self._wanted_precision()
-        if estimate := estimate_of(pending, precision, self.target, self.memory):
-            estimate.write_graphs(scratch)
-            package = replace(read_package(scratch), why_this_precision=estimate.chosen.reason)
-        return package, needs_of(pending, estimate, precision, self.target)
+        if estimate := estimate_conversion(
+            pending, precision, self.capabilities, self.device_bytes
+        ):
+            estimate.write_graphs(scratch_dir)
+            package = replace(
+                read_package(scratch_dir), precision_reason=estimate.precision_choice.reason
+            )
+        return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
-    def _open_without_weights(self) -> tuple[Package | None, hub.Pending | None]:
+    def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
         """Try to open the model's ONNX package without downloading any weights.
 
         Returns (package, skipped download). The package is None if it cannot be opened without the
         weights. The second item is None if no download was skipped.
         """
-        held_back: list[hub.Pending] = []
+        held_back: list[hub.PendingDownload] = []
 
-        def hold_back(pending: hub.Pending) -> bool:
+        def hold_back(pending: hub.PendingDownload) -> bool:
             held_back.append(pending)
             return False
 
         try:
-            with hub.gated_by(hold_back):
+            with hub.use_download_gate(hold_back):
                 package = self._standalone_package() or self._open(None)
         except GenloopError:
             if not held_back:
@@ -127,17 +138,17 @@ class Finder:
         `announce` is called with a message about the size of any download.
         """
         gate = download_gate(
-            self._wanted_precision(), self.target, self.memory, cache_dir(), announce
+            self._wanted_precision(), self.capabilities, self.device_bytes, cache_dir(), announce
         )
         try:
-            with hub.gated_by(gate):
+            with hub.use_download_gate(gate):
                 package = self._open(progress)
         except ModelError as cause:
-            for standalone in all_standalone(str(self.source)):
+            for standalone in standalone_conversions(str(self.source)):
                 # With no precision asked for, any will do.
                 asked = self._request(self._wanted_precision() or standalone.precision)
                 if asked == standalone.choice.request and (
-                    found := standalone.package(self.target)
+                    found := standalone.load_package(self.capabilities)
                 ):
                     warn(f"Using the conversion that is stored, in {standalone.precision}. {cause}")
                     return found
@@ -146,16 +157,16 @@ class Finder:
         conversion = conversion_of(package.folder)
         record = conversion and conversion.record()
         if conversion and record and hub_snapshot_of(Path(record.origin.checkpoint)):
-            self._remember(package, conversion.precision)
+            self._record_choice(package, conversion.precision)
         elif not pulled:
             return package
-        self._remember(package, self.precision, pulled)
+        self._record_choice(package, self.precision, pulled)
         return package
 
     def _open(self, progress: Progress | None) -> Package:
         precision = self._wanted_precision()
         return open_package(
-            self.source, precision, self.target, progress, self.memory, self.adapter
+            self.source, precision, self.capabilities, progress, self.device_bytes, self.adapter
         )
 
     def _wanted_precision(self) -> str | None:
@@ -167,31 +178,39 @@ class Finder:
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 
-    def _standalone(self) -> StandaloneConversion | None:
+    def _find_standalone(self) -> StandaloneConversion | None:
         choice = choices.find(self._request(self.precision))
-        return standalone_for(choice) if choice else None
+        return find_standalone_conversion(choice) if choice else None
 
     def _standalone_package(self) -> Package | None:
-        standalone = self._standalone()
+        standalone = self._find_standalone()
         return (
-            standalone.package(self.target) if standalone and not standalone.is_superseded else None
+            standalone.load_package(self.capabilities)
+            if standalone and not standalone.is_outdated
+            else None
         )
 
     def _request(self, precision: str | None) -> LoadRequest:
         local_path(self.source)  # This raises if the source is neither a path nor a Hub id.
-        adapter = None if self.adapter is None else choices.normal_name(self.adapter)
-        return LoadRequest(choices.normal_name(self.source), adapter, self.target.name, precision)
+        adapter = None if self.adapter is None else choices.canonical_name(self.adapter)
+        return LoadRequest(
+            choices.canonical_name(self.source), adapter, self.capabilities.name, precision
+        )
 
-    def _remember(self, package: Package, asked: str | None, pulled: str | None = None) -> None:
+    def _record_choice(
+        self, package: Package, precision: str | None, pulled_precision: str | None = None
+    ) -> None:
         conversion = conversion_of(package.folder)
         stored = (
             conversion.folder if conversion else package.folder.resolve() / package.graphs.decoder
         )
         digest = package.adapter.digest if package.adapter else None
-        choices.remember(PackageChoice(self._request(asked), os.fspath(stored), pulled, digest))
+        choices.remember(
+            PackageChoice(self._request(precision), os.fspath(stored), pulled_precision, digest)
+        )
 
 
-def _bare_configuration(source: Source) -> Path | None:
+def _config_only_folder(source: Source) -> Path | None:
     """Return the folder of a model that consists of only a `config.json`.
 
     `source` may be the path of that file, or a folder that has the file but no weights. Any other
@@ -209,5 +228,7 @@ def _bare_configuration(source: Source) -> Path | None:
         has_model |= any(n.endswith((".onnx", ".gguf", "genai_config.json")) for n in files)
         if has_model or "config.json" not in files:
             return None
-    families.describe(read_json(folder, "config.json"))  # This raises for an unknown model.
+    families.read_architecture(
+        read_json(folder, "config.json")
+    )  # This raises for an unknown model.
     return folder

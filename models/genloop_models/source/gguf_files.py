@@ -12,11 +12,14 @@ from genloop_models.package.adapter import CONFIG as ADAPTER_CONFIG
 from genloop_models.package.variants import has_checkpoint
 from genloop_models.source import hub
 
-OLLAMA = "ollama:"
+OLLAMA_PREFIX = "ollama:"
 
 _TAG = re.compile(r"[^@]*(?::([\w.-]+)|/([\w.-]+\.gguf))(?:@.*)?", re.I)
-_USUAL = "Q4_K_M", "Q4_0"  # What llama.cpp and ollama take by default, and Google's only one.
-_DRAFTERS = {"MTP", "ASSISTANT", "DRAFT"}
+_DEFAULT_QUANTISATIONS = (
+    "Q4_K_M",
+    "Q4_0",
+)  # What llama.cpp and ollama take by default, and Google's only one.
+_DRAFTER_WORDS = {"MTP", "ASSISTANT", "DRAFT"}
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _OLLAMA_DEFAULTS = "registry.ollama.ai", "library"
 _OLLAMA_SERVICES = "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models"
@@ -32,7 +35,7 @@ def tag_of(hub_id: str) -> str | None:
     return match and (match[1] or match[2])
 
 
-def is_chosen(files: Collection[str], tag: str | None) -> bool:
+def should_load_gguf(files: Collection[str], tag: str | None) -> bool:
     """Return whether to load a GGUF model from among `files`.
 
     `tag` is the quantisation or GGUF file name that the user asked for, such as Q4_K_M. With a tag,
@@ -57,20 +60,20 @@ def choose(
     For a sharded model, the result is the first shard's name.
     """
     names = {parts.shard_names(name)[0] for name in files if parts.is_gguf_name(name)}
-    models = sorted(n for n in names if not parts.is_encoder(n) and not _is_imatrix(n))
+    models = sorted(n for n in names if not parts.is_mmproj_name(n) and not _is_imatrix(n))
     if not models:
         raise ModelError(f"{source} has no model in GGUF{', only an mmproj' if names else ''}.")
     if tag and (named := [name for name in models if tag in (name, name.rpartition("/")[2])]):
         return named[0]
-    drafters = [name for name in models if _DRAFTERS & set(parts.words(name))]
+    drafters = [name for name in models if _DRAFTER_WORDS & set(parts.name_words(name))]
     models = [name for name in models if (name in drafters) == is_drafter] or models
     if not tag and len(models) == 1:
         return models[0]
     # A repository has one model in several quantisations. A folder of the user's may have any.
     is_one_model = hub.HUB_ID.fullmatch(str(source)) or len(set(map(_model_name, models))) == 1
-    usual = [*_USUAL, *["Q8_0"] * is_drafter] if is_one_model else []
+    usual = [*_DEFAULT_QUANTISATIONS, *["Q8_0"] * is_drafter] if is_one_model else []
     for wanted in [tag] if tag else usual:
-        if found := _with_tag(models, wanted):
+        if found := _filter_by_tag(models, wanted):
             if len(found) == 1:
                 return found[0]
             raise ModelError(f"{source} has several {wanted} files. Name one: {', '.join(found)}.")
@@ -81,18 +84,18 @@ def choose(
     )
 
 
-def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
+def download(name: str, repo_files: Collection[str], fetch: hub.Downloader) -> None:
     """Download all the shards of the GGUF model file `name`.
 
-    `files` lists the repository's files. For Gemma 4, this also downloads the mmproj file, which
+    `repo_files` lists the repository's files. For Gemma 4, this also downloads the mmproj file, which
     holds the image and audio encoders.
     """
     shards = parts.shard_names(name)
     from genloop_models.checkpoint.gguf.header import read_architecture
 
     places = {"", name.rpartition("/")[0]}
-    beside = (file for file in files if file.rpartition("/")[0] in places)
-    encoder = parts.encoder_names(beside, name)[:1]
+    beside = (file for file in repo_files if file.rpartition("/")[0] in places)
+    encoder = parts.mmproj_names(beside, name)[:1]
     # If the name says Gemma 4, ask for the mmproj at once, so that one total size is announced.
     folder = fetch([*shards, *(encoder if re.search(r"gemma.?4", name, re.I) else ())])
     if read_architecture(folder / name) == "gemma4":
@@ -101,7 +104,7 @@ def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
 
 def ollama_manifest(source: str) -> Path:
     """Return the manifest of `ollama:[[host/]namespace/]model[:tag]` in ollama's store."""
-    if not (match := _OLLAMA_NAME.fullmatch(source.removeprefix(OLLAMA))):
+    if not (match := _OLLAMA_NAME.fullmatch(source.removeprefix(OLLAMA_PREFIX))):
         raise ModelError(f"{source!r:.80} is not an ollama model's name, as ollama:gemma4:e4b is.")
     given = match[1].split("/")
     place = [*_OLLAMA_DEFAULTS[: 3 - len(given)], *given, match[2] or "latest"]
@@ -125,7 +128,7 @@ def ollama_name(manifest: Path) -> str:
     """Return the `ollama:` name that loads this manifest."""
     *place, tag = manifest.parts[-4:]
     name = "/".join(place).removeprefix(f"{_OLLAMA_DEFAULTS[0]}/").removeprefix("library/")
-    return f"{OLLAMA}{name}:{tag}"
+    return f"{OLLAMA_PREFIX}{name}:{tag}"
 
 
 def _manifests(store: Path) -> list[Path]:
@@ -137,7 +140,7 @@ def _manifests(store: Path) -> list[Path]:
 
 def _model_name(name: str) -> tuple[str, ...]:
     """Return the words in a GGUF file's name that precede the quantisation, such as Q4_K_M."""
-    own = parts.words(name.rpartition("/")[2])
+    own = parts.name_words(name.rpartition("/")[2])
     return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 
 
@@ -149,12 +152,12 @@ def _is_imatrix(name: str) -> bool:
     return bool(re.search(r"(^|/)imatrix|imatrix\.gguf$", name, re.I))
 
 
-def _with_tag(names: list[str], tag: str) -> list[str]:
+def _filter_by_tag(names: list[str], tag: str) -> list[str]:
     """Return the file names that contain a quantisation tag, such as Q4_K_M.
 
     "UD" variants, such as UD-Q4_K_M, are returned only if no other name matches.
     """
     pattern = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|_[a-z]{2})", re.I)
     found = [name for name in names if pattern.search(name)]
-    plain = [name for name in found if "UD" not in parts.words(name)]
+    plain = [name for name in found if "UD" not in parts.name_words(name)]
     return plain or found

@@ -13,24 +13,24 @@ from typing import NamedTuple
 
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, warn
 from genloop_models.source import hub_cache, hub_client, hub_records
-from genloop_models.source.hub_client import CommitFiles, Listing
-from genloop_models.source.hub_records import Fetched
+from genloop_models.source.hub_client import CommitDownloader, RepoListing
+from genloop_models.source.hub_records import DownloadRecord
 
 HUB_ID = re.compile(
     r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?::\w[\w.-]*)?(?:@(\w[\w./-]*))?", re.ASCII
 )
 
 # Downloads the named files, and returns the folder that they are in.
-Download = Callable[[list[str]], Path]
+Downloader = Callable[[list[str]], Path]
 # Is given all of the repository's file names, and downloads the ones that it needs.
-Chooser = Callable[[list[str], Download], None]
+FileChooser = Callable[[list[str], Downloader], None]
 
 
 class HubId(NamedTuple):
     """The parts of `owner/name[/folder][@revision]`."""
 
     repository: str
-    folder: str
+    subfolder: str
     revision: str
 
     @classmethod
@@ -42,7 +42,7 @@ class HubId(NamedTuple):
         )
 
 
-class Pending(NamedTuple):
+class PendingDownload(NamedTuple):
     """Weights that are about to be downloaded."""
 
     hub_id: str
@@ -55,12 +55,12 @@ class Pending(NamedTuple):
 
 
 # Is asked before weights are downloaded. It may raise, or return False to go on without them.
-Gate = Callable[[Pending], bool]
-_gate: ContextVar[Gate | None] = ContextVar("gate", default=None)
+DownloadGate = Callable[[PendingDownload], bool]
+_gate: ContextVar[DownloadGate | None] = ContextVar("gate", default=None)
 
 
 @contextmanager
-def gated_by(gate: Gate) -> Iterator[None]:
+def use_download_gate(gate: DownloadGate) -> Iterator[None]:
     """Make `fetch` call `gate` before downloading any weights, within a `with` block.
 
     `gate` may raise to abort the fetch, or return False to skip the weights.
@@ -72,22 +72,22 @@ def gated_by(gate: Gate) -> Iterator[None]:
         _gate.reset(token)
 
 
-def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
-    """Download the files that `choose` picks from a Hub repository.
+def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[Path, list[str]]:
+    """Download the files that `choose_files` picks from a Hub repository.
 
     Returns the local folder and the files' names.
 
-    `purpose` is a cache key for the selection of files. It must cover everything that `choose`
-    depends on, such as the precision. The next call with the same `hub_id` and `purpose` makes no
+    `selection_key` is a cache key for the selection of files. It must cover everything that `choose_files`
+    depends on, such as the precision. The next call with the same `hub_id` and `selection_key` makes no
     network request.
     """
-    wanted, record = HubId.parse(hub_id), hub_records.path_for(hub_id, purpose)
+    wanted, record = HubId.parse(hub_id), hub_records.record_path(hub_id, selection_key)
     last = hub_records.read(record)
-    last = last if last and last.was_listed else None
+    last = last if last and last.was_online else None
     if last is None or not last.is_current(wanted.revision):
-        with hub_client.explained_errors(hub_id):
-            fetched = _fetch_anew(hub_id, choose, last)
-        if fetched is not last and fetched.missing():  # The gate held its weights back.
+        with hub_client.translate_errors(hub_id):
+            fetched = _fetch_from_hub(hub_id, choose_files, last)
+        if fetched is not last and fetched.missing_files():  # The gate held its weights back.
             return fetched.folder, fetched.names
         if fetched is not last:
             hub_records.write(record, last := fetched)
@@ -103,7 +103,7 @@ def update(hub_id: str) -> str | None:
     """
     repository, _, revision = HubId.parse(hub_id)
     try:
-        with hub_client.explained_errors(hub_id):
+        with hub_client.translate_errors(hub_id):
             old = hub_client.downloaded_snapshot(repository, revision)
             if old is None or old.name == revision:
                 return None
@@ -115,24 +115,24 @@ def update(hub_id: str) -> str | None:
     return None if newest == old.name else f"{repository}@{old.name}"
 
 
-def pinned(hub_id: str) -> str:
+def pin_to_commit(hub_id: str) -> str:
     """Return `hub_id` pinned to an exact commit, as in `owner/name@commit`.
 
     `fetch` would use the same commit. No weights are downloaded.
     """
     repository, _, revision = HubId.parse(hub_id)
-    with hub_client.explained_errors(hub_id):
+    with hub_client.translate_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)
         commit = snapshot.name if snapshot else hub_client.advance_to_newest(repository, revision)
     return f"{hub_id.partition('@')[0]}@{commit}"
 
 
-def is_downloaded(name: str) -> bool:
+def is_downloaded(hub_id: str) -> bool:
     """Return whether this is the id of a model whose weights are in the Hub's cache."""
-    if not HUB_ID.fullmatch(name):
+    if not HUB_ID.fullmatch(hub_id):
         return False
-    repository, folder, revision = HubId.parse(name)
-    with suppress(ModelError), hub_client.explained_errors(name):
+    repository, folder, revision = HubId.parse(hub_id)
+    with suppress(ModelError), hub_client.translate_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)
         return snapshot is not None and hub_client.has_weights(snapshot / folder)
     return False
@@ -141,7 +141,7 @@ def is_downloaded(name: str) -> bool:
 def file_names(hub_id: str) -> list[str]:
     """List the files of a Hub model. The Hub is asked only if the weights are not downloaded."""
     repository, folder, revision = HubId.parse(hub_id)
-    with hub_client.explained_errors(hub_id):
+    with hub_client.translate_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)
         if snapshot and hub_client.has_weights(snapshot / folder):
             return [path.name for path in (snapshot / folder).iterdir()]
@@ -150,15 +150,17 @@ def file_names(hub_id: str) -> list[str]:
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
-def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
-    """Download the files that `choose` picks from a fresh listing of the Hub repository.
+def _fetch_from_hub(
+    hub_id: str, choose_files: FileChooser, previous: DownloadRecord | None
+) -> DownloadRecord:
+    """Download the files that `choose_files` picks from a fresh listing of the Hub repository.
 
-    `last` is the result of the previous online fetch, if any. `last` is returned if the Hub cannot
+    `previous` is the result of the previous online fetch, if any. `previous` is returned if the Hub cannot
     be reached and all of that fetch's files still exist.
     """
     repository, _, revision = HubId.parse(hub_id)
     # Offline, the last download is still used, even if its branch points at a newer commit.
-    complete_last = last if last and not last.missing() else None
+    complete_last = previous if previous and not previous.missing_files() else None
     try:
         listing = hub_client.list_files(repository, revision)
     except Exception:
@@ -167,77 +169,81 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
         raise
     if listing.is_offline and complete_last:
         return complete_last
-    if listing.is_offline and last and last.snapshot.name == listing.revision:
+    if listing.is_offline and previous and previous.snapshot.name == listing.revision:
         raise ModelError(
-            f"{last.missing()[0]} has gone from {last.folder}, and the Hugging Face Hub cannot be "
+            f"{previous.missing_files()[0]} has gone from {previous.folder}, and the Hugging Face Hub cannot be "
             "reached to download it again. Check the network and HF_HUB_OFFLINE."
         )
     try:
-        return _download_chosen(hub_id, listing, choose)
+        return _download_chosen(hub_id, listing, choose_files)
     except (ArgumentError, ModelError):
         is_pinned = not listing.is_offline and listing.revision != revision
-        if is_pinned and (fetched := _fetch_added(hub_id, listing, choose)):
+        if is_pinned and (fetched := _retry_at_newest_commit(hub_id, listing, choose_files)):
             return fetched
         raise
 
 
-def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
+def _retry_at_newest_commit(
+    hub_id: str, cached_listing: RepoListing, choose_files: FileChooser
+) -> DownloadRecord | None:
     """Retry a download at the newest commit, after the cached commit lacked the wanted files.
 
-    `old` lists the cached commit's files, and `choose` picks the files to download. Returns None if
+    `cached_listing` lists the cached commit's files, and `choose_files` picks the files to download. Returns None if
     the newest commit adds no files.
 
     The cached branch advances only if the retry succeeds, so a mistyped file name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
-    if set(newest.names) <= set(old.names):
+    if set(newest.names) <= set(cached_listing.names):
         return None
-    fetched = _download_chosen(hub_id, newest, choose)
+    fetched = _download_chosen(hub_id, newest, choose_files)
     hub_client.advance_to_newest(repository, revision)
     warn(f"{repository} is updated, as its downloaded version lacked what was asked for.")
     return fetched
 
 
-def _download_chosen(hub_id: str, listing: Listing, choose: Chooser) -> Fetched:
-    """Download the files that `choose` picks from a Hub repository's listing.
+def _download_chosen(
+    hub_id: str, listing: RepoListing, choose_files: FileChooser
+) -> DownloadRecord:
+    """Download the files that `choose_files` picks from a Hub repository's listing.
 
-    While `choose` runs, large files are only noted, not downloaded. The callback registered with
-    `gated_by` then sees their sizes, and can refuse the download. If `choose` failed because it
+    While `choose_files` runs, large files are only noted, not downloaded. The callback registered with
+    `use_download_gate` then sees their sizes, and can refuse the download. If `choose_files` failed because it
     needed to read a large file, it runs again after the download.
     """
-    prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).folder)
+    prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).subfolder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]
-    files = CommitFiles(HubId.parse(hub_id).repository, listing, prefix)
+    files = CommitDownloader(HubId.parse(hub_id).repository, listing, prefix)
     while True:
         try:
-            choose(names, files.download_small)
+            choose_files(names, files.download_small)
             is_complete = True
         except GenloopError:
-            if not files.held_back:
+            if not files.deferred_sizes:
                 raise
             is_complete = False
-        pending, gate = Pending(hub_id, files.folder, files.held_back), _gate.get()
+        pending, gate = PendingDownload(hub_id, files.folder, files.deferred_sizes), _gate.get()
         if pending.sizes:
             if gate and not gate(pending):
                 break
-            hub_cache.require_room(hub_id, pending.nbytes)
-            files.download_held_back()
+            hub_cache.require_disk_space(hub_id, pending.nbytes)
+            files.download_deferred()
         if is_complete:
             break
-    chosen = sorted({*files.downloaded, *files.held_back})
-    return Fetched(files.snapshot, prefix, chosen, not listing.is_offline)
+    chosen = sorted({*files.downloaded, *files.deferred_sizes})
+    return DownloadRecord(files.snapshot, prefix, chosen, not listing.is_offline)
 
 
-def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
+def _package_prefix(hub_id: str, repo_files: list[str], subfolder: str) -> str:
     """Return the model's subfolder within a Hub repository, as a prefix such as "cpu/".
 
-    `files` lists the repository, and `folder` is the subfolder that the Hub id names, if any. The
+    `repo_files` lists the repository, and `subfolder` is the subfolder that the Hub id names, if any. The
     prefix is empty for a model at the top level. Repositories for onnxruntime-genai often hold
     several models, each in its own subfolder.
     """
-    prefix = f"{folder}/" if folder else ""
-    inside = [name for name in files if name.startswith(prefix)]
+    prefix = f"{subfolder}/" if subfolder else ""
+    inside = [name for name in repo_files if name.startswith(prefix)]
     nested = [
         n.removesuffix("genai_config.json") for n in inside if n.endswith("genai_config.json")
     ]

@@ -23,32 +23,34 @@ def root() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser()
 
 
-def require_room(name: str, download: int, conversion: int = 0, output: Path | None = None) -> None:
+def require_disk_space(
+    model_name: str, download_bytes: int, conversion_bytes: int = 0, output_dir: Path | None = None
+) -> None:
     """Raise GenloopError unless there is disk space to download and convert a model.
 
-    `name` is the model's name, for the message. `download` and `conversion` are sizes in bytes. The
-    converted model goes in the folder `output`, which may be on a different disk from the download.
+    `model_name` is the model's name, for the message. `download_bytes` and `conversion_bytes` are sizes in bytes. The
+    converted model goes in the folder `output_dir`, which may be on a different disk from the download.
     """
-    downloads = _nearest_folder(root())
-    conversions = _nearest_folder(output) if output and conversion else None
-    needs = [(downloads, download, "its download", "point HF_HOME at another disk")]
+    downloads = _nearest_existing(root())
+    conversions = _nearest_existing(output_dir) if output_dir and conversion_bytes else None
+    needs = [(downloads, download_bytes, "its download", "point HF_HOME at another disk")]
     if conversions and conversions.stat().st_dev == downloads.stat().st_dev:
-        what = f"a download of {format_bytes(download)} and its conversion"
+        what = f"a download of {format_bytes(download_bytes)} and its conversion"
         remedy = "use a smaller precision, or point HF_HOME or GENLOOP_CACHE at another disk"
-        needs = [(downloads, download + conversion, what, remedy)]
+        needs = [(downloads, download_bytes + conversion_bytes, what, remedy)]
     elif conversions:
         remedy = "use a smaller precision, or choose another folder (GENLOOP_CACHE moves the cache)"
-        needs.append((conversions, conversion, "its conversion", remedy))
+        needs.append((conversions, conversion_bytes, "its conversion", remedy))
     for folder, needed, what, remedy in needs:
         if (free := shutil.disk_usage(folder).free) < needed:
             raise GenloopError(
-                f"The disk is too full for {name}: it needs {format_bytes(needed)} for {what}, and "
+                f"The disk is too full for {model_name}: it needs {format_bytes(needed)} for {what}, and "
                 f"{format_bytes(free)} is free at {folder}. No weights were downloaded. Free some "
                 f"space, {remedy}."
             )
 
 
-def _nearest_folder(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     """Return the path if it exists, or else its nearest parent that does."""
     path = path.absolute()
     return next((folder for folder in (path, *path.parents) if folder.exists()), Path.cwd())
@@ -80,7 +82,7 @@ def remove(folder: Path) -> None:
         plan.execute()
 
 
-def removed_with(folder: Path) -> list[Path]:
+def paths_to_remove(folder: Path) -> list[Path]:
     """Return the files and folders that `remove` would delete."""
     plan = _plan_removal(folder)
     return [*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs] if plan else []

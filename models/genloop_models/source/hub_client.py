@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from genloop_models.errors import GenloopError, ModelError
-from genloop_models.files import path_in
+from genloop_models.files import safe_join
 from genloop_models.package.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from genloop_models.source import hub_cache
 
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from huggingface_hub.hf_api import RepoSibling
 
 # How long the Hub may keep silent when asked to list a repository, in seconds.
-PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
+TIMEOUT, TIMEOUT_IF_DOWNLOADED = 30.0, 10.0
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".gguf")
 # These are downloaded at once, because they tell which weights are needed and how large those are.
 _SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model", ADAPTER_WEIGHTS)
 _SMALL_GRAPH_BYTES = 32 << 20
 
 
-class Listing(NamedTuple):
+class RepoListing(NamedTuple):
     """The names of a repository's files at one revision."""
 
     names: list[str]
@@ -36,18 +36,20 @@ class Listing(NamedTuple):
     is_offline: bool = False  # If so, the names are those of the files that are downloaded.
 
 
-class CommitFiles:
+class CommitDownloader:
     """Downloads files from one commit of a Hub repository.
 
     File names are relative to `prefix`, the model's subfolder within the repository.
     """
 
-    def __init__(self, repository: str, listing: Listing, prefix: str) -> None:
+    def __init__(self, repository: str, listing: RepoListing, prefix: str) -> None:
         self._repository, self._listing, self._prefix = repository, listing, prefix
         self._is_pinned = False
         self.snapshot = hub_cache.root() / "no snapshot yet"
         self.downloaded: set[str] = set()
-        self.held_back: dict[str, int] = {}  # The size of each file that is not yet downloaded.
+        self.deferred_sizes: dict[
+            str, int
+        ] = {}  # The size of each file that is not yet downloaded.
 
     @property
     def folder(self) -> Path:
@@ -62,26 +64,26 @@ class CommitFiles:
         """
         return self.snapshot.name if self._is_pinned else self._listing.revision
 
-    def download_small(self, wanted: list[str]) -> Path:
-        """Download those `wanted` files that are small or already cached.
+    def download_small(self, names: list[str]) -> Path:
+        """Download those `names` files that are small or already cached.
 
-        The other files are added to `held_back`, to be downloaded later. Returns the model's local
+        The other files are added to `deferred_sizes`, to be downloaded later. Returns the model's local
         folder.
         """
-        for name in (name for name in wanted if name not in self.downloaded):
-            path_in(Path(self._repository), name)  # huggingface_hub would use the name as a path.
-            is_quick = name.endswith(_SETTINGS_SUFFIXES) or self._is_here(name)
+        for name in (name for name in names if name not in self.downloaded):
+            safe_join(Path(self._repository), name)  # huggingface_hub would use the name as a path.
+            is_quick = name.endswith(_SETTINGS_SUFFIXES) or self._is_cached(name)
             size = 0 if is_quick else self._size(name)
             if is_quick or (name.endswith(".onnx") and 0 < size <= _SMALL_GRAPH_BYTES):
                 self._download(name)
             else:
-                self.held_back[name] = size
+                self.deferred_sizes[name] = size
         return self.folder
 
-    def download_held_back(self) -> None:
-        for name in self.held_back:
+    def download_deferred(self) -> None:
+        for name in self.deferred_sizes:
             self._download(name)
-        self.held_back = {}
+        self.deferred_sizes = {}
 
     def _download(self, name: str) -> None:
         from huggingface_hub import hf_hub_download
@@ -93,7 +95,7 @@ class CommitFiles:
         self.snapshot, self._is_pinned = Path(path).parents[full.count("/")], True
         self.downloaded.add(name)
 
-    def _is_here(self, name: str) -> bool:
+    def _is_cached(self, name: str) -> bool:
         """Return whether the Hub's cache has the file's content, even under another commit."""
         from huggingface_hub import try_to_load_from_cache
 
@@ -102,7 +104,7 @@ class CommitFiles:
             return True
         if isinstance(try_to_load_from_cache(self._repository, full, revision=self._revision), str):
             return True
-        file = self._details.get(full)
+        file = self._file_metadata.get(full)
         blob = file and (file.lfs.sha256 if file.lfs else file.blob_id)
         return bool(
             blob and blob.isalnum() and (self.snapshot.parents[1] / "blobs" / blob).exists()
@@ -112,7 +114,7 @@ class CommitFiles:
         """Return a file's size on the Hub, or 0 if the Hub does not tell it."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        if file := self._details.get(self._prefix + name):
+        if file := self._file_metadata.get(self._prefix + name):
             if file.size is not None:
                 return file.size
             with suppress(Exception):  # Some mirrors list no sizes.
@@ -121,19 +123,19 @@ class CommitFiles:
         return 0
 
     @cached_property
-    def _details(self) -> "dict[str, RepoSibling]":
+    def _file_metadata(self) -> "dict[str, RepoSibling]":
         """Ask the Hub for each file's size and hash. The result is empty if that fails."""
         from huggingface_hub import HfApi
 
         with suppress(Exception):
             info = HfApi().model_info(
-                self._repository, revision=self._revision, timeout=PATIENCE, files_metadata=True
+                self._repository, revision=self._revision, timeout=TIMEOUT, files_metadata=True
             )
             return {file.rfilename: file for file in info.siblings or ()}
         return {}
 
 
-def list_files(repository: str, revision: str) -> Listing:
+def list_files(repository: str, revision: str) -> RepoListing:
     """List a Hub repository's files at a revision.
 
     If the revision has been downloaded before, this lists the downloaded commit, even if the branch
@@ -142,36 +144,38 @@ def list_files(repository: str, revision: str) -> Listing:
     from huggingface_hub import errors
 
     if (snapshot := downloaded_snapshot(repository, revision)) is None:
-        return Listing(_list(repository, revision, PATIENCE), revision)
+        return RepoListing(_fetch_file_names(repository, revision, TIMEOUT), revision)
     with suppress(Exception):
         with suppress(errors.HfHubHTTPError):  # A repository's history can be rewritten.
-            return Listing(_list(repository, snapshot.name, PATIENCE_IF_DOWNLOADED), snapshot.name)
-        return Listing(_list(repository, revision, PATIENCE_IF_DOWNLOADED), revision)
+            return RepoListing(
+                _fetch_file_names(repository, snapshot.name, TIMEOUT_IF_DOWNLOADED), snapshot.name
+            )
+        return RepoListing(_fetch_file_names(repository, revision, TIMEOUT_IF_DOWNLOADED), revision)
     names = [
         path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
     ]
-    return Listing(names, snapshot.name, is_offline=True)
+    return RepoListing(names, snapshot.name, is_offline=True)
 
 
-def list_newest(repository: str, revision: str) -> Listing:
+def list_newest(repository: str, revision: str) -> RepoListing:
     """List the files of a branch's newest commit, leaving the Hub's cache as it is."""
-    info = _describe(repository, revision, PATIENCE)
-    return Listing(_file_names(info), info.sha or revision)
+    info = _fetch_model_info(repository, revision, TIMEOUT)
+    return RepoListing(_file_names(info), info.sha or revision)
 
 
-def _list(repository: str, revision: str, seconds: float) -> list[str]:
-    return _file_names(_describe(repository, revision, seconds))
+def _fetch_file_names(repository: str, revision: str, timeout: float) -> list[str]:
+    return _file_names(_fetch_model_info(repository, revision, timeout))
 
 
-def _describe(repository: str, revision: str, seconds: float) -> "ModelInfo":
+def _fetch_model_info(repository: str, revision: str, timeout: float) -> "ModelInfo":
     """Ask the Hub for a revision's commit hash and file list.
 
-    `seconds` is the timeout. huggingface_hub's `list_repo_files` is not used, because it has no
+    `timeout` is the timeout. huggingface_hub's `list_repo_files` is not used, because it has no
     timeout.
     """
     from huggingface_hub import HfApi
 
-    return HfApi().model_info(repository, revision=revision, timeout=seconds)
+    return HfApi().model_info(repository, revision=revision, timeout=timeout)
 
 
 def _file_names(info: "ModelInfo") -> list[str]:
@@ -207,14 +211,14 @@ def advance_to_newest(repository: str, revision: str) -> str:
     """
     from huggingface_hub import hf_hub_download
 
-    names = _list(repository, revision, PATIENCE)
+    names = _fetch_file_names(repository, revision, TIMEOUT)
     name = min(names, key=lambda name: (not name.endswith("config.json"), len(name)))
     path = hf_hub_download(repository, name, revision=revision, local_files_only=False)
     return Path(path).parents[name.count("/")].name
 
 
 @contextmanager
-def explained_errors(hub_id: str) -> Iterator[None]:
+def translate_errors(hub_id: str) -> Iterator[None]:
     """Turn a failed download into a ModelError that says what to do."""
     with warnings.catch_warnings():
         # In a notebook without ipywidgets, tqdm warns as it is imported, then draws plain bars.

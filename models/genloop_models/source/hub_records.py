@@ -15,20 +15,20 @@ from genloop_models.store.records import read_record, write_record
 VERSION = 3
 
 
-class Fetched(NamedTuple):
+class DownloadRecord(NamedTuple):
     """A record of the names and the location of the files downloaded for a Hub id."""
 
     snapshot: Path
     prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
     names: list[str]
-    was_listed: bool = True  # False if they were chosen offline, from what happened to be there.
+    was_online: bool = True  # False if they were chosen offline, from what happened to be there.
     version: int = VERSION  # An older record is used only while the Hub is out of reach.
 
     @property
     def folder(self) -> Path:
         return self.snapshot / self.prefix
 
-    def missing(self) -> list[str]:
+    def missing_files(self) -> list[str]:
         return [name for name in self.names if not (self.folder / name).exists()]
 
     def is_current(self, revision: str) -> bool:
@@ -38,7 +38,7 @@ class Fetched(NamedTuple):
         point at the downloaded commit. The record must also be in the current format.
         """
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
-        return self.version == VERSION and not self.missing() and is_at_revision
+        return self.version == VERSION and not self.missing_files() and is_at_revision
 
 
 def commit_of(snapshot: Path, revision: str) -> str | None:
@@ -53,34 +53,34 @@ def commit_of(snapshot: Path, revision: str) -> str | None:
         return None
 
 
-def path_for(hub_id: str, purpose: str) -> Path:
+def record_path(hub_id: str, selection_key: str) -> Path:
     """Return the path of the record that lists the files downloaded for a Hub id.
 
-    `purpose` distinguishes different selections of files, such as one for each precision. The
+    `selection_key` distinguishes different selections of files, such as one for each precision. The
     record's modification time is the time of the download's last use.
     """
     places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
-    key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((hub_id, selection_key, places)).encode()).hexdigest()[:32]
     return cache_dir() / "hub" / f"{key}.json"
 
 
-def read(path: Path) -> Fetched | None:
+def read(path: Path) -> DownloadRecord | None:
     """Read a record of the files that were downloaded for a Hub id.
 
     Older formats are accepted. Returns None if the record is missing or damaged.
     """
     for version in (VERSION, 2):
         if fields := read_record(path, tuple[str, str, list[str], bool], version):
-            return Fetched(Path(fields[0]), *fields[1:], version)
+            return DownloadRecord(Path(fields[0]), *fields[1:], version)
     with suppress(OSError, ValueError, TypeError):
         if isinstance(stored := json.loads(path.read_bytes()), list):
             snapshot, prefix, names = stored
-            return Fetched(Path(snapshot), prefix, names, version=1)
+            return DownloadRecord(Path(snapshot), prefix, names, version=1)
     return None
 
 
-def write(path: Path, fetched: Fetched) -> None:
-    fields = str(fetched.snapshot), fetched.prefix, fetched.names, fetched.was_listed
+def write(path: Path, record: DownloadRecord) -> None:
+    fields = str(record.snapshot), record.prefix, record.names, record.was_online
     with suppress(OSError):
         write_record(path, fields, VERSION)
 
@@ -90,6 +90,6 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def all_records() -> dict[Path, Fetched]:
+def all_records() -> dict[Path, DownloadRecord]:
     paths = sorted(cache_dir().glob("hub/*.json"))
     return {path: fetched for path in paths if (fetched := read(path))}

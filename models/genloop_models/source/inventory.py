@@ -13,19 +13,19 @@ from genloop_models import convert
 from genloop_models.errors import GenloopError, ModelError
 from genloop_models.files import read_json
 from genloop_models.in_use import require_deletable
-from genloop_models.planning.prepared import Prepared
+from genloop_models.planning.prepared import PreparedModel
 from genloop_models.source import choices, hub_cache, hub_records
 from genloop_models.source.selection import select
 from genloop_models.source.stored import (
     Status,
     StoredModel,
     is_within,
-    name_of,
+    model_name_of,
     snapshot_of,
 )
 from genloop_models.store import graphs as graph_cache
 from genloop_models.store.conversions import CachedConversion, ConversionRecord, all_conversions
-from genloop_models.store.manifest import has_sizes
+from genloop_models.store.manifest import sizes_match
 
 _ID_LENGTH = 12
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -46,19 +46,19 @@ class Inventory:
             if repository.repo_type == "model"
         }
         self._records = hub_records.all_records()
-        self._graphs = graph_cache.entries_by_package()
-        self._chosen = {Path(choice.stored) for choice in choices.all_choices()}
+        self._graph_entries = graph_cache.entries_by_package()
+        self._chosen_paths = {Path(choice.stored) for choice in choices.all_choices()}
 
     def entries(self) -> list[StoredModel]:
         """List the stored models, most recently used first.
 
         Hub downloads that genloop has never used are left out.
         """
-        conversions = self._conversions([])
+        conversions = self._conversion_entries([])
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
         used |= {snapshot for e in conversions if (snapshot := snapshot_of(e.source))}
-        downloads = [self._download(path) for path in self._revisions if path in used]
-        found = [*conversions, *downloads, *self._damaged_downloads(), *self._rewrites()]
+        downloads = [self._download_entry(path) for path in self._revisions if path in used]
+        found = [*conversions, *downloads, *self._damaged_downloads(), *self._rewrite_entries()]
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
     def matching(self, name: str) -> list[StoredModel]:
@@ -67,16 +67,19 @@ class Inventory:
         `name` is the path or Hub id of a model or adapter, or an ID that `genloop list` shows.
         """
         path = Path(name).expanduser()
-        downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
-        entries = [*self._conversions([path]), *self._rewrites(), *downloads]
-        return [e if e in entries else self._measured(e) for e in select(entries, name)]
+        downloads = [
+            *map(self._download_entry, sorted(self._revisions)),
+            *self._damaged_downloads(),
+        ]
+        entries = [*self._conversion_entries([path]), *self._rewrite_entries(), *downloads]
+        return [e if e in entries else self._with_size(e) for e in select(entries, name)]
 
     def require_removable(self, entry: StoredModel) -> None:
         """Raise GenloopError unless this stored model can be deleted completely."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).require_removable()
         elif entry.kind == "download":
-            require_deletable(hub_cache.removed_with(entry.path))
+            require_deletable(hub_cache.paths_to_remove(entry.path))
         require_deletable(self._graphs_of(entry))
 
     def remove(self, entry: StoredModel) -> None:
@@ -90,23 +93,25 @@ class Inventory:
             entry.source if entry.kind == "rewrite" and entry.source else entry.path
         )
 
-    def _measured(self, part: StoredModel) -> StoredModel:
+    def _with_size(self, part: StoredModel) -> StoredModel:
         """Return one file or subfolder of a download, with its own size filled in."""
-        return replace(part, size=_content_size(part.path) + _size(self._graphs_within(part.path)))
+        return replace(
+            part, size=_content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
+        )
 
     def _graphs_of(self, entry: StoredModel) -> list[Path]:
         if entry.kind == "rewrite" and entry.source:
-            return self._graphs[entry.source]
+            return self._graph_entries[entry.source]
         return self._graphs_within(entry.path)
 
-    def _conversions(self, folders: Iterable[Path]) -> list[StoredModel]:
+    def _conversion_entries(self, extra_checkpoints: Iterable[Path]) -> list[StoredModel]:
         """List the cached ONNX conversions of checkpoints.
 
         genloop 0.1 did not record which checkpoint a conversion came from. Such old conversions are
-        identified by trying the known checkpoint folders. `folders` has more checkpoint folders to
+        identified by trying the known checkpoint folders. `extra_checkpoints` has more checkpoint folders to
         try.
         """
-        known = {*folders, *self._revisions, *(f.folder for f in self._records.values())}
+        known = {*extra_checkpoints, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
         known |= {
             Path(record.origin.checkpoint)
@@ -119,39 +124,43 @@ class Inventory:
         entries = []
         for conversion in conversions:
             with suppress(FileNotFoundError):  # Another process has just removed it.
-                if conversion.packages():
+                if conversion.package_folders():
                     entries.append(
-                        self._conversion(conversion, by_old_name.get(conversion.folder.name))
+                        self._conversion_entry(conversion, by_old_name.get(conversion.folder.name))
                     )
         return entries
 
-    def _conversion(self, conversion: CachedConversion, old_checkpoint: Path | None) -> StoredModel:
+    def _conversion_entry(
+        self, conversion: CachedConversion, old_checkpoint: Path | None
+    ) -> StoredModel:
         record = conversion.record()
         source = Path(record.origin.checkpoint) if record else old_checkpoint
         return StoredModel(
-            name=name_of(source) if source else _unnamed(conversion),
+            name=model_name_of(source) if source else _fallback_name(conversion),
             id=sha256(conversion.folder.name.encode()).hexdigest()[:_ID_LENGTH],
             kind="conversion",
             precision=conversion.precision,
-            size=_size([conversion.folder, *self._graphs_within(conversion.folder)]),
+            size=_disk_bytes([conversion.folder, *self._graphs_within(conversion.folder)]),
             last_used=conversion.last_used(),
             path=conversion.folder,
-            status=_status(conversion, record, source, conversion.folder in self._chosen),
+            status=_conversion_status(
+                conversion, record, source, conversion.folder in self._chosen_paths
+            ),
             provider=record.origin.provider if record else None,
             adapter=record.origin.adapter if record else None,
             source=source,
         )
 
-    def _download(self, snapshot: Path) -> StoredModel:
+    def _download_entry(self, snapshot: Path) -> StoredModel:
         revision, graphs = self._revisions.get(snapshot), self._graphs_within(snapshot)
-        uses = (_modified(path) for path in self._records_of(snapshot))
+        uses = (_mtime(path) for path in self._records_of(snapshot))
         return StoredModel(
-            name=name_of(snapshot),
+            name=model_name_of(snapshot),
             id=snapshot.name[:_ID_LENGTH],
             kind="download",
             precision=_planned_precisions(graphs) or _checkpoint_precision(snapshot),
-            size=(revision.size_on_disk if revision else 0) + _size(graphs),
-            last_used=max(uses, default=_modified(snapshot)),
+            size=(revision.size_on_disk if revision else 0) + _disk_bytes(graphs),
+            last_used=max(uses, default=_mtime(snapshot)),
             path=snapshot,
             source=snapshot,
         )
@@ -169,17 +178,17 @@ class Inventory:
         repositories = {snapshot.parent.parent for snapshot in snapshots} - scanned
         for repository in sorted(path for path in repositories if path.parent == root):
             for snapshot in filter(Path.is_dir, sorted(repository.glob("snapshots/*"))):
-                size = _content_size(snapshot)
-                yield replace(self._download(snapshot), size=size, status="damaged")
+                size = _content_bytes(snapshot)
+                yield replace(self._download_entry(snapshot), size=size, status="damaged")
 
-    def _rewrites(self) -> Iterator[StoredModel]:
+    def _rewrite_entries(self) -> Iterator[StoredModel]:
         """Yield an entry for each user-supplied ONNX model that has weights in the graph cache.
 
         Those weights come from graph rewrites that merge tensors. A model with only rewritten
         graphs in the cache is left out, since graphs take little space.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
-        for folder, graphs in self._graphs.items():
+        for folder, graphs in self._graph_entries.items():
             is_users = (
                 folder.parent not in conversions and snapshot_of(folder) not in self._revisions
             )
@@ -189,8 +198,8 @@ class Inventory:
                     id=graphs[0].name[:_ID_LENGTH],
                     kind="rewrite",
                     precision=_planned_precisions(graphs),
-                    size=_size(graphs),
-                    last_used=max(_modified(entry) for entry in graphs),
+                    size=_disk_bytes(graphs),
+                    last_used=max(_mtime(entry) for entry in graphs),
                     path=graphs[0],
                     status="ok" if folder.exists() else "package gone",
                     source=folder,
@@ -220,24 +229,24 @@ class Inventory:
 
     def _graphs_within(self, folder: Path) -> list[Path]:
         """Return the graph cache's entries for all packages that are inside this folder."""
-        owners = [p for p in self._graphs if p.is_relative_to(folder)]
-        return [entry for owner in owners for entry in self._graphs[owner]]
+        owners = [p for p in self._graph_entries if p.is_relative_to(folder)]
+        return [entry for owner in owners for entry in self._graph_entries[owner]]
 
 
-def _status(
+def _conversion_status(
     conversion: CachedConversion,
     record: ConversionRecord | None,
     checkpoint: Path | None,
-    is_chosen: bool,
+    has_choice_record: bool,
 ) -> Status:
     """Return the status that `genloop list` shows for a cached ONNX conversion.
 
-    `checkpoint` is the path of the source checkpoint, if known. `is_chosen` means that genloop has
+    `checkpoint` is the path of the source checkpoint, if known. `has_choice_record` means that genloop has
     recorded which model name loads this conversion. If the checkpoint has been deleted, the
-    conversion is usable only if `is_chosen` is true and the checkpoint came from the Hub.
+    conversion is usable only if `has_choice_record` is true and the checkpoint came from the Hub.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
-    if is_gone and not (is_chosen and snapshot_of(checkpoint)):
+    if is_gone and not (has_choice_record and snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:
         return "outdated"
@@ -245,7 +254,7 @@ def _status(
         return "unfinished"
     if (adapter := Path(record.origin.adapter or "")).is_absolute() and not adapter.exists():
         return "adapter gone"
-    if not has_sizes(conversion.folder / record.package, record.manifest):
+    if not sizes_match(conversion.folder / record.package, record.manifest):
         return "damaged"
     return "ok" if is_gone or convert.is_current(record.origin) else "outdated"
 
@@ -268,12 +277,12 @@ def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
         yield f"{precision}-{key}"
 
 
-def _unnamed(conversion: CachedConversion) -> str:
+def _fallback_name(conversion: CachedConversion) -> str:
     """Return a display name for a cached conversion whose source checkpoint is unknown.
 
     The name includes the model type if possible, as in "(unnamed llama)".
     """
-    for package in conversion.packages():
+    for package in conversion.package_folders():
         with suppress(ModelError):
             if isinstance(kind := read_json(package, "config.json").get("model_type"), str):
                 return f"(unnamed {kind:.40})"
@@ -290,12 +299,16 @@ def _checkpoint_precision(folder: Path) -> str | None:
     return None
 
 
-def _planned_precisions(graphs: list[Path]) -> str | None:
-    results = (result for entry in graphs for result in graph_cache.stored_results(entry, Prepared))
+def _planned_precisions(graph_entries: list[Path]) -> str | None:
+    results = (
+        result
+        for entry in graph_entries
+        for result in graph_cache.stored_results(entry, PreparedModel)
+    )
     return ", ".join(sorted({prepared.plan.precision for prepared in results})) or None
 
 
-def _size(folders: Iterable[Path]) -> int:
+def _disk_bytes(folders: Iterable[Path]) -> int:
     total = 0
     for path in (path for folder in folders for path in folder.rglob("*")):
         with suppress(OSError):
@@ -303,12 +316,12 @@ def _size(folders: Iterable[Path]) -> int:
     return total
 
 
-def _content_size(folder: Path) -> int:
+def _content_bytes(folder: Path) -> int:
     """Return the bytes of a file or a folder in the Hub's cache, following links to its blobs."""
     return sum(path.stat().st_size for path in (folder, *folder.rglob("*")) if path.is_file())
 
 
-def _modified(path: Path) -> float:
+def _mtime(path: Path) -> float:
     try:
         return path.stat().st_mtime
     except OSError:

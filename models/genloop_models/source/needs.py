@@ -7,97 +7,111 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.checkpoint.gguf.parts import is_encoder, is_gguf_name
+from genloop_models.checkpoint.gguf.parts import is_gguf_name, is_mmproj_name
 from genloop_models.errors import OutOfMemoryError, format_bytes
 from genloop_models.files import read_json
 from genloop_models.source import hub_cache
-from genloop_models.source.hub import Gate, Pending
+from genloop_models.source.hub import DownloadGate, PendingDownload
 
 if TYPE_CHECKING:
     from genloop_models.convert.estimate import ConversionEstimate
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceNeeds:
     """The disk space and memory that a model needs, in bytes. An unknown size is 0."""
 
-    download: int = 0
-    conversion: int = 0
-    weights: int = 0  # The weights' size once they are loaded.
-    least_memory: int = 0  # The part of the weights that the device must hold to generate text.
+    download_bytes: int = 0
+    conversion_bytes: int = 0
+    weight_bytes: int = 0  # The weights' size once they are loaded.
+    min_device_bytes: int = 0  # The part of the weights that the device must hold to generate text.
     precision: str | None = None
-    is_least: bool = False  # Whether `conversion` and `weights` are only lower bounds.
+    is_lower_bound: bool = (
+        False  # Whether `conversion_bytes` and `weight_bytes` are only lower bounds.
+    )
 
     @property
-    def disk(self) -> int:
-        return self.download + self.conversion
+    def disk_bytes(self) -> int:
+        return self.download_bytes + self.conversion_bytes
 
-    def require_fit(self, name: str, memory: int | None, output: Path) -> None:
+    def require_fit(self, model_name: str, device_bytes: int | None, output_dir: Path) -> None:
         """Raise an error unless the model fits in device memory and on disk.
 
-        `name` is the model's name, for the message. `output` is the folder for the converted model.
-        `memory` is the device's total memory in bytes. Free memory is not checked, since memory
+        `model_name` is the model's name, for the message. `output_dir` is the folder for the converted model.
+        `device_bytes` is the device's total memory in bytes. Free memory is not checked, since memory
         that is in use now may be free by the time of the load.
         """
-        if memory and self.least_memory > memory:
+        if device_bytes and self.min_device_bytes > device_bytes:
             precision = f" in {self.precision}" if self.precision else ""
             remedy = "model" if self.precision == "int4" else "precision or model"
             raise OutOfMemoryError(
-                f"{name} cannot fit: its weights need {format_bytes(self.least_memory)}"
-                f"{precision}, and the device has {format_bytes(memory)} in all. No weights were "
+                f"{model_name} cannot fit: its weights need {format_bytes(self.min_device_bytes)}"
+                f"{precision}, and the device has {format_bytes(device_bytes)} in all. No weights were "
                 f"downloaded. Choose a smaller {remedy}, or another provider."
             )
-        hub_cache.require_room(name, self.download, self.conversion, output)
+        hub_cache.require_disk_space(
+            model_name, self.download_bytes, self.conversion_bytes, output_dir
+        )
 
-    def summary(self, name: str) -> str:
-        """Return a message that tells the user how much disk and memory the model `name` needs."""
-        least = "at least " if self.is_least else ""
-        parts = [f"a download of {format_bytes(self.download)}"] if self.download else []
-        if self.download and self.conversion:
+    def summary(self, model_name: str) -> str:
+        """Return a message that tells the user how much disk and memory the model `model_name` needs."""
+        least = "at least " if self.is_lower_bound else ""
+        parts = (
+            [f"a download of {format_bytes(self.download_bytes)}"] if self.download_bytes else []
+        )
+        if self.download_bytes and self.conversion_bytes:
             precision = f" to {self.precision}" if self.precision else ""
-            parts.append(f"{least}{format_bytes(self.disk)} of disk with its conversion{precision}")
-        if self.weights:
             parts.append(
-                f"{least or 'about '}{format_bytes(self.weights)} of memory for its weights"
+                f"{least}{format_bytes(self.disk_bytes)} of disk with its conversion{precision}"
             )
-        return f"{name} takes {', '.join(parts) or 'a download of unknown size'}."
+        if self.weight_bytes:
+            parts.append(
+                f"{least or 'about '}{format_bytes(self.weight_bytes)} of memory for its weights"
+            )
+        return f"{model_name} takes {', '.join(parts) or 'a download of unknown size'}."
 
 
 def download_gate(
     precision: str | None,
-    target: Capabilities,
-    memory: int | None,
-    output: Path,
+    capabilities: Capabilities,
+    device_bytes: int | None,
+    output_dir: Path,
     announce: Callable[[str], None],
-    for_here: bool = True,
-) -> Gate:
+    runs_locally: bool = True,
+) -> DownloadGate:
     """Return a callback that checks a model's size before its weights are downloaded.
 
     Pass the callback to `hub.gated_by`. The callback raises an error if the model cannot fit, and
     otherwise calls `announce` with a message about the sizes.
 
-    `memory` is the device's total memory in bytes, and `output` is the folder for the converted
-    model. Set `for_here` to false if the model will run on another machine. `memory` is then not a
+    `device_bytes` is the device's total memory in bytes, and `output_dir` is the folder for the converted
+    model. Set `runs_locally` to false if the model will run on another machine. `device_bytes` is then not a
     limit, and only guides the choice of precision.
     """
 
-    def check(pending: Pending) -> bool:
-        needs = needs_of(
-            pending, estimate_of(pending, precision, target, memory), precision, target
+    def check(pending: PendingDownload) -> bool:
+        needs = estimate_needs(
+            pending,
+            estimate_conversion(pending, precision, capabilities, device_bytes),
+            precision,
+            capabilities,
         )
-        needs.require_fit(pending.hub_id, memory if for_here else None, output)
+        needs.require_fit(pending.hub_id, device_bytes if runs_locally else None, output_dir)
         announce(needs.summary(pending.hub_id))
         return True
 
     return check
 
 
-def estimate_of(
-    pending: Pending, precision: str | None, target: Capabilities, memory: int | None
+def estimate_conversion(
+    pending: PendingDownload,
+    precision: str | None,
+    capabilities: Capabilities,
+    device_bytes: int | None,
 ) -> "ConversionEstimate | None":
     """Estimate the size of a checkpoint's ONNX conversion before the weights are downloaded.
 
-    The estimate is based on config.json. `memory` is the device's total memory in bytes, and guides
+    The estimate is based on config.json. `device_bytes` is the device's total memory in bytes, and guides
     the choice of precision if `precision` is None.
 
     Returns None unless the download is a safetensors checkpoint of a family that genloop converts.
@@ -110,15 +124,15 @@ def estimate_of(
         return None
     from genloop_models.convert.estimate import ConversionEstimate
 
-    return ConversionEstimate(pending.folder, precision, target, memory)
+    return ConversionEstimate(pending.folder, precision, capabilities, device_bytes)
 
 
-def needs_of(
-    pending: Pending,
+def estimate_needs(
+    pending: PendingDownload,
     estimate: "ConversionEstimate | None",
     precision: str | None,
-    target: Capabilities,
-) -> Needs:
+    capabilities: Capabilities,
+) -> ResourceNeeds:
     """Return the disk space and memory that a model needs, before its weights are downloaded.
 
     `estimate` predicts the size of the model's ONNX conversion. Without an estimate, the result is
@@ -126,27 +140,31 @@ def needs_of(
     """
     if estimate:
         weights, least = estimate.sizes()
-        return Needs(pending.nbytes, weights, weights, least, estimate.chosen.precision)
+        return ResourceNeeds(
+            pending.nbytes, weights, weights, least, estimate.precision_choice.precision
+        )
     if all(name.endswith(".safetensors") for name in pending.sizes):
-        return Needs(pending.nbytes)  # onnxruntime-genai's builder will convert it.
+        return ResourceNeeds(pending.nbytes)  # onnxruntime-genai's builder will convert it.
     if all(map(is_gguf_name, pending.sizes)):
-        return _of_gguf(pending, precision, target)
+        return _gguf_needs(pending, precision, capabilities)
     # An ONNX package is loaded as it is. Only its largest file is surely the decoder's, and the
     # CPU memory-maps that file.
-    least = 0 if target.name == "cpu" else max(pending.sizes.values())
-    return Needs(pending.nbytes, 0, pending.nbytes, least)
+    least = 0 if capabilities.name == "cpu" else max(pending.sizes.values())
+    return ResourceNeeds(pending.nbytes, 0, pending.nbytes, least)
 
 
-def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
+def _gguf_needs(
+    pending: PendingDownload, precision: str | None, capabilities: Capabilities
+) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
     The bound assumes that conversion to ONNX does not shrink the tensors. That holds only if they
     are already quantised, judging by the file's name, and no `precision` is requested. Otherwise
     only the download's size is reported.
     """
-    model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
+    model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):
-        return Needs(pending.nbytes)
+        return ResourceNeeds(pending.nbytes)
     # The CPU maps its weights, and up to half of them are tables of which it reads a few rows.
-    least = sum(model.values()) // (2 if target.name == "cpu" else 1)
-    return Needs(pending.nbytes, pending.nbytes, pending.nbytes, least, is_least=True)
+    least = sum(model.values()) // (2 if capabilities.name == "cpu" else 1)
+    return ResourceNeeds(pending.nbytes, pending.nbytes, pending.nbytes, least, is_lower_bound=True)

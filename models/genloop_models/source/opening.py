@@ -9,7 +9,7 @@ from pathlib import Path
 from genloop_models.capabilities import Capabilities
 from genloop_models.checkpoint.gguf.parts import is_gguf
 from genloop_models.errors import ArgumentError, ModelError
-from genloop_models.files import has_file, path_in, read_json
+from genloop_models.files import has_file, read_json, safe_join
 from genloop_models.package.adapter import CONFIG as ADAPTER_CONFIG
 from genloop_models.package.adapter import TEMPLATE_FILES, Adapter
 from genloop_models.package.assistant import is_assistant
@@ -18,9 +18,9 @@ from genloop_models.package.section import Section
 from genloop_models.package.variants import (
     GENAI_CONFIG,
     PRECISIONS,
-    Graphs,
+    GraphPaths,
+    find_companion_graphs,
     find_graphs,
-    graphs_beside,
     has_adapter,
     has_checkpoint,
 )
@@ -44,7 +44,7 @@ METADATA_FILES = (
     "audio_feature_extraction.json",
     "processor_config.json",
     "preprocessor_config.json",
-    compiled.FILE,
+    compiled.PLAN_FILE,
 )
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -52,82 +52,94 @@ _SHARD_INDEX = "model.safetensors.index.json"
 def open_package(
     source: Source,
     precision: str | None,
-    target: Capabilities,
+    capabilities: Capabilities,
     progress: Progress | None = None,
-    memory: int | None = None,
+    device_bytes: int | None = None,
     adapter: Source | None = None,
 ) -> Package:
     """Return the ONNX package for a model's path or Hub id.
 
-    The model is downloaded and converted if need be. `target` describes the execution provider.
-    `memory` is the device's total memory in bytes, and guides the choice of precision if
+    The model is downloaded and converted if need be. `capabilities` describes the execution provider.
+    `device_bytes` is the device's total memory in bytes, and guides the choice of precision if
     `precision` is None. `adapter` is a LoRA adapter to merge into the weights.
     """
     if adapter is not None:
-        folder, merged = open_with_adapter(source, adapter)
+        folder, merged = open_checkpoint_and_adapter(source, adapter)
         _refuse_assistant(folder, source)
-        return _open_converted(folder, merged, precision, target, progress, memory)
+        return _open_converted(folder, merged, precision, capabilities, progress, device_bytes)
     if (path := local_path(source)) and path.is_file():
         if is_gguf(path):
-            return _open_converted(path, None, precision, target, progress, memory)
-        return replace(_open_graph_file(path), asked_precision=precision)
+            return _open_converted(path, None, precision, capabilities, progress, device_bytes)
+        return replace(_open_graph_file(path), requested_precision=precision)
 
-    def choose(files: list[str], download: hub.Download) -> None:
-        if name := gguf_among(source, files):
+    def choose(files: list[str], download: hub.Downloader) -> None:
+        if name := choose_gguf_file(source, files):
             gguf_files.download(name, files, download)
             return
         folder = download([name for name in METADATA_FILES if name in files])
         _refuse_assistant(folder, source)
-        if has_adapter(files) or converts(folder, files, precision):
+        if has_adapter(files) or needs_conversion(folder, files, precision):
             download_checkpoint(files, download)
             return
         _refuse_unmerged_adapter(source, files)
-        for graph in _graphs(source, folder, files, precision, target).names():
+        for graph in _choose_graphs(source, folder, files, precision, capabilities).names():
             download_graph(graph, download)
 
-    purpose = f"{precision} {target.activations}"
-    folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
-    if name := gguf_among(source, files):
-        return _open_converted(folder / name, None, precision, target, progress, memory)
+    selection_key = f"{precision} {capabilities.activation_dtype}"
+    folder, files = (
+        (path, list_files(path)) if path else hub.fetch(str(source), selection_key, choose)
+    )
+    if name := choose_gguf_file(source, files):
+        return _open_converted(folder / name, None, precision, capabilities, progress, device_bytes)
     _refuse_assistant(folder, source)
     if has_adapter(files):
         return _open_converted(
-            *_base_and_adapter(source, folder, files), precision, target, progress, memory
+            *_base_and_adapter(source, folder, files),
+            precision,
+            capabilities,
+            progress,
+            device_bytes,
         )
     _refuse_unmerged_adapter(source, files)
-    if not converts(folder, files, precision):
-        package = read_package(folder, _graphs(source, folder, files, precision, target))
-        has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
-        return package if has_variants else replace(package, asked_precision=precision)
-    return _open_converted(folder, None, precision, target, progress, memory)
+    if not needs_conversion(folder, files, precision):
+        package = read_package(
+            folder, _choose_graphs(source, folder, files, precision, capabilities)
+        )
+        has_variants = GENAI_CONFIG not in files and compiled.PLAN_FILE not in files
+        return package if has_variants else replace(package, requested_precision=precision)
+    return _open_converted(folder, None, precision, capabilities, progress, device_bytes)
 
 
 def _open_converted(
     checkpoint: Path,
     adapter: Adapter | None,
     precision: str | None,
-    target: Capabilities,
+    capabilities: Capabilities,
     progress: Progress | None,
-    memory: int | None,
+    device_bytes: int | None,
 ) -> Package:
     from genloop_models import convert
 
-    chosen, reason = convert.choose_precision(checkpoint, precision, target, memory, adapter)
-    folder = convert.converted(checkpoint, chosen, target, progress, adapter, memory)
+    chosen, reason = convert.choose_precision(
+        checkpoint, precision, capabilities, device_bytes, adapter
+    )
+    folder = convert.get_or_convert(
+        checkpoint, chosen, capabilities, progress, adapter, device_bytes
+    )
     _refuse_assistant(folder, checkpoint)
-    package, converter = read_package(folder), convert.converter_id(target)
-    reason = reason or convert.note_on(folder)
-    return replace(package, converter=converter, adapter=adapter, why_this_precision=reason)
+    package, converter = read_package(folder), convert.converter_id(capabilities)
+    reason = reason or convert.conversion_note(folder)
+    return replace(package, converter_id=converter, adapter=adapter, precision_reason=reason)
 
 
-def gguf_among(source: Source, files: list[str], is_drafter: bool = False) -> str | None:
+def choose_gguf_file(source: Source, files: list[str], is_drafter: bool = False) -> str | None:
     """Return the name of the GGUF file to load from among `files`.
 
     `files` lists the folder or Hub repository `source`. Set `is_drafter` to look for a draft model
     instead of the main model. Returns None if the model is not to be loaded from GGUF.
     """
     tag = None if local_path(source) else gguf_files.tag_of(str(source))
-    is_chosen = gguf_files.is_chosen(files, tag)
+    is_chosen = gguf_files.should_load_gguf(files, tag)
     return gguf_files.choose(source, files, tag, is_drafter) if is_chosen else None
 
 
@@ -142,7 +154,9 @@ def open_adapter(source: Source) -> Adapter:
     return adapters.find_adapter(str(source), path)
 
 
-def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
+def open_checkpoint_and_adapter(
+    source: Source, adapter: Source | None
+) -> tuple[Path, Adapter | None]:
     """Locate a checkpoint and the LoRA adapter to merge into it.
 
     Returns the checkpoint's folder or GGUF file, and the adapter. If `adapter` is None, an adapter
@@ -169,7 +183,7 @@ def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[P
     adapter = adapters.read_adapter(folder, str(local_path(source) or source))
     if has_checkpoint(files):
         return folder, adapter
-    base = adapters.base_of(adapter)
+    base = adapters.base_model_of(adapter)
     try:
         folder, files = _fetch_checkpoint(base, adapter)
         if has_adapter(files):
@@ -178,7 +192,7 @@ def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[P
     except ModelError as cause:
         raise ModelError(
             f"{source} is an adapter of {base}, which cannot be loaded. {cause} "
-            f"{adapters.NAME_THE_BASE}"
+            f"{adapters.BASE_MODEL_HINT}"
         ) from None
     return folder, adapter
 
@@ -206,7 +220,7 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
             )
 
     def require(files: list[str]) -> None:
-        if gguf_among(source, files):
+        if choose_gguf_file(source, files):
             refuse_adapter()
         elif not (has_checkpoint(files) or has_adapter(files)):
             why = " An adapter cannot be merged into an ONNX package." if adapter else ""
@@ -214,9 +228,9 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
                 f"{source} is no checkpoint: it lacks config.json or *.safetensors.{why}"
             )
 
-    def choose(files: list[str], download: hub.Download) -> None:
+    def choose(files: list[str], download: hub.Downloader) -> None:
         require(files)
-        if name := gguf_among(source, files):
+        if name := choose_gguf_file(source, files):
             gguf_files.download(name, files, download)
         else:
             download_checkpoint(files, download)
@@ -228,12 +242,12 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
         (path, list_files(path)) if path else hub.fetch(str(source), "checkpoint", choose)
     )
     require(files)
-    return (folder / name, []) if (name := gguf_among(source, files)) else (folder, files)
+    return (folder / name, []) if (name := choose_gguf_file(source, files)) else (folder, files)
 
 
-def settings_signature(package: Package) -> str:
+def settings_fingerprint(package: Package) -> str:
     """Return a fingerprint of the package's graph, configuration and tokenizer files."""
-    paths = [path_in(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
+    paths = [safe_join(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
     return file_fingerprint(filter(os.path.isfile, paths))
 
 
@@ -248,7 +262,7 @@ def local_path(source: Source) -> Path | None:
     path = Path(source).expanduser()
     if os.path.lexists(path):
         return path.absolute()
-    if isinstance(source, str) and source.startswith(gguf_files.OLLAMA):
+    if isinstance(source, str) and source.startswith(gguf_files.OLLAMA_PREFIX):
         return gguf_files.ollama_manifest(source)
     match = isinstance(source, str) and hub.HUB_ID.fullmatch(source)
     if match and path.suffix != ".onnx" and not match[1].lower().endswith(".gguf"):
@@ -278,7 +292,7 @@ def _open_graph_file(path: Path) -> Package:
         if name not in graphs.names():
             graphs = replace(graphs, decoder=name, prefill=None)
         return read_package(folder, graphs)
-    return read_package(folder, graphs_beside(name, list_files(folder)))
+    return read_package(folder, find_companion_graphs(name, list_files(folder)))
 
 
 def _refuse_assistant(folder: Path, source: Source) -> None:
@@ -303,7 +317,7 @@ def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
         )
 
 
-def converts(folder: Path, files: list[str], precision: str | None) -> bool:
+def needs_conversion(folder: Path, files: list[str], precision: str | None) -> bool:
     """Return whether loading this folder means converting its checkpoint to ONNX.
 
     A convertible checkpoint is preferred to ready-made ONNX files in the onnx/ subfolder.
@@ -320,14 +334,18 @@ def converts(folder: Path, files: list[str], precision: str | None) -> bool:
     return precision is None or precision in PRECISIONS
 
 
-def _graphs(
-    source: Source, folder: Path, files: list[str], precision: str | None, target: Capabilities
-) -> Graphs:
-    if compiled.FILE in files:
-        return compiled.graphs_of(folder)
+def _choose_graphs(
+    source: Source,
+    folder: Path,
+    files: list[str],
+    precision: str | None,
+    capabilities: Capabilities,
+) -> GraphPaths:
+    if compiled.PLAN_FILE in files:
+        return compiled.read_graph_names(folder)
     if GENAI_CONFIG in files:
         return _configured_graphs(folder, files)
-    if (graphs := find_graphs(files, precision, target)) is None:
+    if (graphs := find_graphs(files, precision, capabilities)) is None:
         raise ModelError(
             f"{source} holds no model: expected {GENAI_CONFIG}, a .onnx or .gguf file, or "
             "config.json with *.safetensors."
@@ -335,7 +353,7 @@ def _graphs(
     return graphs
 
 
-def _configured_graphs(folder: Path, files: list[str]) -> Graphs:
+def _configured_graphs(folder: Path, files: list[str]) -> GraphPaths:
     """Return the ONNX file names that genai_config.json lists.
 
     The audio encoder is left out if its file is neither in `folder` nor among `files`.
@@ -351,25 +369,29 @@ def _check_supported(folder: Path) -> None:
     check_supported(read_json(folder, "config.json"))
 
 
-def download_checkpoint(files: list[str], download: hub.Download) -> None:
+def download_checkpoint(repo_files: list[str], download: hub.Downloader) -> None:
     """Download a safetensors checkpoint, a LoRA adapter, or both.
 
-    `files` lists the Hub repository. `download` is called with the names of the files to fetch.
+    `repo_files` lists the Hub repository. `download` is called with the names of the files to fetch.
     """
-    if has_adapter(files):
-        adapters.download_adapter(files, download)
-        if not has_checkpoint(files):
+    if has_adapter(repo_files):
+        adapters.download_adapter(repo_files, download)
+        if not has_checkpoint(repo_files):
             return
-    folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in files])
+    folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in repo_files])
     _check_supported(folder)
     shards = Section.read(folder, _SHARD_INDEX).section("weight_map")
     named = {shard for tensor in shards.values if (shard := shards.get(tensor, str))}
-    at_top = [name for name in files if name.endswith(".safetensors") and "/" not in name]
-    download(sorted(named) or (["model.safetensors"] if "model.safetensors" in files else at_top))
+    at_top = [name for name in repo_files if name.endswith(".safetensors") and "/" not in name]
+    download(
+        sorted(named) or (["model.safetensors"] if "model.safetensors" in repo_files else at_top)
+    )
 
 
-def download_graph(graph: str, download: hub.Download) -> None:
+def download_graph(graph_name: str, download: hub.Downloader) -> None:
     """Download a graph, and the files of its weights."""
     from genloop_models.graph.file import data_files
 
-    download([posixpath.normpath(file.name) for file in data_files(download([graph]), graph)])
+    download(
+        [posixpath.normpath(file.name) for file in data_files(download([graph_name]), graph_name)]
+    )

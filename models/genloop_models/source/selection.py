@@ -14,7 +14,7 @@ from genloop_models.source import gguf_files, hub, hub_cache
 from genloop_models.source.stored import (
     StoredModel,
     is_within,
-    name_of,
+    model_name_of,
     repository_of,
     snapshot_of,
 )
@@ -33,10 +33,10 @@ def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:
         return by_id
     if not os.path.lexists(path) and hub.HUB_ID.fullmatch(name):
-        found = [entry for entry in entries if _is_of_hub_id(entry, name)]
+        found = [entry for entry in entries if _matches_hub_id(entry, name)]
         if found:
-            return [part for entry in found for part in _narrowed(entry, name)]
-    if name.startswith(gguf_files.OLLAMA):
+            return [part for entry in found for part in _selected_parts(entry, name)]
+    if name.startswith(gguf_files.OLLAMA_PREFIX):
         spellings = name.lower(), f"{name.lower()}:latest"
         return [entry for entry in entries if entry.name.lower() in spellings]
     folder = path.resolve()
@@ -56,7 +56,7 @@ def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     ]
 
 
-def _is_of_hub_id(entry: StoredModel, hub_id: str) -> bool:
+def _matches_hub_id(entry: StoredModel, hub_id: str) -> bool:
     """Return whether a stored model, or its LoRA adapter, comes from this Hub id.
 
     An id without a revision matches every revision. An id without a subfolder matches every
@@ -75,29 +75,31 @@ def _is_of_hub_id(entry: StoredModel, hub_id: str) -> bool:
     # A tag such as `1` must not pass for the beginning of another commit.
     is_commit = len(wanted.revision) >= _SHORT_COMMIT and snapshot.name.startswith(wanted.revision)
     is_revision = wanted.revision in refs or is_commit
-    folder = snapshot / wanted.folder
+    folder = snapshot / wanted.subfolder
     is_folder = folder.is_dir() if entry.kind == "download" else is_within(entry.source, folder)
     return is_folder and (is_revision or "@" not in hub_id)
 
 
-def _narrowed(entry: StoredModel, hub_id: str) -> list[StoredModel]:
+def _selected_parts(entry: StoredModel, hub_id: str) -> list[StoredModel]:
     """Return the parts of a stored model that `hub_id` selects.
 
     If `entry` is a Hub download, the id may select one subfolder, or the GGUF files of one
     quantisation. Each such folder or file is returned as its own `StoredModel`. An ONNX
     conversion or a rewritten graph is never split.
     """
-    folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
+    folder, tag = entry.path / hub.HubId.parse(hub_id).subfolder, gguf_files.tag_of(hub_id)
     if entry.kind != "download":
-        is_named = not tag or not entry.source or _is_tagged(entry.source, hub_id)
+        is_named = not tag or not entry.source or _matches_gguf_tag(entry.source, hub_id)
         return [entry] if is_named else []
     if not tag and folder == entry.path:
         return [entry]
-    paths = sorted(p for p in folder.rglob("*") if _is_tagged(p, hub_id)) if tag else [folder]
-    return [replace(entry, name=name_of(path), path=path) for path in paths]
+    paths = (
+        sorted(p for p in folder.rglob("*") if _matches_gguf_tag(p, hub_id)) if tag else [folder]
+    )
+    return [replace(entry, name=model_name_of(path), path=path) for path in paths]
 
 
-def _is_tagged(path: Path, hub_id: str) -> bool:
+def _matches_gguf_tag(path: Path, hub_id: str) -> bool:
     """Return whether `path` is a file of the GGUF model that the id's tag selects.
 
     The tag is the part after the colon, as in `owner/name:Q8_0`.
@@ -105,8 +107,8 @@ def _is_tagged(path: Path, hub_id: str) -> bool:
     snapshot = snapshot_of(path)
     if not snapshot or not parts.is_gguf_name(path.name):
         return False
-    folder = snapshot / hub.HubId.parse(hub_id).folder
-    stored = {path, *folder.rglob("*"), *_converted_within(folder)}
+    folder = snapshot / hub.HubId.parse(hub_id).subfolder
+    stored = {path, *folder.rglob("*"), *_converted_checkpoints_in(folder)}
     names = [file.relative_to(folder).as_posix() for file in stored]
     with suppress(ModelError):
         chosen = gguf_files.choose(hub_id, names, gguf_files.tag_of(hub_id))
@@ -114,7 +116,7 @@ def _is_tagged(path: Path, hub_id: str) -> bool:
     return False
 
 
-def _converted_within(folder: Path) -> Iterator[Path]:
+def _converted_checkpoints_in(folder: Path) -> Iterator[Path]:
     """Yield the path of each checkpoint in this folder that has a cached conversion.
 
     The checkpoint itself may have been deleted since.

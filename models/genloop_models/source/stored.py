@@ -32,13 +32,13 @@ class StoredModel:
     source: Path | None = None  # The checkpoint, package or snapshot that `name` stands for.
 
 
-def name_of(folder: Path) -> str:
+def model_name_of(folder: Path) -> str:
     """Return the name by which a user would load the model in `folder`.
 
     The name is a Hub id, an ollama model's name, or else the path it
     """
     if not (snapshot := snapshot_of(folder)):
-        return gguf_files.ollama_name(folder) if parts.is_manifest(folder) else str(folder)
+        return gguf_files.ollama_name(folder) if parts.is_ollama_manifest(folder) else str(folder)
     name = "/".join((repository_of(snapshot), *folder.relative_to(snapshot).parts))
     refs = hub_cache.refs_of(snapshot) if snapshot.exists() else {"main"}
     return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"

@@ -24,19 +24,19 @@ from pathlib import Path
 from genloop_models.errors import BusyError, GenloopError
 from genloop_models.files import cache_dir
 from genloop_models.in_use import require_deletable
-from genloop_models.store.fingerprints import Stamp
-from genloop_models.store.manifest import Manifest, make_manifest, verified
+from genloop_models.store.fingerprints import FileStamp
+from genloop_models.store.manifest import Manifest, make_manifest, verify_manifest
 from genloop_models.store.records import read_record, write_record
-from genloop_models.store.serialization import Codec
+from genloop_models.store.serialization import JsonCodec
 
 VERSION = 1
-_CODEC = Codec(keys={"manifest": "seal"})
+_CODEC = JsonCodec(json_keys={"manifest": "seal"})
 _RECORD, _LOCK = "record.json", "lock"
 _NAME = re.compile(r"([a-z]+\d*)-([0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConversionOrigin:
     """Identifies the checkpoint, adapter and converter version behind a cached ONNX conversion."""
 
     checkpoint: str  # The checkpoint's folder, or its GGUF file.
@@ -48,14 +48,14 @@ class Origin:
 
 # Is given the origin and the package of a conversion that other code wrote, and returns whether
 # the running code would write the same package.
-IsSame = Callable[[Origin, Path], bool]
+SameOutputCheck = Callable[[ConversionOrigin, Path], bool]
 
 
 @dataclass(frozen=True)
 class ConversionRecord:
     """The content of a conversion's record.json."""
 
-    origin: Origin
+    origin: ConversionOrigin
     package: str  # The name of the package's folder.
     manifest: Manifest  # Empty until the package is complete.
 
@@ -70,21 +70,26 @@ class CachedConversion:
     folder: Path
 
     @classmethod
-    def named(cls, precision: str, key: str) -> "CachedConversion":
+    def for_key(cls, precision: str, key: str) -> "CachedConversion":
         return cls(_root() / f"{precision}-{key}")
 
     @property
     def precision(self) -> str:
         return self.folder.name.partition("-")[0]
 
-    def find_or_write(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
+    def find_or_write(
+        self,
+        origin: ConversionOrigin,
+        write: Callable[[Path], None],
+        is_same_output: SameOutputCheck,
+    ) -> Path:
         """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
         If no valid package is cached, `write` is called to convert the checkpoint into a new
-        folder. A package from another version of the converter is valid only if `is_same` confirms
+        folder. A package from another version of the converter is valid only if `is_same_output` confirms
         that this version would write the same package.
         """
-        if found := self.find(origin, is_same):
+        if found := self.find(origin, is_same_output):
             return found
         from filelock import FileLock
 
@@ -100,21 +105,23 @@ class CachedConversion:
             self.write_record(ConversionRecord(origin, package.name, make_manifest(package)))
         return package
 
-    def find(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
+    def find(
+        self, origin: ConversionOrigin, is_same_output: SameOutputCheck | None = None
+    ) -> Path | None:
         """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
         Returns None if the package is missing, stale, unfinished or damaged. A package from another
-        version of the converter is returned only if `is_same` confirms that this version would
+        version of the converter is returned only if `is_same_output` confirms that this version would
         write the same package. A successful call updates the time of last use.
         """
         record = self.record()
         if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
             return None
         package = self.folder / record.package
-        if (manifest := verified(package, record.manifest)) is None:
+        if (manifest := verify_manifest(package, record.manifest)) is None:
             return None
         is_ours = record.origin.converter == origin.converter
-        if not (is_ours or (is_same and is_same(record.origin, package))):
+        if not (is_ours or (is_same_output and is_same_output(record.origin, package))):
             return None
         origin = replace(origin, provider=record.origin.provider)
         with suppress(OSError):  # A read-only cache is still usable.
@@ -143,7 +150,7 @@ class CachedConversion:
             (max(t.st_atime, t.st_mtime) for t in times), default=self.folder.stat().st_mtime
         )
 
-    def packages(self) -> list[Path]:
+    def package_folders(self) -> list[Path]:
         """List the ONNX package folders inside this conversion's cache folder.
 
         Normally there is one. Any others are unfinished, or are old packages that could not be
@@ -158,17 +165,17 @@ class CachedConversion:
         deleted.
         """
         if not self.folder.is_symlink():
-            with self._unless_converting():
-                require_deletable(self.packages())
+            with self._lock_or_raise():
+                require_deletable(self.package_folders())
 
     def remove(self) -> None:
         """Delete the conversion. Raises GenloopError if it is being written or is in use."""
         if self.folder.is_symlink():  # The link's target does not belong to the cache.
             self.folder.unlink()
             return
-        with self._unless_converting():
+        with self._lock_or_raise():
             self._delete_packages()
-            if self.packages():
+            if self.package_folders():
                 raise GenloopError(
                     f"Some files in {self.folder} could not be deleted. Close any program "
                     "that has the model loaded, and try again."
@@ -177,7 +184,7 @@ class CachedConversion:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @contextmanager
-    def _unless_converting(self) -> Iterator[None]:
+    def _lock_or_raise(self) -> Iterator[None]:
         """Hold the conversion's lock, or raise BusyError if another process has it."""
         from filelock import FileLock, Timeout
 
@@ -188,7 +195,7 @@ class CachedConversion:
             raise BusyError(f"Another process is converting into {self.folder}.") from None
 
     def _delete_packages(self) -> None:
-        for package in self.packages():
+        for package in self.package_folders():
             if package.is_symlink():
                 package.unlink()
             else:
@@ -202,15 +209,15 @@ def all_conversions() -> list[CachedConversion]:
     return [CachedConversion(folder) for folder in folders if _NAME.fullmatch(folder.name)]
 
 
-def conversion_of(package: Path) -> CachedConversion | None:
-    """Return the conversion cache entry that contains the model folder `package`.
+def conversion_of(package_dir: Path) -> CachedConversion | None:
+    """Return the conversion cache entry that contains the model folder `package_dir`.
 
-    Returns None if `package` is not in the cache of converted checkpoints.
+    Returns None if `package_dir` is not in the cache of converted checkpoints.
     """
-    return CachedConversion(package.parent) if package.parent.parent == _root() else None
+    return CachedConversion(package_dir.parent) if package_dir.parent.parent == _root() else None
 
 
-def recorded_sha256(path: Path, stamp: Stamp) -> str | None:
+def recorded_sha256(path: Path, stamp: FileStamp) -> str | None:
     """Look up a converted model file's SHA-256 in the conversion cache's manifest.
 
     The file itself is not read. `stamp` is the file's current size, timestamps and inode. Returns

@@ -1,6 +1,6 @@
 """Cache keys, and fingerprints that tell when a file or genloop's own code has changed.
 
-The results of `digest`, `Stamp` and `file_fingerprint` must stay the same from release to release.
+The results of `digest`, `FileStamp` and `file_fingerprint` must stay the same from release to release.
 Those results are stored in the conversion cache, in users' saved files and in the output of
 `genloop batch`.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """A file's size, timestamps and inode, for detecting that it was modified or replaced.
 
     A copy can be given the original's modification time, but not its change time or inode.
@@ -25,7 +25,7 @@ class Stamp(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
+    def from_stat(cls, status: os.stat_result) -> "FileStamp":
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def __str__(self) -> str:
@@ -40,14 +40,14 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-def file_fingerprint(files: Iterable[Path] | Mapping[str, Path], inodes: bool = True) -> str:
-    """Return a hash of the files' paths, sizes, timestamps and, if `inodes`, inode numbers.
+def file_fingerprint(files: Iterable[Path] | Mapping[str, Path], with_inodes: bool = True) -> str:
+    """Return a hash of the files' paths, sizes, timestamps and, if `with_inodes`, inode numbers.
 
     No content is read. If `files` is a mapping, its keys are hashed instead of the paths.
     """
     named = files.items() if isinstance(files, Mapping) else ((path, path) for path in files)
-    stamps = ((name, Stamp.of(path.stat())) for name, path in named)
-    return digest(*((name, *(stamp if inodes else stamp[:-1])) for name, stamp in stamps))
+    stamps = ((name, FileStamp.from_stat(path.stat())) for name, path in named)
+    return digest(*((name, *(stamp if with_inodes else stamp[:-1])) for name, stamp in stamps))
 
 
 def file_sha256(path: Path) -> str:

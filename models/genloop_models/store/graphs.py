@@ -20,7 +20,7 @@ from types import GenericAlias
 from typing import Any, TypeVar
 
 from genloop_models.errors import ModelError, warn
-from genloop_models.files import cache_dir, package_file
+from genloop_models.files import cache_dir, resolve_package_file
 from genloop_models.store.fingerprints import code_fingerprint, digest, file_fingerprint
 from genloop_models.store.records import read_binary_record, write_binary_record
 
@@ -29,34 +29,37 @@ T = TypeVar("T")
 _RECORD, _PACKAGE = "graphs.bin", "package"
 
 
-def cached(
-    package: Path,
+def load_or_build(
+    package_dir: Path,
     key: object,
     settings: object,
-    list_inputs: Callable[[], list[str]],
-    kind: type[T],
+    list_input_files: Callable[[], list[str]],
+    result_type: type[T],
     build: Callable[[Path | None], T],
 ) -> T:
-    """Return the result of `build`, cached on disk for the model folder `package` and `key`.
+    """Return the result of `build`, cached on disk for the model folder `package_dir` and `key`.
 
-    `build` rewrites the model's ONNX graphs, and returns a value of type `kind`. Its argument is a
+    `build` rewrites the model's ONNX graphs, and returns a value of type `result_type`. Its argument is a
     folder for any new weight files, or None if no folder can be written.
 
     A cached result is replaced when `settings`, genloop's code or a file that `build` reads has
-    changed. `list_inputs` returns those files' names, and is called only on a cache miss.
+    changed. `list_input_files` returns those files' names, and is called only on a cache miss.
     """
-    entry = cache_dir() / "graphs" / digest(package.resolve(), key)
+    entry = cache_dir() / "graphs" / digest(package_dir.resolve(), key)
 
     def fingerprint(inputs: list[str]) -> str:
-        paths = sorted({package_file(package, name) for name in inputs})
+        paths = sorted({resolve_package_file(package_dir, name) for name in inputs})
         return digest(file_fingerprint(paths), settings, code_fingerprint())
 
     def read() -> T | None:
-        for folder, inputs, weights, value in _stored(entry, kind):
+        for folder, inputs, weights, value in _read_results(entry, result_type):
             # A changed graph may no longer name these files, so their absence is no error here.
             with suppress(OSError):
-                is_there = all((package / name).exists() for name in inputs)
-                if is_there and (fingerprint(inputs), _weights(folder)) == (folder.name, weights):
+                is_there = all((package_dir / name).exists() for name in inputs)
+                if is_there and (fingerprint(inputs), _weights_fingerprint(folder)) == (
+                    folder.name,
+                    weights,
+                ):
                     return value
         return None
 
@@ -75,21 +78,23 @@ def cached(
     with lock:
         if found := read():  # Another process has just made it.
             return found
-        folder = entry / fingerprint(inputs := list_inputs())
-        value = _build_in(folder, package, build)
+        folder = entry / fingerprint(inputs := list_input_files())
+        value = _build_in(folder, package_dir, build)
         if fingerprint(inputs) != folder.name:
-            raise ModelError(f"{package} changed while it was being loaded. Try again.")
+            raise ModelError(f"{package_dir} changed while it was being loaded. Try again.")
         with suppress(OSError):
-            write_binary_record(folder / _RECORD, (inputs, _weights(folder), value), _key(folder))
+            write_binary_record(
+                folder / _RECORD, (inputs, _weights_fingerprint(folder), value), _record_key(folder)
+            )
     return value
 
 
-def stored_results(entry: Path, kind: type[T]) -> list[T]:
-    """Return the values of type `kind` that are stored in a graph cache entry.
+def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
+    """Return the values of type `result_type` that are stored in a graph cache entry.
 
-    `entry` is the entry's folder. Stale values are included.
+    `entry_dir` is the entry's folder. Stale values are included.
     """
-    return [value for *_, value in _stored(entry, kind)]
+    return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
 def entries_by_package() -> dict[Path, list[Path]]:
@@ -113,29 +118,29 @@ def remove(entries: Iterable[Path]) -> None:
             entry.with_suffix(".lock").unlink()
 
 
-def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) -> T:
+def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
     """Run `build` to make a new result for a graph cache entry.
 
-    `build` writes any new weight files to `folder`. If that fails, `build` runs again with None,
-    and writes no files. `package` is the folder of the model that the entry belongs to.
+    `build` writes any new weight files to `result_dir`. If that fails, `build` runs again with None,
+    and writes no files. `package_dir` is the folder of the model that the entry belongs to.
 
     The entry's older results are deleted first, as are the entries of models that no longer exist.
     """
-    entry = folder.parent
-    for stale in (path for path in entry.glob("*") if path.is_dir() and path != folder):
+    entry = result_dir.parent
+    for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
         shutil.rmtree(stale, ignore_errors=True)
     with suppress(OSError):
-        folder.mkdir(exist_ok=True)
-        (entry / _PACKAGE).write_bytes(os.fsencode(package.resolve()))
+        result_dir.mkdir(exist_ok=True)
+        (entry / _PACKAGE).write_bytes(os.fsencode(package_dir.resolve()))
     # This follows the write above, or a damaged path could get this very entry deleted.
     for other, entries in entries_by_package().items():
         if not os.path.lexists(other):
             remove(entries)
     try:
-        return build(folder.resolve())
+        return build(result_dir.resolve())
     except OSError as cause:  # The disk is full, or the package is on another Windows drive.
         value = build(None)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(result_dir, ignore_errors=True)
         warn(
             f"Merged weights could not be kept in {entry}, so steps are slower: "
             f"{cause.strerror or cause}. GENLOOP_CACHE moves that folder."
@@ -143,22 +148,24 @@ def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) ->
         return value
 
 
-def _stored(entry: Path, kind: type[T]) -> Iterator[tuple[Path, list[str], str, T]]:
+def _read_results(
+    entry_dir: Path, result_type: type[T]
+) -> Iterator[tuple[Path, list[str], str, T]]:
     """Yield each undamaged result that is stored in a graph cache entry.
 
     Each item has the result's folder, the names of the model files that the result was built from,
     the fingerprint of the result's weight files, and the result itself.
     """
-    layout: Any = GenericAlias(tuple, (list[str], str, kind))
-    for path in entry.glob(f"*/{_RECORD}"):
-        if record := read_binary_record(path, layout, _key(path.parent)):
+    layout: Any = GenericAlias(tuple, (list[str], str, result_type))
+    for path in entry_dir.glob(f"*/{_RECORD}"):
+        if record := read_binary_record(path, layout, _record_key(path.parent)):
             inputs, weights, value = record
             yield path.parent, inputs, weights, value
 
 
-def _key(folder: Path) -> str:
+def _record_key(folder: Path) -> str:
     return f"{folder.parent.name} {folder.name}"
 
 
-def _weights(folder: Path) -> str:
+def _weights_fingerprint(folder: Path) -> str:
     return file_fingerprint(sorted(folder.glob("*.weights")))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from genloop_models.errors import ModelError
 from genloop_models.store.conversions import recorded_sha256
-from genloop_models.store.fingerprints import Stamp
+from genloop_models.store.fingerprints import FileStamp
 
 
 class HeldFile:
@@ -30,12 +30,14 @@ class HeldFile:
             self._file = path.open("rb", buffering=0)
             self.close = weakref.finalize(self, self._file.close)
             self._status = os.fstat(self._file.fileno())
-            self.known_sha256 = recorded_sha256(path, Stamp.of(self._status))
+            self.known_sha256 = recorded_sha256(path, FileStamp.from_stat(self._status))
         except OSError as cause:
             raise ModelError(f"{path} cannot be read: {cause}") from None
-        self.signature = f"{path} {Stamp.of(self._status)}"  # Identifies the file as it was loaded.
+        self.fingerprint = (
+            f"{path} {FileStamp.from_stat(self._status)}"  # Identifies the file as it was loaded.
+        )
         self._was_modified = False
-        self._reading = threading.Lock()
+        self._read_lock = threading.Lock()
 
     def is_at_its_path(self) -> bool:
         """Return whether the path still leads to the file that was opened."""
@@ -65,7 +67,7 @@ class HeldFile:
             "rename it over the old."
         )
 
-    def mapping(self) -> mmap.mmap:
+    def memory_map(self) -> mmap.mmap:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def sha256(self) -> str:
@@ -83,29 +85,29 @@ class HeldFile:
             self.known_sha256 = digest
         return self.known_sha256
 
-    def _has_same_content(self, now: os.stat_result) -> bool:
+    def _has_same_content(self, new_status: os.stat_result) -> bool:
         """Return whether the file's content is unchanged since the model was loaded.
 
-        This is called when the file's metadata has changed. `now` is the new metadata.
+        This is called when the file's metadata has changed. `new_status` is the new metadata.
         """
         then = self._status
-        if now.st_size != then.st_size:
+        if new_status.st_size != then.st_size:
             return False
         # Deleting or linking a file moves its change time too, and must not cost reading it all.
-        was_only_relinked = now.st_nlink != then.st_nlink and _size_and_mtime(
-            now
+        was_only_relinked = new_status.st_nlink != then.st_nlink and _size_and_mtime(
+            new_status
         ) == _size_and_mtime(then)
         if self.known_sha256 and not was_only_relinked:
             return self._hash() == self.known_sha256
-        return _size_and_mtime(now) == _size_and_mtime(then)
+        return _size_and_mtime(new_status) == _size_and_mtime(then)
 
     def _hash(self) -> str:
-        with self._reading:
+        with self._read_lock:
             self._file.seek(0)
             return hashlib.file_digest(self._file, "sha256").hexdigest()
 
 
-class HeldFiles:
+class HeldFileSet:
     """All the files of one loaded model, each opened once."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ With a manifest, a folder can be checked for changes without reading every file.
 
 from pathlib import Path
 
-from genloop_models.store.fingerprints import Stamp, file_sha256
+from genloop_models.store.fingerprints import FileStamp, file_sha256
 
 # Each file's size, its `Stamp` as text, and its SHA-256, by the file's name within the folder.
 Manifest = dict[str, tuple[int, str, str]]
@@ -14,22 +14,24 @@ Manifest = dict[str, tuple[int, str, str]]
 _IGNORED = (".DS_Store", "Thumbs.db", "desktop.ini", ".directory")
 
 
-def make_manifest(folder: Path, known: Manifest | None = None) -> Manifest:
+def make_manifest(folder: Path, previous: Manifest | None = None) -> Manifest:
     """Record the size, metadata and SHA-256 of every file in the folder.
 
-    `known` is an earlier manifest. A file's hash is copied from `known` if the file's size,
+    `previous` is an earlier manifest. A file's hash is copied from `previous` if the file's size,
     timestamps and inode are unchanged.
     """
     manifest = {}
-    for name, path in package_files(folder).items():
-        stamp = Stamp.of(path.stat())  # First, so that a write during the hashing shows next time.
-        _, known_stamp, sha256 = (known or {}).get(name, (0, "", ""))
+    for name, path in manifest_files(folder).items():
+        stamp = FileStamp.from_stat(
+            path.stat()
+        )  # First, so that a write during the hashing shows next time.
+        _, known_stamp, sha256 = (previous or {}).get(name, (0, "", ""))
         sha256 = sha256 if known_stamp == str(stamp) else file_sha256(path)
         manifest[name] = stamp.size, str(stamp), sha256
     return manifest
 
 
-def verified(folder: Path, manifest: Manifest) -> Manifest | None:
+def verify_manifest(folder: Path, manifest: Manifest) -> Manifest | None:
     """Check that a folder's files still match the hashes in `manifest`.
 
     Returns an up-to-date manifest, or None if a file was added, removed or changed.
@@ -39,25 +41,25 @@ def verified(folder: Path, manifest: Manifest) -> Manifest | None:
     new metadata.
     """
     try:
-        current = make_manifest(folder, manifest) if has_sizes(folder, manifest) else {}
+        current = make_manifest(folder, manifest) if sizes_match(folder, manifest) else {}
     except OSError:
         return None
     return current if _hashes(current) == _hashes(manifest) else None
 
 
-def has_sizes(folder: Path, manifest: Manifest) -> bool:
+def sizes_match(folder: Path, manifest: Manifest) -> bool:
     """Return whether the folder's file names and sizes match the manifest.
 
     No file's content is read.
     """
     try:
-        sizes = {name: path.stat().st_size for name, path in package_files(folder).items()}
+        sizes = {name: path.stat().st_size for name, path in manifest_files(folder).items()}
     except OSError:
         return False
     return sizes == {name: size for name, (size, _, _) in manifest.items()}
 
 
-def package_files(folder: Path) -> dict[str, Path]:
+def manifest_files(folder: Path) -> dict[str, Path]:
     """Return the files that a manifest covers, by their names within the folder."""
     paths = (path for path in folder.rglob("*") if path.name not in _IGNORED and not path.is_dir())
     return {path.relative_to(folder).as_posix(): path for path in paths}

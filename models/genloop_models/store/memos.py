@@ -11,14 +11,14 @@ from genloop_models.store.records import read_binary_record, write_binary_record
 T = TypeVar("T")
 
 
-def remembered(name: str, compute: Callable[[], T], kind: Any = bytes) -> T:
+def memoise_on_disk(key: str, compute: Callable[[], T], result_type: Any = bytes) -> T:
     """Return the result of `compute`, memoised on disk across processes.
 
-    `name` is the cache key. It must cover everything that the result depends on, apart from the
-    code of genloop_models. `kind` is the result's type.
+    `key` is the cache key. It must cover everything that the result depends on, apart from the
+    code of genloop_models. `result_type` is the result's type.
     """
-    path = cache_dir() / "memos" / digest(name, code_fingerprint())
-    value: T | None = read_binary_record(path, kind)
+    path = cache_dir() / "memos" / digest(key, code_fingerprint())
+    value: T | None = read_binary_record(path, result_type)
     if value is None:
         value = compute()
         with suppress(OSError):

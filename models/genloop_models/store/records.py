@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from genloop_models.files import write_atomically
-from genloop_models.store.serialization import CODEC, Codec
+from genloop_models.store.serialization import CODEC, JsonCodec
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ _CHECKSUM_LENGTH = 64
 
 
 def read_record(
-    path: Path, kind: type[T], version: int, key: str = "", codec: Codec = CODEC
+    path: Path, value_type: type[T], version: int, key: str = "", codec: JsonCodec = CODEC
 ) -> T | None:
-    """Read a value of type `kind` from a checksummed JSON file that `write_record` wrote.
+    """Read a value of type `value_type` from a checksummed JSON file that `write_record` wrote.
 
     Returns None if the file is missing or damaged, or if it was written with a different `version`
     or `key`. `key` defaults to the file's name.
@@ -35,12 +35,12 @@ def read_record(
         stored = json.loads(path.read_bytes())
         checksum = _json_checksum(key or path.name, stored["content"])
         if (stored["version"], stored["checksum"]) == (version, checksum):
-            return codec.decode(kind, stored["content"])
+            return codec.decode(value_type, stored["content"])
     return None
 
 
 def write_record(
-    path: Path, value: object, version: int, key: str = "", codec: Codec = CODEC
+    path: Path, value: object, version: int, key: str = "", codec: JsonCodec = CODEC
 ) -> None:
     """Write a value to a checksummed JSON file, for `read_record`.
 
@@ -53,8 +53,8 @@ def write_record(
     _write(path, json.dumps(stored, indent=1).encode())
 
 
-def read_binary_record(path: Path, kind: type[T], key: str = "") -> T | None:
-    """Read a value of type `kind` from a checksummed file that `write_binary_record` wrote.
+def read_binary_record(path: Path, value_type: type[T], key: str = "") -> T | None:
+    """Read a value of type `value_type` from a checksummed file that `write_binary_record` wrote.
 
     Returns None if the file is missing or damaged, or if it was written with a different `key`.
     `key` defaults to the file's name.
@@ -63,7 +63,7 @@ def read_binary_record(path: Path, kind: type[T], key: str = "") -> T | None:
         checksum, content = file.read(_CHECKSUM_LENGTH), file.read()
         if checksum == _checksum(key or path.name, content).encode():
             stream = BytesIO(content)
-            return CODEC.decode(kind, json.loads(stream.readline()), stream)
+            return CODEC.decode(value_type, json.loads(stream.readline()), stream)
     return None
 
 

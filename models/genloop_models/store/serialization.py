@@ -30,13 +30,13 @@ _Decoder = Callable[[Any, BytesIO], Any]
 class FormatError(ValueError):
     """A JSON value is missing, or does not have the type that its field declares."""
 
-    def __init__(self, found: object, wanted: str) -> None:
-        super().__init__(wanted)
-        self.found, self.wanted = found, wanted
+    def __init__(self, actual: object, expected: str) -> None:
+        super().__init__(expected)
+        self.actual, self.expected = actual, expected
         self.location = ""  # The keys that lead to the value, as in ".groups[0].window".
 
 
-class Codec:
+class JsonCodec:
     """Converts values to JSON data and back, and checks each value's type as it is read.
 
     It handles dataclasses and their subclasses, tuples, lists, dicts, literals, `X | None`, JSON's
@@ -46,8 +46,8 @@ class Codec:
     value reads as its field's default, unless the field is named in `required`.
     """
 
-    def __init__(self, keys: Mapping[str, str] = {}, required: Collection[str] = ()) -> None:
-        self._keys, self._required = keys, required
+    def __init__(self, json_keys: Mapping[str, str] = {}, required: Collection[str] = ()) -> None:
+        self._json_keys, self._required = json_keys, required
         self._decoders: dict[Any, _Decoder] = {}
 
     def encode(self, value: Any, blobs: BytesIO | None = None) -> Any:
@@ -61,69 +61,75 @@ class Codec:
         if not is_dataclass(value):
             return value
         kind = type(value)
-        data = {self._keys.get(f.name, f.name): getattr(value, f.name) for f in fields(value)}
+        data = {self._json_keys.get(f.name, f.name): getattr(value, f.name) for f in fields(value)}
         tag = {_CLASS: kind.__name__} if is_dataclass(kind.__base__) else {}
         return self.encode(data | tag, blobs)
 
-    def decode(self, kind: type[T], data: Any, blobs: BytesIO | None = None) -> T:
-        """Convert JSON data from `encode` back to a value of type `kind`.
+    def decode(self, value_type: type[T], data: Any, blobs: BytesIO | None = None) -> T:
+        """Convert JSON data from `encode` back to a value of type `value_type`.
 
         The content of any `bytes` fields is read from `blobs`. Raises FormatError if the data does
         not match the type.
         """
-        value: T = self._decoder(kind)(data, blobs or BytesIO())
+        value: T = self._decoder(value_type)(data, blobs or BytesIO())
         return value
 
-    def _decoder(self, kind: Any) -> _Decoder:
-        """Return the function that decodes JSON data as the type `kind`.
+    def _decoder(self, value_type: Any) -> _Decoder:
+        """Return the function that decodes JSON data as the type `value_type`.
 
         The function is built once and cached, since one file may hold thousands of values of the
         same type.
         """
-        if kind not in self._decoders:
-            self._decoders[kind] = self._make_decoder(kind)
-        return self._decoders[kind]
+        if value_type not in self._decoders:
+            self._decoders[value_type] = self._make_decoder(value_type)
+        return self._decoders[value_type]
 
-    def _make_decoder(self, kind: Any) -> _Decoder:
-        origin, arguments = get_origin(kind), get_args(kind)
-        if is_dataclass(kind):
-            return self._dataclass_decoder(kind)
-        if kind is bytes:
-            return lambda data, blobs: blobs.read(_checked(data, int))
+    def _make_decoder(self, value_type: Any) -> _Decoder:
+        origin, arguments = get_origin(value_type), get_args(value_type)
+        if is_dataclass(value_type):
+            return self._dataclass_decoder(value_type)
+        if value_type is bytes:
+            return lambda data, blobs: blobs.read(_check_type(data, int))
         if origin is None:
-            return lambda data, blobs: data if type(data) is kind else _checked(data, kind)
+            return lambda data, blobs: (
+                data if type(data) is value_type else _check_type(data, value_type)
+            )
         if origin is Literal:
-            return lambda data, blobs: _one_of(data, arguments)
+            return lambda data, blobs: _check_choice(data, arguments)
         if origin in (Union, UnionType):
             (present,) = (self._decoder(other) for other in arguments if other is not NoneType)
             return lambda data, blobs: None if data is None else present(data, blobs)
         if origin is dict:
             item = self._decoder(arguments[1])
             return lambda data, blobs: dict(
-                zip(_checked(data, dict), _each(data, repeat(item), data, blobs), strict=True)
+                zip(
+                    _check_type(data, dict),
+                    _decode_items(data, repeat(item), data, blobs),
+                    strict=True,
+                )
             )
         has_any_length = origin is list or arguments[-1] is ...
         items = [self._decoder(other) for other in arguments if other is not ...]
 
         def decode_sequence(data: Any, blobs: BytesIO) -> Any:
-            if len(_checked(data, list)) != len(items) and not has_any_length:
+            if len(_check_type(data, list)) != len(items) and not has_any_length:
                 raise FormatError(data, f"a list of {len(items)} items")
             decoders = repeat(items[0]) if has_any_length else items
-            return origin(_each(data, decoders, range(len(data)), blobs))
+            return origin(_decode_items(data, decoders, range(len(data)), blobs))
 
         return decode_sequence
 
-    def _dataclass_decoder(self, kind: Any) -> _Decoder:
-        hints, subclasses = get_type_hints(kind), _subclasses(kind)
+    def _dataclass_decoder(self, value_type: Any) -> _Decoder:
+        hints, subclasses = get_type_hints(value_type), _subclasses(value_type)
         parts = []
-        for field in fields(kind):
+        for field in fields(value_type):
             has_default = field.default is not MISSING or field.default_factory is not MISSING
             is_optional = has_default and field.name not in self._required
-            key, hint = self._keys.get(field.name, field.name), hints[field.name]
+            key, hint = self._json_keys.get(field.name, field.name), hints[field.name]
             parts.append((field.name, key, hint, self._decoder(hint), is_optional))
 
         def decode_fields(data: Any, blobs: BytesIO) -> Any:
-            _checked(data, dict)
+            _check_type(data, dict)
             if subclasses and (subclass := subclasses.get(data.get(_CLASS))):
                 return self._decoder(subclass)(data, blobs)
             values = {}
@@ -136,12 +142,14 @@ class Codec:
                     except FormatError as error:
                         error.location = f".{key}{error.location}"
                         raise
-            return kind(**values)
+            return value_type(**values)
 
         return decode_fields
 
 
-def _each(data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO) -> Any:
+def _decode_items(
+    data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO
+) -> Any:
     """Decode the items of a JSON list or object into a list.
 
     `keys` has the indices or keys to read from `data`, and `decoders` has a function for each item.
@@ -157,28 +165,28 @@ def _each(data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: B
     return values
 
 
-def _checked(data: Any, kind: type) -> Any:
-    """Return `data` after checking that its type is exactly `kind`.
+def _check_type(data: Any, value_type: type) -> Any:
+    """Return `data` after checking that its type is exactly `value_type`.
 
-    An int is also accepted where `kind` is float. A mismatch raises FormatError.
+    An int is also accepted where `value_type` is float. A mismatch raises FormatError.
     """
-    if type(data) is not kind and (type(data), kind) != (int, float):
-        raise FormatError(data, TYPE_NAMES[kind])
+    if type(data) is not value_type and (type(data), value_type) != (int, float):
+        raise FormatError(data, TYPE_NAMES[value_type])
     return data
 
 
-def _one_of(data: Any, choices: tuple[Any, ...]) -> Any:
+def _check_choice(data: Any, choices: tuple[Any, ...]) -> Any:
     if data not in choices:
         raise FormatError(data, f"one of {', '.join(map(str, choices))}")
     return data
 
 
-def _subclasses(kind: type[Any]) -> dict[str, type]:
+def _subclasses(value_type: type[Any]) -> dict[str, type]:
     """Return the direct and indirect subclasses of a class, by name."""
     found: dict[str, type] = {}
-    for subclass in kind.__subclasses__():
+    for subclass in value_type.__subclasses__():
         found |= {subclass.__name__: subclass, **_subclasses(subclass)}
     return found
 
 
-CODEC = Codec()  # For values that are stored under their fields' own names.
+CODEC = JsonCodec()  # For values that are stored under their fields' own names.

@@ -62,12 +62,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     config, folder = CONFIGS[arguments.size], arguments.folder
-    _, weights = build_graphs(families.describe(config), Recipe.choose("int4", Capabilities("cpu")))
+    _, weights = build_graphs(
+        families.read_architecture(config), Recipe.choose("int4", Capabilities("cpu"))
+    )
 
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     chance, places = np.random.default_rng(0), {}
-    for number, shapes in enumerate(shards(weights.needed), 1):
+    for number, shapes in enumerate(shards(weights.required_shapes), 1):
         name = f"model-{number:05}.safetensors"
         write_shard(folder / name, shapes, chance)
         places |= dict.fromkeys(shapes, name)

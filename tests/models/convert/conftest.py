@@ -24,5 +24,5 @@ def plain_rounding(monkeypatch):
 
     Weights that lie on a grid then come through its ordinary rounding unchanged.
     """
-    monkeypatch.setattr(grid, "_LEAST_SHARE", 2)
+    monkeypatch.setattr(grid, "_MIN_ON_GRID_FRACTION", 2)
     monkeypatch.setattr(balance, "_STRENGTH", 0)

@@ -17,7 +17,7 @@ CHECKPOINTS = {
     for path in sorted((DATA / folder).glob("*/config.json"))
 }
 CPU = Capabilities("cpu")
-GPU = Capabilities("gpu", activations="float16")
+GPU = Capabilities("gpu", activation_dtype="float16")
 TOLERANCE = 1e-3
 
 _DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}

@@ -158,7 +158,7 @@ def test_an_encoder_that_lacks_only_some_weights_is_an_error(tmp_path):
 @pytest.mark.parametrize("stray", [{"attn_factor": 0.9}, {"finetuned": True}, {"alpha": 4}])
 def test_keys_that_a_rope_scaling_does_not_read_are_ignored(stray):
     def described(scaling):
-        return families.describe(config_of("llama") | {"rope_scaling": scaling})
+        return families.read_architecture(config_of("llama") | {"rope_scaling": scaling})
 
     yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
     assert described(yarn | stray) == described(yarn) != described({"rope_type": "default"})

@@ -15,7 +15,7 @@ from models.convert.harness import CHECKPOINTS, CPU, DATA
 
 SIZES = json.loads((DATA / "families" / "gemma4_sizes.json").read_text())
 TARGETS = {name: entry.capabilities for name, entry in PROVIDERS.items()}
-TARGETS["cuda"] = replace(TARGETS["cuda"], converts_to_bfloat16=True, experts="geglu")
+TARGETS["cuda"] = replace(TARGETS["cuda"], converts_to_bfloat16=True, expert_kernel="geglu")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_model_whose_residual_fits_float16_keeps_it():
 
 @pytest.mark.parametrize("size", ["E2B", "31B"])
 def test_the_estimate_is_near_the_real_size(size):
-    model = replace(families.describe(SIZES[size]), images=None, tied_head=False)
+    model = replace(families.read_architecture(SIZES[size]), images=None, tied_head=False)
     real = build_graphs(model, Recipe.choose("fp32", CPU))[1].nbytes
     assert 4 * model.weight_count == pytest.approx(real, rel=0.02)
 

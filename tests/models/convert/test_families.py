@@ -8,8 +8,8 @@ import onnx_ir as ir
 import pytest
 
 from genloop_models import families
-from genloop_models.convert.graphs.blocks import ModelGraph
-from genloop_models.convert.graphs.rotary import Rotary
+from genloop_models.convert.graphs.blocks import TransformerBuilder
+from genloop_models.convert.graphs.rotary import RotaryBuilder
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.architecture import Rope
@@ -62,7 +62,7 @@ def test_chunks_and_batches_change_nothing(package, name):
 
 @pytest.mark.parametrize("name", ROPES)
 def test_rope_scalings_match(name):
-    rope = families.describe(ROPES[name]["config"]).layers[0].rope
+    rope = families.read_architecture(ROPES[name]["config"]).layers[0].rope
     np.testing.assert_allclose(rope.frequencies, ROPES[name]["frequencies"], rtol=1e-5)
     assert rope.amplitude == pytest.approx(ROPES[name]["amplitude"])
 
@@ -71,10 +71,12 @@ def test_rope_scalings_match(name):
 def test_rope_rows_are_right_up_to_the_last_position(tmp_path, length):
     rope = Rope((1.0, 0.3, 1e-5, 0.0), amplitude=1.25)
     weights = WeightFile()
-    graph = ModelGraph("rope", weights, Recipe.choose("fp32", CPU), epsilon=1e-6)
-    for name, value in zip(("cos", "sin"), Rotary(graph, length).rows(rope), strict=True):
+    graph = TransformerBuilder("rope", weights, Recipe.choose("fp32", CPU), epsilon=1e-6)
+    for name, value in zip(
+        ("cos", "sin"), RotaryBuilder(graph, length).token_cos_sin(rope), strict=True
+    ):
         graph.output(name, value, [1, "positions", 4])
-    ir.save(graph.model(), tmp_path / "model.onnx")
+    ir.save(graph.to_model(), tmp_path / "model.onnx")
     weights.write(tmp_path / "model.onnx.data", None, lambda done, total: None)
     rows = run(session(tmp_path / "model.onnx"), {"position_ids": [range(length)]})
     angles = np.outer(range(length), rope.frequencies)

@@ -24,7 +24,7 @@ from random_checkpoints import random_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:This provider:genloop.GenloopWarning")
 
-HIP = replace(PROVIDERS["hip"].capabilities, experts="dense")  # The exact form.
+HIP = replace(PROVIDERS["hip"].capabilities, expert_kernel="dense")  # The exact form.
 MOE, EDGE = CHECKPOINTS["gemma4-moe"], CHECKPOINTS["gemma4-edge"]
 
 
@@ -94,7 +94,7 @@ def test_a_wide_residual_gives_the_same_logits_without_layer_scalars(
     """In float32, where no rounding can hide a wrong scale."""
     folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
     exact = sample_logits(convert(folder, tmp_path / "exact", "fp32", CPU))
-    monkeypatch.setattr(packaging, "with_residual_scales", residual.without_scalars)
+    monkeypatch.setattr(packaging, "with_residual_scales", residual.fold_layer_scalars)
     package = convert(folder, tmp_path / "folded", "fp32", CPU)
     assert relative_error(sample_logits(package), exact) < 1e-3
     assert not layers_with(package, "layer_scalar")
@@ -124,7 +124,9 @@ def test_every_scale_keeps_its_layer_in_range():
         sizes = 10 ** random.uniform(0, 1.5, 60)
         bounds = sizes * 10 ** random.uniform(3, 4, 60)
         scalars = 10 ** random.uniform(-1, 0.3, 60)
-        scales = np.array(residual._scales(list(map(residual._Range, sizes, bounds, scalars))))
+        scales = np.array(
+            residual._choose_scales(list(map(residual._ResidualRange, sizes, bounds, scalars)))
+        )
         assert (bounds / scales[:-1] < np.finfo(np.float16).max).all()
         assert (sizes / scales[:-1] >= 2**-4).all()
         shifts = np.log2(scalars * scales[:-1] / scales[1:])

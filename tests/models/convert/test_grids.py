@@ -23,7 +23,7 @@ from genloop.runtime.runtime import Runtime
 from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import check_supported, choose_precision, convert, matrix
-from genloop_models.convert.quantize.blocks import keep_grid, share_on_grid
+from genloop_models.convert.quantize.blocks import fraction_on_grid, quantize_on_grid
 from genloop_models.source.opening import open_adapter
 from lossless import errors_by_position, stepwise_logits
 from models.convert.harness import CHECKPOINTS, CPU, DATA, copy_of, edit_json
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This provider:genloop.GenloopWar
 
 COMPRESSED = DATA / "compressed"
 TARGETS = {name: provider.capabilities for name, provider in PROVIDERS.items()}
-TARGETS["cuda"] = replace(TARGETS["cuda"], converts_to_bfloat16=True, experts="geglu")
+TARGETS["cuda"] = replace(TARGETS["cuda"], converts_to_bfloat16=True, expert_kernel="geglu")
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def test_every_weight_is_kept_exactly(release, tmp_path, name, provider, form):
 
 @pytest.mark.parametrize(("name", "form"), [("gemma4-edge", "floats"), ("gemma4-moe", "packed")])
 def test_int4_is_the_default_and_gives_the_logits_of_the_floats(release, monkeypatch, name, form):
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 4_500)  # Pieces then end inside an expert.
+    monkeypatch.setattr(matrix, "CHUNK_ELEMENTS", 4_500)  # Pieces then end inside an expert.
     folders, _ = release(name)
     for target in TARGETS.values():
         assert choose_precision(folders[form], None, target, None) == ("int4", "")
@@ -174,8 +174,8 @@ def test_a_grid_is_found_in_weights_that_were_rounded_to_any_float(seed, stored_
     levels, scales = trained.random_grid((16, 96), random)
     scales = scales.astype(np.float32) * random.uniform(0.5, 2, scales.shape)
     rows = trained.weights_of(levels, scales).astype(stored_as).astype(np.float32)
-    assert share_on_grid(rows) == 1
-    codes, found = keep_grid(rows, np.float32)
+    assert fraction_on_grid(rows) == 1
+    codes, found = quantize_on_grid(rows, np.float32)
     assert (dequantize(codes, np.sign(found), 4) == levels).all()
     np.testing.assert_allclose(np.abs(found), scales, rtol=2**-8)
 
@@ -185,8 +185,8 @@ def test_groups_on_no_grid_are_rounded_as_q4_0_is():
     rows = rows.astype(np.float32)
     rows[0, :32], rows[1, :2], rows[2, :2] = 0, [8, -8], [-8, 8]
     rows[2, 2:6] = [0.5, 1.5, -0.5, -2.5]  # Halves go up, and not to the even level.
-    assert share_on_grid(rows) == 0
-    assert (dequantize(*keep_grid(rows, np.float32), 4) == q4_0(rows)).all()
+    assert fraction_on_grid(rows) == 0
+    assert (dequantize(*quantize_on_grid(rows, np.float32), 4) == q4_0(rows)).all()
 
 
 @settings(max_examples=20)
@@ -195,14 +195,14 @@ def test_q4_0s_own_grid_gives_its_result_and_another_grid_a_closer_one(seed, sto
     random = np.random.default_rng(seed)
     own = q4_0(random.normal(0, 0.02, (8, 96)).astype(np.float32))
     own = own.astype(stored_as).astype(np.float32)
-    assert share_on_grid(own) == 1
-    assert (dequantize(*keep_grid(own, np.float32), 4) == q4_0(own)).all()
+    assert fraction_on_grid(own) == 1
+    assert (dequantize(*quantize_on_grid(own, np.float32), 4) == q4_0(own)).all()
 
     other = trained.weights_of(*trained.random_grid((8, 96), random))
     other = other.astype(stored_as).astype(np.float32)
     ours, theirs = (
         np.abs(rounded - other).reshape(-1, 32).max(axis=1)
-        for rounded in (dequantize(*keep_grid(other, np.float32), 4), q4_0(other))
+        for rounded in (dequantize(*quantize_on_grid(other, np.float32), 4), q4_0(other))
     )
     assert (ours <= theirs).all()
     assert ours.sum() < theirs.sum() / 4

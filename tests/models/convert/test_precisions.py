@@ -146,7 +146,7 @@ def test_a_tied_head_is_stored_once_at_the_precision(package, name, precision, b
 @pytest.mark.parametrize("name", ["llama", "gemma4-clipped"])
 def test_the_size_of_the_pieces_changes_no_byte(tmp_path, monkeypatch, package, name, precision):
     whole = package(name, precision)
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 700)
+    monkeypatch.setattr(matrix, "CHUNK_ELEMENTS", 700)
     reports = []
     pieced = convert(CHECKPOINTS[name], tmp_path, precision, CPU, lambda *n: reports.append(n))
     assert (pieced / "model.onnx.data").read_bytes() == (whole / "model.onnx.data").read_bytes()

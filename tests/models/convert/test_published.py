@@ -38,7 +38,7 @@ def window_of(node):
 )
 def test_cache_and_weight_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     """Each pair is for sliding and for full layers."""
-    model = families.describe(CONFIGS[name])
+    model = families.read_architecture(CONFIGS[name])
     graphs, weights = build_graphs(model, RECIPE)
     tensors = [
         (window_of(past.consumers()[0]), past.shape[1] * past.shape[3] * past.dtype.itemsize)
@@ -52,7 +52,7 @@ def test_cache_and_weight_sizes(name, caches, kib_per_token, mib_at_32k, billion
     assert tuple(sum(sizes) / 2**10 for sizes in kinds) == kib_per_token
     assert sum((window or 32768) * size for window, size in tensors) / 2**20 == mib_at_32k
 
-    counts = {key: math.prod(shape) for key, shape in weights.needed.items()}
+    counts = {key: math.prod(shape) for key, shape in weights.required_shapes.items()}
     in_text = sum(count for key, count in counts.items() if "vision" not in key)
     assert in_text / 1e9 == pytest.approx(billions, abs=0.05)
     is_wide = name in ("E2B", "E4B", "26B-A4B")
@@ -68,6 +68,6 @@ def test_cache_and_weight_sizes(name, caches, kib_per_token, mib_at_32k, billion
 )
 def test_audio_encoders_read_as_many_tensors_as_transformers_has(name, tensors, weights):
     config = CONFIGS[name] | {"audio_config": {}}  # The defaults are the published sizes.
-    needed = build_graphs(families.describe(config), RECIPE)[1].needed
+    needed = build_graphs(families.read_architecture(config), RECIPE)[1].required_shapes
     sizes = [math.prod(shape) for key, shape in needed.items() if "audio" in key]
     assert (len(sizes), sum(sizes)) == (tensors, weights)

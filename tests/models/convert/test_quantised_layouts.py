@@ -9,13 +9,16 @@ import pytest
 
 from genloop.providers.table import ORT_VERSION, PROVIDERS, without_newest_kernels
 from genloop_models.convert import convert, recipe
-from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.blocks import TransformerBuilder
 from genloop_models.convert.quantize import balance
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
 
 CUDA = replace(
-    PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
+    PROVIDERS["cuda"].capabilities,
+    converts_to_bfloat16=True,
+    experts="geglu",
+    int8_block_sizes=(32,),
 )
 pytestmark = pytest.mark.usefixtures("plain_rounding")
 NAMES = ["qwen3", "qwen3_5", "lfm2", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
@@ -25,7 +28,7 @@ BALANCING = balance._STRENGTH
 @pytest.fixture(autouse=True)
 def narrow_heads(monkeypatch):
     """Keep every head in 4 bits, whose grid the 8-bit one lacks. See test_wide_head.py for 8."""
-    monkeypatch.setattr(recipe, "_WIDE_HEAD_SHARE", 2)
+    monkeypatch.setattr(recipe, "_INT8_HEAD_FRACTION", 2)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +52,9 @@ def operators(package):
 @pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 32), (8, 64)])
 def test_the_cpus_forms(tmp_path, on_grid, name, bits, block):
     checkpoint, errors = on_grid(name, bits, block)
-    package = convert(checkpoint, tmp_path, f"int{bits}", replace(CPU, int8_blocks=(block, 32)))
+    package = convert(
+        checkpoint, tmp_path, f"int{bits}", replace(CPU, int8_block_sizes=(block, 32))
+    )
     assert "MatMulNBits" in operators(package)
     assert errors(package).max() < 1e-4
 
@@ -57,7 +62,7 @@ def test_the_cpus_forms(tmp_path, on_grid, name, bits, block):
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense", "qwen3_5"])
 def test_balancing_leaves_every_matmul_as_it_was(tmp_path, monkeypatch, on_grid, name):
     checkpoint, errors = on_grid(name, 4, 32)
-    monkeypatch.setattr(ModelGraph, "matmul", ModelGraph.float_matmul)
+    monkeypatch.setattr(TransformerBuilder, "matmul", TransformerBuilder.float_matmul)
     plain = convert(checkpoint, tmp_path / "plain", "int4", CPU)
     monkeypatch.setattr(balance, "_STRENGTH", BALANCING)
     balanced = convert(checkpoint, tmp_path / "balanced", "int4", CPU)

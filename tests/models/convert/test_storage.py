@@ -14,7 +14,7 @@ import onnx_ir as ir
 import pytest
 
 import genloop_models.convert
-from genloop_models.convert import convert, converted, oga_builder
+from genloop_models.convert import convert, get_or_convert, oga_builder
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
 from models.convert.harness import CHECKPOINTS, CPU, GPU, copy_of, edit_json, edit_tensors
 
@@ -84,8 +84,8 @@ def test_an_output_that_is_in_use_is_refused_untouched(tmp_path, monkeypatch):
 
 
 def test_a_cache_hit_converts_nothing_and_imports_no_graph_library():
-    package = converted(LLAMA, "int8", CPU)
-    assert converted(LLAMA, "int8", replace(CPU, name="another"), never) == package
+    package = get_or_convert(LLAMA, "int8", CPU)
+    assert get_or_convert(LLAMA, "int8", replace(CPU, name="another"), never) == package
     code = """
 check_supported(read_json(checkpoint, "config.json"))
 assert converted(checkpoint, "int8", cpu) == Path(sys.argv[2])
@@ -96,7 +96,7 @@ assert not {"onnx", "onnx_ir", "ml_dtypes", "PIL"} & set(sys.modules)
 
 def test_each_recipe_has_its_own_package():
     packages = {
-        converted(LLAMA, *recipe) for recipe in (("int8", CPU), ("int4", CPU), ("int4", GPU))
+        get_or_convert(LLAMA, *recipe) for recipe in (("int8", CPU), ("int4", CPU), ("int4", GPU))
     }
     assert len(packages) == 3
     assert all((package / "model.onnx").exists() for package in packages)
@@ -124,24 +124,24 @@ def change_weights_quietly(checkpoint, monkeypatch):
 )
 def test_a_change_replaces_the_cached_package(tmp_path, monkeypatch, change):
     checkpoint = copy_of("llama-narrow", tmp_path)
-    old = converted(checkpoint, "fp32", CPU)
+    old = get_or_convert(checkpoint, "fp32", CPU)
     change(checkpoint, monkeypatch)
-    new = converted(checkpoint, "fp32", CPU)
+    new = get_or_convert(checkpoint, "fp32", CPU)
     assert not old.exists()
     assert contents(new) == contents(convert(checkpoint, tmp_path / "fresh", "fp32", CPU))
 
 
 def test_a_partly_deleted_package_is_made_again():
-    package = converted(LLAMA, "fp32", CPU)
+    package = get_or_convert(LLAMA, "fp32", CPU)
     whole = contents(package)
     (package / "model.onnx.data").unlink()
-    assert contents(converted(LLAMA, "fp32", CPU)) == whole
+    assert contents(get_or_convert(LLAMA, "fp32", CPU)) == whole
 
 
 def test_a_checkpoint_that_changes_meanwhile_is_not_cached(tmp_path, cache):
     checkpoint = copy_of("llama", tmp_path)
     with pytest.raises(ModelError, match="changed while"):
-        converted(checkpoint, "fp32", CPU, lambda *_: (checkpoint / "config.json").touch())
+        get_or_convert(checkpoint, "fp32", CPU, lambda *_: (checkpoint / "config.json").touch())
     assert not list(cache.rglob("*.onnx"))
 
 
@@ -162,7 +162,10 @@ def test_a_killed_conversion_leaves_no_package_and_is_cleared_up(tmp_path, packa
     abandoned = [path.parents[1].suffix for path in tmp_path.rglob("model.onnx.data")]
     assert abandoned == [".part", ".part"]
 
-    for result in (converted(LLAMA, "fp32", CPU), convert(LLAMA, tmp_path / "out", "fp32", CPU)):
+    for result in (
+        get_or_convert(LLAMA, "fp32", CPU),
+        convert(LLAMA, tmp_path / "out", "fp32", CPU),
+    ):
         assert contents(result) == contents(package("llama"))
     assert not list(tmp_path.rglob("*.part"))
 
@@ -172,7 +175,7 @@ def test_of_two_first_uses_one_converts_and_the_other_waits(package):
 
     def use():
         started.wait(30)
-        folder = converted(LLAMA, "fp32", CPU, lambda done, _: starts.append(done == 0))
+        folder = get_or_convert(LLAMA, "fp32", CPU, lambda done, _: starts.append(done == 0))
         return contents(folder)
 
     with ThreadPoolExecutor(2) as pool:
@@ -206,7 +209,7 @@ def test_a_disk_that_fills_up_is_reported(cache, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", no_space)
     with pytest.raises(GenloopError, match=r"disk is full.*GENLOOP_CACHE"):
-        converted(LLAMA, "fp32", CPU)
+        get_or_convert(LLAMA, "fp32", CPU)
     assert not list(cache.rglob("*.onnx*"))
 
 

@@ -13,7 +13,7 @@ from genloop_models.convert import convert
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, GenloopWarning
 from genloop_models.graph.file import load_graph
-from genloop_models.graph.preflight import problems
+from genloop_models.graph.preflight import find_problems
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 from models.convert.harness import (
     CHECKPOINTS,
@@ -54,13 +54,15 @@ def test_an_expert_that_no_token_chose_is_not_computed(package):
 @pytest.mark.parametrize("kernel", ["dense", "swiglu_int4"])
 def test_unrouted_experts_are_exact_and_their_cost_is_stated(tmp_path, package, kernel):
     with pytest.warns(GenloopWarning, match="all 4 experts instead of 2.* 2 times"):
-        dense = convert(CHECKPOINTS["gemma4-moe"], tmp_path, "fp32", replace(CPU, experts=kernel))
+        dense = convert(
+            CHECKPOINTS["gemma4-moe"], tmp_path, "fp32", replace(CPU, expert_kernel=kernel)
+        )
     grouped = package("gemma4-moe")
     np.testing.assert_allclose(sample_logits(dense), sample_logits(grouped), 0, TOLERANCE)
 
 
 def test_fused_experts_differ_only_by_their_stated_approximation(tmp_path, package):
-    target = replace(CPU, experts="swiglu_int4")
+    target = replace(CPU, expert_kernel="swiglu_int4")
     with pytest.warns(GenloopWarning, match="sigmoid"):
         fused = convert(CHECKPOINTS["gemma4-clipped"], tmp_path, "int4", target)
     assert operators(fused).count("QMoE") == 4
@@ -75,7 +77,7 @@ def test_hip_can_run_every_node(package, name, precision):
     folder, found = package(name, precision, HIP), []
     for path in folder.glob("*.onnx"):
         pad_narrow_matrices(file := load_graph(folder, path.name), HIP)  # As loading does.
-        found += problems(file.model, HIP)
+        found += find_problems(file.model, HIP)
     # Loading rewrites the layers that share a cache.
     shared = "an empty K and V|another layer's cache|GroupQueryAttention.*nothing reads"
     assert [problem for problem in found if not re.search(shared, problem)] == []
@@ -85,7 +87,7 @@ def test_hip_can_run_every_node(package, name, precision):
 @pytest.mark.filterwarnings("ignore:This provider cannot route")
 def test_an_encoder_does_without_attention_nodes_where_it_must(package, name):
     folder = package(name, "fp32", WEBGPU)
-    assert problems(ir.load(folder / "vision.onnx"), WEBGPU) == []
+    assert find_problems(ir.load(folder / "vision.onnx"), WEBGPU) == []
     _, arrays = expected(CHECKPOINTS[name])
     padding = [(0, 0), (0, 9), (0, 0)]
     features = PlainLoop(folder).encode(
@@ -98,7 +100,7 @@ def test_an_encoder_does_without_attention_nodes_where_it_must(package, name):
 def test_a_recipe_is_spelt_as_in_the_names_of_stored_conversions():
     assert repr(Recipe.choose("int4", HIP)) == (
         "Recipe(precision='int4', dtype='float16', experts='swiglu_int4', has_attention=True, "
-        "has_bfloat16=False, int8_blocks=(128, 64, 32), saves_launches=True, stream_scale=2, "
+        "has_bfloat16=False, int8_block_sizes=(128, 64, 32), saves_launches=True, stream_scale=2, "
         "fused_gates=False, scaled_layers=(), spared_norms=frozenset())"
     )
 

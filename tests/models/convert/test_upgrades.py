@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import genloop_models.convert
-from genloop_models.convert import comparing, converted, recipe
+from genloop_models.convert import comparing, get_or_convert, recipe
 from genloop_models.convert.graphs import graph
 from genloop_models.convert.job import ConversionJob
 from genloop_models.convert.quantize import balance
@@ -42,34 +42,34 @@ def test_the_same_output_is_kept_and_compared_only_once(
 ):
     monkeypatch.setattr(comparing, "_SAMPLE_WEIGHTS", 700)
     arguments = checkpoint, precision, target, None, adapter and open_adapter(adapter)
-    old = converted(*arguments)
+    old = get_or_convert(*arguments)
     upgrade()
-    assert converted(*arguments) == old
-    monkeypatch.delattr(ConversionJob, "start")
-    assert converted(*arguments) == old
+    assert get_or_convert(*arguments) == old
+    monkeypatch.delattr(ConversionJob, "write_skeleton")
+    assert get_or_convert(*arguments) == old
 
 
 @pytest.mark.parametrize(
     ("module", "name", "value", "changes_int8"),
     [
-        (quantize, "_INT4_REACHES", (7.0,), False),
+        (quantize, "_INT4_PEAK_LEVELS", (7.0,), False),
         (balance, "_STRENGTH", 0.5, False),
-        (recipe, "_WIDE_HEAD_SHARE", 2, False),
+        (recipe, "_INT8_HEAD_FRACTION", 2, False),
         (graph, "FORMAT_VERSION", "2", True),
     ],
 )
 def test_only_the_conversions_that_it_changes_are_made_again(
     upgrade, monkeypatch, module, name, value, changes_int8
 ):
-    old = {p: converted(CHECKPOINTS["qwen3"], p, CPU) for p in ("int4", "int8")}
+    old = {p: get_or_convert(CHECKPOINTS["qwen3"], p, CPU) for p in ("int4", "int8")}
     upgrade()
     monkeypatch.setattr(module, name, value)
-    changed = [converted(CHECKPOINTS["qwen3"], p, CPU) != old[p] for p in old]
+    changed = [get_or_convert(CHECKPOINTS["qwen3"], p, CPU) != old[p] for p in old]
     assert changed == [True, changes_int8]
 
 
 def test_the_releases_record_needs_no_new_conversion():
-    package = converted(CHECKPOINTS["llama"], "int8", CPU)
+    package = get_or_convert(CHECKPOINTS["llama"], "int8", CPU)
     record = (conversion := CachedConversion(package.parent)).record()
     conversion.write_record(replace(record, origin=replace(record.origin, converter="ab" * 32)))
-    assert converted(CHECKPOINTS["llama"], "int8", CPU) == package
+    assert get_or_convert(CHECKPOINTS["llama"], "int8", CPU) == package

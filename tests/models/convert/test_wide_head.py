@@ -15,7 +15,9 @@ from models.convert.harness import CHECKPOINTS, CPU, int8_matrices
 
 
 def test_a_table_that_is_only_looked_up_stays_in_4_bits():
-    model = families.describe(json.loads((CHECKPOINTS["qwen3"] / "config.json").read_text()))
+    model = families.read_architecture(
+        json.loads((CHECKPOINTS["qwen3"] / "config.json").read_text())
+    )
     graphs = build_graphs(replace(model, tied_head=False), Recipe.choose("int4", CPU))[0]
     assert int8_matrices(graphs["decoder"]) == {"lm_head"}
 
@@ -23,7 +25,7 @@ def test_a_table_that_is_only_looked_up_stays_in_4_bits():
 @pytest.mark.parametrize("name", ["qwen3", "gemma4-dense"])
 def test_it_gives_the_logits_of_its_dequantised_weights(tmp_path, plain_rounding, name):
     checkpoint = write_checkpoint(name, tmp_path / "in", 4, head_bits=8)
-    package = convert(checkpoint, tmp_path / "out", "int4", replace(CPU, int8_blocks=(32,)))
+    package = convert(checkpoint, tmp_path / "out", "int4", replace(CPU, int8_block_sizes=(32,)))
     assert int8_matrices(ir.load(package / "model.onnx")) == {"embed_tokens"}
     exact = stepwise_logits(checkpoint, precision="fp32")
     assert errors_by_position(stepwise_logits(package), exact).max() < 1e-4

@@ -14,7 +14,7 @@ from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.checkpoint.gguf import weights
 from genloop_models.checkpoint.gguf.blocks import REPACKINGS
 from genloop_models.checkpoint.gguf.header import read_header
-from genloop_models.checkpoint.gguf.model import read_model
+from genloop_models.checkpoint.gguf.model import read_gguf_model
 from support import DATA, fresh_model
 
 LLAMA = DATA / "gguf" / "llama.gguf"
@@ -39,10 +39,10 @@ def test_a_header_is_what_the_library_wrote(scratch, values, listed):
     tensors = {f"t{n}": ggufs.random_tensor(*own, seed=n) for n, own in enumerate(listed)}
     header = read_header([ggufs.write(scratch, metadata, tensors)])
     assert header.metadata.values == metadata
-    assert [(own.kind.name, own.shape) for own in header.tensors.values()] == listed
+    assert [(own.ggml_type.name, own.shape) for own in header.tensors.values()] == listed
     for name, own in tensors.items():
         assert np.array_equal(
-            weights.GgufWeight.of(header.tensors[name]).whole(), ggufs.floats(*own)
+            weights.GgufWeight.from_tensor(header.tensors[name]).read_all(), ggufs.floats(*own)
         )
 
 
@@ -51,9 +51,9 @@ def test_repacked_blocks_are_the_librarys_weights(scratch, kind, monkeypatch):
     monkeypatch.setattr(weights, "_STRIP_WEIGHTS", 1024)
     stored = ggufs.random_tensor(kind.name, (9, 512))
     header = read_header([ggufs.write(scratch, {"general.architecture": "any"}, {"t": stored})])
-    weight = weights.GgufWeight.of(header.tensors["t"])
-    (bits, block, *_), widths = weight.form, weight.form.plane_widths(512)
-    codes, scales, *offsets = planes = [weight.plane(n, 2, 9) for n in range(len(widths))]
+    weight = weights.GgufWeight.from_tensor(header.tensors["t"])
+    (bits, block, *_), widths = weight.form, weight.form.component_widths(512)
+    codes, scales, *offsets = planes = [weight.component_rows(n, 2, 9) for n in range(len(widths))]
     assert [plane.shape for plane in planes] == [(7, width) for width in widths]
     rows = dequantize(codes, scales, bits) + sum(np.repeat(o / block, block, 1) for o in offsets)
     assert np.abs(rows - ggufs.floats(*stored)[2:]).max() <= (1e-7 if offsets else 0)
@@ -68,14 +68,18 @@ def table():
 def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(table, data):
     values = np.arange(2 * 3 * 4 * 2, dtype=np.float32).reshape(2, 3, 4, 2)
     gate, up, flat = (
-        weights.changed(weights.GgufWeight.of(table), lambda _, own=own: own)
+        weights.transform_weight(weights.GgufWeight.from_tensor(table), lambda _, own=own: own)
         for own in (*values, values.reshape(24, 2))
     )
     start = data.draw(st.integers(0, 23))
     rows = slice(start, stop := data.draw(st.integers(start + 1, 24)))
     joined, halves = np.concatenate(values, axis=1), values.reshape(4, 3, 2, 2).swapaxes(1, 2)
-    assert (weights.gate_then_up(gate, up).floats(start, stop) == joined.reshape(24, 2)[rows]).all()
-    assert (weights.in_halves(flat, 6).floats(start, stop) == halves.reshape(24, 2)[rows]).all()
+    assert (
+        weights.join_gate_up(gate, up).float_rows(start, stop) == joined.reshape(24, 2)[rows]
+    ).all()
+    assert (
+        weights.unpermute_qk(flat, 6).float_rows(start, stop) == halves.reshape(24, 2)[rows]
+    ).all()
 
 
 @settings(max_examples=60)
@@ -83,7 +87,7 @@ def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(table, data):
 def test_a_file_that_is_cut_anywhere_is_called_truncated(scratch, length):
     scratch.write_bytes(LLAMA.read_bytes()[:length])
     with pytest.raises(genloop.ModelError, match="is truncated"):
-        read_model(scratch)
+        read_gguf_model(scratch)
 
 
 @pytest.mark.parametrize("name", ["llama.gguf", "gemma4-moe-Q4_0/model.gguf"])
@@ -99,7 +103,7 @@ def test_a_damaged_header_is_read_or_refused(scratch, name, data):
         content[place] = byte[0]
     scratch.write_bytes(content)
     try:
-        assert read_model(scratch).weights
+        assert read_gguf_model(scratch).weights
     except genloop.ModelError as error:
         assert str(scratch) in str(error)
 
@@ -158,4 +162,6 @@ def test_another_alignment_is_followed(scratch):
     for name in "ab":
         writer.add_tensor(name, values)
     ggufs.finish(writer)
-    assert (weights.GgufWeight.of(read_header([scratch]).tensors["b"]).whole() == values).all()
+    assert (
+        weights.GgufWeight.from_tensor(read_header([scratch]).tensors["b"]).read_all() == values
+    ).all()

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import ggufs
 from genloop.api.model import runtime_of
 from genloop.text.tokenizer import Tokenizer
-from genloop_models.checkpoint.gguf.header import Header
-from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
+from genloop_models.checkpoint.gguf.header import GgufHeader
+from genloop_models.checkpoint.gguf.tokenizer import GgufVocabulary
 from genloop_models.package.section import Section
 from support import DATA, cases, fresh_model, shared_model
 
@@ -35,7 +35,7 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map
 def tokenizer_of(folder, **keys):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     section = Section({"general.architecture": "llama"} | metadata, folder)
-    content = Vocabulary(Header(folder, section, {})).tokenizer()
+    content = GgufVocabulary(GgufHeader(folder, section, {})).tokenizer_json()
     (folder / "tokenizer.json").write_text(json.dumps(content), "utf-8")
     return Tokenizer(folder, len(content["model"]["vocab"]))
 
@@ -45,7 +45,7 @@ def test_gemma4s_ids_are_those_of_its_tokenizer_json(text):
     own, original = (
         runtime_of(shared_model(source)).codec.tokenizer for source in (ggufs.MOE, ORIGINAL)
     )
-    assert own.special == original.special
+    assert own.special_tokens == original.special_tokens
     assert (ids := own.encode(text)) == original.encode(text)
     assert own.decode(ids) == original.decode(ids)
 
@@ -102,5 +102,5 @@ def test_sentencepiece_joins_the_likeliest_pair_first(tmp_path):
 def test_sampling_defaults_come_from_the_file(tmp_path):
     keys = {"general.sampling.temp": 0.7, "general.sampling.top_k": 64}
     with fresh_model(ggufs.changed(DATA / "gguf" / "qwen3.gguf", tmp_path / "a.gguf", keys)) as own:
-        assert runtime_of(own).package.sampling == {"temperature": 0.7, "top_k": 64}
-    assert runtime_of(shared_model(ggufs.MOE)).package.sampling == {"temperature": 0}
+        assert runtime_of(own).package.sampling_defaults == {"temperature": 0.7, "top_k": 64}
+    assert runtime_of(shared_model(ggufs.MOE)).package.sampling_defaults == {"temperature": 0}

@@ -27,7 +27,9 @@ DOWN = "layers.0.mlp.down_proj.weight"
 
 
 def imported(source, folder, target="cpu", precision=convert.AS_STORED, memory=None):
-    return convert.convert(source, folder / "package", precision, TARGETS[target], memory=memory)
+    return convert.convert(
+        source, folder / "package", precision, TARGETS[target], device_bytes=memory
+    )
 
 
 def stored_matrix(package, name):
@@ -48,7 +50,7 @@ def stored_matrix(package, name):
 def stored_down(source):
     """Return the file's first down projection, as the `gguf` library dequantises it."""
     tensor = read_header([source]).tensors["blk.0.ffn_down.weight"]
-    return ggufs.floats(tensor.kind.name, tensor.read(0, tensor.shape[0]))
+    return ggufs.floats(tensor.ggml_type.name, tensor.read(0, tensor.shape[0]))
 
 
 def logits_of(source, precision=None):
@@ -64,7 +66,7 @@ def error_of(logits, exact):
 @pytest.mark.parametrize("folder", [ggufs.EDGE, ggufs.MOE], ids=lambda folder: folder.name)
 @pytest.mark.parametrize("precision", ["fp32", None])
 def test_logits_are_those_of_transformers(folder, precision, monkeypatch):
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 3000)
+    monkeypatch.setattr(matrix, "CHUNK_ELEMENTS", 3000)
     options = {"precision": precision, "rounds_activations": False, "prefill_chunk": 16}
     with ggufs.loaded(folder / "model.gguf", **options) as model:
         assert runtime_of(model).plan.precision == (precision or "int4")
@@ -79,7 +81,10 @@ def test_each_provider_gets_the_librarys_weights_or_says_so(kind, tmp_path):
     for target in TARGETS:
         package = imported(source, tmp_path / target, target)
         rows, bits = stored_matrix(package, DOWN)
-        error, note = np.abs(rows - exact).max() / np.abs(exact).max(), convert.note_on(package)
+        error, note = (
+            np.abs(rows - exact).max() / np.abs(exact).max(),
+            convert.conversion_note(package),
+        )
         if kind == "Q2_K" or (target == "hip" and kind in ("Q3_K", "Q6_K")):
             assert re.search(rf"\({kind}\).*8 bits", note)
             assert (bits, error < 1 / 250) == (8, True)
@@ -135,18 +140,20 @@ def test_q4_0_experts_are_one_node_with_their_own_codes(target, tmp_path):
     gains = tensors["blk.0.ffn_down_exps.scale"][1][:, None, None]
     exact = ggufs.floats(*tensors["blk.0.ffn_down_exps.weight"]) * gains
     assert np.allclose(down.reshape(4, 256, -1)[..., :32], exact, rtol=2**-8, atol=0)
-    assert not (halves[:, :, 32:].any() or down[:, 32:].any() or convert.note_on(package))
+    assert not (halves[:, :, 32:].any() or down[:, 32:].any() or convert.conversion_note(package))
 
 
 def test_other_experts_are_announced_or_refused(tmp_path):
     source = ggufs.retyped(ggufs.MOE, tmp_path / "model.gguf", "Q4_K", ffn_down_exps="Q8_0")
-    on_hip = convert.note_on(imported(source, tmp_path / "hip", "hip"))
+    on_hip = convert.conversion_note(imported(source, tmp_path / "hip", "hip"))
     assert re.search("Q4_K, Q8_0.*2 of 2 layers", on_hip)
-    on_cuda = convert.note_on(imported(source, tmp_path / "cuda", "cuda", memory=1 << 20))
+    on_cuda = convert.conversion_note(imported(source, tmp_path / "cuda", "cuda", memory=1 << 20))
     assert re.search(r"\b2 of .*\(Q4_K\).*8 bits", on_cuda)
     with pytest.raises(genloop.ModelError, match=r"700.0 KiB.*Q4_0"):
         imported(source, tmp_path / "small", "cuda", memory=700 << 10)
-    assert not convert.note_on(imported(source, tmp_path / "asked", "cuda", "int4", 700 << 10))
+    assert not convert.conversion_note(
+        imported(source, tmp_path / "asked", "cuda", "int4", 700 << 10)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:This provider routes experts only through a sigmoid")
@@ -157,7 +164,7 @@ def test_hip_routes_the_layers_that_are_q4_0(precision, routed, tmp_path):
     source = ggufs.changed(ggufs.MOE, tmp_path / "model.gguf", tensors=changes)
     package = imported(source, tmp_path, "hip", precision)
     assert [n.op_type for n in onnx.load(package / "model.onnx").graph.node].count("QMoE") == routed
-    assert bool(re.search("Q4_1.*1 of 2 layers", convert.note_on(package))) == (routed == 1)
+    assert bool(re.search("Q4_1.*1 of 2 layers", convert.conversion_note(package))) == (routed == 1)
 
 
 def test_every_load_announces_8_bits(tmp_path, cli):
@@ -190,4 +197,7 @@ def test_a_float_file_is_quantised_only_if_it_does_not_fit(tmp_path):
     source = DATA / "gguf" / "qwen3.gguf"
     assert stored_matrix(imported(source, tmp_path / "a"), DOWN)[1] == 0
     package = imported(source, tmp_path / "b", memory=100_000)
-    assert (stored_matrix(package, DOWN)[1], convert.note_on(package)[:10]) == (8, "Using int8")
+    assert (stored_matrix(package, DOWN)[1], convert.conversion_note(package)[:10]) == (
+        8,
+        "Using int8",
+    )

@@ -93,13 +93,13 @@ def drm(tmp_path, monkeypatch):
 def test_linux_gives_the_peak_of_the_gpu_that_rises(drm):
     drm("renderD128", 500, 10)
     drm("renderD129", 100, 10)
-    with gpu_memory.metering("hip", 0, {"HIP_VISIBLE_DEVICES": "1"}) as meter:
+    with gpu_memory.open_meter("hip", 0, {"HIP_VISIBLE_DEVICES": "1"}) as meter:
         for other, vram, gtt in ((501, 120, 1010), (502, 130, 4010), (500, 100, 10)):
             drm("renderD128", other, 10)
             drm("renderD129", vram, gtt)
             meter.read(os.getpid())
     assert meter.peak_bytes == 4030 * MIB
-    with gpu_memory.metering("cpu", 0, {}) as meter:
+    with gpu_memory.open_meter("cpu", 0, {}) as meter:
         assert meter is None
 
 
@@ -109,27 +109,27 @@ def test_hip_serves_where_linux_lists_no_gpu(drm, monkeypatch):
     def of_device(device_id, provider_folder=None):
         if isinstance(answer := free.pop(0), Exception):
             raise answer
-        return hip_memory.GpuMemory(answer, 1000)
+        return hip_memory.MemoryInfo(answer, 1000)
 
-    monkeypatch.setattr(hip_memory, "of_device", of_device)
-    with gpu_memory.metering("hip", 0, {}) as meter:
+    monkeypatch.setattr(hip_memory, "memory_info", of_device)
+    with gpu_memory.open_meter("hip", 0, {}) as meter:
         while free:
             meter.read(os.getpid())
     assert meter.peak_bytes == 500
-    with gpu_memory.metering("hip", 0, {"HIP_VISIBLE_DEVICES": "1"}) as meter:
+    with gpu_memory.open_meter("hip", 0, {"HIP_VISIBLE_DEVICES": "1"}) as meter:
         assert meter is None  # It would be reading another GPU.
 
 
 def test_windows_gives_the_processs_own_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_memory, "PDH_LIBRARY", str(compiled(PDH, tmp_path / "pdh.so")))
     monkeypatch.setattr(gpu_memory, "_IS_WINDOWS", True)
-    with gpu_memory.metering("hip", 0, {}) as meter:
+    with gpu_memory.open_meter("hip", 0, {}) as meter:
         meter.read(os.getpid())
     assert meter.peak_bytes == 2 * (300 + 20) << 24  # On two GPUs, and more than 32 bits hold.
     monkeypatch.setenv("NO_COUNTERS", "1")
     with (
         pytest.warns(genloop.GenloopWarning, match="GPU memory is not measured.*0xc0000bb8"),
-        gpu_memory.metering("hip", 0, {}) as meter,
+        gpu_memory.open_meter("hip", 0, {}) as meter,
     ):
         assert meter is None
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.cli.arms import ArmChanges, parse, read_arms
+from genloop.cli.arms import ArmOverrides, parse_arm, parse_arms
 
 
 def test_every_kind_of_key():
@@ -14,7 +14,7 @@ def test_every_kind_of_key():
         "stop_token_ids=12,"
         "provider_options.level=3,session-option.a.b=c=d,HIP_VISIBLE_DEVICES=0,1,env.lower="
     )
-    assert parse(spec) == ArmChanges(
+    assert parse_arm(spec) == ArmOverrides(
         "b",
         r"C:\m\x",
         {"cache_mode": "swap", "rewrite": False, "threads": 2}
@@ -22,7 +22,7 @@ def test_every_kind_of_key():
         {"top_p": 0.5, "logit_bias": {7: -1.0}, "stop_token_ids": [12]},
         {"HIP_VISIBLE_DEVICES": "0,1", "lower": ""},
     )
-    assert parse("base") == parse("base:") == ArmChanges("base")
+    assert parse_arm("base") == parse_arm("base:") == ArmOverrides("base")
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def test_every_kind_of_key():
 )
 def test_a_wrong_arm_is_refused(spec, message):
     with pytest.raises(genloop.ArgumentError, match=message):
-        parse(spec)
+        parse_arm(spec)
 
 
 @given(st.dictionaries(st.text("ABC", min_size=1), st.text("a0,:/\\.-")))
 def test_values_come_through_whole(variables):
     settings = ",".join(f"{name}={value}" for name, value in variables.items())
-    assert parse(f"a:{settings}").environment == variables
+    assert parse_arm(f"a:{settings}").environment == variables
 
 
 @pytest.mark.parametrize(
@@ -58,14 +58,14 @@ def test_values_come_through_whole(variables):
     ],
 )
 def test_libraries_are_named_by_what_differs(libraries, names):
-    arms = read_arms([], libraries)
-    assert [(arm.name, arm.load["ep_library"]) for arm in arms] == [
+    arms = parse_arms([], libraries)
+    assert [(arm.name, arm.load_args["ep_library"]) for arm in arms] == [
         *zip(names, libraries, strict=True)
     ]
 
 
 def test_one_library_is_for_every_arm_that_names_none():
-    arms = read_arms(["a", "b:ep_library=own.so"], ["shared.so"])
-    assert [arm.load["ep_library"] for arm in arms] == ["shared.so", "own.so"]
+    arms = parse_arms(["a", "b:ep_library=own.so"], ["shared.so"])
+    assert [arm.load_args["ep_library"] for arm in arms] == ["shared.so", "own.so"]
     with pytest.raises(genloop.ArgumentError, match="not both"):
-        read_arms(["a"], ["one.so", "two.so"])
+        parse_arms(["a"], ["one.so", "two.so"])

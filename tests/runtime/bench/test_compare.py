@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 import genloop
 from genloop.bench import markdown, records, tables
-from genloop.bench.comparison import Results, compare_runs
+from genloop.bench.comparison import LoadedResults, compare_files
 from made_up import record
 from support import DATA
 
@@ -157,7 +157,7 @@ def test_bench_does_not_replace_a_users_own_file(cli, suffix, content):
 
 def test_bench_replaces_its_own_files_of_every_version():
     for stem in (RELEASED / "bench", VERSION_1, DATA / "bench" / "version-2"):
-        assert records.may_replace(stem)
+        assert records.can_overwrite(stem)
 
 
 def test_what_differs_between_two_runs_is_shown(cli):
@@ -216,7 +216,7 @@ def test_a_damaged_record_is_refused_or_compared(data):
     odd = [None, -1, 0, 1e308, float("nan"), float("inf"), "x", [], {}, [0], {"a": None}]
     parent[last] = data.draw(st.sampled_from(odd))
     with suppress(genloop.ArgumentError):
-        comparison = compare_runs(Results("a", whole), Results("b", damaged), 5)
+        comparison = compare_files(LoadedResults("a", whole), LoadedResults("b", damaged), 5)
         json.dumps(tables.as_json(comparison), allow_nan=False)
         assert tables.as_markdown(comparison).startswith(("**PASS", "**FAIL", "**INCONCLUSIVE"))
 
@@ -238,7 +238,7 @@ def test_a_name_stays_text_in_a_terminal_a_spreadsheet_and_markdown(cli):
 @given(st.text(" a1.)\\`*_[]()<>|&;~$#!+-=:\n", min_size=1).filter(str.strip))
 def test_markdown_shows_any_text_as_it_is(text):
     parser = MarkdownIt().enable(["table", "strikethrough"])
-    for page in (markdown.table([[text]]), markdown.bullets([text]), f"# {markdown.text(text)}"):
+    for page in (markdown.table([[text]]), markdown.bullets([text]), f"# {markdown.escape(text)}"):
         (inline,) = (token for token in parser.parse(page) if token.type == "inline")
         assert [(c.type, c.content) for c in inline.children] == [("text", " ".join(text.split()))]
     assert [token.content for token in parser.parse(markdown.code_block(text))] == [f"{text}\n"]

@@ -29,7 +29,7 @@ if call["function"].endswith(":verify"):
     os.abort()
 if call["function"].endswith(":compile_package"):
     import genloop.runtime.compiling
-    genloop.runtime.compiling.compile_to = lambda source, *rest: {}[source]
+    genloop.runtime.compiling.compile_model = lambda source, *rest: {}[source]
 if call["function"].endswith(":measure") and call["with"][0]["prompt_length"] == 4:
     import genloop.bench.measuring
     genloop.bench.measuring.measure = lambda *given: open(os.path.expanduser("~/Secret.txt"))
@@ -165,7 +165,7 @@ def test_a_stored_report_is_still_read(cli):
     stored = DATA / "bench" / "report-1.json"
     rendered = page.render(json.loads(stored.read_text("utf-8")))
     assert "| verify | passed |" in rendered
-    assert page.OPENING.match(rendered.encode())
+    assert page.HEADER_PATTERN.match(rendered.encode())
     assert cli("compare", stored, stored)[0] == 0
 
 
@@ -200,7 +200,7 @@ def test_a_stored_report_is_still_read(cli):
 )
 def test_what_is_redacted(as_someone, monkeypatch, text, redacted):
     monkeypatch.setenv("LIBRARY", "/known/libhipgpu.so")
-    assert Redactor("E:/models/mine", public_names=["google/gemma"]).text(text) == (
+    assert Redactor("E:/models/mine", public_names=["google/gemma"]).redact_text(text) == (
         redacted or text
     )
 
@@ -219,4 +219,4 @@ FOLDERS = st.lists(st.lists(WORDS, min_size=1, max_size=4).map(" ".join), min_si
 )
 def test_no_folder_of_a_path_is_left(start, folders, separator, sentence):
     path = start + separator.join([*folders, "zq"])
-    assert "zq" not in REDACTOR.text(sentence.format(path))
+    assert "zq" not in REDACTOR.redact_text(sentence.format(path))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from genloop.bench import intervals, tables
-from genloop.bench.comparison import Results, compare_arms, compare_runs
-from genloop.bench.figures import DECODE
+from genloop.bench.comparison import LoadedResults, compare_arms, compare_files
+from genloop.bench.metrics import DECODE
 from made_up import noisy_times, record
 
 
@@ -16,12 +16,12 @@ from made_up import noisy_times, record
     [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.95, 5, 2.571), (0.99, 10, 3.169), (0.999, 29, 3.659)],
 )
 def test_students_t_is_that_of_the_tables(confidence, degrees, published):
-    assert intervals.t_quantile(confidence, degrees) == pytest.approx(published, abs=5e-4)
+    assert intervals.t_critical_value(confidence, degrees) == pytest.approx(published, abs=5e-4)
 
 
 def test_an_interval_worked_by_hand():
     changes = [-5, 1, 2, 3, 4, 50]  # Trimmed to 1, 2, 3, 4, whose spread is that of 1 1 2 3 4 4.
-    estimate = intervals.paired([2] * 6, [2 * math.exp(c / 100) for c in changes], 0.95)
+    estimate = intervals.paired_ratio([2] * 6, [2 * math.exp(c / 100) for c in changes], 0.95)
     margin = 3.182 * math.sqrt(9.5 / (4 * 3))
     logs = [100 * math.log(v) for v in (estimate.low, estimate.new / estimate.old, estimate.high)]
     assert logs == pytest.approx([2.5 - margin, 2.5, 2.5 + margin], abs=1e-3)
@@ -30,12 +30,12 @@ def test_an_interval_worked_by_hand():
 @pytest.mark.parametrize(
     ("method", "old_count", "new_count", "new_spread"),
     [
-        (intervals.paired, 2, 2, 0.05),
-        (intervals.paired, 6, 6, 0.05),
-        (intervals.paired, 20, 20, 0.2),
-        (intervals.independent, 1, 5, 0.05),
-        (intervals.independent, 5, 5, 0.05),
-        (intervals.independent, 10, 2, 0.3),
+        (intervals.paired_ratio, 2, 2, 0.05),
+        (intervals.paired_ratio, 6, 6, 0.05),
+        (intervals.paired_ratio, 20, 20, 0.2),
+        (intervals.independent_ratio, 1, 5, 0.05),
+        (intervals.independent_ratio, 5, 5, 0.05),
+        (intervals.independent_ratio, 10, 2, 0.3),
     ],
 )
 def test_intervals_cover_the_true_ratio(method, old_count, new_count, new_spread):
@@ -51,7 +51,7 @@ def one_run(rng, slowdown, rows=1, rounds=10, limit=0, **noise):
     for row in range(rows):
         old, new = noisy_times(rng, [1, slowdown], rounds, **noise)
         records += [record("old", old, length=row + 1), record("new", new, length=row + 1)]
-    return compare_arms(Results("run", records), limit)
+    return compare_arms(LoadedResults("run", records), limit)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_two_runs_are_not_paired_and_are_said_not_to_be_interleaved():
     times = [[1.0], [2.0], [4.0], [8.0]]
     slower = [[time * 1.2] for (time,) in times]
     old, new = record("old", times), record("new", slower)
-    assert not compare_arms(Results("run", [old, new]), 5).passes
-    apart = compare_runs(Results("a", [old]), Results("b", [new]), 5)
+    assert not compare_arms(LoadedResults("run", [old, new]), 5).passes
+    apart = compare_files(LoadedResults("a", [old]), LoadedResults("b", [new]), 5)
     assert apart.passes
     assert {change.basis for change in apart.changes} == {"independent"}
     assert "not interleaved" in apart.notes[0]
@@ -112,7 +112,7 @@ def test_two_runs_are_not_paired_and_are_said_not_to_be_interleaved():
     ],
 )
 def test_one_process_on_each_side_gives_no_interval(old, new, verdict):
-    comparison = compare_arms(Results("run", [record("a", [old]), record("b", [new])]), 5)
+    comparison = compare_arms(LoadedResults("run", [record("a", [old]), record("b", [new])]), 5)
     gated = [change for change in comparison.changes if change.metric.is_gated]
     assert [(change.interval, change.verdict) for change in gated] == [(None, verdict)] * 2
     word = {"regression": "FAIL", "untested": "INCONCLUSIVE", "better": "PASS"}[verdict]

@@ -184,7 +184,7 @@ def test_it_runs_beside_oga_with_no_tokenizer(cli, any_oga, in_process):
 @pytest.mark.usefixtures("in_process")
 def test_an_images_tokens_count_in_the_prompt(cli):
     image, model = DATA / "images" / "rgb.png", shared_model("edge-split-gqa")
-    placeholder = runtime_of(model).prompter.placeholder("image")
+    placeholder = runtime_of(model).prompt_encoder.placeholder_id("image")
     ids = model.encode([placeholder, *[200] * 16], images=[image])
     flags = package("edge-split-gqa"), *ON_CPU, *ONCE, "-g", 2, "--image", image
     (row,), _, _, _ = bench(cli, *flags)

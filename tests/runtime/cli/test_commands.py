@@ -8,7 +8,7 @@ import pytest
 import genloop
 from genloop.cli import flags
 from genloop.providers import wheels
-from genloop.sampling.options import NAMES
+from genloop.sampling.options import OPTION_NAMES
 from support import DATA, cases, check_case, fresh_model, package, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_every_option_that_can_be_spelt_is_a_flag():
-    assert set(NAMES) - set(flags.GENERATING) == {"logits_processors"}
+    assert set(OPTION_NAMES) - set(flags.GENERATION_FLAGS) == {"logits_processors"}
 
 
 def test_a_flags_help_is_its_options_docstring(cli):
@@ -32,7 +32,7 @@ def test_a_flags_help_is_its_options_docstring(cli):
 
 
 def test_every_load_argument_is_a_flag():
-    assert set(genloop.load.__kwdefaults__) == set(flags.LOADING)
+    assert set(genloop.load.__kwdefaults__) == set(flags.LOAD_FLAGS)
 
 
 @pytest.mark.parametrize(

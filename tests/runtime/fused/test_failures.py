@@ -24,12 +24,12 @@ WORKLOAD = DATA.parents[1] / "benchmarks" / "workloads" / "gpu-attention"
 class WithSessions(Device):
     """The CPU runs these small float16 graphs, on the stand-in's own weights."""
 
-    def session(self, graph, config, capture, entries, shared):
-        return HOST.session(graph, config, shared=shared)
+    def create_session(self, graph, config, capture, extra_entries, shared_weights):
+        return HOST.create_session(graph, config, shared_weights=shared_weights)
 
 
 class Failing(host_gpu.HostGpu):
-    compiler = "one that may fail"
+    compiler_id = "one that may fail"
     fails_in = ""
 
     def compile(self, source):

@@ -9,7 +9,7 @@ import pytest
 import assistants
 import fusing
 from genloop.api.model import runtime_of
-from genloop.api.streams import finish
+from genloop.api.streams import read_to_end
 from genloop.decoder.floats import as_float32
 from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.sequence import Sequence
@@ -22,7 +22,7 @@ SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.
 
 def plain(model, prompt, **options):
     """Return the tokens of an answer in which nothing runs ahead and nothing is drafted."""
-    with patch.object(Generation, "guess", lambda *_: None):
+    with patch.object(Generation, "gpu_sampling_params", lambda *_: None):
         return model.generate(prompt, **options | {"speculate": False}).token_ids
 
 
@@ -57,7 +57,7 @@ def test_a_batch_runs_ahead_while_its_answers_end_one_by_one(small, options):
             small.stream(prompt, max_new_tokens=4 * length, **options)
             for length, prompt in prompts.items()
         ]
-        answers = [finish(stream).token_ids for stream in streams]
+        answers = [read_to_end(stream).token_ids for stream in streams]
     for (length, prompt), answer in zip(prompts.items(), answers, strict=True):
         assert answer == plain(small, prompt, max_new_tokens=4 * length, **options)
     assert all(claims)
@@ -65,12 +65,18 @@ def test_a_batch_runs_ahead_while_its_answers_end_one_by_one(small, options):
 
 
 def test_a_step_that_began_with_a_wrong_guess_is_forgotten(small):
-    options, guess = {"max_new_tokens": 20, "ignore_eos": True, **SAMPLING}, Generation.guess
+    options, real_params = (
+        {"max_new_tokens": 20, "ignore_eos": True, **SAMPLING},
+        Generation.gpu_sampling_params,
+    )
 
     def misled(*arguments):
-        return (found := guess(*arguments)) and found._replace(uniforms=0.5)
+        return (found := real_params(*arguments)) and found._replace(uniforms=0.5)
 
-    with fusing.recording_claims() as claims, patch.object(Generation, "guess", misled):
+    with (
+        fusing.recording_claims() as claims,
+        patch.object(Generation, "gpu_sampling_params", misled),
+    ):
         tokens = small.generate([200], **options).token_ids
     assert tokens == plain(small, [200], **options)
     assert claims.count(False) > 5

@@ -43,7 +43,7 @@ ROUTES = {
     "/v1/completions": (SCORING, completions.CompletionRequest),
     "/v1/responses": (RESPONSE, responses.ResponseRequest),
     "/v1/messages": (MESSAGE, messages.MessageRequest),
-    "/tokenize": ({"messages": [HELLO]}, tokens.MessagesRequest),
+    "/tokenize": ({"messages": [HELLO]}, tokens.TokenizeChatRequest),
     "/detokenize": ({"tokens": [5]}, tokens.DetokenizeRequest),
 }
 VALUES = [[], [[]], [{}], {}, {"type": []}, "", "é", "\ud800", -1, 0, 0.5, 1e400, True]

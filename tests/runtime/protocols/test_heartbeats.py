@@ -65,7 +65,7 @@ def lines_of(http, route, may_go):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize(("part", "method"), [("prompter", "encode"), ("engine", "run")])
+@pytest.mark.parametrize(("part", "method"), [("prompt_encoder", "encode"), ("engine", "run")])
 def test_while_a_prompt_is_encoded_or_computed(hurried, http, monkeypatch, route, part, method):
     hurried.says("Done")
     may_go = hold_up(monkeypatch, getattr(runtime_of(hurried.model), part), method)
@@ -97,7 +97,7 @@ def test_headers_come_at_once_and_not_with_the_first_heartbeat(server, http, mon
 
 def test_an_error_after_the_first_heartbeat_is_an_event(hurried, http, monkeypatch):
     error = genloop.TooLongError("It is long.")
-    may_go = hold_up(monkeypatch, runtime_of(hurried.model).prompter, "encode", error)
+    may_go = hold_up(monkeypatch, runtime_of(hurried.model).prompt_encoder, "encode", error)
     assert "prompt is too long: It is long." in lines_of(http, "/v1/messages", may_go)[-1]
 
 

@@ -11,8 +11,8 @@ import genloop
 import lossless
 from derived import combined_cache, int8_export_in_float16, long_tables, tables_behind_an_if
 from genloop.runtime.loading import LoadOptions
-from genloop.verify.comparison import LIMITS
-from genloop.verify.paths import compare_with_reference
+from genloop.verify.comparison import TOLERANCES
+from genloop.verify.verification import compare_with_reference
 from gpus import captured, only_cuda, plan_of, skip_if_slow
 from histories import HISTORIES, check_history
 from repeats import check_repeats
@@ -182,5 +182,5 @@ def test_an_export_with_an_int8_cache(provider, tmp_path):
                     found["last_logits"] = generator.logits()
             for name, logits in found.items():
                 error = np.linalg.norm(logits - case[name]) / np.linalg.norm(case[name])
-                assert error < LIMITS["float16"]
+                assert error < TOLERANCES["float16"]
         assert len(captured(model)) > 0

@@ -12,7 +12,7 @@ import lossless
 import trained
 from genloop.providers import discovery, table
 from genloop.runtime.loading import LoadOptions
-from genloop.verify.paths import LIMITS, compare_with_reference
+from genloop.verify.verification import TOLERANCES, compare_with_reference
 from gpus import (
     cache_of,
     captured,
@@ -46,7 +46,7 @@ def test_expected_tokens_with_the_cache_in_device_memory(provider, name):
     )
     with fresh_model(name, provider=provider, prefill_chunk=40) as model:
         generator = check_case(model, cases(name)["window_x5"])
-        block = cache_of(generator).places[0].block
+        block = cache_of(generator).locations[0].block
         assert not any(isinstance(own[0].handle, np.ndarray) for own in block.buffers.values())
         # WebGPU computes the shapes of unfused experts on the host, which rules capture out.
         assert (provider == "webgpu" and name.startswith("moe")) or len(captured(model)) > 0
@@ -74,7 +74,7 @@ def test_swapped_buffers(provider, name):
 @pytest.mark.filterwarnings("ignore:Decoding without graph capture.*holds 3 graphs")
 def test_capture_survives_growth_moves_rewinds_threads_and_other_generators(provider, monkeypatch):
     name, entry = "gemma2-oga-gqa", table.PROVIDERS[provider]
-    small = replace(entry, growth_rows=16, capture=replace(entry.capture, limit=3))
+    small = replace(entry, growth_rows=16, capture=replace(entry.capture, max_graphs=3))
     monkeypatch.setitem(table.PROVIDERS, provider, small)
     with (
         fresh_model(name, provider=provider, prefill_chunk=8) as model,
@@ -94,7 +94,9 @@ def test_capture_survives_growth_moves_rewinds_threads_and_other_generators(prov
 
 def test_running_out_of_captured_graphs_is_a_warning(provider, monkeypatch):
     entry = table.PROVIDERS[provider]
-    full = replace(entry, growth_rows=16, capture=replace(entry.capture, limit=1, releases=False))
+    full = replace(
+        entry, growth_rows=16, capture=replace(entry.capture, max_graphs=1, can_release=False)
+    )
     monkeypatch.setitem(table.PROVIDERS, provider, full)
     with (
         fresh_model("gemma2-oga-gqa", provider=provider, prefill_chunk=8) as model,
@@ -181,7 +183,7 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
     """At two positions this model's router scores tie exactly, so either expert is right."""
     folder = DATA / "families" / "fp16-moe-attention"
     found = compare_with_reference(folder, LoadOptions(provider), None)
-    assert found.median_l2 < found.limit
+    assert found.median_l2 < found.tolerance
 
 
 @only_cuda
@@ -198,7 +200,7 @@ def test_a_prompt_and_its_steps_match_floats(provider, tmp_path, name, heads, pr
         checkpoint, provider, precision=precision, fused_decode=fuses, prefill_chunk=20
     )
     errors = lossless.errors_by_position(actual, exact)
-    limit = LIMITS["float16" if precision == "fp16" else "bfloat16"]
+    limit = TOLERANCES["float16" if precision == "fp16" else "bfloat16"]
     assert np.median(errors) < limit
 
 
@@ -207,7 +209,7 @@ def test_a_trained_grid_beside_a_table_in_8_bits(provider, tmp_path):
     checkpoint, _ = trained.write_trained("gemma4-dense", tmp_path, has_trained_tables=False)
     on_cpu = lossless.stepwise_logits(checkpoint)
     errors = lossless.errors_by_position(lossless.stepwise_logits(checkpoint, provider), on_cpu)
-    assert np.median(errors) < LIMITS["bfloat16"]
+    assert np.median(errors) < TOLERANCES["bfloat16"]
 
 
 @only_cuda
@@ -229,7 +231,9 @@ def test_bfloat16_matches_transformers(provider, name, fuses):
             errors += [
                 *lossless.errors_by_position(np.array([first, generator.logits()]), expected)
             ]
-        assert np.sqrt(np.mean(np.square(errors))) < LIMITS["bfloat16"]  # Pooled, as `verify` does.
+        assert (
+            np.sqrt(np.mean(np.square(errors))) < TOLERANCES["bfloat16"]
+        )  # Pooled, as `verify` does.
         assert (not captured(model)) == fuses
         if fuses:  # The graph for images has been loaded, and holds no weights of its own.
             assert min(shared_weight_fractions(model)) > 0.95
@@ -282,7 +286,7 @@ def test_a_drafter_that_runs_out_of_captured_graphs_warns(provider, monkeypatch)
     """One of the drafter's two alternating graphs is then replayed, and the other is not."""
     skip_if_slow(provider, True)
     entry = table.PROVIDERS[provider]
-    full = replace(entry, capture=replace(entry.capture, limit=1, releases=False))
+    full = replace(entry, capture=replace(entry.capture, max_graphs=1, can_release=False))
     monkeypatch.setitem(table.PROVIDERS, provider, full)
     loading = {"prefill_chunk": 16, "drafter": assistants.DENSE}
     with (
@@ -323,7 +327,7 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
     loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}
     with fresh_model(target, provider=provider, fused_decode=False, **loading) as model:
         error, agreement = assistants.first_draft_errors(model, assistant, target, steps=60)
-        assert error < LIMITS[plan_of(model).activation_dtype]
+        assert error < TOLERANCES[plan_of(model).activation_dtype]
         assert agreement > 0.75
         assert captured_drafts(model)
         assert drafter_has_tuned_matmuls(model) == precision.startswith("int")

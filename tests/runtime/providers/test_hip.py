@@ -98,7 +98,9 @@ def test_auto_passes_over_a_provider_that_cannot_run_the_graph(hip_library, monk
     ],
 )
 def test_the_preflight_names_what_would_go_wrong(on_hip, monkeypatch, name, rewrite, named):
-    monkeypatch.setattr(Device, "session", lambda *_, **__: pytest.fail("a session was made"))
+    monkeypatch.setattr(
+        Device, "create_session", lambda *_, **__: pytest.fail("a session was made")
+    )
     with pytest.raises(genloop.ProviderError, match=named):
         on_hip(name, rewrite=rewrite)
 
@@ -129,15 +131,19 @@ def test_hip_does_the_strided_copies_and_each_memory_limits_its_own(on_hip, coun
         copies, free, library = 0, 1 << 30, None
         devices = (hip_runtime.HipDevice("Radeon", "gfx1030", True, 1 << 30, 20, 1 << 16),)
 
-        def copy_2d(self, target, target_pitch, source, source_pitch, width, height):
+        def copy_2d(self, destination, destination_pitch, source, source_pitch, width, height):
             self.copies += 1
             for row in range(height):
-                ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
+                ctypes.memmove(
+                    destination + row * destination_pitch, source + row * source_pitch, width
+                )
 
     runtime, host = Runtime(), [1 << 30]
-    monkeypatch.setattr(discovery, "free_host_bytes", lambda: host[0])
+    monkeypatch.setattr(discovery, "available_host_bytes", lambda: host[0])
     monkeypatch.setattr(hip_runtime, "load", lambda _: runtime)
-    monkeypatch.setattr(hip_memory, "of_device", lambda *_: hip_memory.GpuMemory(runtime.free, 0))
+    monkeypatch.setattr(
+        hip_memory, "memory_info", lambda *_: hip_memory.MemoryInfo(runtime.free, 0)
+    )
     with on_hip("moe-attention", prefill_chunk=7, prefix_cache_bytes=0) as model:
         check_case(model, cases("moe-attention")["window_x5"])
         assert runtime.copies > 0

@@ -7,7 +7,7 @@ import pytest
 
 import assistants
 from genloop.providers import discovery
-from genloop.providers.table import PLUGIN, PROVIDERS
+from genloop.providers.table import PROVIDERS, UNKNOWN_PLUGIN
 from support import cases, fresh_model
 
 BOTH = pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
@@ -28,9 +28,13 @@ def test_drafts_on_a_plugin_whose_cache_is_in_host_memory(
     hip_library, counters, tmp_path, monkeypatch
 ):
     # The double refuses a TopK whose values are unread, so the plugin gets HIP's rule for that.
-    rules = tuple(rule for rule in PROVIDERS["hip"].capabilities.rules if "TopK" in repr(rule))
-    capabilities = replace(PLUGIN.capabilities, rules=rules)
-    monkeypatch.setattr(discovery, "PLUGIN", replace(PLUGIN, capabilities=capabilities))
+    rules = tuple(
+        rule for rule in PROVIDERS["hip"].capabilities.operator_rules if "TopK" in repr(rule)
+    )
+    capabilities = replace(UNKNOWN_PLUGIN.capabilities, operator_rules=rules)
+    monkeypatch.setattr(
+        discovery, "UNKNOWN_PLUGIN", replace(UNKNOWN_PLUGIN, capabilities=capabilities)
+    )
     library = shutil.copy(hip_library, tmp_path / "libonnxruntime_providers_other.so")
     options = {"provider": "auto", "ep_library": library, "drafter": assistants.EDGE}
     with fresh_model("edge-split-gqa", **options) as model:

@@ -16,9 +16,9 @@ import lossless
 from derived import edited_graph
 from genloop.decoder import decoder
 from genloop.providers.table import PROVIDERS
-from genloop.runtime.loading import LoadOptions, plan_on
-from genloop.verify import paths as verifying
-from genloop_models.graph.preflight import problems
+from genloop.runtime.loading import LoadOptions, plan_model
+from genloop.verify import verification as verifying
+from genloop_models.graph.preflight import find_problems
 from gpus import plan_of
 from hip_double import faults
 from random_checkpoints import random_checkpoint
@@ -30,7 +30,7 @@ HIP = PROVIDERS["hip"].capabilities
 @pytest.mark.parametrize("name", faults.CASES)
 def test_the_preflight_refuses_just_what_goes_wrong(hip_library, name):
     case = faults.CASES[name]
-    found = problems(ir.from_proto(case.model()), HIP)
+    found = find_problems(ir.from_proto(case.model()), HIP)
     command = [sys.executable, faults.__file__, hip_library, name]
     printed = subprocess.run(command, capture_output=True, text=True).stdout.split()
     assert printed[0] == "started"
@@ -58,7 +58,7 @@ def test_quantised_forms_that_give_wrong_logits_are_refused(bits, block, zero_po
         f"{{ y = com.microsoft.MatMulNBits<K=64, N=128, bits={bits}, block_size={block}>"
         "(x, w, s, z) }"
     )
-    found = problems(ir.from_proto(case.model()), HIP)
+    found = find_problems(ir.from_proto(case.model()), HIP)
     assert [refusal in problem for problem in found] == [True] * bool(refusal)
 
 
@@ -110,7 +110,7 @@ def _lookup(codes, blocks):
     ids=lambda value: value[-60:],
 )
 def test_quantised_sizes_that_give_wrong_results_are_refused(text, refusal):
-    found = problems(ir.from_proto(faults.Case(text).model()), HIP)
+    found = find_problems(ir.from_proto(faults.Case(text).model()), HIP)
     assert {refusal in problem for problem in found} == ({True} if refusal else set())
 
 
@@ -119,9 +119,11 @@ def test_narrow_matrices_and_experts_are_padded_and_give_the_same_logits(hip_lib
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     source = lossless.write_checkpoint("gemma4-moe", tmp_path, 4, **layers)
     options = LoadOptions("hip", precision="int4", ep_library=hip_library)
-    planned = plan_on(options.target(), source, options)
+    planned = plan_model(options.planning_device(), source, options)
     converted = ir.load(planned.package.folder / planned.package.graphs.decoder)
-    narrow = {problem.split()[0] for problem in problems(converted, HIP) if "64 outputs" in problem}
+    narrow = {
+        problem.split()[0] for problem in find_problems(converted, HIP) if "64 outputs" in problem
+    }
     assert narrow == {"com.microsoft.MatMulNBits", "com.microsoft.QMoE"}
     result = verifying.verify(source, options, None)
     assert (result.passes, set(result.comparisons)) == (True, {"text", "images"})
@@ -141,7 +143,7 @@ def test_a_reduction_is_refused_just_where_the_kernels_arithmetic_is_wrong(keepd
         computed = x.reshape(-1, x.size // right.size, stride).mean(1)
         text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float{list(shape)} x) => (y)
             {{ y = ReduceMean<axes={list(axes)}, keepdims={int(keepdims)}>(x) }}"""
-        found = problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
+        found = find_problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
         assert bool(found) != np.allclose(computed.ravel(), right.ravel()), (shape, axes)
 
 
@@ -154,7 +156,7 @@ def test_shapes_are_followed_through_onnxruntimes_own_operators():
             heads = Reshape(q, by_head)
             y = Reshape(heads, merged)
         }"""
-    (found,) = problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
+    (found,) = find_problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
     assert "does not follow from its types" in found
 
 
@@ -206,7 +208,7 @@ def test_a_copy_of_the_weights_that_cannot_be_avoided_is_counted(on_hip, tmp_pat
         graph.node.insert(0, helper.make_node("Transpose", [tensor.name], ["columns"]))
     with pytest.warns(genloop.GenloopWarning, match="copies 128.0 KiB of transposed weights"):
         on_hip(folder, rewrite=False).close()
-    monkeypatch.setattr(decoder, "free_host_bytes", lambda: 100_000)
+    monkeypatch.setattr(decoder, "available_host_bytes", lambda: 100_000)
     with pytest.raises(genloop.OutOfMemoryError, match="copies 128.0 KiB of transposed weights"):
         on_hip(folder, rewrite=False)
 

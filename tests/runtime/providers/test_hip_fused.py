@@ -18,7 +18,7 @@ from genloop.engine.direct import compute_pending
 from genloop.kernels.hip_library import open_runtime
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
-from genloop.verify import paths as verifying
+from genloop.verify import verification as verifying
 from gpus import drafts_in_fused_step, fused_model, kernels_per_token, pool_bytes, reload_sessions
 from support import counting_tokens, fresh_model, random_tokens
 

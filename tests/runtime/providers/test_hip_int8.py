@@ -8,13 +8,13 @@ import pytest
 import assistants
 import genloop
 from derived import with_int8_cache
-from genloop.verify.comparison import INT8_CACHE, LIMITS
+from genloop.verify.comparison import INT8_CACHE, TOLERANCES
 from gpus import plan_of
 from random_checkpoints import random_checkpoint
 from support import DATA, fresh_model, needs_int8_kernels, package, random_tokens
 
 TOKENS = random_tokens(50)
-LIMIT = LIMITS[INT8_CACHE]  # Rounding alone gives about half of it, with heads this wide.
+LIMIT = TOLERANCES[INT8_CACHE]  # Rounding alone gives about half of it, with heads this wide.
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_an_export_with_one_gives_the_cpus_logits(
     with on_hip(folder, prefill_chunk=16, **options) as model:
         assert all(layer.is_int8 for layer in plan_of(model).layers)
         errors = np.linalg.norm(logits_in_steps(model) - expected, axis=1)
-    assert (errors < LIMITS["float16"] * np.linalg.norm(expected, axis=1)).all()
+    assert (errors < TOLERANCES["float16"] * np.linalg.norm(expected, axis=1)).all()
 
 
 def test_a_package_that_was_compiled_with_floats_says_so(on_hip):

@@ -54,9 +54,9 @@ def driver(monkeypatch):
 
 
 def test_reading_a_device_leaves_the_current_one_alone(driver):
-    assert (hip_memory.of_device(1), driver.current) == ((191 * GIB, 192 * GIB), 0)
+    assert (hip_memory.memory_info(1), driver.current) == ((191 * GIB, 192 * GIB), 0)
     with pytest.raises(ProviderError, match="hipSetDevice failed with hipErrorInvalidDevice"):
-        hip_memory.of_device(2)
+        hip_memory.memory_info(2)
 
 
 def test_the_hosts_memory_is_never_taken_for_the_gpus(hip_library, driver, monkeypatch):

@@ -115,7 +115,7 @@ def test_without_a_hip_python_that_works(monkeypatch, tmp_path, no_rocm, install
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.delitem(sys.modules, "hip")
     assert hip_runtime.load() is None
-    assert "amdhip64 was not found" in hip_runtime.status()
+    assert "amdhip64 was not found" in hip_runtime.describe_gpus()
 
 
 def test_the_providers_own_copy_comes_before_hip_python(
@@ -165,19 +165,19 @@ print(type(runtime.decoder.fused.model.gpu._hip).__name__, answer.token_ids)
 def test_without_a_device(hip):
     hip.devices.clear()
     assert hip_runtime.load() is None
-    assert "finds no AMD GPU" in hip_runtime.status()
+    assert "finds no AMD GPU" in hip_runtime.describe_gpus()
 
 
 def test_with_a_driver_error(hip):
     hip.fill = lambda *_: Error.hipErrorInsufficientDriver
     assert hip_runtime.load() is None
-    assert "hipErrorInsufficientDriver (35)" in hip_runtime.status()
+    assert "hipErrorInsufficientDriver (35)" in hip_runtime.describe_gpus()
     assert hip.was_cleared  # The provider checks HIP's last error after each of its launches.
 
 
 def test_status_names_a_function_that_an_old_rocm_lacks(hip):
     hip.hipGetDeviceProperties = unloadable
-    assert "cannot load hipGetDeviceProperties" in hip_runtime.status()
+    assert "cannot load hipGetDeviceProperties" in hip_runtime.describe_gpus()
 
 
 def test_devices_are_described(hip):
@@ -185,7 +185,7 @@ def test_devices_are_described(hip):
     assert runtime.devices[1:] == [
         HipDevice("Instinct MI300X", "gfx942", False, 192 * GIB, 20, 1 << 16)
     ]
-    assert hip_runtime.status() == (
+    assert hip_runtime.describe_gpus() == (
         "HIP finds Radeon 8060S (gfx1151, integrated, 96.00 GiB); "
         "Instinct MI300X (gfx942, discrete, 192.00 GiB)"
     )

@@ -5,7 +5,7 @@ import pytest
 
 import assistants
 from genloop.api.model import runtime_of
-from genloop.verify.comparison import LIMITS
+from genloop.verify.comparison import TOLERANCES
 from gpus import mtp_logits, plan_of
 from support import (
     DATA,
@@ -44,7 +44,7 @@ def test_three_rows_of_positions_are_made_one_even_with_rewrites_off(on_hip):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_the_mtp_head_drafts_from_the_reference_logits(on_hip, counters_if_double, name, precision):
-    limit = LIMITS["float16" if precision == "fp16" else "float32"]
+    limit = TOLERANCES["float16" if precision == "fp16" else "float32"]
     with on_hip(name, precision=precision, prefill_chunk=16) as model:
         for case in cases(QWEN).values():
             logits = mtp_logits(model, case["prompt_ids"], case["generated_ids"][0])

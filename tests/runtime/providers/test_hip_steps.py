@@ -15,10 +15,10 @@ from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
 from genloop.runtime import warming
 from genloop.runtime.loading import LoadOptions
-from genloop.runtime.runtime import limits_for
-from genloop.runtime.warming import SampleExperts
-from genloop.verify.paths import LIMITS
-from genloop_models.planning.cache import prepare
+from genloop.runtime.runtime import model_limits
+from genloop.runtime.warming import MoeWarmupGraph
+from genloop.verify.verification import TOLERANCES
+from genloop_models.planning.cache import prepare_model
 from genloop_models.source.opening import open_package
 from gpus import all_logits
 from random_checkpoints import random_checkpoint
@@ -43,7 +43,7 @@ MOE, EDGE = (DATA / "checkpoints" / name for name in ("gemma4-moe", "gemma4-edge
 
 def prepared_for_hip(source, precision=None):
     opened = open_package(source, precision, HIP.capabilities)
-    return opened, prepare(opened, LoadOptions().settings(HIP))
+    return opened, prepare_model(opened, LoadOptions().plan_options(HIP))
 
 
 def median_error(actual, expected):
@@ -95,14 +95,14 @@ def test_new_prompt_lengths_start_no_tuning(on_hip, counters):
 
 
 def test_experts_are_tuned_for_every_number_of_rows(on_hip, monkeypatch):
-    met, run = [], SampleExperts.run
-    monkeypatch.setattr(SampleExperts, "run", lambda *given: (run(*given), met.append(given[1])))
+    met, run = [], MoeWarmupGraph.run
+    monkeypatch.setattr(MoeWarmupGraph, "run", lambda *given: (run(*given), met.append(given[1])))
     on_hip(DATA / "families" / "gemma4-clipped", precision="int4", prefill_chunk=6).close()
     assert met == [1, 2, 3, 4, 5, 6]
 
 
 def test_tuning_that_is_cut_short_says_so(on_hip, monkeypatch):
-    monkeypatch.setattr(warming, "_LONGEST_WAIT", -1)
+    monkeypatch.setattr(warming, "_MAX_TUNING_SECONDS", -1)
     with pytest.warns(genloop.GenloopWarning, match="Longer ones will be slow at first"):
         on_hip(DATA / "families" / "llama", precision="int4").close()
 
@@ -130,10 +130,10 @@ def test_a_layer_of_the_int4_moe_has_no_casts_and_one_rotation():
 
 def test_long_prompts_take_steps_whose_untiled_scores_fit():
     opened, prepared = prepared_for_hip(package("moe-gqa"))
-    layout = limits_for(opened, prepared.plan, HIP, None)
-    assert layout.chunk_at(2048) == 1024
+    layout = model_limits(opened, prepared.plan, HIP, None)
+    assert layout.max_chunk_size(2048) == 1024
     # Four heads, each with scores in float32 and again in the model's own type.
-    assert layout.chunk_at(1 << 18) * (1 << 18) * 4 * (4 + 4) == 1 << 30
+    assert layout.max_chunk_size(1 << 18) * (1 << 18) * 4 * (4 + 4) == 1 << 30
 
 
 def with_large_branches(factor):
@@ -150,7 +150,7 @@ def test_a_residual_far_beyond_float16_is_scaled_into_it(on_hip, tmp_path, like)
     tokens = random_tokens(40)
     with on_hip(folder, precision="fp16") as model, fresh_model(folder, precision="fp32") as exact:
         error = median_error(all_logits(model, tokens), all_logits(exact, tokens))
-    assert error < LIMITS["float16"]
+    assert error < TOLERANCES["float16"]
 
 
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense"])
@@ -160,7 +160,7 @@ def test_weights_that_keep_their_grid(hip_library, counters_if_double, tmp_path,
     folder, _ = trained.write_trained(name, tmp_path, has_trained_tables=name == "gemma4-edge")
     on_cpu = lossless.stepwise_logits(folder)
     actual = lossless.stepwise_logits(folder, "hip", ep_library=hip_library)
-    assert np.median(lossless.errors_by_position(actual, on_cpu)) < LIMITS["float16"]
+    assert np.median(lossless.errors_by_position(actual, on_cpu)) < TOLERANCES["float16"]
 
 
 def test_a_residual_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):
@@ -170,7 +170,7 @@ def test_a_residual_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):
         model = on_hip(folder, precision="fp16")
     with model, fresh_model(folder, precision="fp32") as exact:
         error = median_error(all_logits(model, tokens), all_logits(exact, tokens))
-    assert error < LIMITS["float16"]
+    assert error < TOLERANCES["float16"]
 
 
 def test_padded_experts_compute_what_unpadded_ones_do(on_hip):
@@ -195,7 +195,7 @@ def wide_heads(tmp_path_factory):
 @pytest.mark.parametrize("precision", ["fp16", "int4"])
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_ragged_batches_run_where_every_layer_is_fused(cli, hip_flags, wide_heads, name, precision):
-    if hip_runtime.has_wide_waves(hip_runtime.load()):
+    if hip_runtime.has_wave64(hip_runtime.load()):
         pytest.skip("this GPU has no fused attention")
     flags = *hip_flags, "--precision", precision, "--json", "--length", 64
     checks = json.loads(cli("verify", wide_heads[name], *flags)[1])["checks"]
@@ -213,11 +213,11 @@ def test_other_models_and_gpus_take_turns(on_hip, wide_heads, tmp_path, monkeypa
     assert most_at_once(DATA / "families" / "llama", "fp16") == 1
     (tmp_path / "1").mkdir()
     (tmp_path / "1" / "properties").write_text("simd_count 1216\nwave_front_size 64\n")
-    monkeypatch.setattr(hip_runtime, "KERNEL_TOPOLOGY", tmp_path)
+    monkeypatch.setattr(hip_runtime, "KFD_TOPOLOGY", tmp_path)
     assert most_at_once(wide_heads["llama"], "fp16") == 1
 
 
 def test_the_double_fails_a_ragged_batch_outside_its_fused_kernel(on_hip, counters, monkeypatch):
-    monkeypatch.setattr(type(HIP), "batches", lambda provider, plan: True)
+    monkeypatch.setattr(type(HIP), "can_batch", lambda provider, plan: True)
     with on_hip("moe-gqa") as model, pytest.raises(genloop.ProviderError, match="a kernel failed"):
         model.generate_batch([[5, 6], [7, 8, 9, 10, 11]], max_new_tokens=4, ignore_eos=True)

@@ -82,7 +82,7 @@ def test_a_verdict_is_kept_for_one_driver(load, double, expected, trials, kept, 
     for _ in range(2):
         with load() as model:
             assert model.generate(PROMPT, **GREEDY).token_ids == expected
-            assert list(fused_model(model).gpu.shapes) == ["4 blocks"]
+            assert list(fused_model(model).gpu.settings_by_name) == ["4 blocks"]
     assert [(verdict.outcome, verdict.shape) for verdict in trials] == [("quicker", "4 blocks")]
     assert 0 < trials[0].error < trials[0].limit == 0.01
 
@@ -142,7 +142,7 @@ def test_slow_kernels_run_only_for_a_caller_who_insists(
 
 
 def test_a_provider_that_fails_leaves_no_verdict(load, double, kept, monkeypatch):
-    monkeypatch.setattr(proving, "_PROVIDER_SECONDS", 0.01)
+    monkeypatch.setattr(proving, "_PROVIDER_TIMEOUT", 0.01)
     with pytest.warns(genloop.GenloopWarning, match="the provider failed in their trial"):
         load().close()
     assert not list(kept.glob("*.json"))

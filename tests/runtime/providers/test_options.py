@@ -76,13 +76,13 @@ def test_an_option_that_cannot_apply_is_warned_of():
         fresh_model(NAME, provider_options={"use_tf32": 1}).close()
     device = replace(HOST, provider=PROVIDERS["cuda"], options={"device_id": "0"})
     with pytest.warns(genloop.GenloopWarning, match="device_id is ignored"):
-        device.given({"device_id": "1"})
+        device.with_provider_options({"device_id": "1"})
 
 
 def test_the_providers_own_option_turns_graph_capture_off():
     device = replace(HOST, provider=PROVIDERS["cuda"])
-    assert device.given({"enable_cuda_graph": "1"}).provider.capture
-    assert not device.given({"enable_cuda_graph": "0"}).provider.capture
+    assert device.with_provider_options({"enable_cuda_graph": "1"}).provider.capture
+    assert not device.with_provider_options({"enable_cuda_graph": "0"}).provider.capture
 
 
 def test_doctor_shows_a_library_that_loads(cli, hip_library):

@@ -6,7 +6,7 @@ import pytest
 
 import genloop
 from genloop.providers import discovery
-from genloop.providers.table import PLUGIN, PROVIDERS
+from genloop.providers.table import PROVIDERS, UNKNOWN_PLUGIN
 from support import fresh_model
 
 NAME = "gemma2-oga-gqa"
@@ -14,8 +14,10 @@ NAME = "gemma2-oga-gqa"
 
 @pytest.fixture
 def new_provider(monkeypatch):
-    capabilities = replace(PLUGIN.capabilities, name="new")
-    entry = replace(PLUGIN, capabilities=capabilities, ort_name="NewProvider", install="its wheel")
+    capabilities = replace(UNKNOWN_PLUGIN.capabilities, name="new")
+    entry = replace(
+        UNKNOWN_PLUGIN, capabilities=capabilities, ort_name="NewProvider", install_hint="its wheel"
+    )
     monkeypatch.setitem(PROVIDERS, "new", entry)
     return entry
 
@@ -29,4 +31,4 @@ def test_one_that_is_absent_says_what_to_install(new_provider):
 def test_one_that_is_built_into_onnxruntime_opens(new_provider, monkeypatch):
     monkeypatch.setattr(discovery.ort, "get_available_providers", lambda: ["NewProvider"])
     (device,) = discovery.devices_to_try("new", 1, None)
-    assert (device.ort_name, device.options) == ("NewProvider", {"device_id": "1"})
+    assert (device.ort_name, device.forced_options) == ("NewProvider", {"device_id": "1"})

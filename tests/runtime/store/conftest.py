@@ -33,7 +33,7 @@ def silence(hub, monkeypatch):
 
     def fall_silent():
         hub.is_silent = True
-        monkeypatch.setattr(hub_client, "PATIENCE", 0.05)
-        monkeypatch.setattr(hub_client, "PATIENCE_IF_DOWNLOADED", 0.05)
+        monkeypatch.setattr(hub_client, "TIMEOUT", 0.05)
+        monkeypatch.setattr(hub_client, "TIMEOUT_IF_DOWNLOADED", 0.05)
 
     return fall_silent

@@ -17,7 +17,7 @@ from genloop.providers.device import Device
 from genloop_models.files import atomic_path
 from genloop_models.store import graphs as graph_cache
 from genloop_models.store.fingerprints import source_fingerprint
-from genloop_models.store.memos import remembered
+from genloop_models.store.memos import memoise_on_disk
 from support import DATA, cases, check_case, copy_package, fresh_model
 
 TEXT, WITH_IMAGES = DATA / "families" / "llama-narrow", DATA / "families" / "gemma4-unified"
@@ -162,12 +162,12 @@ def test_graphs_that_no_longer_name_their_package_are_made_again(cache):
 
 
 def test_a_memo_does_not_pass_for_another(cache):
-    remembered("one", lambda: b"1")
+    memoise_on_disk("one", lambda: b"1")
     [first] = (cache / "memos").iterdir()
-    remembered("two", lambda: b"2")
+    memoise_on_disk("two", lambda: b"2")
     [second] = set((cache / "memos").iterdir()) - {first}
     shutil.copyfile(second, first)
-    assert remembered("one", lambda: b"again") == b"again"
+    assert memoise_on_disk("one", lambda: b"again") == b"again"
 
 
 def test_a_change_to_any_source_file_changes_the_fingerprint(tmp_path):
@@ -195,10 +195,10 @@ def test_a_loaded_package_outlives_the_replacement_of_its_weights(tmp_path):
 def test_a_loaded_model_outlives_the_cache_and_mixed_traffic_loads_nothing_twice(
     cache, tmp_path, monkeypatch
 ):
-    model, loaded, session = fresh_model(WITH_IMAGES), [], Device.session
+    model, loaded, session = fresh_model(WITH_IMAGES), [], Device.create_session
     shutil.rmtree(cache)
     monkeypatch.setattr(
-        Device, "session", lambda *a, **k: loaded.append(a[1].content) or session(*a, **k)
+        Device, "create_session", lambda *a, **k: loaded.append(a[1].content) or session(*a, **k)
     )
     answers = [[answer(model, images=[PICTURE])[1], answer(model)[1]] for _ in range(3)]
     assert answers == answers[:1] * 3
@@ -224,13 +224,13 @@ def test_weights_that_are_written_to_are_refused_and_a_chat_can_still_be_saved(t
 
 
 def test_a_file_that_goes_during_a_load_is_not_taken_for_absent(tmp_path, monkeypatch):
-    folder, read = copy_package("gemma2-oga-gqa", tmp_path / "model"), graph_cache.cached
+    folder, read = copy_package("gemma2-oga-gqa", tmp_path / "model"), graph_cache.load_or_build
 
     def read_and_delete(*arguments):
         (folder / "chat_template.jinja").unlink(missing_ok=True)
         return read(*arguments)
 
-    monkeypatch.setattr(graph_cache, "cached", read_and_delete)
+    monkeypatch.setattr(graph_cache, "load_or_build", read_and_delete)
     with pytest.raises(genloop.ModelError, match="changed while"):
         fresh_model(folder)
 

@@ -188,11 +188,11 @@ def test_each_of_two_disks_needs_only_its_own_part(monkeypatch, tmp_path, disk):
 
     monkeypatch.setattr(Path, "stat", stat_on_two_disks)
     disk(100)
-    hub_cache.require_room(ID, 90, 90, other / "new")
+    hub_cache.require_disk_space(ID, 90, 90, other / "new")
     with pytest.raises(genloop.GenloopError, match="101 B for its conversion"):
-        hub_cache.require_room(ID, 90, 101, other / "new")
+        hub_cache.require_disk_space(ID, 90, 101, other / "new")
     with pytest.raises(genloop.GenloopError, match="180 B"):
-        hub_cache.require_room(ID, 90, 90, tmp_path)
+        hub_cache.require_disk_space(ID, 90, 90, tmp_path)
 
 
 def test_weights_beyond_the_devices_memory_are_not_downloaded(hub, memory, disk):

@@ -8,11 +8,11 @@ import huggingface_hub
 import pytest
 
 import genloop
-from genloop.report.privacy import redactor_for
+from genloop.report.privacy import make_redactor
 from genloop_models.capabilities import Capabilities
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_client, hub_records, opening
-from genloop_models.source.opening import open_checkpoint, open_package, open_with_adapter
+from genloop_models.source.opening import open_checkpoint, open_checkpoint_and_adapter, open_package
 from sounds import MOBIUS
 from support import DATA, cases, check_case, package
 
@@ -89,7 +89,7 @@ def test_a_download_by_the_release_gains_its_adapter_and_keeps_its_commit(hub):
     hub.publish(ID, base, adapter | OTHER_TEMPLATE)
     for _ in range(2):
         hub.requests.clear()
-        folder, merged = open_with_adapter(ID, None)
+        folder, merged = open_checkpoint_and_adapter(ID, None)
         assert (folder.name, merged.name) == (commit, ID)
         assert open_package(ID, "fp32", Capabilities("cpu")).adapter == merged
     assert hub.requests == []
@@ -109,7 +109,7 @@ def test_a_download_by_the_release_opens_offline_and_later_gains_its_audio_encod
     hub.publish(ID, MOBIUS)
     opened()
     as_the_release_left_it(lambda name: name.startswith("audio"))
-    with mock.patch.object(hub_client, "_describe", side_effect=TimeoutError):
+    with mock.patch.object(hub_client, "_fetch_model_info", side_effect=TimeoutError):
         assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio is None
     assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio
 
@@ -147,10 +147,10 @@ def test_an_unfinished_update_leaves_the_last_version_usable_offline(hub, silenc
 
 def test_a_report_names_a_hub_id_only_once_it_is_downloaded(hub):
     hub.publish(ID, CHECKPOINT)
-    assert redactor_for([ID], [], None).text(f"{ID} failed") == "<model> failed"
+    assert make_redactor([ID], [], None).redact_text(f"{ID} failed") == "<model> failed"
     open_checkpoint(ID)
-    assert redactor_for([ID], [], None).text(f"{ID} failed") == f"{ID} failed"
-    assert redactor_for([ID], [], "a/b").text(f"a/b, {ID}") == "a/b, <model>"
+    assert make_redactor([ID], [], None).redact_text(f"{ID} failed") == f"{ID} failed"
+    assert make_redactor([ID], [], "a/b").redact_text(f"a/b, {ID}") == "a/b, <model>"
 
 
 def test_one_models_record_does_not_pass_for_anothers(hub, cache):

@@ -13,12 +13,12 @@ import pytest
 from genloop import progress
 from genloop.jobs import cluster
 from genloop_models.capabilities import Capabilities
-from genloop_models.convert import converted
+from genloop_models.convert import get_or_convert
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_records
 from genloop_models.source.opening import open_adapter, open_checkpoint
 from genloop_models.store.conversions import CachedConversion
-from genloop_models.store.fingerprints import Stamp, file_fingerprint
+from genloop_models.store.fingerprints import FileStamp, file_fingerprint
 from open_files import opened
 from support import DATA, copy_package, package
 
@@ -100,7 +100,7 @@ def test_a_batch_job_knows_a_hub_adapter_by_its_base_too(hub, cli, tmp_path):
     hub.publish(ID, base, {"generation_config.json": b"{}"})
     assert "Resuming" in cli(*job)[2]
     on_workers = f"{ID}@{commit}", {"adapter": f"me/tuned@{tuned}"}
-    assert cluster._for_every_worker("me/tuned", {}) == on_workers
+    assert cluster._pin_model_and_adapter("me/tuned", {}) == on_workers
     fetching.update(ID)
     assert "begun with another model" in cli(*job)[2]
 
@@ -112,7 +112,7 @@ def test_only_the_folder_that_is_named_is_removed(hub, cli, listed, tmp_path, is
     hub.publish(ID, tmp_path / "repository", {"gpu/generation_config.json": b'{"top_k": 7}'})
     cpu, gpu = (open_checkpoint(f"{ID}/{folder}") for folder in ("cpu", "gpu"))
     for checkpoint in (cpu, gpu):
-        converted(checkpoint, "fp32", CPU)
+        get_or_convert(checkpoint, "fp32", CPU)
     before, own_blob = contents(cpu), (gpu / "generation_config.json").resolve()
     if is_damaged:
         own_blob.unlink()
@@ -167,8 +167,8 @@ def test_a_users_own_folders_are_never_touched(cli, listed, mine, tmp_path):
 
 def test_conversions_are_ordered_by_use_and_removed_by_precision_or_id(cli, listed, mine):
     for precision in ("fp32", "int8", "int4"):
-        os.utime(converted(mine, precision, CPU).parent / "record.json", (0, 1e9))
-    converted(mine, "int8", CPU)
+        os.utime(get_or_convert(mine, precision, CPU).parent / "record.json", (0, 1e9))
+    get_or_convert(mine, "int8", CPU)
     rows = listed("precision", "id", "last_used")
     assert (rows[0][0], rows[0][2] > rows[1][2]) == ("int8", True)
     assert rows[0][1] in cli("list")[1].splitlines()[1]
@@ -185,11 +185,11 @@ def test_the_status_says_why_a_conversion_is_of_no_use(cli, listed, mine):
 
     seen = []
     with pytest.raises(KeyboardInterrupt):
-        converted(mine, "fp32", CPU, interrupt)
+        get_or_convert(mine, "fp32", CPU, interrupt)
     assert seen == [[(str(mine), "unfinished")], True]
-    (converted(mine, "fp32", CPU) / "tokenizer.json").unlink()
+    (get_or_convert(mine, "fp32", CPU) / "tokenizer.json").unlink()
     assert listed("status") == [("damaged",)]
-    converted(mine, "fp32", CPU)
+    get_or_convert(mine, "fp32", CPU)
     (mine / "generation_config.json").write_text("{}")
     assert listed("status") == [("outdated",)]
     shutil.rmtree(mine)
@@ -201,7 +201,7 @@ def test_the_status_says_why_a_conversion_is_of_no_use(cli, listed, mine):
 def test_a_merged_conversion_is_outdated_by_either_of_its_sources(listed, tmp_path, changed):
     base = copy_package(DATA / "checkpoints" / "gemma4-dense", tmp_path / "base")
     adapter = copy_package(DATA / "adapters" / "dense-lora", tmp_path / "adapter")
-    converted(base, "fp32", CPU, adapter=open_adapter(adapter))
+    get_or_convert(base, "fp32", CPU, adapter=open_adapter(adapter))
     assert listed("status") == [("ok",)]
     os.utime(tmp_path / changed, (0, 0))
     assert listed("status") == [("outdated",)]
@@ -235,12 +235,12 @@ def test_a_download_is_quiet_without_the_right_to_make_links(hub, cli, monkeypat
 
 def test_a_conversion_that_cannot_be_deleted_is_reported_and_replaced(cli, mine, monkeypatch):
     """As on Windows, while another process has the model loaded."""
-    held, rmtree = converted(mine, "fp32", CPU), shutil.rmtree
+    held, rmtree = get_or_convert(mine, "fp32", CPU), shutil.rmtree
     monkeypatch.setattr(shutil, "rmtree", lambda path, **k: path == held or rmtree(path, **k))
     status, _, notes = cli("rm", mine)
     assert (status, "Close any program" in notes) == (1, True)
     (held / "tokenizer.json").unlink()
-    assert (converted(mine, "fp32", CPU) / "tokenizer.json").exists()
+    assert (get_or_convert(mine, "fp32", CPU) / "tokenizer.json").exists()
 
 
 def store_as_release_0_1(cache, checkpoint):
@@ -277,9 +277,9 @@ def test_records_of_each_version_are_read():
 def test_the_fingerprints_that_releases_stored_keep_their_values():
     status = SimpleNamespace(st_size=1, st_mtime_ns=2, st_ctime_ns=3, st_ino=4)
     files = {"config.json": SimpleNamespace(stat=lambda: status)}
-    assert str(Stamp.of(status)) == "1 2 3 4"
+    assert str(FileStamp.from_stat(status)) == "1 2 3 4"
     expected = hashlib.sha256(b"(('config.json', 1, 2, 3),)").hexdigest()
-    assert file_fingerprint(files, inodes=False) == expected[:24]
+    assert file_fingerprint(files, with_inodes=False) == expected[:24]
 
 
 def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop import ToolCall
-from genloop.text.markers import Markers, strings_of
+from genloop.text.markers import MarkerCodes, join_syntax_strings
 from genloop.text.markup import MarkupParser
 from genloop.text.tool_calls import dialects
 from genloop.text.tool_calls.calls import CallParser, write_calls
-from genloop.text.tool_calls.tools import ToolUse, tool_schemas
+from genloop.text.tool_calls.tools import ToolPolicy, tool_schemas
 from templates import (
     ARGUMENTS,
     FAMILIES,
@@ -32,7 +32,7 @@ from templates import (
 
 OSLO = ToolCall("find", {"place": "Oslo"})
 OSLO_3 = ToolCall("find", {"place": "Oslo", "days": 3})
-OFFERED = ToolUse.of(tool_schemas([FIND]), "auto", True)
+OFFERED = ToolPolicy.from_options(tool_schemas([FIND]), "auto", True)
 GEMMA_CALL = f"<|tool_call>call:find{{place:{Q}Oslo{Q}}}<tool_call|>"
 HERMES_CALL = FAMILIES["Hermes JSON"].call
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -48,7 +48,7 @@ def read(family, output, prompt="hi", tools=(FIND,), **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_is_read_and_the_next_turn_has_it_and_its_result(family):
     model = speaking(family)
-    assert codec_of(model).structure.call_format.dialect.name == family.split(",")[0]
+    assert codec_of(model).chat_format.call_format.dialect.name == family.split(",")[0]
     talk = model.chat(tools=[FIND])
     with talk.stream("Where?", **saying(model, FAMILIES[family].call)) as stream:
         streamed = [call for chunk in stream for call in chunk.tool_calls]
@@ -278,9 +278,13 @@ def test_the_recipe_for_a_dialect_works(monkeypatch):
 def markup_for(dialect, reasoning=dialects.THINK, tools=OFFERED):
     """Return a parser and its Markers, with each of the dialect's markers as a control token."""
     spellings = sorted(
-        {*re.findall(r"<[|｜/\w][^<>$\s=]*>|\[[A-Z_/]+\]", strings_of([dialect, reasoning]))}
+        {
+            *re.findall(
+                r"<[|｜/\w][^<>$\s=]*>|\[[A-Z_/]+\]", join_syntax_strings([dialect, reasoning])
+            )
+        }
     )
-    markers = Markers(dict(enumerate(spellings)), range(len(spellings)))
+    markers = MarkerCodes(dict(enumerate(spellings)), range(len(spellings)))
     return MarkupParser(reasoning, CallParser([dialect], markers, tools), markers, False), markers
 
 
@@ -310,7 +314,10 @@ DIALECTS = st.sampled_from(dialects.DIALECTS)
 
 
 def reasoning_of(dialect):
-    by_name = {"gpt-oss": dialects.REASONING[0], "Gemma-4": dialects.REASONING[-1]}
+    by_name = {
+        "gpt-oss": dialects.REASONING_SYNTAXES[0],
+        "Gemma-4": dialects.REASONING_SYNTAXES[-1],
+    }
     return by_name.get(dialect.name, dialects.THINK)
 
 
@@ -319,7 +326,7 @@ def reasoning_of(dialect):
 def test_any_arguments_come_back_with_their_types(dialect, arguments, points):
     texts = {key: {"type": "string"} for key, value in arguments.items() if isinstance(value, str)}
     tool = {"name": "f", "parameters": {"properties": texts}}
-    tools = ToolUse.of(tool_schemas([tool]), "auto", True)
+    tools = ToolPolicy.from_options(tool_schemas([tool]), "auto", True)
     markup, markers = markup_for(dialect, reasoning_of(dialect), tools)
     count = 1 if dialect.separator is None and dialect.between_blocks is None else 2
     output = markers.mark(write_calls([("f", arguments)] * count, dialect))
@@ -332,10 +339,15 @@ def test_any_arguments_come_back_with_their_types(dialect, arguments, points):
 def test_the_stream_equals_the_whole_however_it_is_cut(dialect, are_tokens, ending, data, points):
     reasoning = reasoning_of(dialect)
     call = write_calls([("find", {"place": "Oslo"})], dialect)
-    bits = [call, call[: len(call) // 2], call[len(call) // 2 :], *strings_of([reasoning]).split()]
+    bits = [
+        call,
+        call[: len(call) // 2],
+        call[len(call) // 2 :],
+        *join_syntax_strings([reasoning]).split(),
+    ]
     bits += [dialect.opener, dialect.closer, "<", '"', " ", "\n", "Z"]
     output = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=8)))
-    markers = markup_for(dialect, reasoning)[1] if are_tokens else Markers({})
+    markers = markup_for(dialect, reasoning)[1] if are_tokens else MarkerCodes({})
 
     def result(pieces):
         parser = CallParser([dialect], markers, OFFERED)
@@ -355,7 +367,7 @@ def test_ordinary_tokens_never_make_a_marker(family, data):
     model, markers = speaking(family), FAMILIES[family]
     bits = [*markers.special.split(), *markers.added.split(), markers.call, "thought\n", " ", "é"]
     text = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=6)))
-    reader = codec_of(model).structure.reader([2], OFFERED, (), False, False)
+    reader = codec_of(model).chat_format.make_reader([2], OFFERED, (), False, False)
     pieces = [*map(reader.read, tokens(model, f"¦{text}¦")), reader.read(None, "stop")]
     assert "".join(piece.text for piece in pieces) == text
     assert not any(piece.reasoning or piece.tool_calls for piece in pieces)

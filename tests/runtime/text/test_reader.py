@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genloop.text.reader import StopStrings
+from genloop.text.reader import StopStringMatcher
 from support import forcing, shared_model
 from templates import Family, speaking
 
@@ -24,14 +24,14 @@ def cut(text, points):
 )
 def test_text_ends_just_before_the_first_stop_string_to_complete(text, stops, points):
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    filtered = StopStrings(stops)
-    emitted = "".join([*map(filtered.feed, cut(text, points)), filtered.feed("", final=True)])
+    filtered = StopStringMatcher(stops)
+    emitted = "".join([*map(filtered.feed, cut(text, points)), filtered.feed("", is_final=True)])
     end, start = min(ends, default=(len(text), len(text)))
-    assert (emitted, filtered.found) == (text[:start], text[start:end] or None)
+    assert (emitted, filtered.matched) == (text[:start], text[start:end] or None)
 
 
 def test_the_beginning_of_a_stop_string_is_never_streamed():
-    filtered = StopStrings(["END NOW"])
+    filtered = StopStringMatcher(["END NOW"])
     assert [filtered.feed(piece) for piece in ("ok ", "END", " NOW")] == ["ok ", "", ""]
     model = shared_model(NAME)
     ids = model.encode("ok END NOW more", raw=True)[1:]

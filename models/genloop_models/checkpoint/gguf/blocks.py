@@ -15,7 +15,7 @@ from gguf.quants import IQ4_NL, Q4_K
 from numpy.typing import NDArray
 
 from genloop_models.checkpoint.gguf.header import Bytes
-from genloop_models.checkpoint.safetensors import Floats, Form
+from genloop_models.checkpoint.safetensors import Floats, StorageForm
 
 _IQ4_CODES = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
 _EACH_BYTE = 0x0101010101010101
@@ -24,32 +24,32 @@ _EACH_BYTE = 0x0101010101010101
 class Repacking(NamedTuple):
     """How to repack one GGUF quantisation type for onnxruntime's MatMulNBits.
 
-    `form` is the resulting storage format. `planes` holds the functions that extract the quantised
+    `form` is the resulting storage format. `extractors` holds the functions that extract the quantised
     integers, the scales and any offsets from the GGUF blocks.
     """
 
-    form: Form
-    planes: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
+    form: StorageForm
+    extractors: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
 
 
-def _half(blocks: Bytes, at: int) -> Floats:
-    return blocks[:, at : at + 2].view("<f2").astype(np.float32)
+def _read_float16(blocks: Bytes, offset: int) -> Floats:
+    return blocks[:, offset : offset + 2].view("<f2").astype(np.float32)
 
 
-def _fields(data: Bytes, bits: int, run: int) -> Bytes:
+def _unpack_bits(data: Bytes, bits: int, group_bytes: int) -> Bytes:
     """Unpack `bits`-bit integers into one byte each.
 
-    The data comes in groups of `run` bytes. Within a group, the lowest `bits` bits of the bytes
-    hold the first `run` integers. The next `bits` bits hold the next `run` integers, and so on.
+    The data comes in groups of `group_bytes` bytes. Within a group, the lowest `bits` bits of the bytes
+    hold the first `group_bytes` integers. The next `bits` bits hold the next `group_bytes` integers, and so on.
     """
-    words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, run // 8)
-    fields = np.empty((len(words), 8 // bits, run // 8), np.uint64)
+    words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, group_bytes // 8)
+    fields = np.empty((len(words), 8 // bits, group_bytes // 8), np.uint64)
     for index in range(8 // bits):
         fields[:, index] = words >> np.uint64(bits * index) & np.uint64(_EACH_BYTE * (2**bits - 1))
     return fields.view(np.uint8).reshape(len(data), -1)
 
 
-def _pairs(codes: Bytes) -> Bytes:
+def _pack_nibbles(codes: Bytes) -> Bytes:
     """Pack 4-bit integers two to a byte.
 
     The first integer of each pair goes in the low four bits.
@@ -59,7 +59,7 @@ def _pairs(codes: Bytes) -> Bytes:
     return pairs
 
 
-def _widened(low: Bytes, high: Bytes, bits: int) -> Bytes:
+def _widen_to_8_bits(low: Bytes, high: Bytes, bits: int) -> Bytes:
     """Widen 5-bit or 6-bit quantised integers to 8 bits, with a zero point of 128.
 
     `low` holds each integer's lowest four bits, and `high` holds the remaining bits.
@@ -69,12 +69,12 @@ def _widened(low: Bytes, high: Bytes, bits: int) -> Bytes:
 
 
 def _q4(blocks: Bytes) -> Bytes:
-    return _pairs(_fields(blocks[:, -16:], 4, 16))
+    return _pack_nibbles(_unpack_bits(blocks[:, -16:], 4, 16))
 
 
 def _q5(blocks: Bytes) -> Bytes:
     high = np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little")
-    return _widened(_fields(blocks[:, -16:], 4, 16), high, 5)
+    return _widen_to_8_bits(_unpack_bits(blocks[:, -16:], 4, 16), high, 5)
 
 
 def _q8(blocks: Bytes) -> Bytes:
@@ -82,87 +82,101 @@ def _q8(blocks: Bytes) -> Bytes:
 
 
 def _q4_k(blocks: Bytes) -> Bytes:
-    return _pairs(_fields(blocks[:, 16:], 4, 32))
+    return _pack_nibbles(_unpack_bits(blocks[:, 16:], 4, 32))
 
 
 def _q5_k(blocks: Bytes) -> Bytes:
-    return _widened(_fields(blocks[:, 48:], 4, 32), _fields(blocks[:, 16:48], 1, 32), 5)
+    return _widen_to_8_bits(
+        _unpack_bits(blocks[:, 48:], 4, 32), _unpack_bits(blocks[:, 16:48], 1, 32), 5
+    )
 
 
 def _q6_k(blocks: Bytes) -> Bytes:
-    return _widened(_fields(blocks[:, :128], 4, 64), _fields(blocks[:, 128:192], 2, 32), 6)
+    return _widen_to_8_bits(
+        _unpack_bits(blocks[:, :128], 4, 64), _unpack_bits(blocks[:, 128:192], 2, 32), 6
+    )
 
 
 def _q3_k(blocks: Bytes) -> Bytes:
-    low, high = _fields(blocks[:, 32:96], 2, 32), _fields(blocks[:, :32], 1, 32)
-    return _pairs(high * np.uint8(4) + low + np.uint8(4))
+    low, high = _unpack_bits(blocks[:, 32:96], 2, 32), _unpack_bits(blocks[:, :32], 1, 32)
+    return _pack_nibbles(high * np.uint8(4) + low + np.uint8(4))
 
 
 def _iq4(start: int) -> Callable[[Bytes], Bytes]:
-    return lambda blocks: _IQ4_CODES.take(_fields(blocks[:, start:], 4, 16))
+    return lambda blocks: _IQ4_CODES.take(_unpack_bits(blocks[:, start:], 4, 16))
 
 
 def _one_scale(blocks: Bytes) -> Floats:
-    return _half(blocks, 0)
+    return _read_float16(blocks, 0)
 
 
 def _k_scales(blocks: Bytes) -> Floats:
-    scales: Floats = _half(blocks, 0) * Q4_K.get_scale_min(blocks[:, 4:16])[0]
+    scales: Floats = _read_float16(blocks, 0) * Q4_K.get_scale_min(blocks[:, 4:16])[0]
     return scales
 
 
 def _q6_k_scales(blocks: Bytes) -> Floats:
-    scales: Floats = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
+    scales: Floats = _read_float16(blocks, 208) * blocks[:, 192:208].view(np.int8)
     return scales
 
 
-def _six_bit_scales(unit: Floats, low: Bytes, high: Bytes) -> Floats:
-    numbers = (low & 15 | (high & 3) << 4).reshape(len(unit), -1)
-    scales: Floats = unit * (numbers.astype(np.float32) - 32)
+def _six_bit_scales(super_scale: Floats, low: Bytes, high: Bytes) -> Floats:
+    numbers = (low & 15 | (high & 3) << 4).reshape(len(super_scale), -1)
+    scales: Floats = super_scale * (numbers.astype(np.float32) - 32)
     return scales
 
 
 def _q3_k_scales(blocks: Bytes) -> Floats:
-    low = _fields(blocks[:, 96:104], 4, 8).reshape(-1, 4, 4)
+    low = _unpack_bits(blocks[:, 96:104], 4, 8).reshape(-1, 4, 4)
     high = blocks[:, None, 104:108] >> np.arange(0, 8, 2, dtype=np.uint8)[:, None]
-    return _six_bit_scales(_half(blocks, 108), low, high)
+    return _six_bit_scales(_read_float16(blocks, 108), low, high)
 
 
 def _iq4_xs_scales(blocks: Bytes) -> Floats:
     low = (blocks[:, 4:8, None] >> np.array([0, 4], np.uint8)).reshape(-1, 2, 4)
     high = blocks[:, 2:4, None] >> np.arange(0, 8, 2, dtype=np.uint8)
-    return _six_bit_scales(_half(blocks, 0), low, high)
+    return _six_bit_scales(_read_float16(blocks, 0), low, high)
 
 
-def _offsets(middle: int) -> Callable[[Bytes], Floats]:
+def _offset_extractor(zero_point: int) -> Callable[[Bytes], Floats]:
     """Return a function that computes the offset of each Q4_1 or Q5_1 quantisation block.
 
     GGUF stores a weight as `code * scale + minimum`. The converted model stores the weight as
-    `(code - middle) * scale + offset / 32`, so `middle` is the zero point. Each block of 32 weights
+    `(code - middle) * scale + offset / 32`, so `zero_point` is the zero point. Each block of 32 weights
     has one offset.
     """
-    return lambda blocks: 32 * (middle * _half(blocks, 0) + _half(blocks, 2))
+    return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))
 
 
-def _k_offsets(middle: int) -> Callable[[Bytes], Floats]:
+def _k_offset_extractor(zero_point: int) -> Callable[[Bytes], Floats]:
     def offsets(blocks: Bytes) -> Floats:
         scales, minimums = Q4_K.get_scale_min(blocks[:, 4:16])
-        totals: Floats = 32 * (middle * _half(blocks, 0) * scales - _half(blocks, 2) * minimums)
+        totals: Floats = 32 * (
+            zero_point * _read_float16(blocks, 0) * scales - _read_float16(blocks, 2) * minimums
+        )
         return totals
 
     return offsets
 
 
 REPACKINGS = {
-    Kind.Q4_0: Repacking(Form(4, 32), (_q4, _one_scale)),
-    Kind.Q4_1: Repacking(Form(4, 32, has_offsets=True), (_q4, _one_scale, _offsets(8))),
-    Kind.Q5_0: Repacking(Form(8, 32), (_q5, _one_scale)),
-    Kind.Q5_1: Repacking(Form(8, 32, has_offsets=True), (_q5, _one_scale, _offsets(16))),
-    Kind.Q8_0: Repacking(Form(8, 32), (_q8, _one_scale)),
-    Kind.Q3_K: Repacking(Form(4, 16), (_q3_k, _q3_k_scales)),
-    Kind.Q4_K: Repacking(Form(4, 32, has_offsets=True), (_q4_k, _k_scales, _k_offsets(8))),
-    Kind.Q5_K: Repacking(Form(8, 32, has_offsets=True), (_q5_k, _k_scales, _k_offsets(16))),
-    Kind.Q6_K: Repacking(Form(8, 16), (_q6_k, _q6_k_scales)),
-    Kind.IQ4_NL: Repacking(Form(8, 32), (_iq4(2), _one_scale)),
-    Kind.IQ4_XS: Repacking(Form(8, 32), (_iq4(8), _iq4_xs_scales)),
+    Kind.Q4_0: Repacking(StorageForm(4, 32), (_q4, _one_scale)),
+    Kind.Q4_1: Repacking(
+        StorageForm(4, 32, has_offsets=True), (_q4, _one_scale, _offset_extractor(8))
+    ),
+    Kind.Q5_0: Repacking(StorageForm(8, 32), (_q5, _one_scale)),
+    Kind.Q5_1: Repacking(
+        StorageForm(8, 32, has_offsets=True), (_q5, _one_scale, _offset_extractor(16))
+    ),
+    Kind.Q8_0: Repacking(StorageForm(8, 32), (_q8, _one_scale)),
+    Kind.Q3_K: Repacking(StorageForm(4, 16), (_q3_k, _q3_k_scales)),
+    Kind.Q4_K: Repacking(
+        StorageForm(4, 32, has_offsets=True), (_q4_k, _k_scales, _k_offset_extractor(8))
+    ),
+    Kind.Q5_K: Repacking(
+        StorageForm(8, 32, has_offsets=True), (_q5_k, _k_scales, _k_offset_extractor(16))
+    ),
+    Kind.Q6_K: Repacking(StorageForm(8, 16), (_q6_k, _q6_k_scales)),
+    Kind.IQ4_NL: Repacking(StorageForm(8, 32), (_iq4(2), _one_scale)),
+    Kind.IQ4_XS: Repacking(StorageForm(8, 32), (_iq4(8), _iq4_xs_scales)),
 }

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from genloop_models.checkpoint.gguf.header import Header
+from genloop_models.checkpoint.gguf.header import GgufHeader
 from genloop_models.checkpoint.gguf.weights import (
     GgufWeight,
-    changed,
-    gate_then_up,
-    in_halves,
-    part,
+    join_gate_up,
+    slice_rows,
+    transform_weight,
+    unpermute_qk,
 )
 from genloop_models.errors import ModelError
 from genloop_models.families.config import FULL, SLIDING, every_nth_full
@@ -21,7 +21,7 @@ Config = dict[str, Any]
 Weights = dict[str, GgufWeight]
 
 # The last two names come from forks of llama.cpp.
-ASSISTANTS = "gemma4-assistant", "gemma4_assistant", "gemma4_mtp"
+ASSISTANT_ARCHITECTURES = "gemma4-assistant", "gemma4_assistant", "gemma4_mtp"
 
 _TOP_NAMES = {
     "token_embd": "embed_tokens",
@@ -62,12 +62,12 @@ _GEMMA_NAMES = _LAYER_NAMES | {
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
 # Tensors that the decoder's graph does not read.
-_OF_NO_USE = re.compile(r"(v|a|mm)\.|masked_embd_|rope_freqs\.")
-_NEVER_TURNED = 1e9  # A RoPE divisor this large marks channels that are not rotated.
+_IGNORED_TENSORS = re.compile(r"(v|a|mm)\.|masked_embd_|rope_freqs\.")
+_UNROTATED_DIVISOR = 1e9  # A RoPE divisor this large marks channels that are not rotated.
 _GEMMA3_27B_LAYERS, _GEMMA3_SCALED_CONTEXT = 62, 131072
 
 
-def read_decoder(header: Header) -> tuple[Config, Weights]:
+def read_decoder(header: GgufHeader) -> tuple[Config, Weights]:
     """Return the language model's config.json, and its weights under transformers' names."""
     architecture = header.metadata.value("general.architecture", str)
     if architecture == "clip":
@@ -75,32 +75,32 @@ def read_decoder(header: Header) -> tuple[Config, Weights]:
             f"{header.path} is an mmproj file, which holds only encoders. Give the model's own "
             "file, and keep this one beside it."
         )
-    if architecture not in _FAMILIES:
+    if architecture not in _CONFIG_READERS:
         raise ModelError(
             f"{header.path} has the architecture {architecture!r:.60}, which genloop does not "
-            f"read from GGUF. It reads {', '.join(name for name in _FAMILIES if name.isalnum())} "
+            f"read from GGUF. It reads {', '.join(name for name in _CONFIG_READERS if name.isalnum())} "
             "and Gemma 4's assistants. Try the model's safetensors checkpoint, or an ONNX export."
         )
-    keys = header.keys(architecture)
-    stored = {
-        name: GgufWeight.of(tensor)
+    metadata = header.metadata_under(architecture)
+    weights = {
+        name: GgufWeight.from_tensor(tensor)
         for name, tensor in header.tensors.items()
-        if name == _ROPE_DIVISORS or not _OF_NO_USE.match(name)
+        if name == _ROPE_DIVISORS or not _IGNORED_TENSORS.match(name)
     }
-    config = _FAMILIES[architecture](keys, stored)
-    stored.pop(_ROPE_DIVISORS, None)
-    _split_and_join(stored, config.get("text_config", config))
+    config = _CONFIG_READERS[architecture](metadata, weights)
+    weights.pop(_ROPE_DIVISORS, None)
+    _regroup_projections(weights, config.get("text_config", config))
     if architecture == "llama":
-        for name in filter(re.compile(r"blk\.\d+\.attn_[qk]\.").match, stored):
-            stored[name] = in_halves(stored[name], config["head_dim"])
+        for name in filter(re.compile(r"blk\.\d+\.attn_[qk]\.").match, weights):
+            weights[name] = unpermute_qk(weights[name], config["head_dim"])
     if architecture == "gemma3":
-        for name in (name for name in stored if name.endswith("norm.weight")):
-            stored[name] = changed(stored[name], lambda gain: gain - 1)
+        for name in (name for name in weights if name.endswith("norm.weight")):
+            weights[name] = transform_weight(weights[name], lambda gain: gain - 1)
     names = _GEMMA_NAMES if architecture.startswith("gemma") else _LAYER_NAMES
-    return config, {_renamed(name, names): weight for name, weight in stored.items()}
+    return config, {_to_hf_name(name, names): weight for name, weight in weights.items()}
 
 
-def _renamed(name: str, layer_names: dict[str, str]) -> str:
+def _to_hf_name(name: str, layer_names: dict[str, str]) -> str:
     """Return transformers' name for a GGUF tensor.
 
     `layer_names` maps GGUF's names within a decoder layer to transformers' names. An unknown module
@@ -113,63 +113,75 @@ def _renamed(name: str, layer_names: dict[str, str]) -> str:
     return f"layers.{layer[1]}.{own}" if layer else own
 
 
-def _split_and_join(stored: Weights, config: Config) -> None:
-    """Regroup the tensors in `stored` to match transformers' layout.
+def _regroup_projections(weights: Weights, config: Config) -> None:
+    """Regroup the tensors in `weights` to match transformers' layout.
 
     Each fused QKV tensor is split into Q, K and V. The experts' gate and up projections are joined
     into one tensor.
     """
-    for name in list(stored):
+    for name in list(weights):
         if match := re.fullmatch(r"(blk\.\d+\.)ffn_gate_exps\.weight", name):
-            if up := stored.pop(f"{match[1]}ffn_up_exps.weight", None):
-                stored[f"{match[1]}ffn_gate_up_exps.weight"] = gate_then_up(stored.pop(name), up)
+            if up := weights.pop(f"{match[1]}ffn_up_exps.weight", None):
+                weights[f"{match[1]}ffn_gate_up_exps.weight"] = join_gate_up(weights.pop(name), up)
         elif match := re.fullmatch(r"blk\.(\d+)\.attn_qkv\.(\w+)", name):
             fused, layer = (
-                stored.pop(name),
+                weights.pop(name),
                 config.get("per_layer_config", {}).get(match[1], config),
             )
-            queries = config["num_attention_heads"] * layer["head_dim"]
-            keys = layer["num_key_value_heads"] * layer["head_dim"]
-            if fused.shape[0] != queries + 2 * keys:
-                raise fused.misshapen(f"{queries + 2 * keys} outputs")
-            bounds = (0, queries), (queries, keys), (queries + keys, keys)
+            q_size = config["num_attention_heads"] * layer["head_dim"]
+            kv_size = layer["num_key_value_heads"] * layer["head_dim"]
+            if fused.shape[0] != q_size + 2 * kv_size:
+                raise fused.shape_error(f"{q_size + 2 * kv_size} outputs")
+            bounds = (0, q_size), (q_size, kv_size), (q_size + kv_size, kv_size)
             for letter, (first, count) in zip("qkv", bounds, strict=True):
-                stored[f"blk.{match[1]}.attn_{letter}.{match[2]}"] = part(fused, first, count)
+                weights[f"blk.{match[1]}.attn_{letter}.{match[2]}"] = slice_rows(
+                    fused, first, count
+                )
 
 
-def _common(keys: Section, stored: Weights, epsilon: float | None = None) -> Config:
-    if (table := stored.get("token_embd.weight")) is None:
-        raise ModelError(f"{keys.file} lacks the tensor token_embd.weight, so it holds no model.")
-    width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    layers = keys.integer("block_count", high=1024)
-    head_size = keys.integer("attention.key_length", width // heads or None)
+def _common_config(
+    metadata: Section, weights: Weights, default_epsilon: float | None = None
+) -> Config:
+    if (table := weights.get("token_embd.weight")) is None:
+        raise ModelError(
+            f"{metadata.path} lacks the tensor token_embd.weight, so it holds no model."
+        )
+    width, heads = metadata.integer("embedding_length"), metadata.integer("attention.head_count")
+    num_layers = metadata.integer("block_count", high=1024)
+    head_size = metadata.integer("attention.key_length", width // heads or None)
     for key in ("attention.value_length", "rope.dimension_count"):
-        keys.require(key, head_size)
-    keys.require("attention.causal", True)
-    keys.require("pooling_type", 0)  # Only embedding models pool.
+        metadata.require_if_set(key, head_size)
+    metadata.require_if_set("attention.causal", True)
+    metadata.require_if_set("pooling_type", 0)  # Only embedding models pool.
     return {
         "vocab_size": table.shape[0],
         "hidden_size": width,
-        "intermediate_size": _each_layer(keys, "feed_forward_length", layers)[0],
-        "num_hidden_layers": layers,
+        "intermediate_size": _per_layer_values(metadata, "feed_forward_length", num_layers)[0],
+        "num_hidden_layers": num_layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": _each_layer(keys, "attention.head_count_kv", layers, heads)[0],
+        "num_key_value_heads": _per_layer_values(
+            metadata, "attention.head_count_kv", num_layers, heads
+        )[0],
         "head_dim": head_size,
-        "max_position_embeddings": keys.integer("context_length"),
-        "rms_norm_eps": _decimal(keys.number("attention.layer_norm_rms_epsilon", epsilon)),
-        "tie_word_embeddings": "output.weight" not in stored,
+        "max_position_embeddings": metadata.integer("context_length"),
+        "rms_norm_eps": _round_float32(
+            metadata.positive_number("attention.layer_norm_rms_epsilon", default_epsilon)
+        ),
+        "tie_word_embeddings": "output.weight" not in weights,
     }
 
 
-def _each_layer(keys: Section, key: str, layers: int, default: int | None = None) -> list[int]:
-    if not isinstance(keys.values.get(key), list):
-        return [keys.integer(key, default)] * layers
-    if len(numbers := keys.items(key, int)) != layers:
-        raise keys.error(key, f"a number for each of {layers} layers")
+def _per_layer_values(
+    metadata: Section, key: str, num_layers: int, default: int | None = None
+) -> list[int]:
+    if not isinstance(metadata.values.get(key), list):
+        return [metadata.integer(key, default)] * num_layers
+    if len(numbers := metadata.list_of(key, int)) != num_layers:
+        raise metadata.error(key, f"a number for each of {num_layers} layers")
     return list(numbers)
 
 
-def _decimal(number: float) -> float:
+def _round_float32(number: float) -> float:
     """Round a float32 value to 7 significant digits.
 
     This usually recovers the decimal that the model's author wrote, such as 1e-6.
@@ -177,14 +189,14 @@ def _decimal(number: float) -> float:
     return float(f"{number:.7g}")
 
 
-def _rope(keys: Section, stored: Weights, theta: float) -> Config:
-    rope: Config = {"rope_theta": keys.number("rope.freq_base", theta)}
-    factor = keys.get("rope.scaling.factor", float) or keys.get("rope.scale_linear", float)
-    kind = keys.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
-    if _ROPE_DIVISORS in stored:
-        keys.require("rope.scaling.factor", 1)
-        divisors = stored[_ROPE_DIVISORS].whole().ravel().tolist()
-        turned = sum(divisor < _NEVER_TURNED for divisor in divisors)
+def _rope_parameters(metadata: Section, weights: Weights, default_theta: float) -> Config:
+    rope: Config = {"rope_theta": metadata.positive_number("rope.freq_base", default_theta)}
+    factor = metadata.get("rope.scaling.factor", float) or metadata.get("rope.scale_linear", float)
+    kind = metadata.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    if _ROPE_DIVISORS in weights:
+        metadata.require_if_set("rope.scaling.factor", 1)
+        divisors = weights[_ROPE_DIVISORS].read_all().ravel().tolist()
+        turned = sum(divisor < _UNROTATED_DIVISOR for divisor in divisors)
         if divisors[:turned] == [1] * turned and turned:
             # Add half a pair if truncating `share * pairs` would otherwise lose one.
             share = turned / len(divisors)
@@ -195,81 +207,90 @@ def _rope(keys: Section, stored: Weights, theta: float) -> Config:
         return rope
     rope |= {"rope_type": kind, "factor": factor}
     if kind == "yarn":
-        keys.require("rope.scaling.attn_factor", 1)
-        keys.require("rope.scaling.yarn_log_multiplier", 0)
-        rope["original_max_position_embeddings"] = keys.count(
+        metadata.require_if_set("rope.scaling.attn_factor", 1)
+        metadata.require_if_set("rope.scaling.yarn_log_multiplier", 0)
+        rope["original_max_position_embeddings"] = metadata.optional_count(
             "rope.scaling.original_context_length"
         )
-        rope["attention_factor"] = keys.optional_number("rope.scaling.yarn_attn_factor")
+        rope["attention_factor"] = metadata.optional_number("rope.scaling.yarn_attn_factor")
         for name in ("beta_fast", "beta_slow"):
-            rope[name] = keys.optional_number(f"rope.scaling.yarn_{name}")
+            rope[name] = metadata.optional_number(f"rope.scaling.yarn_{name}")
     return rope
 
 
-def _llama_like(model_type: str) -> Callable[[Section, Weights], Config]:
-    def describe(keys: Section, stored: Weights) -> Config:
-        keys.require("expert_count", 0)
-        return _common(keys, stored) | {
+def _llama_config_reader(model_type: str) -> Callable[[Section, Weights], Config]:
+    def describe(metadata: Section, weights: Weights) -> Config:
+        metadata.require_if_set("expert_count", 0)
+        return _common_config(metadata, weights) | {
             "model_type": model_type,
-            "rope_parameters": _rope(keys, stored, 1e4),
-            "attention_bias": "blk.0.attn_output.bias" in stored,
-            "mlp_bias": "blk.0.ffn_down.bias" in stored,
+            "rope_parameters": _rope_parameters(metadata, weights, 1e4),
+            "attention_bias": "blk.0.attn_output.bias" in weights,
+            "mlp_bias": "blk.0.ffn_down.bias" in weights,
         }
 
     return describe
 
 
-def _layer_types(keys: Section, layers: int) -> list[str]:
+def _layer_types(metadata: Section, num_layers: int) -> list[str]:
     key = "attention.sliding_window_pattern"
-    if not keys.count("attention.sliding_window"):
-        return [FULL] * layers
-    if not isinstance(keys.values.get(key), list):
-        return every_nth_full(keys.integer(key, 6), layers)
-    if len(pattern := keys.values[key]) != layers:
-        raise keys.error(key, f"true or false for each of {layers} layers")
+    if not metadata.optional_count("attention.sliding_window"):
+        return [FULL] * num_layers
+    if not isinstance(metadata.values.get(key), list):
+        return every_nth_full(metadata.integer(key, 6), num_layers)
+    if len(pattern := metadata.values[key]) != num_layers:
+        raise metadata.error(key, f"true or false for each of {num_layers} layers")
     return [SLIDING if slides else FULL for slides in pattern]
 
 
-def _gemma(keys: Section, stored: Weights) -> Config:
-    config = _common(keys, stored, epsilon=1e-6)
-    local = keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4))
-    full = _rope(keys, stored, keys.number("rope.global.freq_base", 1e6))
+def _gemma_config(metadata: Section, weights: Weights) -> Config:
+    config = _common_config(metadata, weights, default_epsilon=1e-6)
+    local = metadata.positive_number(
+        "rope.freq_base_swa", metadata.positive_number("rope.local.freq_base", 1e4)
+    )
+    full = _rope_parameters(
+        metadata, weights, metadata.positive_number("rope.global.freq_base", 1e6)
+    )
     return config | {
-        "layer_types": _layer_types(keys, config["num_hidden_layers"]),
-        "sliding_window": keys.count("attention.sliding_window"),
+        "layer_types": _layer_types(metadata, config["num_hidden_layers"]),
+        "sliding_window": metadata.optional_count("attention.sliding_window"),
         "rope_parameters": {SLIDING: {"rope_theta": local}, FULL: full},
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float) or None,
+        "final_logit_softcapping": metadata.get("final_logit_softcapping", float) or None,
     }
 
 
-def _gemma3(keys: Section, stored: Weights) -> Config:
-    config = _gemma(keys, stored)
+def _gemma3_config(metadata: Section, weights: Weights) -> Config:
+    config = _gemma_config(metadata, weights)
     # ollama leaves out the scaling that every size with a vision encoder has.
     is_long = config["max_position_embeddings"] >= _GEMMA3_SCALED_CONTEXT
-    if keys.has("vision.block_count") and is_long and not keys.has("rope.scaling.factor"):
+    if metadata.has("vision.block_count") and is_long and not metadata.has("rope.scaling.factor"):
         config["rope_parameters"][FULL] |= {"rope_type": "linear", "factor": 8}
     # Files seldom give the attention scale. It comes from the head size, except in the 27B model.
     is_27b = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
     size = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
-    scale = keys.optional_number("attention.scale")
+    scale = metadata.optional_number("attention.scale")
     return config | {
         "model_type": "gemma3_text",
         "query_pre_attn_scalar": math.pow(max(scale, 1e-9), -2) if scale else size,
     }
 
 
-def _gemma4(keys: Section, stored: Weights) -> Config:
-    config = _gemma(keys, stored)
-    layers, types = config["num_hidden_layers"], config["layer_types"]
+def _gemma4_config(metadata: Section, weights: Weights) -> Config:
+    config = _gemma_config(metadata, weights)
+    num_layers, types = config["num_hidden_layers"], config["layer_types"]
     if types[-1] != FULL:
-        raise keys.error("attention.sliding_window_pattern", "a last layer that does not slide")
-    sizes = {FULL: config["head_dim"], SLIDING: keys.integer("attention.key_length_swa")}
+        raise metadata.error("attention.sliding_window_pattern", "a last layer that does not slide")
+    sizes = {FULL: config["head_dim"], SLIDING: metadata.integer("attention.key_length_swa")}
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
-        keys.require(key, sizes[SLIDING])
-    kv_heads = _each_layer(keys, "attention.head_count_kv", layers, config["num_attention_heads"])
-    widths, first_full = _each_layer(keys, "feed_forward_length", layers), types.index(FULL)
-    has_values = any(f"blk.{first_full}.attn_{name}.weight" in stored for name in ("v", "qkv"))
-    extra_table = stored.get("per_layer_token_embd.weight")
+        metadata.require_if_set(key, sizes[SLIDING])
+    kv_heads = _per_layer_values(
+        metadata, "attention.head_count_kv", num_layers, config["num_attention_heads"]
+    )
+    widths, first_full = (
+        _per_layer_values(metadata, "feed_forward_length", num_layers),
+        types.index(FULL),
+    )
+    has_values = any(f"blk.{first_full}.attn_{name}.weight" in weights for name in ("v", "qkv"))
+    extra_table = weights.get("per_layer_token_embd.weight")
     config |= {
         "model_type": "gemma4_text",
         "head_dim": sizes[SLIDING],
@@ -278,34 +299,38 @@ def _gemma4(keys: Section, stored: Weights) -> Config:
             for index, kind in enumerate(types)
         },
         "attention_k_eq_v": not has_values,
-        "num_kv_shared_layers": keys.integer("attention.shared_kv_layers", 0, low=0),
+        "num_kv_shared_layers": metadata.integer("attention.shared_kv_layers", 0, low=0),
         "use_double_wide_mlp": widths[-1] == 2 * widths[0],
-        "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0, low=0),
+        "hidden_size_per_layer_input": metadata.integer(
+            "embedding_length_per_layer_input", 0, low=0
+        ),
         "vocab_size_per_layer_input": extra_table.shape[0] if extra_table else None,
     }
-    if experts := keys.count("expert_count"):
+    if experts := metadata.optional_count("expert_count"):
         config |= {
             "enable_moe_block": True,
             "num_experts": experts,
-            "top_k_experts": keys.integer("expert_used_count"),
-            "moe_intermediate_size": _each_layer(keys, "expert_feed_forward_length", layers)[0],
+            "top_k_experts": metadata.integer("expert_used_count"),
+            "moe_intermediate_size": _per_layer_values(
+                metadata, "expert_feed_forward_length", num_layers
+            )[0],
         }
     return config
 
 
-def _assistant(keys: Section, stored: Weights) -> Config:
-    text = _gemma4(keys, stored)
+def _assistant_config(metadata: Section, weights: Weights) -> Config:
+    text = _gemma4_config(metadata, weights)
     return {
         "model_type": "gemma4_assistant",
-        "backbone_hidden_size": keys.integer("embedding_length_out"),
+        "backbone_hidden_size": metadata.integer("embedding_length_out"),
         "tie_word_embeddings": text["tie_word_embeddings"],
         "text_config": text,
     }
 
 
-_FAMILIES: dict[str, Callable[[Section, Weights], Config]] = {
-    "gemma3": _gemma3,
-    "gemma4": _gemma4,
-    **dict.fromkeys(ASSISTANTS, _assistant),
-    **{name: _llama_like(name) for name in ("llama", "qwen2", "qwen3")},
+_CONFIG_READERS: dict[str, Callable[[Section, Weights], Config]] = {
+    "gemma3": _gemma3_config,
+    "gemma4": _gemma4_config,
+    **dict.fromkeys(ASSISTANT_ARCHITECTURES, _assistant_config),
+    **{name: _llama_config_reader(name) for name in ("llama", "qwen2", "qwen3")},
 }

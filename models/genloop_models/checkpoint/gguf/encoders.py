@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from genloop_models.checkpoint.gguf.decoder import Config, Weights
-from genloop_models.checkpoint.gguf.header import Header
-from genloop_models.checkpoint.gguf.weights import GgufWeight, changed
+from genloop_models.checkpoint.gguf.header import GgufHeader
+from genloop_models.checkpoint.gguf.weights import GgufWeight, transform_weight
 from genloop_models.checkpoint.safetensors import Floats
 from genloop_models.errors import ModelError
 from genloop_models.package.section import Section
@@ -94,8 +94,8 @@ _CLAMP = re.compile(r"\.(in|out)put_m(in|ax)$")
 _POOLING = 3  # Patches along the side of an image token. llama.cpp's converter does not record it.
 
 
-def has_encoders_for(header: Header, width: int) -> bool:
-    """Return whether the file has Gemma 4 encoders for a decoder whose hidden size is `width`."""
+def has_encoders_for(header: GgufHeader, hidden_size: int) -> bool:
+    """Return whether the file has Gemma 4 encoders for a decoder whose hidden size is `hidden_size`."""
     values = header.metadata.values
     types = [str(value) for key, value in values.items() if key.endswith("projector_type")]
     types = types or [str(values.get("general.architecture"))]
@@ -104,41 +104,43 @@ def has_encoders_for(header: Header, width: int) -> bool:
         for name in (f"{module}.weight" for module in _PROJECTIONS)
         if name in header.tensors
     }
-    return widths == {width} and all(kind.startswith("gemma4") for kind in types)
+    return widths == {hidden_size} and all(kind.startswith("gemma4") for kind in types)
 
 
-def read_encoders(header: Header) -> tuple[Config, Weights]:
+def read_encoders(header: GgufHeader) -> tuple[Config, Weights]:
     """Return the encoders' part of config.json, and their weights under transformers' names."""
-    stored = {
-        name: GgufWeight.of(tensor)
+    weights = {
+        name: GgufWeight.from_tensor(tensor)
         for name, tensor in header.tensors.items()
         # ollama's copy of the clamp bounds.
         if name.startswith(("v.", "a.", "mm.")) and name != "v.clamp_data"
     }
-    if "mm.a.fc.weight" in stored:
-        stored = {
+    if "mm.a.fc.weight" in weights:
+        weights = {
             _OLLAMA_NAME.sub(lambda match: match[1] + _OLLAMA_NAMES[match[2]], name): weight
-            for name, weight in stored.items()
+            for name, weight in weights.items()
         }
-    keys = header.keys(header.metadata.value("general.architecture", str))
-    is_unified = not any(".blk." in name for name in stored)
+    metadata = header.metadata_under(header.metadata.value("general.architecture", str))
+    is_unified = not any(".blk." in name for name in weights)
     config: Config = {"model_type": "gemma4_unified" if is_unified else "gemma4"}
     try:
-        if "mm.input_projection.weight" in stored:
-            config["vision_config"] = (_patches if is_unified else _vision_tower)(keys, stored)
-        if projection := stored.get("mm.a.input_projection.weight"):
+        if "mm.input_projection.weight" in weights:
+            config["vision_config"] = (_read_patch_embedder if is_unified else _read_vision_tower)(
+                metadata, weights
+            )
+        if projection := weights.get("mm.a.input_projection.weight"):
             samples = {"audio_embed_dim": projection.shape[-1]}
-            config["audio_config"] = samples if is_unified else _conformer(keys, stored)
+            config["audio_config"] = samples if is_unified else _read_conformer(metadata, weights)
     except KeyError as key:
         raise ModelError(f"{header.path} lacks the tensor {key}. Download it again.") from None
-    for name in filter(_CLAMP.search, stored):
-        if stored[name].shape == (1,):
-            stored[name] = replace(stored[name], shape=())
+    for name in filter(_CLAMP.search, weights):
+        if weights[name].shape == (1,):
+            weights[name] = replace(weights[name], shape=())
     names = _UNIFIED_NAMES if is_unified else _TOWER_NAMES
-    return config, {_renamed(name, names): weight for name, weight in stored.items()}
+    return config, {_to_hf_name(name, names): weight for name, weight in weights.items()}
 
 
-def _renamed(name: str, names: dict[str, str]) -> str:
+def _to_hf_name(name: str, names: dict[str, str]) -> str:
     prefix, linears = "", dict[str, str]()
     if layer := re.match(r"([va])\.blk\.(\d+)\.", name):
         tower, linears, names = _LAYERS[layer[1]]
@@ -157,59 +159,63 @@ def _channels_last(patches: Floats) -> Floats:
     return patches.reshape(*patches.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(patches.shape)
 
 
-def _vision_tower(keys: Section, stored: Weights) -> Config:
-    patches, positions = stored["v.patch_embd.weight"], stored["v.position_embd.weight"]
+def _read_vision_tower(metadata: Section, weights: Weights) -> Config:
+    patches, positions = weights["v.patch_embd.weight"], weights["v.position_embd.weight"]
     patches.require_axes(4)
     positions.require_axes(3)
-    stored["v.patch_embd.weight"] = changed(
+    weights["v.patch_embd.weight"] = transform_weight(
         patches, lambda values: _channels_last(values.reshape(len(values), -1))
     )
-    head_size = stored["v.blk.0.attn_q_norm.weight"].shape[0]
+    head_size = weights["v.blk.0.attn_q_norm.weight"].shape[0]
     return {
         "hidden_size": patches.shape[0],
         "patch_size": patches.shape[-1],
-        "pooling_kernel_size": keys.integer("vision.projector.scale_factor", _POOLING),
+        "pooling_kernel_size": metadata.integer("vision.projector.scale_factor", _POOLING),
         "position_embedding_size": positions.shape[1],
-        "num_hidden_layers": keys.integer("vision.block_count"),
-        "num_attention_heads": keys.integer("vision.attention.head_count"),
-        "num_key_value_heads": stored["v.blk.0.attn_k.weight"].shape[0] // head_size,
+        "num_hidden_layers": metadata.integer("vision.block_count"),
+        "num_attention_heads": metadata.integer("vision.attention.head_count"),
+        "num_key_value_heads": weights["v.blk.0.attn_k.weight"].shape[0] // head_size,
         "head_dim": head_size,
-        "intermediate_size": stored["v.blk.0.ffn_up.weight"].shape[0],
-        "rms_norm_eps": keys.number("vision.attention.layer_norm_epsilon", 1e-6),
-        "use_clipped_linears": "v.blk.0.attn_q.input_min" in stored,
-        "standardize": "v.std_bias" in stored,
+        "intermediate_size": weights["v.blk.0.ffn_up.weight"].shape[0],
+        "rms_norm_eps": metadata.positive_number("vision.attention.layer_norm_epsilon", 1e-6),
+        "use_clipped_linears": "v.blk.0.attn_q.input_min" in weights,
+        "standardize": "v.std_bias" in weights,
     }
 
 
-def _patches(keys: Section, stored: Weights) -> Config:
-    positions = stored["v.position_embd.weight"]
+def _read_patch_embedder(metadata: Section, weights: Weights) -> Config:
+    positions = weights["v.position_embd.weight"]
     positions.require_axes(3)
-    stored["v.position_embd.weight"] = changed(positions, lambda table: table.swapaxes(0, 1))
+    weights["v.position_embd.weight"] = transform_weight(
+        positions, lambda table: table.swapaxes(0, 1)
+    )
     for name in ("v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias"):
-        stored[name] = changed(stored[name], _channels_last)
+        weights[name] = transform_weight(weights[name], _channels_last)
     return {
-        "patch_size": math.isqrt(stored["v.patch_embd.weight"].shape[-1] // 3),
+        "patch_size": math.isqrt(weights["v.patch_embd.weight"].shape[-1] // 3),
         "pooling_kernel_size": 1,
         "mm_posemb_size": positions.shape[1],
         "mm_embed_dim": positions.shape[2],
-        "rms_norm_eps": keys.number("vision.attention.layer_norm_epsilon", 1e-6),
+        "rms_norm_eps": metadata.positive_number("vision.attention.layer_norm_epsilon", 1e-6),
     }
 
 
-def _conformer(keys: Section, stored: Weights) -> Config:
-    for name in (name for name in stored if name.startswith("a.blk.")):
+def _read_conformer(metadata: Section, weights: Weights) -> Config:
+    for name in (name for name in weights if name.startswith("a.blk.")):
         if name.endswith("per_dim_scale.weight"):  # llama.cpp's converter applied softplus.
-            stored[name] = changed(stored[name], lambda x: np.log(np.expm1(np.maximum(x, 1e-30))))
+            weights[name] = transform_weight(
+                weights[name], lambda x: np.log(np.expm1(np.maximum(x, 1e-30)))
+            )
         elif name.endswith("conv_dw.weight"):
-            stored[name] = changed(stored[name], lambda x: x.reshape(len(x), 1, -1))
-    output = stored["a.pre_encode.out.weight"]
+            weights[name] = transform_weight(weights[name], lambda x: x.reshape(len(x), 1, -1))
+    output = weights["a.pre_encode.out.weight"]
     return {
         "hidden_size": output.shape[-1],
         "output_proj_dims": output.shape[0],
-        "num_hidden_layers": keys.integer("audio.block_count"),
-        "num_attention_heads": keys.integer("audio.attention.head_count"),
-        "subsampling_conv_channels": [stored[f"a.conv1d.{n}.weight"].shape[0] for n in range(2)],
-        "conv_kernel_size": stored["a.blk.0.conv_dw.weight"].shape[-1],
-        "use_clipped_linears": "a.blk.0.attn_q.input_min" in stored,
-        "rms_norm_eps": keys.number("audio.attention.layer_norm_epsilon", 1e-6),
+        "num_hidden_layers": metadata.integer("audio.block_count"),
+        "num_attention_heads": metadata.integer("audio.attention.head_count"),
+        "subsampling_conv_channels": [weights[f"a.conv1d.{n}.weight"].shape[0] for n in range(2)],
+        "conv_kernel_size": weights["a.blk.0.conv_dw.weight"].shape[-1],
+        "use_clipped_linears": "a.blk.0.attn_q.input_min" in weights,
+        "rms_norm_eps": metadata.positive_number("audio.attention.layer_norm_epsilon", 1e-6),
     }

@@ -42,7 +42,7 @@ _FORMATS: dict[int, str] = {
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GgufTensor:
     """The location, type and shape of one tensor in a GGUF file.
 
     The tensor is read as a matrix: all the axes but the last are flattened into rows.
@@ -50,13 +50,13 @@ class Tensor:
 
     name: str
     path: Path
-    kind: GGMLQuantizationType
+    ggml_type: GGMLQuantizationType
     shape: tuple[int, ...]  # In NumPy's order, which is the reverse of the file's.
     offset: int
 
     @property
     def row_bytes(self) -> int:
-        weights, nbytes = GGML_QUANT_SIZES[self.kind]
+        weights, nbytes = GGML_QUANT_SIZES[self.ggml_type]
         return self.shape[-1] // weights * nbytes
 
     @property
@@ -70,14 +70,14 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     """A GGUF model's metadata, and where each of its tensors is stored."""
 
     path: Path
     metadata: Section
-    tensors: dict[str, Tensor]
+    tensors: dict[str, GgufTensor]
 
-    def keys(self, prefix: str) -> Section:
+    def metadata_under(self, prefix: str) -> Section:
         """Return the metadata entries whose keys start with `prefix` and a dot.
 
         The returned keys omit the prefix and the dot.
@@ -89,7 +89,7 @@ class Header:
         return Section(own, self.path, start)
 
 
-def read_header(shards: Sequence[Path]) -> Header:
+def read_header(shards: Sequence[Path]) -> GgufHeader:
     """Return the first shard's metadata, with the tensors of all the shards."""
     first, *others = map(_read_file, shards)
     if (count := first.metadata.get("split.count", int) or 1) != len(shards):
@@ -101,40 +101,43 @@ def read_header(shards: Sequence[Path]) -> Header:
     for tensor in (tensor for other in others for tensor in other.tensors.values()):
         if tensors.setdefault(tensor.name, tensor) is not tensor:
             raise ModelError(f"{tensor.path} repeats another shard's tensor {tensor.name!r:.80}.")
-    return Header(first.path, first.metadata, tensors)
+    return GgufHeader(first.path, first.metadata, tensors)
 
 
 def read_architecture(path: Path) -> str | None:
     return _read_file(path).metadata.get("general.architecture", str)
 
 
-def _read_file(path: Path) -> Header:
+def _read_file(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
-            return _Parser(file, path).header()
+            return _HeaderParser(file, path).parse()
     except OSError as cause:
         raise ModelError(f"{path} cannot be read: {cause}") from None
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self._size = file, path, path.stat().st_size
         self._position = 0
 
-    def header(self) -> Header:
+    def parse(self) -> GgufHeader:
         self._check_start()
-        tensor_count, key_count = self._numbers("Q", 2)
-        values = {self._text(): self._value(*self._numbers("I")) for _ in range(key_count)}
-        listed = [self._listed_tensor() for _ in range(tensor_count)]
+        tensor_count, key_count = self._read_numbers("Q", 2)
+        values = {
+            self._read_string(): self._read_value(*self._read_numbers("I"))
+            for _ in range(key_count)
+        }
+        listed = [self._read_tensor_info() for _ in range(tensor_count)]
         metadata = Section(values, self._path)
         alignment = metadata.integer("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         start = self._position + -self._position % alignment
         tensors = {
-            name: Tensor(name, self._path, kind, shape, start + offset)
+            name: GgufTensor(name, self._path, kind, shape, start + offset)
             for name, kind, shape, offset in listed
         }
         if len(tensors) < len(listed):
-            raise self._damaged("it lists a tensor twice")
+            raise self._damaged_error("it lists a tensor twice")
         end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
         if self._size < end:
             raise ModelError(
@@ -143,30 +146,30 @@ class _Parser:
             )
         # Tensors that overlapped could make a small file into a package of any size.
         if sum(tensor.nbytes for tensor in tensors.values()) > self._size:
-            raise self._damaged("its tensors overlap")
-        return Header(self._path, metadata, tensors)
+            raise self._damaged_error("its tensors overlap")
+        return GgufHeader(self._path, metadata, tensors)
 
     def _check_start(self) -> None:
-        start = self._take(len(MAGIC))
+        start = self._read_bytes(len(MAGIC))
         if start == b"vers":
             raise ModelError(
                 f"{self._path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
             )
         if start != MAGIC:
             raise ModelError(f"{self._path} is not a GGUF file: it begins with {start!r}.")
-        (version,) = self._numbers("I")
+        (version,) = self._read_numbers("I")
         if version not in _VERSIONS:
             found = "big-endian" if version >> 24 else f"of version {version}"
             raise ModelError(
                 f"{self._path} is {found}. genloop reads little-endian GGUF of versions 2 and 3."
             )
 
-    def _listed_tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
-        name, (axes,) = self._text(), self._numbers("I")
+    def _read_tensor_info(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+        name, (axes,) = self._read_string(), self._read_numbers("I")
         if axes > _MAX_AXES:
-            raise self._damaged(f"the tensor {name!r:.80} has {axes} axes")
-        shape = self._numbers("Q", axes)[::-1] or (1,)
-        (number,), (offset,) = self._numbers("I"), self._numbers("Q")
+            raise self._damaged_error(f"the tensor {name!r:.80} has {axes} axes")
+        shape = self._read_numbers("Q", axes)[::-1] or (1,)
+        (number,), (offset,) = self._read_numbers("I"), self._read_numbers("Q")
         if number not in GGML_QUANT_SIZES:
             raise ModelError(
                 f"In {self._path}, the tensor {name!r:.80} has the unknown tensor type {number}. "
@@ -174,38 +177,42 @@ class _Parser:
             )
         kind = GGMLQuantizationType(number)
         if not all(shape) or shape[-1] % GGML_QUANT_SIZES[kind][0]:
-            raise self._damaged(f"the {kind.name} tensor {name!r:.80} has shape {list(shape)}")
+            raise self._damaged_error(
+                f"the {kind.name} tensor {name!r:.80} has shape {list(shape)}"
+            )
         return name, kind, shape, offset
 
-    def _value(self, kind: int) -> Any:
+    def _read_value(self, kind: int) -> Any:
         if kind != GGUFValueType.ARRAY:
-            return self._items(kind, 1)[0]
-        return self._items(*self._numbers("I"), *self._numbers("Q"))
+            return self._read_items(kind, 1)[0]
+        return self._read_items(*self._read_numbers("I"), *self._read_numbers("Q"))
 
-    def _items(self, kind: int, count: int) -> list[Any]:
+    def _read_items(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self._text() for _ in range(count)]
+            return [self._read_string() for _ in range(count)]
         if kind not in _FORMATS:
-            raise self._damaged(f"it has metadata of the unknown type {kind}")
-        return list(self._numbers(_FORMATS[kind], count))
+            raise self._damaged_error(f"it has metadata of the unknown type {kind}")
+        return list(self._read_numbers(_FORMATS[kind], count))
 
-    def _text(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+    def _read_string(self) -> str:
+        return self._read_bytes(int.from_bytes(self._read_bytes(8), "little")).decode(
+            errors="replace"
+        )
 
-    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        data = self._take(count * struct.calcsize(f"<{code}"))
+    def _read_numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        data = self._read_bytes(count * struct.calcsize(f"<{code}"))
         return struct.unpack(f"<{count}{code}", data)
 
-    def _take(self, count: int) -> bytes:
-        self._position += count
+    def _read_bytes(self, nbytes: int) -> bytes:
+        self._position += nbytes
         if self._position > _MAX_HEADER_BYTES:
-            raise self._damaged("its header is impossibly long")
-        if len(data := self._file.read(count)) < count:
+            raise self._damaged_error("its header is impossibly long")
+        if len(data := self._file.read(nbytes)) < nbytes:
             raise ModelError(
                 f"{self._path} is truncated: its {self._size:,} bytes end within its header. "
                 "Download it again."
             )
         return data
 
-    def _damaged(self, fact: str) -> ModelError:
-        return ModelError(f"{self._path} is damaged: {fact}. Download it again.")
+    def _damaged_error(self, problem: str) -> ModelError:
+        return ModelError(f"{self._path} is damaged: {problem}. Download it again.")

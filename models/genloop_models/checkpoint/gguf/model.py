@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from genloop_models.checkpoint.gguf.decoder import Config, Weights, read_decoder
 from genloop_models.checkpoint.gguf.encoders import has_encoders_for, read_encoders
-from genloop_models.checkpoint.gguf.header import Header, read_header
-from genloop_models.checkpoint.gguf.parts import find_parts, is_manifest
-from genloop_models.checkpoint.gguf.templates import template_for
-from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
-from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form, TensorEntry
+from genloop_models.checkpoint.gguf.header import GgufHeader, read_header
+from genloop_models.checkpoint.gguf.parts import find_gguf_files, is_ollama_manifest
+from genloop_models.checkpoint.gguf.templates import ollama_chat_template
+from genloop_models.checkpoint.gguf.tokenizer import GgufVocabulary
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, StorageForm, TensorEntry
 from genloop_models.errors import ModelError, warn
 
 ENCODER_TENSOR = re.compile(r"(vision|audio)_|embed_(vision|audio)\.")
@@ -43,32 +43,32 @@ _SAMPLING = {
 class GgufModel:
     """A GGUF model, translated to transformers' tensor names and settings."""
 
-    header: Header
+    header: GgufHeader
     config: Config  # What its `config.json` would hold.
     weights: Weights
-    vocabulary: Vocabulary
-    spare_template: str | None  # The chat template to use if the file has none.
+    vocabulary: GgufVocabulary
+    fallback_template: str | None  # The chat template to use if the file has none.
 
     def write_settings(self, folder: Path) -> None:
         """Write the configuration and tokenizer files to `folder`, in transformers' format."""
-        files = {"config.json": self.config, "generation_config.json": self._sampling()}
+        files = {"config.json": self.config, "generation_config.json": self._generation_config()}
         if self.vocabulary.ids:
-            files["tokenizer.json"] = self.vocabulary.tokenizer()
-            files["tokenizer_config.json"] = self.vocabulary.settings()
-            if self.spare_template:
-                files["tokenizer_config.json"].setdefault("chat_template", self.spare_template)
+            files["tokenizer.json"] = self.vocabulary.tokenizer_json()
+            files["tokenizer_config.json"] = self.vocabulary.tokenizer_config()
+            if self.fallback_template:
+                files["tokenizer_config.json"].setdefault("chat_template", self.fallback_template)
         for name, content in files.items():
             text = json.dumps(content, indent=None if name == "tokenizer.json" else 2)
             (folder / name).write_text(text + "\n", "utf-8")
 
-    def _sampling(self) -> Config:
-        keys = self.header.keys("general.sampling")
+    def _generation_config(self) -> Config:
+        keys = self.header.metadata_under("general.sampling")
         given = {ours: keys.get(theirs, float) for theirs, ours in _SAMPLING.items()}
         found: Config = {key: round(value, 6) for key, value in given.items() if value is not None}
         if (count := keys.get("top_k", int)) and count > 0:
             found["top_k"] = count
         found["do_sample"] = bool(found.keys() - {"repetition_penalty"})
-        if banned := self.header.metadata.ids("tokenizer.ggml.suppress_tokens"):
+        if banned := self.header.metadata.token_ids("tokenizer.ggml.suppress_tokens"):
             found["suppress_tokens"] = banned
         return found
 
@@ -79,7 +79,7 @@ class GgufCheckpoint(Checkpoint):
     `forms` gives the storage format that each matrix will have in the converted model.
     """
 
-    def __init__(self, model: GgufModel, forms: Mapping[str, Form]) -> None:
+    def __init__(self, model: GgufModel, forms: Mapping[str, StorageForm]) -> None:
         self.folder, self.forms, self._weights = model.header.path, forms, model.weights
         self.entries = {
             name: TensorEntry(own.tensor.name, own.tensor.path, "F32", own.shape, own.tensor.offset)
@@ -87,93 +87,111 @@ class GgufCheckpoint(Checkpoint):
         }
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
-        return self._weights[name].floats(start, stop)
+        return self._weights[name].float_rows(start, stop)
 
-    def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
-        return self._weights[name].plane(index, start, stop)
+    def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
+        return self._weights[name].component_rows(component, start, stop)
 
-    def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in needed.items():
+    def require(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in expected_shapes.items():
             if name not in self._weights:
                 raise ModelError(
                     f"{self.folder} lacks a tensor that its metadata calls for, which a checkpoint "
                     f"names {name}. The file is damaged, or of an unknown variant."
                 )
             if self._weights[name].shape != shape:
-                raise self._weights[name].misshapen(str(list(shape)))
+                raise self._weights[name].shape_error(str(list(shape)))
 
-    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+    def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise ModelError if a needed tensor is missing, or if the decoder has an extra tensor.
 
-        `needed` maps tensor names to their expected shapes. llama.cpp would use an extra tensor, so
+        `expected_shapes` maps tensor names to their expected shapes. llama.cpp would use an extra tensor, so
         a conversion that dropped the tensor would give different results.
         """
-        self.require(needed)
-        if unused := [name for name in self.unused(needed) if not ENCODER_TENSOR.match(name)]:
+        self.require(expected_shapes)
+        if unused := [
+            name for name in self.unused_names(expected_shapes) if not ENCODER_TENSOR.match(name)
+        ]:
             raise ModelError(
                 f"{self.folder} has the tensor {self.entries[unused[0]].name!r:.80}, for which "
                 "genloop has no place in this architecture. Try the safetensors checkpoint."
             )
 
 
-def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
+def read_gguf_model(path: Path, with_encoders: bool = True) -> GgufModel:
     """Open a GGUF model, reading only its headers and small tensors.
 
     The weight matrices are read on demand. `path` is the model's first GGUF file, or the model's
     ollama manifest.
     """
-    parts = find_parts(path)
+    parts = find_gguf_files(path)
     header = read_header(parts.shards)
     config, weights = read_decoder(header)
-    vocabulary, template = Vocabulary(header, config.get("vocab_size")), None
+    vocabulary, template = GgufVocabulary(header, config.get("vocab_size")), None
     # Only ollama writes this key. Any other file with no template is a base model.
-    if is_manifest(path) or header.metadata.has("tokenizer.ggml.eos_token_ids"):
-        template = template_for(config["model_type"], "embed_tokens_per_layer.weight" in weights)
+    if is_ollama_manifest(path) or header.metadata.has("tokenizer.ggml.eos_token_ids"):
+        template = ollama_chat_template(
+            config["model_type"], "embed_tokens_per_layer.weight" in weights
+        )
     if config["model_type"] == "gemma4_text":
         width = config["hidden_size"]
-        if with_encoders and (found := _find_encoders(header, parts.encoders, width)):
+        if with_encoders and (found := _find_encoders(header, parts.mmproj_files, width)):
             root, encoder_weights = read_encoders(found)
-            config, weights = _with_encoders(config, root, vocabulary), weights | encoder_weights
+            config, weights = (
+                _multimodal_config(config, root, vocabulary),
+                weights | encoder_weights,
+            )
     elif any(name.startswith("v.") for name in header.tensors):
         warn(f"The vision encoder in {header.path} is not converted: it will read only text.")
     return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary, template)
 
 
-def holds_encoders(path: Path) -> bool:
+def has_inline_encoders(path: Path) -> bool:
     """Return whether a model's main GGUF file also contains a vision or audio encoder.
 
     ollama stores encoders that way, whereas llama.cpp uses a separate file.
     """
-    return any(name.startswith("mm.") for name in read_header(find_parts(path).shards).tensors)
+    return any(name.startswith("mm.") for name in read_header(find_gguf_files(path).shards).tensors)
 
 
-def _find_encoders(header: Header, others: list[Path], width: int) -> Header | None:
-    if has_encoders_for(header, width):
+def _find_encoders(
+    header: GgufHeader, mmproj_paths: list[Path], hidden_size: int
+) -> GgufHeader | None:
+    if has_encoders_for(header, hidden_size):
         return header
-    for path in others:
-        if has_encoders_for(other := read_header([path]), width):
+    for path in mmproj_paths:
+        if has_encoders_for(other := read_header([path]), hidden_size):
             return other
-    if others:
-        warn(f"{others[0]} is another model's mmproj, so {header.path.name} will read only text.")
+    if mmproj_paths:
+        warn(
+            f"{mmproj_paths[0]} is another model's mmproj, so {header.path.name} will read only text."
+        )
     return None
 
 
-def _with_encoders(text: Config, root: Config, vocabulary: Vocabulary) -> Config:
+def _multimodal_config(
+    text_config: Config, encoder_config: Config, vocabulary: GgufVocabulary
+) -> Config:
     """Return a multimodal model's config.json.
 
-    `text` has the decoder's settings, and `root` has the vision and audio encoders' settings.
+    `text_config` has the decoder's settings, and `encoder_config` has the vision and audio encoders' settings.
     """
-    for tokens in (tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in root):
+    for tokens in (
+        tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in encoder_config
+    ):
         if missing := [token for token in tokens.values() if token not in vocabulary.ids]:
             raise ModelError(
                 f"The model's vocabulary lacks {missing[0]}, which its mmproj needs. To run it on "
                 "text alone, move the mmproj file out of its folder."
             )
-        root |= {key: vocabulary.ids[token] for key, token in tokens.items()}
+        encoder_config |= {key: vocabulary.ids[token] for key, token in tokens.items()}
     # No key says so, but an image's tokens see each other in all sizes without per-layer inputs.
-    looks_ahead = not text["hidden_size_per_layer_input"]
+    looks_ahead = not text_config["hidden_size_per_layer_input"]
     own = {
         "use_bidirectional_attention": "vision" if looks_ahead else None,
         "pad_token_id": vocabulary.special_ids()["pad_token_id"],
     }
-    return root | {"tie_word_embeddings": text["tie_word_embeddings"], "text_config": text | own}
+    return encoder_config | {
+        "tie_word_embeddings": text_config["tie_word_embeddings"],
+        "text_config": text_config | own,
+    }

@@ -22,11 +22,11 @@ _MANIFEST_DEPTH = 3  # Between `manifests` and a tag lie a host, a namespace and
 _ENCODER_TYPES = "F16", "BF16", "F32"
 
 
-class Parts(NamedTuple):
+class GgufFiles(NamedTuple):
     """The files of one GGUF model."""
 
     shards: list[Path]
-    encoders: list[Path]  # Files that may hold its encoders, the likeliest first.
+    mmproj_files: list[Path]  # Files that may hold its encoders, the likeliest first.
 
 
 def is_gguf_name(name: str) -> bool:
@@ -39,7 +39,7 @@ def is_gguf(path: Path) -> bool:
 
     A GGUF file is recognised by its suffix or its first bytes.
     """
-    if is_gguf_name(path.name) or is_manifest(path):
+    if is_gguf_name(path.name) or is_ollama_manifest(path):
         return True
     try:
         with path.open("rb") as file:
@@ -48,17 +48,17 @@ def is_gguf(path: Path) -> bool:
         return False
 
 
-def find_parts(path: Path) -> Parts:
+def find_gguf_files(path: Path) -> GgufFiles:
     """Return all the files of a GGUF model.
 
     `path` is any shard of the model, or the model's ollama manifest.
     """
-    if is_manifest(path):
-        if not (shards := ollama_layers(path, "model")):
+    if is_ollama_manifest(path):
+        if not (shards := ollama_blobs(path, "model")):
             raise ModelError(
                 f"ollama's {path} lists no GGUF file. It may be a cloud model, or one for MLX."
             )
-        return Parts(shards, ollama_layers(path, "projector"))
+        return GgufFiles(shards, ollama_blobs(path, "projector"))
     shards = [path.with_name(name) for name in shard_names(path.name)]
     if missing := [shard for shard in shards if not shard.is_file()]:
         raise ModelError(f"{missing[0]} is missing. Download every shard of the model.")
@@ -66,9 +66,9 @@ def find_parts(path: Path) -> Parts:
     folder = path.parent
     for place in filter(None, (folder, hub_snapshot_of(folder))):
         names = (file.name for file in place.iterdir() if file.is_file() and file not in shards)
-        if encoders := encoder_names(names, path.name):
-            return Parts(shards, [place / name for name in encoders])
-    return Parts(shards, [])
+        if encoders := mmproj_names(names, path.name):
+            return GgufFiles(shards, [place / name for name in encoders])
+    return GgufFiles(shards, [])
 
 
 def shard_names(name: str) -> list[str]:
@@ -79,26 +79,30 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in numbers]
 
 
-def encoder_names(names: Iterable[str], model: str) -> list[str]:
+def mmproj_names(names: Iterable[str], model_name: str) -> list[str]:
     """Return the names of the mmproj (vision and audio encoder) files among `names`.
 
-    `model` is the name of the model's own file. The most similar name comes first.
+    `model_name` is the name of the model's own file. The most similar name comes first.
     """
 
     def rank(name: str) -> tuple[object, ...]:
-        own = words(name)
+        own = name_words(name)
         named = (word for word in own if word not in ("MMPROJ", "MODEL", *_ENCODER_TYPES))
-        likeness = sum(1 if word in words(model) else -1 for word in named if not _is_type(word))
+        likeness = sum(
+            1 if word in name_words(model_name) else -1
+            for word in named
+            if not _is_quantisation_type(word)
+        )
         return -likeness, *(kind not in own for kind in _ENCODER_TYPES), name
 
-    return sorted((name for name in names if is_gguf_name(name) and is_encoder(name)), key=rank)
+    return sorted((name for name in names if is_gguf_name(name) and is_mmproj_name(name)), key=rank)
 
 
-def is_encoder(name: str) -> bool:
+def is_mmproj_name(name: str) -> bool:
     return "mmproj" in name.rpartition("/")[2].lower()
 
 
-def words(name: str) -> list[str]:
+def name_words(name: str) -> list[str]:
     """Split a file name into upper-case words.
 
     Underscores do not split, so a quantisation type such as Q4_K_M stays one word.
@@ -106,7 +110,7 @@ def words(name: str) -> list[str]:
     return re.split(r"[-./ ]", name.upper().removesuffix(".GGUF"))
 
 
-def ollama_layers(manifest: Path, kind: str) -> list[Path]:
+def ollama_blobs(manifest: Path, kind: str) -> list[Path]:
     """Return the paths of the blobs of one `kind` that an ollama manifest lists.
 
     `kind` is "model", "projector" (the vision and audio encoders) or "draft" (a draft model).
@@ -124,11 +128,11 @@ def ollama_layers(manifest: Path, kind: str) -> list[Path]:
     return found
 
 
-def _is_type(word: str) -> bool:
+def _is_quantisation_type(word: str) -> bool:
     return bool(re.fullmatch(r"I?Q\d\w*", word))
 
 
-def is_manifest(path: Path) -> bool:
+def is_ollama_manifest(path: Path) -> bool:
     """Return whether `path` is an ollama model manifest, judging only by the path."""
     parents = path.parents
     is_placed = len(parents) > _MANIFEST_DEPTH + 1 and parents[_MANIFEST_DEPTH].name == "manifests"

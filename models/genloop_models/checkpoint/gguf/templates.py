@@ -92,12 +92,12 @@ _GEMMA4 = r"""
 """
 
 
-def template_for(model_type: str, is_small: bool) -> str | None:
+def ollama_chat_template(model_type: str, is_e2b_or_e4b: bool) -> str | None:
     """Return the chat template for an ollama Gemma model, or None for another `model_type`.
 
-    `is_small` means Gemma 4 E2B or E4B. For the larger sizes, the template turns thinking off by
+    `is_e2b_or_e4b` means Gemma 4 E2B or E4B. For the larger sizes, the template turns thinking off by
     starting the reply with an empty thinking block.
     """
-    no_thought = "''" if is_small else r"'<|channel>thought\n<channel|>'"
+    no_thought = "''" if is_e2b_or_e4b else r"'<|channel>thought\n<channel|>'"
     gemma4 = _GEMMA4.replace("NO_THOUGHT", no_thought)
     return {"gemma3_text": _GEMMA3.strip(), "gemma4_text": gemma4.strip()}.get(model_type)

@@ -4,13 +4,13 @@ from typing import Any
 
 from gguf import TokenType
 
-from genloop_models.checkpoint.gguf.header import Header
+from genloop_models.checkpoint.gguf.header import GgufHeader
 from genloop_models.errors import ModelError
 
 Json = dict[str, Any]
 
 _SPACE = "▁"
-_LONGEST_TOKEN = 512  # In characters. This bounds the search for merges.
+_MAX_TOKEN_LENGTH = 512  # In characters. This bounds the search for merges.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -31,64 +31,64 @@ _PATTERNS: dict[str, str | None] = {
     "tekken": _CASED_WORDS,
 }
 # These pre-tokenizers look a whole word up before merging. They also add BOS by default.
-_TAKES_WHOLE_WORDS = (*_LLAMA3, "tekken")
+_WHOLE_WORD_PRE_TOKENIZERS = (*_LLAMA3, "tekken")
 # These are control tokens, whatever type a file gives them. llama.cpp's converter makes some of
 # Gemma 4's ordinary so that they are printed, and misses any that tokenizer_config.json omits.
-_MARKERS = frozenset(
+_CONTROL_TOKENS = frozenset(
     """<|turn> <turn|> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|>
     <|tool_response> <tool_response|> <|"|> <|image> <|image|> <image|> <|audio> <|audio|> <audio|>
     <|video|> <start_of_turn> <end_of_turn> <|im_start|> <|im_end|> <|eot_id|>""".split()
 )
-_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SPECIAL_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names only one EOS token, but these end an answer too. So do the end-of-turn tokens that
 # genloop stops at in every model.
 _STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>"
 
 
-class Vocabulary:
+class GgufVocabulary:
     """A GGUF file's vocabulary, with methods that build transformers' tokenizer files.
 
     The vocabulary is empty if the GGUF file lists no tokens.
     """
 
-    def __init__(self, header: Header, size: int | None = None) -> None:
-        """Read the file's tokens, up to `size`, which is the model's vocabulary size.
+    def __init__(self, header: GgufHeader, vocab_size: int | None = None) -> None:
+        """Read the file's tokens, up to `vocab_size`, which is the model's vocabulary size.
 
         ollama's Gemma 3 files list one token more than the model has.
         """
-        self._header, self._keys = header, header.keys("tokenizer.ggml")
-        keys = self._keys
+        self._header, self._metadata = header, header.metadata_under("tokenizer.ggml")
+        keys = self._metadata
         self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
-        self._pre = keys.value("pre", str, "default")
-        self._tokens = list(keys.items("tokens", str, []))
+        self._pre_tokenizer = keys.value("pre", str, "default")
+        self._tokens = list(keys.list_of("tokens", str, []))
         normal = [TokenType.NORMAL.value] * len(self._tokens)
-        self._types = list(keys.items("token_type", int, normal))
+        self._types = list(keys.list_of("token_type", int, normal))
         if len(self._types) != len(self._tokens):
             raise keys.error("token_type", "a type for each token")
-        self._tokens = self._tokens[:size]
+        self._tokens = self._tokens[:vocab_size]
         while self._tokens and self._types[len(self._tokens) - 1] == TokenType.UNUSED:
             self._tokens.pop()  # These only pad the vocabulary to the table's size.
         self.ids: dict[str, int] = {}
         for id_, token in enumerate(self._tokens):
             self.ids[f"{token}<{id_}>" if token in self.ids or not token else token] = id_
-            if token in _MARKERS:
+            if token in _CONTROL_TOKENS:
                 self._types[id_] = TokenType.CONTROL
 
     def special_ids(self) -> Json:
         """Return the BOS, padding and EOS token ids, under their keys in config.json."""
-        keys = self._keys
-        declared = (keys.ids(f"{name}_token_id") for name in ("eos", "eot", "eom"))
-        stops = [*(id_ for ids in declared for id_ in ids), *keys.ids("eos_token_ids")]
-        stops += [self.ids[token] for token in _STOPS if self._is_added(self.ids.get(token))]
-        found = {f"{name}_token_id": self._id_of(name) for name in ("bos", "pad")}
+        keys = self._metadata
+        declared = (keys.token_ids(f"{name}_token_id") for name in ("eos", "eot", "eom"))
+        stops = [*(id_ for ids in declared for id_ in ids), *keys.token_ids("eos_token_ids")]
+        stops += [self.ids[token] for token in _STOPS if self._is_added_token(self.ids.get(token))]
+        found = {f"{name}_token_id": self._special_token_id(name) for name in ("bos", "pad")}
         return found | {"eos_token_id": list(dict.fromkeys(stops))}
 
-    def settings(self) -> Json:
+    def tokenizer_config(self) -> Json:
         """Return the content of tokenizer_config.json."""
-        ids = {name: self._id_of(name) for name in _NAMED}
+        ids = {name: self._special_token_id(name) for name in _SPECIAL_TOKEN_KEYS}
         settings: Json = {f"{n}_token": self._tokens[i] for n, i in ids.items() if i is not None}
-        begins = self._kind != "gpt2" or self._pre in _TAKES_WHOLE_WORDS
-        settings["add_bos_token"] = self._keys.flag("add_bos_token", begins)
+        begins = self._kind != "gpt2" or self._pre_tokenizer in _WHOLE_WORD_PRE_TOKENIZERS
+        settings["add_bos_token"] = self._metadata.flag("add_bos_token", begins)
         keys = {
             "default": "tokenizer.chat_template",
             "tool_use": "tokenizer.chat_template.tool_use",
@@ -99,51 +99,55 @@ class Vocabulary:
             settings["chat_template"] = listed if listed[1:] else templates["default"]
         return settings
 
-    def tokenizer(self) -> Json:
+    def tokenizer_json(self) -> Json:
         """Return the content of tokenizer.json."""
-        is_gemma4 = "gemma4" in (self._kind, self._pre)
+        is_gemma4 = "gemma4" in (self._kind, self._pre_tokenizer)
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
             {"id": id_, "content": token, "special": self._types[id_] != TokenType.USER_DEFINED}
             | flags
             for token, id_ in self.ids.items()
-            if self._is_added(id_)
+            if self._is_added_token(id_)
         ]
         is_byte_level = self._kind == "gpt2" and not is_gemma4
-        steps = self._byte_level() if is_byte_level else self._sentencepiece(is_gemma4)
-        unknown = None if is_byte_level else self._id_of("unk")
+        steps = (
+            self._byte_level_pipeline()
+            if is_byte_level
+            else self._sentencepiece_pipeline(is_gemma4)
+        )
+        unknown = None if is_byte_level else self._special_token_id("unk")
         model = {
             "type": "BPE",
             "unk_token": None if unknown is None else self._tokens[unknown],
             "fuse_unk": not is_byte_level,
             "byte_fallback": not is_byte_level and "<0x00>" in self.ids,
-            "ignore_merges": self._pre in _TAKES_WHOLE_WORDS,
+            "ignore_merges": self._pre_tokenizer in _WHOLE_WORD_PRE_TOKENIZERS,
             "vocab": self.ids,
             "merges": self._merges(),
         }
         return {"version": "1.0", "added_tokens": added, **steps, "model": model}
 
-    def _is_added(self, id_: int | None) -> bool:
+    def _is_added_token(self, id_: int | None) -> bool:
         kinds = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
         return id_ is not None and self._types[id_] in kinds
 
-    def _id_of(self, name: str) -> int | None:
+    def _special_token_id(self, name: str) -> int | None:
         """Return the id of the named special token, or None if the model has no such token.
 
         GGUF files mark an absent token with an id that is out of range.
         """
-        ids = self._keys.ids(f"{_NAMED[name]}_token_id")
+        ids = self._metadata.token_ids(f"{_SPECIAL_TOKEN_KEYS[name]}_token_id")
         return next((id_ for id_ in ids if id_ < len(self._tokens)), None)
 
-    def _byte_level(self) -> Json:
-        if self._pre not in _PATTERNS:
+    def _byte_level_pipeline(self) -> Json:
+        if self._pre_tokenizer not in _PATTERNS:
             raise ModelError(
-                f"{self._header.path} has the pre-tokenizer {self._pre!r:.60}, which genloop does "
+                f"{self._header.path} has the pre-tokenizer {self._pre_tokenizer!r:.60}, which genloop does "
                 f"not know. It knows {', '.join(_PATTERNS)}. Load the model's safetensors "
                 "checkpoint, which has its tokenizer.json."
             )
-        pattern, steps = _PATTERNS[self._pre], list[Json]()
-        if self._pre == "smollm":
+        pattern, steps = _PATTERNS[self._pre_tokenizer], list[Json]()
+        if self._pre_tokenizer == "smollm":
             steps.append({"type": "Digits", "individual_digits": True})
         if pattern:
             cut = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -151,19 +155,19 @@ class Vocabulary:
         level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         level["use_regex"] = pattern is None
         return {
-            "normalizer": {"type": "NFC"} if self._pre in _QWEN2 else None,
+            "normalizer": {"type": "NFC"} if self._pre_tokenizer in _QWEN2 else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, level]},
             "decoder": level,
         }
 
-    def _sentencepiece(self, is_gemma4: bool) -> Json:
+    def _sentencepiece_pipeline(self, is_gemma4: bool) -> Json:
         def replacing(old: str, new: str) -> Json:
             return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
         normalizers = [replacing(" ", _SPACE)]
         decoders = [replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         is_gemma = is_gemma4 or "gemma" in self._header.metadata.value("general.architecture", str)
-        if self._keys.flag("add_space_prefix", not is_gemma):
+        if self._metadata.flag("add_space_prefix", not is_gemma):
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
@@ -173,18 +177,18 @@ class Vocabulary:
 
     def _merges(self) -> list[tuple[str, str]]:
         ids = self.ids
-        if listed := self._keys.items("merges", str, []):
+        if listed := self._metadata.list_of("merges", str, []):
             cuts = ((merge, merge.find(" ", 1)) for merge in listed)
             pairs = ((merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0)
             return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
         # SentencePiece lists no merges. It joins whichever two neighbours make the likeliest token.
-        scores = self._keys.items("scores", float, [])
+        scores = self._metadata.list_of("scores", float, [])
         if len(scores) < len(self._tokens):
-            raise self._keys.error("scores", "a score for each token, or else merges")
+            raise self._metadata.error("scores", "a score for each token, or else merges")
         made = [token for token, id_ in ids.items() if self._types[id_] == TokenType.NORMAL]
         return [
             (token[:at], token[at:])
             for token in sorted(made, key=lambda token: -scores[ids[token]])
-            for at in range(1, min(len(token), _LONGEST_TOKEN))
+            for at in range(1, min(len(token), _MAX_TOKEN_LENGTH))
             if token[:at] in ids and token[at:] in ids
         ]

@@ -10,29 +10,29 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop_models.checkpoint.safetensors import (
-    FLOATS,
-    OWN_HEAD,
+    FLOAT_FORM,
+    LM_HEAD,
     TOKEN_ORDERING,
     TOKEN_TABLE,
     Checkpoint,
     Floats,
-    Form,
+    StorageForm,
 )
-from genloop_models.convert.graphs.blocks import ModelGraph
-from genloop_models.convert.graphs.residual import Residual
+from genloop_models.convert.graphs.blocks import TransformerBuilder
+from genloop_models.convert.graphs.residual import ResidualBuilder
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError
-from genloop_models.families.architecture import Architecture, Layer
-from genloop_models.families.assistant import Assistant, Centroids, layer_type
-from genloop_models.families.quantization import GROUP
+from genloop_models.families.architecture import Architecture, DecoderLayer
+from genloop_models.families.assistant import AssistantArchitecture, CentroidHead, layer_type
+from genloop_models.families.quantization import GROUP_SIZE
 from genloop_models.graph.builder import Value
 from genloop_models.package import assistant as stored
 
 
 def build_assistant(
-    assistant: Assistant, recipe: Recipe, forms: Mapping[str, Form] | None = None
+    assistant: AssistantArchitecture, recipe: Recipe, forms: Mapping[str, StorageForm] | None = None
 ) -> tuple[ir.Model, WeightFile]:
     """Build the ONNX graph of Gemma 4's assistant draft model.
 
@@ -41,11 +41,11 @@ def build_assistant(
     """
     model, width = assistant.model, assistant.model.hidden_size
     weights = WeightFile(recipe.on_grid, forms)
-    graph = ModelGraph("assistant", weights, recipe.for_model(model), model.norm_epsilon)
-    graph.notes[stored.VERSION_KEY] = str(stored.VERSION)
+    graph = TransformerBuilder("assistant", weights, recipe.for_model(model), model.norm_epsilon)
+    graph.metadata[stored.VERSION_KEY] = str(stored.VERSION)
     residual = _start_residual(graph, assistant)
     inputs = {
-        kind: _cache_inputs(graph, kind, layer) for kind, layer in assistant.layer_types.items()
+        kind: _cache_inputs(graph, kind, layer) for kind, layer in assistant.layers_by_type.items()
     }
     for index, layer in enumerate(model.layers):
         name = graph.scope = f"layers.{index}"
@@ -57,44 +57,46 @@ def build_assistant(
         residual.add(fed, f"{name}.post_feedforward_layernorm")
         residual.end_layer(index, has_scalar=True)
     graph.scope = "head"
-    _head(graph, assistant, residual.norm("norm"))
-    return graph.model(), graph.weights
+    _build_heads(graph, assistant, residual.norm("norm"))
+    return graph.to_model(), graph.weight_file
 
 
-def _start_residual(graph: ModelGraph, assistant: Assistant) -> Residual:
+def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture) -> ResidualBuilder:
     """Build the initial value of the draft model's residual stream.
 
     The value is the `pre_projection` matrix applied to two concatenated inputs: a token embedding
     and a hidden state. Graph capture cannot record a Concat, so each input is multiplied by its own
     half of the matrix, and the products are added.
     """
-    width, size = assistant.target_width, assistant.model.hidden_size
-    whole = graph.weights.source("pre_projection.weight", size, 2 * width)
-    if whole.form and width % GROUP:  # A quantisation block would span the two halves.
-        whole = replace(whole, form=FLOATS, planes=())
+    width, size = assistant.target_hidden_size, assistant.model.hidden_size
+    whole = graph.weight_file.declare_tensor("pre_projection.weight", size, 2 * width)
+    if whole.form and width % GROUP_SIZE:  # A quantisation block would span the two halves.
+        whole = replace(whole, form=FLOAT_FORM, components=())
 
     def project(name: str, side: int, factor: float) -> Value:
         def cut(both: LazyMatrix) -> LazyMatrix:
             def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
                 return np.ascontiguousarray(np.hsplit(both.read(checkpoint, start, stop), 2)[side])
 
-            return replace(both, name=f"{both.name}.{name}", columns=both.columns // 2, read=read)
+            return replace(
+                both, name=f"{both.name}.{name}", num_columns=both.num_columns // 2, read=read
+            )
 
         half = whole.rearranged(cut)
         x, factor = graph.input(name, graph.dtype, [1, 1, width]), factor / graph.residual_scale
         # Folding the factor into the matrix would round its scales again.
-        if half.on_grid and width % GROUP == 0:
+        if half.on_grid and width % GROUP_SIZE == 0:
             return graph.matmul(graph.scaled(x, factor), half)
         return graph.matmul(x, half.times(factor))
 
     # Gemma multiplies its embeddings by the square root of their width.
     start = graph.cast(project("embedding", 0, width**0.5), graph.residual_dtype)
-    residual = Residual(graph, start, size)
+    residual = ResidualBuilder(graph, start, size)
     residual.add(project("hidden", 1, 1))
     return residual
 
 
-def _cache_inputs(graph: ModelGraph, kind: str, layer: Layer) -> list[Value]:
+def _cache_inputs(graph: TransformerBuilder, kind: str, layer: DecoderLayer) -> list[Value]:
     rows, angles = f"{kind}_rows", (1, 1, layer.head_size // 2)
     cache = 1, layer.kv_heads, rows, layer.head_size
     shapes = {"cos": angles, "sin": angles, "key": cache, "value": cache, "bias": (1, 1, 1, rows)}
@@ -102,9 +104,13 @@ def _cache_inputs(graph: ModelGraph, kind: str, layer: Layer) -> list[Value]:
 
 
 def _attend(
-    graph: ModelGraph, model: Architecture, layer: Layer, x: Value, inputs: list[Value]
+    graph: TransformerBuilder,
+    model: Architecture,
+    layer: DecoderLayer,
+    x: Value,
+    cache_inputs: list[Value],
 ) -> Value:
-    name, size, (cos, sin, *cache) = f"{graph.scope}.self_attn", layer.head_size, inputs
+    name, size, (cos, sin, *cache) = f"{graph.scope}.self_attn", layer.head_size, cache_inputs
     width = model.heads * size
     query = graph.linear(x, model.hidden_size, {f"{name}.q_proj": width}, model.qkv_bias)
     query = graph.norm(graph.reshape(query, 1, 1, model.heads, size), f"{name}.q_norm", size)
@@ -116,47 +122,57 @@ def _attend(
     return graph.linear(mixed, width, {f"{name}.o_proj": model.hidden_size}, model.output_bias)
 
 
-def _head(graph: ModelGraph, assistant: Assistant, normed: Value) -> None:
+def _build_heads(
+    graph: TransformerBuilder, assistant: AssistantArchitecture, hidden: Value
+) -> None:
     model, width = assistant.model, assistant.model.hidden_size
-    name = TOKEN_TABLE if model.tied_head else OWN_HEAD
-    table = graph.weights.source(name, model.vocab_size, width)
+    name = TOKEN_TABLE if model.tied_head else LM_HEAD
+    table = graph.weight_file.declare_tensor(name, model.vocab_size, width)
     if assistant.centroids:
-        _score_by_centroids(graph, assistant.centroids, normed, table)
+        _score_by_centroids(graph, assistant.centroids, hidden, table)
     else:
-        graph.output("scores", graph.matmul(normed, table), [1, 1, model.vocab_size])
-    projection = graph.weights.source("post_projection.weight", assistant.target_width, width)
-    graph.output("next_hidden", graph.matmul(normed, projection), [1, 1, assistant.target_width])
+        graph.output("scores", graph.matmul(hidden, table), [1, 1, model.vocab_size])
+    projection = graph.weight_file.declare_tensor(
+        "post_projection.weight", assistant.target_hidden_size, width
+    )
+    graph.output(
+        "next_hidden", graph.matmul(hidden, projection), [1, 1, assistant.target_hidden_size]
+    )
 
 
 def _score_by_centroids(
-    graph: ModelGraph, centroids: Centroids, normed: Value, table: LazyMatrix
+    graph: TransformerBuilder, centroids: CentroidHead, hidden: Value, lm_head: LazyMatrix
 ) -> None:
     """Build an LM head that computes logits for only a few clusters of the vocabulary.
 
-    The head picks the clusters whose centroids best match the hidden state, `normed`. `table` is
+    The head picks the clusters whose centroids best match the hidden state, `hidden`. `lm_head` is
     the full LM head matrix. The graph outputs those clusters' token ids as `candidates`, and the
     tokens' logits as `scores`.
     """
-    each, width = table.rows // centroids.count, table.columns
-    count = centroids.chosen * each
-    means = graph.weights.source("masked_embedding.centroids.weight", centroids.count, width)
+    each, width = lm_head.num_rows // centroids.num_centroids, lm_head.num_columns
+    count = centroids.top_k * each
+    means = graph.weight_file.declare_tensor(
+        "masked_embedding.centroids.weight", centroids.num_centroids, width
+    )
     # In 16 bits, neighbours among thousands of centroids would often tie.
-    closeness = graph.float_matmul(graph.cast(normed, np.float32), means)
-    chosen = graph.top_k(graph.reshape(closeness, centroids.count), [centroids.chosen])[1]
-    groups = graph.floats(_token_ordering(graph, table.rows), np.int32, centroids.count, each)
+    closeness = graph.float_matmul(graph.cast(hidden, np.float32), means)
+    chosen = graph.top_k(graph.reshape(closeness, centroids.num_centroids), [centroids.top_k])[1]
+    groups = graph.float_initializer(
+        _token_ordering(graph, lm_head.num_rows), np.int32, centroids.num_centroids, each
+    )
     tokens = graph.op("Gather", groups, chosen, axis=0)
-    rows = graph.reshape(graph.lookup(tokens, table), count, width)
-    scores = graph.op("MatMul", rows, graph.reshape(graph.cast(normed, graph.dtype), width, 1))
+    rows = graph.reshape(graph.lookup(tokens, lm_head), count, width)
+    scores = graph.op("MatMul", rows, graph.reshape(graph.cast(hidden, graph.dtype), width, 1))
     graph.output("scores", graph.reshape(scores, 1, 1, count), [1, 1, count])
     graph.output("candidates", graph.reshape(tokens, count), [count])
 
 
-def _token_ordering(graph: ModelGraph, vocab_size: int) -> LazyMatrix:
+def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
     """Return the token ids sorted by vocabulary cluster, for the draft model's clustered LM head.
 
     The result is read lazily. Reading raises ModelError if an id is outside the vocabulary.
     """
-    ordering = graph.weights.source(TOKEN_ORDERING, vocab_size)
+    ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
         tokens = ordering.read(checkpoint, start, stop)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.blocks import TransformerBuilder
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, Conformer, SampleProjection
 from genloop_models.graph.builder import Value
@@ -19,12 +19,14 @@ PROJECTION = "embed_audio.embedding_projection"
 
 _FIXED_EPSILON = 1e-6  # Most conformer norms use this, whatever the configuration says.
 _LONGEST_PERIOD = 10_000  # The longest period of the relative position encoding's sinusoids.
-_HIDDEN_SCORE = -1e9
-_NEVER_REACHED = 1e10  # The published activation limit. Only a lower one gets a Clip node.
+_MASKED_SCORE = -1e9
+_DEFAULT_ACTIVATION_LIMIT = (
+    1e10  # The published activation limit. Only a lower one gets a Clip node.
+)
 
 
 def build_audio(
-    graph: ModelGraph, model: Architecture, encoder: Conformer | SampleProjection
+    graph: TransformerBuilder, model: Architecture, encoder: Conformer | SampleProjection
 ) -> None:
     frames = graph.input("input_features", np.float32, [1, "frames", encoder.feature_size])
     if isinstance(encoder, Conformer):
@@ -44,18 +46,18 @@ class _ConformerBuilder:
     The linear layers run in the conversion's float type. Everything else runs in float32.
     """
 
-    def __init__(self, graph: ModelGraph, conformer: Conformer, frames: Value) -> None:
+    def __init__(self, graph: TransformerBuilder, conformer: Conformer, frames: Value) -> None:
         self._graph = graph
         self._conformer = conformer
         self._width = conformer.hidden_size
-        self._rows = self._subsample(frames)
+        self._subsampled = self._subsample(frames)
         # For each row that a row attends to, how many rows earlier it lies.
-        self._distances = np.arange(conformer.past_rows, -conformer.future_rows - 1, -1)
-        self._neighbours, self._bias = self._neighbourhoods()
+        self._distances = np.arange(conformer.left_context, -conformer.right_context - 1, -1)
+        self._neighbours, self._bias = self._neighbours_and_bias()
 
     def encode(self) -> Value:
-        graph, conformer, x = self._graph, self._conformer, self._rows
-        for index in range(conformer.layers):
+        graph, conformer, x = self._graph, self._conformer, self._subsampled
+        for index in range(conformer.num_layers):
             name = graph.scope = f"audio_tower.layers.{index}"
             x = graph.op("Add", x, self._feed_forward(x, f"{name}.feed_forward1"))
             attended = self._attend(self._norm(x, f"{name}.norm_pre_attn"), f"{name}.self_attn")
@@ -81,21 +83,23 @@ class _ConformerBuilder:
             x = graph.op("LayerNormalization", x, gain, axis=-1, epsilon=conformer.norm_epsilon)
             x, inputs = graph.op("Relu", x), channels
         size = conformer.feature_size // 4 * inputs
-        weight = graph.weights.source(f"{name}.input_proj_linear.weight", self._width, size)
+        weight = graph.weight_file.declare_tensor(
+            f"{name}.input_proj_linear.weight", self._width, size
+        )
         return graph.float_matmul(graph.reshape(x, 1, -1, size), weight)
 
-    def _neighbourhoods(self) -> tuple[Value, Value]:
+    def _neighbours_and_bias(self) -> tuple[Value, Value]:
         """Return the indices of the frames that each frame attends to, and an attention bias.
 
         The indices are [frames, neighbours]. The bias is [frames, 1, 1, neighbours], and masks the
         neighbours that lie outside the clip.
         """
         graph = self._graph
-        count = graph.op("Gather", graph.shape(self._rows), 1, axis=0)
+        count = graph.op("Gather", graph.shape(self._subsampled), 1, axis=0)
         own = graph.op("Unsqueeze", graph.op("Range", 0, count, 1), [1])
         wanted = graph.op("Sub", own, graph.constant(self._distances))
         nearest = graph.op("Min", graph.op("Max", wanted, 0), graph.op("Sub", count, 1))
-        fills = (graph.constant(fill, np.float32) for fill in (0, _HIDDEN_SCORE))
+        fills = (graph.constant(fill, np.float32) for fill in (0, _MASKED_SCORE))
         bias = graph.op("Where", graph.op("Equal", wanted, nearest), *fills)
         return nearest, graph.op("Unsqueeze", bias, [1, 2])
 
@@ -117,41 +121,43 @@ class _ConformerBuilder:
         queries = self._linear(x, f"{name}.q_proj", width, width)
         queries = graph.op("Mul", queries, self._query_scales(name))
         keys = graph.scaled(gathered("k_proj"), math.log2(1 + math.e))
-        keys = by_head(graph.op("Add", keys, self._distance_keys(name)), [0, 2, 3, 1])
+        keys = by_head(graph.op("Add", keys, self._relative_position_keys(name)), [0, 2, 3, 1])
         scores = graph.op("MatMul", graph.reshape(queries, -1, heads, 1, head), keys)
         cap = conformer.score_cap
         scores = graph.scaled(graph.op("Tanh", graph.scaled(scores, 1 / cap)), cap)
-        shares = graph.op("Softmax", graph.op("Add", scores, self._bias), axis=-1)
-        mixed = graph.op("MatMul", shares, by_head(gathered("v_proj"), [0, 2, 1, 3]))
+        probs = graph.op("Softmax", graph.op("Add", scores, self._bias), axis=-1)
+        mixed = graph.op("MatMul", probs, by_head(gathered("v_proj"), [0, 2, 1, 3]))
         return self._linear(graph.reshape(mixed, 1, -1, width), f"{name}.post", width, width)
 
     def _query_scales(self, name: str) -> Value:
         """Return the learned factor for each query channel, repeated for every head."""
         graph, heads = self._graph, self._conformer.heads
         head = self._width // heads
-        source = graph.weights.source(f"{name}.per_dim_scale", head)
+        source = graph.weight_file.declare_tensor(f"{name}.per_dim_scale", head)
 
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             softplus = np.logaddexp(0, source.read(checkpoint, start, stop))
             return np.tile(softplus * head**-0.5 / math.log(2), heads).astype(np.float32)
 
-        return graph.floats(LazyMatrix(source.name, 1, self._width, read), np.float32, self._width)
+        return graph.float_initializer(
+            LazyMatrix(source.name, 1, self._width, read), np.float32, self._width
+        )
 
-    def _distance_keys(self, name: str) -> Value:
+    def _relative_position_keys(self, name: str) -> Value:
         """Return the relative position term that is added to each neighbour's key.
 
         It does not depend on the clip, so it is computed during conversion.
         """
-        graph, width, codes = self._graph, self._width, self._distance_codes()
-        source = graph.weights.source(f"{name}.relative_k_proj.weight", width, width)
+        graph, width, codes = self._graph, self._width, self._relative_position_encoding()
+        source = graph.weight_file.declare_tensor(f"{name}.relative_k_proj.weight", width, width)
 
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             return codes[start:stop] @ source.read(checkpoint, 0, width).T
 
         matrix = LazyMatrix(source.name, len(codes), width, read)
-        return graph.floats(matrix, np.float32, len(codes), width)
+        return graph.float_initializer(matrix, np.float32, len(codes), width)
 
-    def _distance_codes(self) -> NDArray[np.float32]:
+    def _relative_position_encoding(self) -> NDArray[np.float32]:
         """Return the sinusoidal position encoding of each query-to-key distance.
 
         Each row has the sines, then the cosines. It is zeros if the distance is negative after
@@ -189,17 +195,19 @@ class _ConformerBuilder:
         x = activate(graph, x, conformer.activation)
         return self._linear(x, f"{name}.linear_end", width, width)
 
-    def _linear(self, x: Value, name: str, inputs: int, outputs: int) -> Value:
-        y = self._graph.clipped_linear(x, name, inputs, outputs, self._conformer.clipped)
+    def _linear(self, x: Value, name: str, in_features: int, out_features: int) -> Value:
+        y = self._graph.clipped_linear(x, name, in_features, out_features, self._conformer.clipped)
         return self._graph.cast(y, np.float32)
 
     def _norm(
         self, x: Value, name: str, epsilon: float = _FIXED_EPSILON, is_clamped: bool = True
     ) -> Value:
         graph, limit = self._graph, self._conformer.activation_limit
-        if is_clamped and limit < _NEVER_REACHED:
+        if is_clamped and limit < _DEFAULT_ACTIVATION_LIMIT:
             x = graph.op("Clip", x, *(graph.constant(b, np.float32) for b in (-limit, limit)))
         return rms_norm(graph, x, self._tensor(f"{name}.weight", self._width), epsilon)
 
     def _tensor(self, name: str, *shape: int) -> Value:
-        return self._graph.floats(self._graph.weights.source(name, *shape), np.float32, *shape)
+        return self._graph.float_initializer(
+            self._graph.weight_file.declare_tensor(name, *shape), np.float32, *shape
+        )

@@ -7,22 +7,22 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import DTypeLike
 
-from genloop_models.checkpoint.safetensors import Form
-from genloop_models.convert.graphs.graph import Graph
-from genloop_models.convert.matrix import LazyMatrix, stacked
+from genloop_models.checkpoint.safetensors import StorageForm
+from genloop_models.convert.graphs.graph import NewGraphBuilder
+from genloop_models.convert.matrix import LazyMatrix, stack_rows
 from genloop_models.convert.quantize.balance import NormWeight
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.architecture import Activation
 from genloop_models.graph.builder import Value, dtype_of
-from genloop_models.graph.follow import DTYPES
-from genloop_models.graph.layers import activate, gated, rms_norm
-from genloop_models.graph.offsets import add_to_lookup, add_to_matmul
+from genloop_models.graph.layers import activate, gated_activation, rms_norm
+from genloop_models.graph.offsets import add_lookup_offsets, add_matmul_offsets
+from genloop_models.graph.patterns import DTYPES
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
 
 
-class ModelGraph(Graph):
+class TransformerBuilder(NewGraphBuilder):
     """An ONNX graph builder with methods for a transformer's layers.
 
     Weights keep the names that they have in the checkpoint. The conversion settings (`Recipe`)
@@ -30,10 +30,15 @@ class ModelGraph(Graph):
     """
 
     def __init__(
-        self, name: str, weights: WeightFile, recipe: Recipe, epsilon: float, norm_offset: float = 0
+        self,
+        name: str,
+        weight_file: WeightFile,
+        recipe: Recipe,
+        epsilon: float,
+        norm_offset: float = 0,
     ) -> None:
         super().__init__(name)
-        self.weights = weights
+        self.weight_file = weight_file
         self.recipe = recipe
         self.dtype = DTYPES[recipe.dtype].numpy()
         # A type for values that can exceed float16's 65,504, as Gemma's residual does.
@@ -43,40 +48,49 @@ class ModelGraph(Graph):
         self.residual_scale = recipe.residual_scale or 1
         self._epsilon = epsilon
         self._norm_offset = norm_offset
-        self._gains: dict[Value, NormWeight] = {}  # Maps each norm's output to its weight.
+        self._norm_weights: dict[Value, NormWeight] = {}  # Maps each norm's output to its weight.
 
     @property
     def _residual_epsilon(self) -> float:
         return self._epsilon / self.residual_scale**2
 
-    def floats(self, matrix: LazyMatrix, dtype: DTypeLike, *shape: int) -> Value:
+    def float_initializer(self, matrix: LazyMatrix, dtype: DTypeLike, *shape: int) -> Value:
         """Add a matrix to the graph as an unquantised initializer of this dtype and shape."""
-        return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
+        return self.weight(matrix.name, self.weight_file.reserve_floats(matrix, dtype), shape)
 
-    def vector(self, name: str, size: int) -> Value:
+    def vector_initializer(self, name: str, size: int) -> Value:
         """Add a 1-D checkpoint tensor to the graph as an initializer.
 
         The initializer has the dtype of the residual stream.
         """
-        return self.floats(self.weights.source(name, size), self.residual_dtype, size)
+        return self.float_initializer(
+            self.weight_file.declare_tensor(name, size), self.residual_dtype, size
+        )
 
     def float_matmul(self, x: Value, matrix: LazyMatrix) -> Value:
-        return self.op("MatMul", x, self._transposed(matrix, dtype_of(x)))
+        return self.op("MatMul", x, self._transposed_initializer(matrix, dtype_of(x)))
 
-    def _transposed(self, matrix: LazyMatrix, dtype: DTypeLike) -> Value:
-        region = self.weights.floats(matrix, dtype, transposed=True)
-        return self.weight(matrix.name, region, [matrix.columns, matrix.rows])
+    def _transposed_initializer(self, matrix: LazyMatrix, dtype: DTypeLike) -> Value:
+        region = self.weight_file.reserve_floats(matrix, dtype, transposed=True)
+        return self.weight(matrix.name, region, [matrix.num_columns, matrix.num_rows])
 
-    def _form(self, matrix: LazyMatrix) -> Form:
-        return matrix.form or self.recipe.form_for(matrix.columns, matrix.on_grid, matrix.name)
+    def _form(self, matrix: LazyMatrix) -> StorageForm:
+        return matrix.form or self.recipe.form_for(matrix.num_columns, matrix.on_grid, matrix.name)
 
-    def offsets(self, matrix: LazyMatrix, transposed: bool) -> Value:
+    def offsets_initializer(self, matrix: LazyMatrix, transposed: bool) -> Value:
         """Add a quantised matrix's offsets to the graph as an initializer.
 
         Some GGUF types have one additive offset per quantisation block, in addition to the scale.
         """
-        region, plane = self.weights.offsets(matrix, self.dtype, transposed), matrix.planes[-1]
-        shape = [plane.columns, plane.rows] if transposed else [plane.rows, plane.columns]
+        region, plane = (
+            self.weight_file.reserve_offsets(matrix, self.dtype, transposed),
+            matrix.components[-1],
+        )
+        shape = (
+            [plane.num_columns, plane.num_rows]
+            if transposed
+            else [plane.num_rows, plane.num_columns]
+        )
         return self.weight(f"{matrix.name}.offsets", region, shape)
 
     def matmul(self, x: Value, matrix: LazyMatrix, rank: int = 3) -> Value:
@@ -86,90 +100,105 @@ class ModelGraph(Graph):
         allows it. `rank` is the number of dimensions of `x`. The rank matters only for a GGUF
         matrix that has per-block offsets.
         """
-        if x in self._gains:
-            self.weights.input_gains[matrix.name] = self._gains[x].matrix
+        if x in self._norm_weights:
+            self.weight_file.input_norm_weights[matrix.name] = self._norm_weights[x].matrix
         x = self.cast(x, self.dtype)
         bits, block, has_offsets, _ = self._form(matrix)
         if not bits:
             return self.float_matmul(x, matrix)
-        codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
-        grid = [matrix.rows, matrix.columns // block]
+        codes, scales = self.weight_file.reserve_quantized(matrix, bits, block, self.dtype)
+        grid = [matrix.num_rows, matrix.num_columns // block]
         result = self.op(
             "com.microsoft.MatMulNBits",
             x,
             self.weight(f"{matrix.name}.codes", codes, [*grid, block * bits // 8]),
             self.weight(f"{matrix.name}.scales", scales, grid),
-            K=matrix.columns,
-            N=matrix.rows,
+            K=matrix.num_columns,
+            N=matrix.num_rows,
             bits=bits,
             block_size=block,
             accuracy_level=_INT8_ARITHMETIC if self.dtype == np.float32 else 0,
         )
         if has_offsets:
-            return add_to_matmul(self, result, self.offsets(matrix, transposed=True), rank)
+            return add_matmul_offsets(
+                self, result, self.offsets_initializer(matrix, transposed=True), rank
+            )
         return result
 
-    def same_form_runs(self, outputs: Mapping[str, int]) -> list[dict[str, int]]:
+    def group_by_form(self, projections: Mapping[str, int]) -> list[dict[str, int]]:
         """Group consecutive projections that have the same storage format.
 
-        `linear` can fuse each group into one matmul. `outputs` maps each projection's name to its
+        `linear` can fuse each group into one matmul. `projections` maps each projection's name to its
         output size. Only a GGUF file can mix formats, so any other checkpoint gives a single group.
         """
-        forms = groupby(outputs.items(), lambda own: self.weights.forms.get(f"{own[0]}.weight"))
+        forms = groupby(
+            projections.items(), lambda own: self.weight_file.forms.get(f"{own[0]}.weight")
+        )
         return [dict(run) for _, run in forms]
 
     def linear(
         self,
         x: Value,
-        inputs: int,
-        outputs: Mapping[str, int],
+        in_features: int,
+        projections: Mapping[str, int],
         bias: bool = False,
         balance: bool = True,
     ) -> Value:
         """Apply one or more linear projections to `x` as a single matmul.
 
-        `inputs` is the width of `x`, and `outputs` maps each projection's name to its output size.
+        `in_features` is the width of `x`, and `projections` maps each projection's name to its output size.
         The results are concatenated.
 
         With `balance`, the matrix's columns are rescaled to reduce the error of 4-bit quantisation.
         The norm that produced `x` is rescaled to compensate (see `NormWeight`). That changes `x`,
         so pass `balance=False` if any other node reads `x`.
         """
-        name = "+".join(outputs)
-        parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
-        matrix = stacked(f"{name}.weight", parts)
-        if balance and x in self._gains and self.recipe.balances(matrix.columns, matrix.on_grid):
-            matrix = self._gains[x].balance(matrix)
+        name = "+".join(projections)
+        parts = [
+            self.weight_file.declare_tensor(f"{n}.weight", size, in_features)
+            for n, size in projections.items()
+        ]
+        matrix = stack_rows(f"{name}.weight", parts)
+        if (
+            balance
+            and x in self._norm_weights
+            and self.recipe.should_balance(matrix.num_columns, matrix.on_grid)
+        ):
+            matrix = self._norm_weights[x].balance(matrix)
         y = self.matmul(x, matrix)
         if not bias:
             return y
-        biases = [self.weights.source(f"{n}.bias", size) for n, size in outputs.items()]
-        total = sum(outputs.values())
+        biases = [
+            self.weight_file.declare_tensor(f"{n}.bias", size) for n, size in projections.items()
+        ]
+        total = sum(projections.values())
         joined = LazyMatrix(
             f"{name}.bias", 1, total, lambda *rows: np.hstack([b.read(*rows) for b in biases])
         )
-        return self.op("Add", y, self.floats(joined, self.dtype, total))
+        return self.op("Add", y, self.float_initializer(joined, self.dtype, total))
 
-    def clipped_linear(self, x: Value, name: str, inputs: int, outputs: int, clips: bool) -> Value:
+    def clipped_linear(
+        self, x: Value, name: str, in_features: int, out_features: int, is_clipped: bool
+    ) -> Value:
         """Apply a linear layer of a vision or audio encoder.
 
-        `inputs` and `outputs` are the layer's sizes. If `clips` is true, the layer's input and
+        `in_features` and `out_features` are the layer's sizes. If `is_clipped` is true, the layer's input and
         output are clamped to bounds from the checkpoint.
         """
 
         def bound(name: str) -> Value:
-            source, limit = self.weights.source(name), float(np.finfo(self.dtype).max)
+            source, limit = self.weight_file.declare_tensor(name), float(np.finfo(self.dtype).max)
             # A bound that was never set is infinite.
             finite = replace(source, read=lambda *rows: source.read(*rows).clip(-limit, limit))
-            return self.floats(finite, self.dtype)
+            return self.float_initializer(finite, self.dtype)
 
         def clip(x: Value, side: str) -> Value:
-            if not clips:
+            if not is_clipped:
                 return x
             return self.op("Clip", x, bound(f"{name}.{side}_min"), bound(f"{name}.{side}_max"))
 
         x = clip(self.cast(x, self.dtype), "input")
-        return clip(self.linear(x, inputs, {f"{name}.linear": outputs}), "output")
+        return clip(self.linear(x, in_features, {f"{name}.linear": out_features}), "output")
 
     def lookup(self, ids: Value, table: LazyMatrix, tied: bool = False) -> Value:
         """Look up the rows of an embedding table for a 2-D tensor of `ids`.
@@ -178,98 +207,116 @@ class ModelGraph(Graph):
         """
         bits, block, has_offsets, _ = self._form(table)
         if bits:
-            codes, scales = self.weights.quantized(table, bits, block, self.dtype)
+            codes, scales = self.weight_file.reserve_quantized(table, bits, block, self.dtype)
             rows = self.op(
                 "com.microsoft.GatherBlockQuantized",
-                self.weight(f"{table.name}.rows", codes, [table.rows, table.columns * bits // 8]),
+                self.weight(
+                    f"{table.name}.rows", codes, [table.num_rows, table.num_columns * bits // 8]
+                ),
                 ids,
-                self.weight(f"{table.name}.scales", scales, [table.rows, table.columns // block]),
+                self.weight(
+                    f"{table.name}.scales", scales, [table.num_rows, table.num_columns // block]
+                ),
                 bits=bits,
                 block_size=block,
                 gather_axis=0,
                 quantize_axis=1,
             )
             if has_offsets:
-                totals = self._gather(self.offsets(table, transposed=tied), ids, tied)
-                return add_to_lookup(self, rows, totals, table.columns, block)
+                totals = self._gather(self.offsets_initializer(table, transposed=tied), ids, tied)
+                return add_lookup_offsets(self, rows, totals, table.num_columns, block)
             return rows
         if tied:
-            return self._gather(self._transposed(table, self.dtype), ids, is_transposed=True)
-        return self._gather(self.floats(table, self.dtype, table.rows, table.columns), ids)
+            return self._gather(
+                self._transposed_initializer(table, self.dtype), ids, is_transposed=True
+            )
+        return self._gather(
+            self.float_initializer(table, self.dtype, table.num_rows, table.num_columns), ids
+        )
 
     def _gather(self, table: Value, ids: Value, is_transposed: bool = False) -> Value:
         found = self.op("Gather", table, ids, axis=int(is_transposed))
         return self.op("Transpose", found, perm=[1, 2, 0]) if is_transposed else found
 
-    def gain(self, name: str, size: int) -> LazyMatrix:
+    def norm_weight(self, name: str, size: int) -> LazyMatrix:
         """Return the effective weight of the norm called `name`.
 
         Some models, such as Gemma 3, add 1 to the stored weight. The result includes that offset.
         """
-        return self.weights.source(f"{name}.weight", size).plus(self._norm_offset)
+        return self.weight_file.declare_tensor(f"{name}.weight", size).plus(self._norm_offset)
 
     def norm(
         self,
         x: Value,
         name: str | None,
         size: int,
-        of_residual: bool = False,
-        to_residual: bool = False,
-        factor: float = 1,
+        is_scaled: bool = False,
+        scale_output: bool = False,
+        weight_factor: float = 1,
     ) -> Value:
         """Apply an RMS norm to `x`.
 
         `name` is the norm's module in the checkpoint, and that module's weight is multiplied by
-        `factor`. If `name` is None, the weight is all ones.
+        `weight_factor`. If `name` is None, the weight is all ones.
 
-        The graph stores the residual stream divided by `self.residual_scale`. Set `of_residual` if
-        `x` is already divided by that scale. Set `to_residual` to have the result divided by that
+        The graph stores the residual stream divided by `self.residual_scale`. Set `is_scaled` if
+        `x` is already divided by that scale. Set `scale_output` to have the result divided by that
         scale.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
-        divisor = self.residual_scale if to_residual else 1
-        gain = NormWeight(self.gain(name, size).times(factor / divisor))
-        normed = self.weighted_norm(x, self.floats(gain.matrix, dtype_of(x), size), of_residual)
-        self._gains[normed] = gain
+        divisor = self.residual_scale if scale_output else 1
+        gain = NormWeight(self.norm_weight(name, size).times(weight_factor / divisor))
+        normed = self.weighted_norm(
+            x, self.float_initializer(gain.matrix, dtype_of(x), size), is_scaled
+        )
+        self._norm_weights[normed] = gain
         return normed
 
-    def weighted_norm(self, x: Value, weight: Value, of_residual: bool = False) -> Value:
-        return rms_norm(self, x, weight, self._residual_epsilon if of_residual else self._epsilon)
+    def weighted_norm(self, x: Value, weight: Value, is_scaled: bool = False) -> Value:
+        return rms_norm(self, x, weight, self._residual_epsilon if is_scaled else self._epsilon)
 
     def add_and_norm(
-        self, x: Value, y: Value, name: str, size: int, factor: float
+        self, residual: Value, branch: Value, name: str, size: int, weight_factor: float
     ) -> tuple[Value, Value]:
-        """Add `y` to the residual stream `x` and apply an RMS norm, in one fused node.
+        """Add `branch` to the residual stream `residual` and apply an RMS norm, in one fused node.
 
         Return the sum and the normalised sum. `name` is the norm's module in the checkpoint, and
-        that module's weight is multiplied by `factor`.
+        that module's weight is multiplied by `weight_factor`.
         """
-        gain = NormWeight(self.gain(name, size).times(factor))
-        weight = self.floats(gain.matrix, dtype_of(x), size)
-        normed, mean, deviation, total = self.ops(
+        gain = NormWeight(self.norm_weight(name, size).times(weight_factor))
+        weight = self.float_initializer(gain.matrix, dtype_of(residual), size)
+        normed, mean, deviation, total = self.multi_output_op(
             4,
             "com.microsoft.SkipSimplifiedLayerNormalization",
-            x,
-            y,
+            residual,
+            branch,
             weight,
             epsilon=self._residual_epsilon,
         )
         mean.name = deviation.name = ""
-        self._gains[normed] = gain
+        self._norm_weights[normed] = gain
         return total, normed
 
     def mlp(
-        self, x: Value, name: str, width: int, size: int, activation: Activation, bias: bool
+        self,
+        x: Value,
+        name: str,
+        hidden_size: int,
+        mlp_size: int,
+        activation: Activation,
+        bias: bool,
     ) -> Value:
-        halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        halves = {f"{name}.gate_proj": mlp_size, f"{name}.up_proj": mlp_size}
         # Splitting one matmul's result takes two kernels. A second matmul takes only one, except in
         # 4 bits, where it takes two.
-        form = self.weights.forms.get(f"{name}.gate_proj.weight")
+        form = self.weight_file.forms.get(f"{name}.gate_proj.weight")
         is_apart = self.recipe.saves_launches and (form or self.recipe).bits != 4
-        if is_apart or self.same_form_runs(halves)[1:]:
-            gate, up = (self.linear(x, width, {half: size}, bias) for half in halves)
+        if is_apart or self.group_by_form(halves)[1:]:
+            gate, up = (self.linear(x, hidden_size, {half: mlp_size}, bias) for half in halves)
             inner = self.op("Mul", activate(self, gate, activation), up)
         else:
-            inner = gated(self, self.linear(x, width, halves, bias), size, activation)
-        return self.linear(inner, size, {f"{name}.down_proj": width}, bias)
+            inner = gated_activation(
+                self, self.linear(x, hidden_size, halves, bias), mlp_size, activation
+            )
+        return self.linear(inner, mlp_size, {f"{name}.down_proj": hidden_size}, bias)

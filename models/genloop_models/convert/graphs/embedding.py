@@ -3,16 +3,16 @@
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import TOKEN_TABLE
-from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.blocks import TransformerBuilder
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
-from genloop_models.package.assistant import TABLE_FACTOR
+from genloop_models.package.assistant import TABLE_FACTOR_KEY
 from genloop_models.package.media import FEATURE_INPUTS
 
 
-def table_scale(graph: ModelGraph, model: Architecture) -> float:
+def folded_embedding_scale(graph: TransformerBuilder, model: Architecture) -> float:
     """Return the factor by which the embedding table is multiplied before it is stored.
 
     With `Recipe.saves_launches`, the factor is the model's embedding scale, which saves a Mul node.
@@ -23,16 +23,16 @@ def table_scale(graph: ModelGraph, model: Architecture) -> float:
     return model.embedding_scale if is_folded else 1
 
 
-def token_table(graph: ModelGraph, model: Architecture) -> LazyMatrix:
-    stored = graph.weights.source(TOKEN_TABLE, model.vocab_size, model.hidden_size)
-    return stored.times(table_scale(graph, model))
+def token_table(graph: TransformerBuilder, model: Architecture) -> LazyMatrix:
+    stored = graph.weight_file.declare_tensor(TOKEN_TABLE, model.vocab_size, model.hidden_size)
+    return stored.times(folded_embedding_scale(graph, model))
 
 
-def embed_tokens(graph: ModelGraph, model: Architecture, ids: Value) -> Value:
+def embed_tokens(graph: TransformerBuilder, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
-    if (factor := table_scale(graph, model)) != 1:
-        graph.notes[TABLE_FACTOR] = str(factor)
-    if model.embedding_scale == table_scale(graph, model):
+    if (factor := folded_embedding_scale(graph, model)) != 1:
+        graph.metadata[TABLE_FACTOR_KEY] = str(factor)
+    if model.embedding_scale == folded_embedding_scale(graph, model):
         return rows
     # The scale is a vector. onnxruntime would fold a scalar into the per-layer projection that
     # follows, and in float16 on the CPU its optimiser then crashes the process.
@@ -44,7 +44,9 @@ def per_layer_width(model: Architecture) -> int:
     return len(model.layers) * model.per_layer_inputs.size if model.per_layer_inputs else 0
 
 
-def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddings: Value) -> Value:
+def embed_per_layer(
+    graph: TransformerBuilder, model: Architecture, ids: Value, embeddings: Value
+) -> Value:
     """Build Gemma 4's per-layer embeddings: an extra input vector for each decoder layer.
 
     Each vector combines a lookup in a second embedding table with a projection of the token's main
@@ -52,7 +54,7 @@ def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddin
     """
     assert model.per_layer_inputs is not None
     size, width = model.per_layer_inputs.size, per_layer_width(model)
-    table = graph.weights.source(
+    table = graph.weight_file.declare_tensor(
         "embed_tokens_per_layer.weight", model.per_layer_inputs.vocab_size, width
     )
     looked_up = graph.scaled(graph.lookup(ids, table), size**0.5)
@@ -63,24 +65,24 @@ def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddin
     return graph.scaled(graph.op("Add", x, looked_up), 0.5**0.5)
 
 
-def build_embedding(graph: ModelGraph, model: Architecture) -> None:
+def build_embedding(graph: TransformerBuilder, model: Architecture) -> None:
     """Build the ONNX graph that embeds a multimodal model's tokens.
 
     Each image or audio placeholder token gets one row of the encoder's output as its embedding.
     """
     ids = text_ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
-    places = {kind: graph.op("Equal", ids, id_) for kind, id_ in model.placeholders.items()}
-    for kind, is_placeholder in places.items():
+    masks = {kind: graph.op("Equal", ids, id_) for kind, id_ in model.placeholder_ids.items()}
+    for kind, is_placeholder in masks.items():
         # A placeholder's embedding is replaced below, so looking it up is harmless if the table has
         # that row.
-        is_harmless = not model.per_layer_inputs and model.placeholders[kind] < model.vocab_size
+        is_harmless = not model.per_layer_inputs and model.placeholder_ids[kind] < model.vocab_size
         if not (is_harmless and graph.recipe.saves_launches):
             text_ids = graph.op("Where", is_placeholder, model.pad_token_id, text_ids)
     embeddings = embed_tokens(graph, model, text_ids)
-    for kind, is_placeholder in places.items():
+    for kind, is_placeholder in masks.items():
         shape = f"{kind}_tokens", model.hidden_size
         features = graph.input(FEATURE_INPUTS[kind], graph.dtype, shape)
-        embeddings = _put_features(graph, embeddings, features, is_placeholder, model.hidden_size)
+        embeddings = _merge_features(graph, embeddings, features, is_placeholder, model.hidden_size)
 
     graph.output("inputs_embeds", embeddings, [BATCH, TOKENS, model.hidden_size])
     if model.per_layer_inputs:
@@ -88,8 +90,8 @@ def build_embedding(graph: ModelGraph, model: Architecture) -> None:
         graph.output("per_layer_inputs", per_layer, [BATCH, TOKENS, per_layer_width(model)])
 
 
-def _put_features(
-    graph: ModelGraph, embeddings: Value, features: Value, is_placeholder: Value, width: int
+def _merge_features(
+    graph: TransformerBuilder, embeddings: Value, features: Value, is_placeholder: Value, width: int
 ) -> Value:
     # Placeholders are numbered from 1 through the whole batch. Row 0 is padding for other tokens.
     flat = graph.op("Reshape", graph.cast(is_placeholder, np.int64), [-1])

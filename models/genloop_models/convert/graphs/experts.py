@@ -10,19 +10,19 @@ from functools import partial
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import Q4_0, Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import ModelGraph
-from genloop_models.convert.matrix import LazyMatrix, stacked
-from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
+from genloop_models.convert.graphs.blocks import TransformerBuilder
+from genloop_models.convert.matrix import LazyMatrix, stack_rows
+from genloop_models.convert.recipe import GEGLU_TILE, QMOE_BLOCK_SIZE, Recipe
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.graph.layers import (
+    AsymmetricExpertMatmul,
     ExpertMatmul,
-    WithOffsets,
-    gated,
+    gated_activation,
     grouped_experts,
     one_hot,
-    route,
+    route_tokens,
 )
 from genloop_models.graph.offsets import block_means
 
@@ -31,13 +31,13 @@ _SIGMOID_SLOPES = {"silu": 1.0, "gelu": 1.702, "gelu_tanh": 1.702}
 _INTERLEAVED, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 
 
-def warn_of_costs(model: Architecture, asked: Recipe) -> None:
+def warn_about_moe_fallback(model: Architecture, recipe: Recipe) -> None:
     """Warn if the provider will run a mixture of experts inexactly or slowly.
 
     The provider may approximate the experts' activation function, or may run every expert for every
-    token. `asked` holds the conversion settings, before they are adapted to the model.
+    token. `recipe` holds the conversion settings, before they are adapted to the model.
     """
-    experts, kernel = model.experts, asked.for_model(model).experts
+    experts, kernel = model.experts, recipe.for_model(model).expert_kernel
     if kernel == "swiglu_int4" and model.activation != "silu":
         warn(
             "This provider routes experts only through a sigmoid gate, so their GELU is "
@@ -45,38 +45,40 @@ def warn_of_costs(model: Architecture, asked: Recipe) -> None:
             "error of their 4-bit weights. Other precisions are exact, but run every expert."
         )
     if experts and kernel == "dense":
-        routes_int4 = replace(asked, precision="int4").for_model(model).experts != "dense"
+        routes_int4 = replace(recipe, precision="int4").for_model(model).expert_kernel != "dense"
         warn(
-            f"This provider cannot route {asked.precision} experts of this size, so every token "
-            f"runs all {experts.count} experts instead of {experts.routed}: the same result for "
-            f"{experts.count / experts.routed:.3g} times their arithmetic and memory traffic."
+            f"This provider cannot route {recipe.precision} experts of this size, so every token "
+            f"runs all {experts.num_experts} experts instead of {experts.top_k}: the same result for "
+            f"{experts.num_experts / experts.top_k:.3g} times their arithmetic and memory traffic."
             + (" It can route them in int4." if routes_int4 else "")
         )
 
 
-class RoutedExperts:
+class MoEBuilder:
     """Builds the ONNX nodes for one layer's mixture of experts, including the router."""
 
-    def __init__(self, graph: ModelGraph, model: Architecture, layer: str) -> None:
+    def __init__(self, graph: TransformerBuilder, model: Architecture, layer_name: str) -> None:
         assert model.experts is not None
         self._graph = graph
-        self._layer = layer
+        self._layer_name = layer_name
         self._activation = model.activation
         self._experts = model.experts
-        self._count, self._size = model.experts.count, model.experts.size
+        self._num_experts, self._mlp_size = model.experts.num_experts, model.experts.mlp_size
         self._width = model.hidden_size
-        source = graph.weights.source
+        source = graph.weight_file.declare_tensor
         self._gate_up = source(
-            f"{layer}.experts.gate_up_proj", self._count, 2 * self._size, self._width
+            f"{layer_name}.experts.gate_up_proj", self._num_experts, 2 * self._mlp_size, self._width
         )
-        down = source(f"{layer}.experts.down_proj", self._count, self._width, self._size)
-        gains = source(f"{layer}.router.per_expert_scale", self._count)
+        down = source(
+            f"{layer_name}.experts.down_proj", self._num_experts, self._width, self._mlp_size
+        )
+        gains = source(f"{layer_name}.router.per_expert_scale", self._num_experts)
 
         def read_gains(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             gain: Floats = gains.read(checkpoint, 0, 1)[0, np.arange(start, stop) // self._width]
             return gain[:, None]
 
-        self._down = down.rows_times(read_gains)
+        self._down = down.multiply_rows(read_gains)
         # The bits of the weights, if an MoE or QMoE node takes them.
         self._bits = (down.form or graph.recipe).bits
 
@@ -86,58 +88,70 @@ class RoutedExperts:
         `residual` is the residual stream, which is the router's input. `x` is the normalised
         residual stream, which is the experts' input.
         """
-        graph, scores = self._graph, self._scores(residual)
+        graph, scores = self._graph, self._router_logits(residual)
         kernels = {
-            "grouped": self._grouped,
-            "geglu": self._geglu,
-            "swiglu_int4": self._swiglu,
-            "dense": self._dense,
+            "grouped": self._build_grouped,
+            "geglu": self._build_geglu,
+            "swiglu_int4": self._build_swiglu,
+            "dense": self._build_dense,
         }
-        kernel, forms = graph.recipe.experts, {self._gate_up.form, self._down.form}
+        kernel, forms = graph.recipe.expert_kernel, {self._gate_up.form, self._down.form}
         if kernel == "swiglu_int4" and not forms <= {None, Q4_0}:
             kernel = "dense"  # A GGUF file may have other types in only some layers.
         return kernels[kernel](graph.cast(x, graph.dtype), scores)
 
-    def _scores(self, residual: Value) -> Value:
+    def _router_logits(self, residual: Value) -> Value:
         """Return the router's logits.
 
         The router's matrix is never quantised, since that would change which experts are chosen.
         """
-        graph, layer, width = self._graph, self._layer, self._width
-        router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
-        scale = graph.weights.source(f"{layer}.router.scale", width).times(width**-0.5)
-        gain = graph.floats(scale, graph.residual_dtype, width)
-        return graph.float_matmul(graph.weighted_norm(residual, gain, of_residual=True), router)
+        graph, layer, width = self._graph, self._layer_name, self._width
+        router = graph.weight_file.declare_tensor(
+            f"{layer}.router.proj.weight", self._num_experts, width
+        )
+        scale = graph.weight_file.declare_tensor(f"{layer}.router.scale", width).times(width**-0.5)
+        gain = graph.float_initializer(scale, graph.residual_dtype, width)
+        return graph.float_matmul(graph.weighted_norm(residual, gain, is_scaled=True), router)
 
-    def _by_token(self, x: Value, width: int) -> Value:
+    def _flatten_tokens(self, x: Value, width: int) -> Value:
         return self._graph.op("Reshape", x, [-1, width])
 
-    def _grouped(self, x: Value, scores: Value) -> Value:
+    def _build_grouped(self, x: Value, router_logits: Value) -> Value:
         """Run each expert on only the tokens that are routed to that expert.
 
-        The tokens are sorted by expert, using only standard ONNX operators. `scores` holds the
+        The tokens are sorted by expert, using only standard ONNX operators. `router_logits` holds the
         router's logits.
         """
         graph = self._graph
 
-        def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | WithOffsets:
-            each, form = matrices.rows // self._count, matrices.form
+        def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | AsymmetricExpertMatmul:
+            each, form = matrices.num_rows // self._num_experts, matrices.form
             if not (form and form.has_offsets):
-                return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))
+                return lambda rows, expert: graph.matmul(
+                    rows, matrices.slice_rows(expert * each, each)
+                )
 
             def offsets(means: Value, expert: int) -> Value:
-                totals = graph.offsets(matrices.part(expert * each, each), transposed=True)
+                totals = graph.offsets_initializer(
+                    matrices.slice_rows(expert * each, each), transposed=True
+                )
                 return graph.op("MatMul", means, totals)
 
             symmetric = expert_matmul(replace(matrices, form=form._replace(has_offsets=False)))
-            assert not isinstance(symmetric, WithOffsets)
-            means = partial(block_means, graph, columns=matrices.columns, block=form.block, rank=2)
-            return WithOffsets(symmetric, means, offsets)
+            assert not isinstance(symmetric, AsymmetricExpertMatmul)
+            means = partial(
+                block_means,
+                graph,
+                num_columns=matrices.num_columns,
+                block_size=form.block_size,
+                rank=2,
+            )
+            return AsymmetricExpertMatmul(symmetric, means, offsets)
 
         mixed = grouped_experts(
             graph,
-            self._by_token(x, self._width),
-            self._by_token(scores, self._count),
+            self._flatten_tokens(x, self._width),
+            self._flatten_tokens(router_logits, self._num_experts),
             self._experts,
             self._activation,
             expert_matmul(self._gate_up),
@@ -145,120 +159,139 @@ class RoutedExperts:
         )
         return graph.op("Reshape", mixed, graph.shape(x))
 
-    def _dense(self, x: Value, scores: Value) -> Value:
+    def _build_dense(self, x: Value, router_logits: Value) -> Value:
         """Run all the experts as one wide MLP.
 
-        An expert that the router did not choose gets a weight of zero. `scores` holds the router's
+        An expert that the router did not choose gets a weight of zero. `router_logits` holds the router's
         logits.
         """
-        graph, count, size, width = self._graph, self._count, self._size, self._width
-        shares, chosen = route(graph, self._by_token(scores, count), self._experts)
-        shares = graph.op("Unsqueeze", graph.cast(shares, graph.dtype), [1])
+        graph, count, size, width = self._graph, self._num_experts, self._mlp_size, self._width
+        routing_weights, chosen = route_tokens(
+            graph, self._flatten_tokens(router_logits, count), self._experts
+        )
+        routing_weights = graph.op("Unsqueeze", graph.cast(routing_weights, graph.dtype), [1])
         members = graph.cast(one_hot(graph, chosen, self._experts), graph.dtype)
-        shares = graph.op("Reshape", graph.op("MatMul", shares, members), [-1, count, 1])
-        both = graph.matmul(self._by_token(x, width), self._gate_up, rank=2)
-        inner = gated(
+        routing_weights = graph.op(
+            "Reshape", graph.op("MatMul", routing_weights, members), [-1, count, 1]
+        )
+        both = graph.matmul(self._flatten_tokens(x, width), self._gate_up, rank=2)
+        inner = gated_activation(
             graph, graph.op("Reshape", both, [-1, count, 2 * size]), size, self._activation
         )
-        inner = self._by_token(graph.op("Mul", inner, shares), count * size)
+        inner = self._flatten_tokens(graph.op("Mul", inner, routing_weights), count * size)
 
         def side_by_side(down: LazyMatrix) -> LazyMatrix:
-            parts = [down.part(expert * width, width) for expert in range(count)]
+            parts = [down.slice_rows(expert * width, width) for expert in range(count)]
             return replace(
                 down,
-                rows=width,
-                columns=count * down.columns,
+                num_rows=width,
+                num_columns=count * down.num_columns,
                 read=lambda *rows: np.hstack([part.read(*rows) for part in parts]),
             )
 
         mixed = graph.matmul(inner, self._down.rearranged(side_by_side), rank=2)
         return graph.op("Reshape", mixed, graph.shape(x))
 
-    def _padded(self, multiple: int, interleaved: bool) -> tuple[LazyMatrix, LazyMatrix]:
+    def _pad_matrices(self, multiple: int, interleaved: bool) -> tuple[LazyMatrix, LazyMatrix]:
         """Return the experts' gate-and-up matrix and down matrix, padded with zeros.
 
         Each expert's intermediate size is rounded up to a multiple of `multiple`. If `interleaved`,
         the gate rows and the up rows alternate.
         """
-        size, padding = self._size, -self._size % multiple
+        size, padding = self._mlp_size, -self._mlp_size % multiple
 
         def pad_halves(both: Floats) -> Floats:
             halves = np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
             return halves.swapaxes(0, 1) if interleaved else halves
 
         def pad_columns(down: LazyMatrix) -> LazyMatrix:
-            added = down.columns * padding // size
+            added = down.num_columns * padding // size
             return replace(
                 down,
-                columns=down.columns + added,
+                num_columns=down.num_columns + added,
                 read=lambda *rows: np.pad(down.read(*rows), ((0, 0), (0, added))),
             )
 
-        pad_rows = partial(self._each_expert, change=pad_halves, rows=2 * (size + padding))
+        pad_rows = partial(
+            self._map_experts, transform=pad_halves, rows_per_expert=2 * (size + padding)
+        )
         return self._gate_up.rearranged(pad_rows), self._down.rearranged(pad_columns)
 
-    def _geglu(self, x: Value, scores: Value) -> Value:
-        gate_up, down = self._padded(GEGLU_TILE, interleaved=False)
+    def _build_geglu(self, x: Value, router_logits: Value) -> Value:
+        gate_up, down = self._pad_matrices(GEGLU_TILE, interleaved=False)
         # Without `weights_prepacked=0`, CUDA would read the codes as its own layout.
         layout = {"weights_prepacked": 0} if self._bits else {}
-        return self._fused(
-            x, scores, gate_up, down, activation_type="geglu", swiglu_fusion=_GATE_THEN_UP, **layout
+        return self._build_fused(
+            x,
+            router_logits,
+            gate_up,
+            down,
+            activation_type="geglu",
+            swiglu_fusion=_GATE_THEN_UP,
+            **layout,
         )
 
-    def _swiglu(self, x: Value, scores: Value) -> Value:
-        return self._fused(
+    def _build_swiglu(self, x: Value, router_logits: Value) -> Value:
+        return self._build_fused(
             x,
-            scores,
-            *self._padded(FUSED_BLOCK, interleaved=True),
+            router_logits,
+            *self._pad_matrices(QMOE_BLOCK_SIZE, interleaved=True),
             activation_type="swiglu",
             activation_alpha=_SIGMOID_SLOPES[self._activation],
             activation_beta=0.0,
             swiglu_fusion=_INTERLEAVED,
         )
 
-    def _each_expert(
-        self, gate_up: LazyMatrix, change: Callable[[Floats], Floats], rows: int
+    def _map_experts(
+        self, gate_up: LazyMatrix, transform: Callable[[Floats], Floats], rows_per_expert: int
     ) -> LazyMatrix:
-        """Apply `change` to each expert's rows of `gate_up`, and stack the results.
+        """Apply `transform` to each expert's rows of `gate_up`, and stack the results.
 
-        `rows` is the number of rows that one expert has after the change.
+        `rows_per_expert` is the number of rows that one expert has after the change.
         """
-        each = 2 * self._size
+        each = 2 * self._mlp_size
 
         def expert(number: int) -> LazyMatrix:
             def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
                 both = gate_up.read(checkpoint, number * each, (number + 1) * each)
-                return change(both).reshape(rows, -1)[start:stop]
+                return transform(both).reshape(rows_per_expert, -1)[start:stop]
 
-            return replace(gate_up, rows=rows, read=read)
+            return replace(gate_up, num_rows=rows_per_expert, read=read)
 
-        return stacked(gate_up.name, [expert(number) for number in range(self._count)])
+        return stack_rows(gate_up.name, [expert(number) for number in range(self._num_experts)])
 
-    def _fused(
-        self, x: Value, scores: Value, gate_up: LazyMatrix, down: LazyMatrix, **attributes: object
+    def _build_fused(
+        self,
+        x: Value,
+        router_logits: Value,
+        gate_up: LazyMatrix,
+        down: LazyMatrix,
+        **attributes: object,
     ) -> Value:
         graph, bits = self._graph, self._bits
         if bits:
-            attributes |= {"expert_weight_bits": bits, "block_size": FUSED_BLOCK}
+            attributes |= {"expert_weight_bits": bits, "block_size": QMOE_BLOCK_SIZE}
         return graph.op(
             "com.microsoft.QMoE" if bits else "com.microsoft.MoE",
             x,
-            self._by_token(graph.cast(scores, graph.dtype), self._count),
+            self._flatten_tokens(graph.cast(router_logits, graph.dtype), self._num_experts),
             *self._fused_weights(gate_up),
             None,
             *self._fused_weights(down),
-            k=self._experts.routed,
+            k=self._experts.top_k,
             normalize_routing_weights=1,
             **attributes,
         )
 
     def _fused_weights(self, matrices: LazyMatrix) -> list[Value]:
-        graph, name, columns = self._graph, matrices.name, matrices.columns
-        grid, bits = [self._count, matrices.rows // self._count], self._bits
+        graph, name, columns = self._graph, matrices.name, matrices.num_columns
+        grid, bits = [self._num_experts, matrices.num_rows // self._num_experts], self._bits
         if not bits:
-            return [graph.floats(matrices, graph.dtype, *grid, columns)]
-        codes, scales = graph.weights.quantized(matrices, bits, FUSED_BLOCK, graph.dtype)
+            return [graph.float_initializer(matrices, graph.dtype, *grid, columns)]
+        codes, scales = graph.weight_file.reserve_quantized(
+            matrices, bits, QMOE_BLOCK_SIZE, graph.dtype
+        )
         return [
             graph.weight(f"{name}.codes", codes, [*grid, columns * bits // 8]),
-            graph.weight(f"{name}.scales", scales, [*grid, columns // FUSED_BLOCK]),
+            graph.weight(f"{name}.scales", scales, [*grid, columns // QMOE_BLOCK_SIZE]),
         ]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from genloop_models.convert.weights import Region
-from genloop_models.graph.builder import Builder, Value, tensor_type
+from genloop_models.graph.builder import GraphBuilder, Value, tensor_type
 
 FORMAT_VERSION = "1"
 WEIGHT_FILE = "model.onnx.data"
@@ -15,23 +15,23 @@ BATCH, TOKENS = "batch", "sequence_len"
 _OPSETS = {"": 24, "com.microsoft": 1}
 _IR_VERSION = 11
 
-Dims = Sequence[int | str]
+SymbolicShape = Sequence[int | str]
 
 
-class Graph(Builder):
+class NewGraphBuilder(GraphBuilder):
     """Builds one ONNX model from scratch, with its weights in an external file."""
 
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
         self.scope = name
-        self.notes: dict[str, str] = {}  # These become the model's metadata.
+        self.metadata: dict[str, str] = {}  # These become the model's metadata.
 
-    def input(self, name: str, dtype: DTypeLike, shape: Dims) -> Value:
+    def input(self, name: str, dtype: DTypeLike, shape: SymbolicShape) -> Value:
         value = Value(name=name, type=tensor_type(dtype), shape=ir.Shape(shape))
         self._graph.inputs.append(value)
         return value
 
-    def output(self, name: str, value: Value, shape: Dims, first: bool = False) -> None:
+    def output(self, name: str, value: Value, shape: SymbolicShape, first: bool = False) -> None:
         value.name, value.shape = name, ir.Shape(shape)
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
@@ -48,10 +48,10 @@ class Graph(Builder):
         )
         return self.initializer(tensor)
 
-    def model(self) -> ir.Model:
+    def to_model(self) -> ir.Model:
         return ir.Model(
             self._graph,
             ir_version=_IR_VERSION,
             producer_name="genloop",
-            metadata_props={"genloop.format": FORMAT_VERSION, **self.notes},
+            metadata_props={"genloop.format": FORMAT_VERSION, **self.metadata},
         )

@@ -9,41 +9,51 @@ from dataclasses import replace
 
 import numpy as np
 
-from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.blocks import TransformerBuilder
 from genloop_models.convert.graphs.graph import BATCH
-from genloop_models.convert.matrix import stacked
+from genloop_models.convert.matrix import stack_rows
 from genloop_models.families.architecture import Architecture, DeltaNet, ShortConv
 from genloop_models.graph import layers
 from genloop_models.graph.builder import Value
-from genloop_models.graph.follow import CAUSAL_CONV, LINEAR_ATTENTION
 from genloop_models.graph.layers import activate
+from genloop_models.graph.patterns import CAUSAL_CONV, LINEAR_ATTENTION
 
-_UNIT_EPSILON = 1e-6  # The epsilon of the L2 normalisation of queries and keys.
+_L2_NORM_EPSILON = 1e-6  # The epsilon of the L2 normalisation of queries and keys.
 
 
-def build_recurrence(graph: ModelGraph, model: Architecture, x: Value, index: int) -> Value:
-    recurrence = model.layers[index].recurrence
+def build_recurrence(
+    graph: TransformerBuilder, model: Architecture, x: Value, layer_index: int
+) -> Value:
+    recurrence = model.layers[layer_index].recurrence
     if isinstance(recurrence, ShortConv):
-        return _short_conv(graph, x, index, model.hidden_size, recurrence)
+        return _short_conv(graph, x, layer_index, model.hidden_size, recurrence)
     assert recurrence is not None
-    return _delta_net(graph, x, index, model, recurrence)
+    return _delta_net(graph, x, layer_index, model, recurrence)
 
 
-def _short_conv(graph: ModelGraph, x: Value, index: int, width: int, conv: ShortConv) -> Value:
-    name = f"layers.{index}.conv"
+def _short_conv(
+    graph: TransformerBuilder, x: Value, layer_index: int, width: int, conv: ShortConv
+) -> Value:
+    name = f"layers.{layer_index}.conv"
     projected = graph.linear(x, width, {f"{name}.in_proj": 3 * width}, conv.bias)
     before, after, signal = graph.split(graph.cast(projected, np.float32), [width] * 3)
     gated = graph.op("Mul", before, signal)
-    mixed = _convolve(graph, gated, index, f"{name}.conv", (width, conv.kernel), conv.bias, "none")
+    mixed = _convolve(
+        graph, gated, layer_index, f"{name}.conv", (width, conv.kernel_size), conv.bias, "none"
+    )
     return graph.linear(
         graph.op("Mul", after, mixed), width, {f"{name}.out_proj": width}, conv.bias
     )
 
 
 def _delta_net(
-    graph: ModelGraph, x: Value, index: int, model: Architecture, net: DeltaNet
+    graph: TransformerBuilder, x: Value, layer_index: int, model: Architecture, net: DeltaNet
 ) -> Value:
-    name, width, channels = f"layers.{index}.linear_attn", model.hidden_size, sum(net.widths)
+    name, width, channels = (
+        f"layers.{layer_index}.linear_attn",
+        model.hidden_size,
+        sum(net.qkv_widths),
+    )
 
     def project(part: str, size: int) -> Value:
         # Several matrices read this norm, so none of them may be balanced against it.
@@ -51,23 +61,25 @@ def _delta_net(
         return graph.cast(y, np.float32)
 
     joined = project("in_proj_qkv", channels)
-    mixed = _convolve(graph, joined, index, f"{name}.conv1d", (channels, net.kernel), False, "silu")
-    queries, keys, values = graph.split(mixed, net.widths)
+    mixed = _convolve(
+        graph, joined, layer_index, f"{name}.conv1d", (channels, net.kernel_size), False, "silu"
+    )
+    queries, keys, values = graph.split(mixed, net.qkv_widths)
     shape = BATCH, net.value_heads, net.key_size, net.value_size
-    read, present = graph.ops(
+    read, present = graph.multi_output_op(
         2,
         LINEAR_ATTENTION,
-        *(_unit_length(graph, heads, net) for heads in (queries, keys)),
+        *(_l2_normalize(graph, heads, net) for heads in (queries, keys)),
         values,
-        graph.input(f"past.{index}.recurrent", np.float32, shape),
+        graph.input(f"past.{layer_index}.recurrent", np.float32, shape),
         *_decay_and_rate(graph, x, name, width, net.value_heads),
         q_num_heads=net.key_heads,
         kv_num_heads=net.value_heads,
         update_rule="gated_delta",
         scale=net.key_size**-0.5,
     )
-    graph.output(f"present.{index}.recurrent", present, shape)
-    gate = project("in_proj_z", net.widths[2])
+    graph.output(f"present.{layer_index}.recurrent", present, shape)
+    gate = project("in_proj_z", net.qkv_widths[2])
     # Unlike the model's other norms, this one adds no `norm_offset` to its weight.
     weight = _vector(graph, f"{name}.norm.weight", net.value_size)
     if graph.recipe.fused_gates:
@@ -77,64 +89,72 @@ def _delta_net(
             graph, read, weight, net.value_heads, net.value_size, model.norm_epsilon
         )
         y = graph.op("Mul", y, activate(graph, gate, "silu"))
-    return graph.linear(y, net.widths[2], {f"{name}.out_proj": width})
+    return graph.linear(y, net.qkv_widths[2], {f"{name}.out_proj": width})
 
 
 def _convolve(
-    graph: ModelGraph,
+    graph: TransformerBuilder,
     x: Value,
-    index: int,
+    layer_index: int,
     name: str,
-    sizes: tuple[int, int],
+    channels_and_kernel: tuple[int, int],
     bias: bool,
     activation: str,
 ) -> Value:
     """Apply a causal depthwise convolution that keeps state between forward passes.
 
-    `index` is the layer number, and `name` is the module in the checkpoint. `sizes` is (channels,
+    `layer_index` is the layer number, and `name` is the module in the checkpoint. `channels_and_kernel` is (channels,
     kernel length).
     """
-    channels, kernel = sizes
-    weight = graph.weights.source(f"{name}.weight", channels, 1, kernel)
+    channels, kernel = channels_and_kernel
+    weight = graph.weight_file.declare_tensor(f"{name}.weight", channels, 1, kernel)
     shape = BATCH, channels, kernel - 1
-    mixed, present = graph.ops(
+    mixed, present = graph.multi_output_op(
         2,
         CAUSAL_CONV,
         graph.op("Transpose", x, perm=[0, 2, 1]),
-        graph.floats(weight, np.float32, channels, 1, kernel),
+        graph.float_initializer(weight, np.float32, channels, 1, kernel),
         _vector(graph, f"{name}.bias", channels) if bias else None,
-        graph.input(f"past.{index}.conv", np.float32, shape),
+        graph.input(f"past.{layer_index}.conv", np.float32, shape),
         activation=activation,
     )
-    graph.output(f"present.{index}.conv", present, shape)
+    graph.output(f"present.{layer_index}.conv", present, shape)
     return graph.op("Transpose", mixed, perm=[0, 2, 1])
 
 
-def _unit_length(graph: ModelGraph, x: Value, net: DeltaNet) -> Value:
+def _l2_normalize(graph: TransformerBuilder, x: Value, net: DeltaNet) -> Value:
     """L2-normalise each query or key head in `x`.
 
     This is computed as an RMS norm, divided by the square root of the head size.
     """
     size = net.key_size
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
-    return layers.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)
+    return layers.norm_heads(graph, x, weight, net.key_heads, size, _L2_NORM_EPSILON / size)
 
 
-def _decay_and_rate(graph: ModelGraph, x: Value, name: str, width: int, heads: int) -> list[Value]:
+def _decay_and_rate(
+    graph: TransformerBuilder, x: Value, name: str, width: int, num_heads: int
+) -> list[Value]:
     """Return the gated delta rule's two gates for each head: the decay and the update rate.
 
     The projections that compute them are small, so they stay in float32.
     """
-    parts = [graph.weights.source(f"{name}.in_proj_{part}.weight", heads, width) for part in "ab"]
-    both = graph.float_matmul(graph.cast(x, np.float32), stacked(f"{name}.in_proj_a+b", parts))
-    forgets, learns = graph.split(both, [heads, heads])
-    logarithm = graph.weights.source(f"{name}.A_log", heads)
+    parts = [
+        graph.weight_file.declare_tensor(f"{name}.in_proj_{part}.weight", num_heads, width)
+        for part in "ab"
+    ]
+    both = graph.float_matmul(graph.cast(x, np.float32), stack_rows(f"{name}.in_proj_a+b", parts))
+    forgets, learns = graph.split(both, [num_heads, num_heads])
+    logarithm = graph.weight_file.declare_tensor(f"{name}.A_log", num_heads)
     negated = replace(logarithm, read=lambda *rows: -np.exp(logarithm.read(*rows)))
-    bias, scale = _vector(graph, f"{name}.dt_bias", heads), graph.floats(negated, np.float32, heads)
+    bias, scale = (
+        _vector(graph, f"{name}.dt_bias", num_heads),
+        graph.float_initializer(negated, np.float32, num_heads),
+    )
     if graph.recipe.fused_gates:
-        return graph.ops(2, layers.DECAY_GATE, forgets, bias, scale, learns)
-    return [layers.decay(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
+        return graph.multi_output_op(2, layers.DECAY_GATE, forgets, bias, scale, learns)
+    return [layers.decay_gate(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
 
 
-def _vector(graph: ModelGraph, name: str, size: int) -> Value:
-    return graph.floats(graph.weights.source(name, size), np.float32, size)
+def _vector(graph: TransformerBuilder, name: str, size: int) -> Value:
+    return graph.float_initializer(graph.weight_file.declare_tensor(name, size), np.float32, size)

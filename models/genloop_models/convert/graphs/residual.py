@@ -19,63 +19,67 @@ from typing import NamedTuple
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import ModelGraph
-from genloop_models.convert.recipe import Recipe, ScaledLayer
+from genloop_models.convert.graphs.blocks import TransformerBuilder
+from genloop_models.convert.recipe import LayerRescale, Recipe
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value, dtype_of
 
-_LARGEST = float(np.finfo(np.float16).max)
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 _ROOM_FOR_ROUNDING = 1.25
 # The preferred and the lowest RMS of the scaled residual. Float16 starts to lose digits below
 # 2**-14.
-_AMPLE_SIZE, _LEAST_SIZE = 2**-4, 2**-10
+_PREFERRED_RMS, _MIN_RMS = 2**-4, 2**-10
 _LARGEST_SHIFT = 14  # Float16 holds two to this power, and its inverse.
-_WIDEST_SCALE = 2**24  # Norms square the residual and its scale, and both must fit float32.
+_MAX_SCALE = 2**24  # Norms square the residual and its scale, and both must fit float32.
 
 
-class Residual:
+class ResidualBuilder:
     """Builds the residual stream of an ONNX graph.
 
     Each addition is deferred, so that the addition and the next norm can be one fused node.
     """
 
-    def __init__(self, graph: ModelGraph, start: Value, size: int) -> None:
+    def __init__(self, graph: TransformerBuilder, initial: Value, size: int) -> None:
         self._graph = graph
-        self._value = start
+        self._value = initial
         self._size = size
-        self._waiting: Value | None = None
+        self._pending: Value | None = None
 
-    def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
+    def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        If `norm` is given, the RMS norm of that name is applied to `branch` first, in the dtype of
+        If `norm_name` is given, the RMS norm of that name is applied to `branch` first, in the dtype of
         `branch` or of the stream, whichever is wider. The stream may be stored divided by a scale,
         to avoid overflow. Set `is_scaled` if `branch` is already divided by that scale.
         """
-        graph, dtype = self._graph, dtype_of(self.total())
+        graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:
             branch = graph.cast(branch, dtype)
-        if norm:
-            branch = graph.norm(branch, norm, self._size, of_residual=is_scaled, to_residual=True)
-        self._waiting = graph.cast(branch, dtype)
+        if norm_name:
+            branch = graph.norm(
+                branch, norm_name, self._size, is_scaled=is_scaled, scale_output=True
+            )
+        self._pending = graph.cast(branch, dtype)
 
-    def norm(self, name: str, factor: float = 1) -> Value:
+    def norm(self, name: str, weight_factor: float = 1) -> Value:
         """Return the residual stream, normalised by the RMS norm called `name`.
 
-        The norm's weight is multiplied by `factor`.
+        The norm's weight is multiplied by `weight_factor`.
         """
         graph, size = self._graph, self._size
-        if self._waiting is None:
-            return graph.norm(self._value, name, size, of_residual=True, factor=factor)
-        self._value, normed = graph.add_and_norm(self._value, self._waiting, name, size, factor)
-        self._waiting = None
+        if self._pending is None:
+            return graph.norm(self._value, name, size, is_scaled=True, weight_factor=weight_factor)
+        self._value, normed = graph.add_and_norm(
+            self._value, self._pending, name, size, weight_factor
+        )
+        self._pending = None
         return normed
 
-    def total(self) -> Value:
+    def value(self) -> Value:
         """Return the residual, with any deferred addition applied."""
-        if self._waiting is not None:
-            self._value, self._waiting = self._graph.op("Add", self._value, self._waiting), None
+        if self._pending is not None:
+            self._value, self._pending = self._graph.op("Add", self._value, self._pending), None
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
@@ -87,22 +91,26 @@ class Residual:
         """
         graph = self._graph
         # The scalar is requested even if a scale replaces it, or it would be reported as unused.
-        scalar = graph.weights.source(f"layers.{index}.layer_scalar", 1) if has_scalar else None
-        if graph.recipe.scaled_layers:
-            factor, graph.residual_scale = graph.recipe.scaled_layers[index]
+        scalar = (
+            graph.weight_file.declare_tensor(f"layers.{index}.layer_scalar", 1)
+            if has_scalar
+            else None
+        )
+        if graph.recipe.layer_rescales:
+            factor, graph.residual_scale = graph.recipe.layer_rescales[index]
             if factor != 1:
-                self._value = graph.scaled(self.total(), factor)
+                self._value = graph.scaled(self.value(), factor)
         elif scalar:
-            weight = graph.floats(scalar, graph.residual_dtype, 1)
-            self._value = graph.op("Mul", self.total(), weight)
+            weight = graph.float_initializer(scalar, graph.residual_dtype, 1)
+            self._value = graph.op("Mul", self.value(), weight)
 
 
-class _Range(NamedTuple):
+class _ResidualRange(NamedTuple):
     """Estimates of the residual stream's smallest and largest magnitudes during one layer."""
 
-    size: float  # An estimate of its least root mean square.
-    bound: float  # No element exceeds this.
-    scalar: float  # The layer's output scalar, which then multiplies the residual.
+    min_rms: float  # An estimate of its least root mean square.
+    max_abs: float  # No element exceeds this.
+    layer_scalar: float  # The layer's output scalar, which then multiplies the residual.
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
@@ -112,34 +120,34 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
     checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in float32.
 
     If `recipe.residual_scale` is None, the stream need not fit float16. A quantised bfloat16
-    conversion may still get divisors, which absorb Gemma 4's per-layer scalars (`without_scalars`).
+    conversion may still get divisors, which absorb Gemma 4's per-layer scalars (`fold_layer_scalars`).
     """
     if recipe.for_model(model).residual_scale is None:
         # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if
         # that matrix is yet to be rounded.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
         is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
-        return without_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
-    ranges = _ranges(model, checkpoint)
+        return fold_layer_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
+    ranges = _estimate_ranges(model, checkpoint)
     if not np.isfinite(ranges).all():
         return recipe  # Writing the weights will name the one that is damaged.
-    if scales := _scales(ranges):
+    if scales := _choose_scales(ranges):
         # Each ratio is a power of two, so rounding its logarithm removes only rounding errors.
         layers = tuple(
-            ScaledLayer(_power_of_two(layer.scalar * scale / following), following)
+            LayerRescale(_nearest_power_of_two(layer.layer_scalar * scale / following), following)
             for layer, (scale, following) in zip(ranges, pairwise(scales), strict=True)
         )
-        return replace(recipe, residual_scale=scales[0], scaled_layers=layers)
-    least = min(layer.size * min(abs(layer.scalar), 1) for layer in ranges)
+        return replace(recipe, residual_scale=scales[0], layer_rescales=layers)
+    least = min(layer.min_rms * min(abs(layer.layer_scalar), 1) for layer in ranges)
     warn(
         f"This model's residual stream may range from {least:.2g} to "
-        f"{max(layer.bound for layer in ranges):.2g}, which float16 cannot hold at any scale. It "
+        f"{max(layer.max_abs for layer in ranges):.2g}, which float16 cannot hold at any scale. It "
         "is kept in float32, which takes more kernels in each step."
     )
     return replace(recipe, residual_scale=None)
 
 
-def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
+def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Remove the multiplication by a learned scalar that ends each Gemma 4 layer.
 
     The graph stores the residual stream divided by a scale, and that scale absorbs the scalars.
@@ -148,26 +156,26 @@ def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint)
 
     Use this only for a float32 or bfloat16 stream, since the scales could overflow a float16 one.
     """
-    if not model.layer_scalars:
+    if not model.has_layer_scalars:
         return recipe
     names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
     checkpoint.require(dict.fromkeys(names, (1,)))
     layers, scale = [], 1.0
     for scalar in (checkpoint.rows(name, 0, 1).item() for name in names):
-        if not 1 / _WIDEST_SCALE < abs(scalar) < _WIDEST_SCALE:
+        if not 1 / _MAX_SCALE < abs(scalar) < _MAX_SCALE:
             return recipe
         scale *= scalar
-        factor = 1 if 1 / _WIDEST_SCALE < scale < _WIDEST_SCALE else _power_of_two(scale)
+        factor = 1 if 1 / _MAX_SCALE < scale < _MAX_SCALE else _nearest_power_of_two(scale)
         scale /= factor
-        layers.append(ScaledLayer(factor, scale))
-    return replace(recipe, scaled_layers=tuple(layers))
+        layers.append(LayerRescale(factor, scale))
+    return replace(recipe, layer_rescales=tuple(layers))
 
 
-def _power_of_two(factor: float) -> float:
+def _nearest_power_of_two(factor: float) -> float:
     return math.copysign(2.0 ** round(math.log2(abs(factor))), factor)
 
 
-def _scales(ranges: list[_Range]) -> list[float] | None:
+def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
     """Return the divisors that keep the residual stream within float16's range.
 
     There is one divisor for each layer, and a final divisor for the LM head. Return None if no safe
@@ -176,26 +184,26 @@ def _scales(ranges: list[_Range]) -> list[float] | None:
     Each divisor is a power of two, times the product of the earlier layers' output scalars.
     Consecutive layers share the same power of two wherever possible.
     """
-    if not all(layer.size and layer.scalar for layer in ranges):
+    if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None
     # What follows is in base-2 logarithms.
-    products = np.cumsum([0, *(math.log2(abs(layer.scalar)) for layer in ranges)])
-    sizes = np.log2([layer.size for layer in ranges]) - products[:-1]
-    bounds = np.log2([layer.bound for layer in ranges]) - products[:-1]
-    lowest = np.ceil(bounds + math.log2(_ROOM_FOR_ROUNDING / _LARGEST))
-    highest = sizes - math.log2(_AMPLE_SIZE)
+    products = np.cumsum([0, *(math.log2(abs(layer.layer_scalar)) for layer in ranges)])
+    sizes = np.log2([layer.min_rms for layer in ranges]) - products[:-1]
+    bounds = np.log2([layer.max_abs for layer in ranges]) - products[:-1]
+    lowest = np.ceil(bounds + math.log2(_ROOM_FOR_ROUNDING / _FLOAT16_MAX))
+    highest = sizes - math.log2(_PREFERRED_RMS)
     exponents, first = lowest.copy(), 0
     for layer in range(len(ranges)):
         if lowest[first : layer + 1].max() > highest[first : layer + 1].min():
             first = layer
         exponents[first : layer + 1] = lowest[first : layer + 1].max()
-    is_too_small = (sizes - exponents < math.log2(_LEAST_SIZE)).any()
+    is_too_small = (sizes - exponents < math.log2(_MIN_RMS)).any()
     if is_too_small or (np.abs(np.diff(exponents)) > _LARGEST_SHIFT).any():
         return None
     return [float(scale) for scale in np.exp2(products + np.append(exponents, exponents[-1]))]
 
 
-def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
+def _estimate_ranges(model: Architecture, checkpoint: Checkpoint) -> list[_ResidualRange]:
     """Estimate the range of the residual stream's magnitude in each layer.
 
     The estimate comes from the weights of the norms whose outputs are added to the stream.
@@ -205,32 +213,34 @@ def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
         checkpoint.require({name: (size,)})
         return checkpoint.rows(name, 0, 1).ravel()
 
-    def gains(layer: str, *norms: str) -> list[Floats]:
+    def norm_weights(layer: str, *norms: str) -> list[Floats]:
         weights = (vector(f"{layer}.{norm}.weight", model.hidden_size) for norm in norms)
         return [weight + np.float32(model.norm_offset) for weight in weights]
 
-    def reach(weights: list[Floats]) -> float:
+    def max_abs(weights: list[Floats]) -> float:
         return math.sqrt(model.hidden_size) * sum(float(np.abs(w).max()) for w in weights)
 
-    def size(weights: list[Floats]) -> float:
+    def max_rms(weights: list[Floats]) -> float:
         return max(float(np.sqrt(np.mean(np.square(w, dtype=np.float64)))) for w in weights)
 
     # Gemma scales its embeddings to a root mean square of about 1. But one of them, or an image's
     # features, may be any float16.
-    ranges, entering, bound = [], 1.0, _LARGEST
+    ranges, entering, bound = [], 1.0, _FLOAT16_MAX
     for layer in (f"layers.{index}" for index in range(len(model.layers))):
         names = ["post_attention_layernorm", "post_feedforward_layernorm"]
         if model.per_layer_inputs:
             names.append("post_per_layer_input_norm")
-        branches = gains(layer, *names)
-        scalar = float(vector(f"{layer}.layer_scalar", 1)[0]) if model.layer_scalars else 1
-        bound += reach(branches)
-        sizes, bounds = [entering, size(branches)], [bound]
+        branches = norm_weights(layer, *names)
+        scalar = float(vector(f"{layer}.layer_scalar", 1)[0]) if model.has_layer_scalars else 1
+        bound += max_abs(branches)
+        sizes, bounds = [entering, max_rms(branches)], [bound]
         # The MLP's and the experts' results are summed at the residual's scale too.
         if model.experts:
-            both = gains(layer, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
-            sizes.append(size(both))
-            bounds.append(reach(both))
-        ranges.append(_Range(min(sizes), float(np.max(bounds)), scalar))
-        entering, bound = size(branches) * abs(scalar), bound * abs(scalar)
+            both = norm_weights(
+                layer, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"
+            )
+            sizes.append(max_rms(both))
+            bounds.append(max_abs(both))
+        ranges.append(_ResidualRange(min(sizes), float(np.max(bounds)), scalar))
+        entering, bound = max_rms(branches) * abs(scalar), bound * abs(scalar)
     return ranges

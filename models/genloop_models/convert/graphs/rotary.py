@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.blocks import TransformerBuilder
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Rope
@@ -18,28 +18,28 @@ from genloop_models.graph.builder import Value
 CosSin = tuple[Value, Value]
 
 
-class Rotary:
+class RotaryBuilder:
     """Builds the RoPE cosines and sines for an ONNX graph.
 
     Layers with equal RoPE settings share one set of nodes.
     """
 
-    def __init__(self, graph: ModelGraph, context_length: int) -> None:
+    def __init__(self, graph: TransformerBuilder, context_length: int) -> None:
         self._graph = graph
         self._length = context_length
         self._stride = math.isqrt(context_length) + 1
-        self._made: dict[Rope, CosSin] = {}
+        self._cos_sin_cache: dict[Rope, CosSin] = {}
 
-    def tables(self, rope: Rope) -> CosSin:
+    def full_tables(self, rope: Rope) -> CosSin:
         """Return the RoPE cosine and sine tables, with a row for every position in the context.
 
         GroupQueryAttention takes these tables when it applies RoPE itself.
         """
-        if rope not in self._made:
-            self._made[rope] = self._tabulate(rope, self._length, 1, self._graph.dtype)
-        return self._made[rope]
+        if rope not in self._cos_sin_cache:
+            self._cos_sin_cache[rope] = self._tabulate(rope, self._length, 1, self._graph.dtype)
+        return self._cos_sin_cache[rope]
 
-    def rows(self, rope: Rope) -> CosSin:
+    def token_cos_sin(self, rope: Rope) -> CosSin:
         """Return the RoPE cosines and sines for the tokens of the current forward pass.
 
         This adds a `position_ids` input to the graph.
@@ -49,26 +49,26 @@ class Rotary:
         split into a quotient and a remainder, which index two short tables. The angle-sum formulas
         combine the two lookups.
         """
-        if rope not in self._made and self._graph.recipe.saves_launches:
-            self._made[rope] = self._computed_rows(rope)
-        if rope not in self._made:
+        if rope not in self._cos_sin_cache and self._graph.recipe.saves_launches:
+            self._cos_sin_cache[rope] = self._compute_cos_sin(rope)
+        if rope not in self._cos_sin_cache:
             graph, stride = self._graph, self._stride
             coarse = self._tabulate(rope, stride, stride, np.float32)
             fine = self._tabulate(Rope(rope.frequencies), stride, 1, np.float32)
             cos_a, sin_a, cos_b, sin_b = (
                 graph.op("Gather", table, digit, axis=0)
-                for tables, digit in zip((coarse, fine), self._digits, strict=True)
+                for tables, digit in zip((coarse, fine), self._position_divmod, strict=True)
                 for table in tables
             )
             cos = graph.op("Sub", graph.op("Mul", cos_a, cos_b), graph.op("Mul", sin_a, sin_b))
             sin = graph.op("Add", graph.op("Mul", sin_a, cos_b), graph.op("Mul", cos_a, sin_b))
-            self._made[rope] = graph.cast(cos, graph.dtype), graph.cast(sin, graph.dtype)
-        return self._made[rope]
+            self._cos_sin_cache[rope] = graph.cast(cos, graph.dtype), graph.cast(sin, graph.dtype)
+        return self._cos_sin_cache[rope]
 
-    def _computed_rows(self, rope: Rope) -> CosSin:
+    def _compute_cos_sin(self, rope: Rope) -> CosSin:
         """Return the RoPE cosines and sines of `position_ids`, computed by Cos and Sin nodes.
 
-        This launches fewer kernels than the table lookups in `rows`.
+        This launches fewer kernels than the table lookups in `token_cos_sin`.
         """
         graph = self._graph
         angles = graph.op(
@@ -89,7 +89,7 @@ class Rotary:
         return self._graph.op("Unsqueeze", self._graph.cast(self._positions, np.float32), [2])
 
     @cached_property
-    def _digits(self) -> list[Value]:
+    def _position_divmod(self) -> list[Value]:
         """Return `position // stride` and `position % stride` for each token.
 
         These are the indices into two short RoPE tables. The indices are looked up rather than
@@ -97,28 +97,33 @@ class Rotary:
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (
-            _computed("rope.quotient", length, 1, lambda position: position // self._stride),
-            _computed("rope.remainder", length, 1, lambda position: position % self._stride),
+            _computed_matrix("rope.quotient", length, 1, lambda position: position // self._stride),
+            _computed_matrix("rope.remainder", length, 1, lambda position: position % self._stride),
         )
-        return [graph.op("Gather", graph.floats(t, np.int32, length), positions) for t in tables]
+        return [
+            graph.op("Gather", graph.float_initializer(t, np.int32, length), positions)
+            for t in tables
+        ]
 
-    def _tabulate(self, rope: Rope, rows: int, step: int, dtype: DTypeLike) -> CosSin:
+    def _tabulate(self, rope: Rope, num_rows: int, step: int, dtype: DTypeLike) -> CosSin:
         def table(function: np.ufunc) -> Value:
             name, pairs = (
-                f"rope.{len(self._made)}.{function.__name__}.{step}",
+                f"rope.{len(self._cos_sin_cache)}.{function.__name__}.{step}",
                 len(rope.frequencies),
             )
 
             def compute(indices: NDArray[Any]) -> Any:
                 return function(indices * step * np.array(rope.frequencies)) * rope.amplitude
 
-            return self._graph.floats(_computed(name, rows, pairs, compute), dtype, rows, pairs)
+            return self._graph.float_initializer(
+                _computed_matrix(name, num_rows, pairs, compute), dtype, num_rows, pairs
+            )
 
         return table(np.cos), table(np.sin)
 
 
-def _computed(
-    name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]
+def _computed_matrix(
+    name: str, num_rows: int, num_columns: int, compute: Callable[[NDArray[Any]], Any]
 ) -> LazyMatrix:
     """Return a lazy matrix whose values come from a function instead of from the checkpoint.
 
@@ -128,4 +133,4 @@ def _computed(
     def read(_: Checkpoint, start: int, stop: int) -> Floats:
         return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)
 
-    return LazyMatrix(name, rows, columns, read)
+    return LazyMatrix(name, num_rows, num_columns, read)

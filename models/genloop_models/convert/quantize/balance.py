@@ -16,7 +16,7 @@ from genloop_models.convert.matrix import LazyMatrix
 # The exponent on each column's size, where 1 would even them out fully. On SmolLM2, 1 is slightly
 # worse.
 _STRENGTH = 0.75
-_LIMIT = 8
+_MAX_NORM_RATIO = 8
 
 
 class NormWeight:
@@ -26,48 +26,54 @@ class NormWeight:
     the norm's output, so the rescaled matrix must be that output's only consumer.
     """
 
-    def __init__(self, stored: LazyMatrix) -> None:
-        self.matrix = replace(stored, read=self._read)
-        self._stored = stored
-        self._fed: LazyMatrix | None = None
-        self._sizes: Floats | None = None
+    def __init__(self, weight: LazyMatrix) -> None:
+        self.matrix = replace(weight, read=self._read)
+        self._unscaled = weight
+        self._next_matrix: LazyMatrix | None = None
+        self._divisors: Floats | None = None
         self._lock = threading.Lock()
 
-    def balance(self, fed: LazyMatrix) -> LazyMatrix:
-        """Return a copy of `fed` whose columns are rescaled to similar magnitudes.
+    def balance(self, next_matrix: LazyMatrix) -> LazyMatrix:
+        """Return a copy of `next_matrix` whose columns are rescaled to similar magnitudes.
 
-        `fed` is the weight matrix that multiplies this norm's output. The norm's weight,
+        `next_matrix` is the weight matrix that multiplies this norm's output. The norm's weight,
         `self.matrix`, is rescaled inversely, so the matmul's result is unchanged.
         """
-        assert self._fed is None, "a balanced norm can feed only one matrix"
-        self._fed = fed
+        assert self._next_matrix is None, "a balanced norm can feed only one matrix"
+        self._next_matrix = next_matrix
 
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-            return fed.read(checkpoint, start, stop) / self._column_sizes(checkpoint, fed)
+            return next_matrix.read(checkpoint, start, stop) / self._column_divisors(
+                checkpoint, next_matrix
+            )
 
-        return replace(fed, read=read)
+        return replace(next_matrix, read=read)
 
     def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-        weight = self._stored.read(checkpoint, start, stop)
-        return weight * self._column_sizes(checkpoint, self._fed) if self._fed else weight
+        weight = self._unscaled.read(checkpoint, start, stop)
+        return (
+            weight * self._column_divisors(checkpoint, self._next_matrix)
+            if self._next_matrix
+            else weight
+        )
 
-    def _column_sizes(self, checkpoint: Checkpoint, fed: LazyMatrix) -> Floats:
+    def _column_divisors(self, checkpoint: Checkpoint, next_matrix: LazyMatrix) -> Floats:
         with self._lock:
-            if self._sizes is None:
-                self._sizes = _measure(checkpoint, fed)
-            return self._sizes
+            if self._divisors is None:
+                self._divisors = _compute_divisors(checkpoint, next_matrix)
+            return self._divisors
 
 
-def _measure(checkpoint: Checkpoint, matrix: LazyMatrix) -> Floats:
+def _compute_divisors(checkpoint: Checkpoint, matrix: LazyMatrix) -> Floats:
     """Return one divisor per column, such that the divided columns have similar magnitudes."""
-    squares = np.zeros(matrix.columns, np.float32)
-    for start, stop in matrix.pieces():
+    squares = np.zeros(matrix.num_columns, np.float32)
+    for start, stop in matrix.row_chunks():
         rows = matrix.read(checkpoint, start, stop)
         squares += np.einsum("ij,ij->j", rows, rows)
     lengths = np.sqrt(squares)
     typical = np.median(lengths)
     if not (typical > 0 and np.isfinite(lengths).all()):
         return np.ones_like(lengths)
-    sizes: Floats = np.clip(lengths / typical, 1 / _LIMIT, _LIMIT) ** _STRENGTH
+    sizes: Floats = np.clip(lengths / typical, 1 / _MAX_NORM_RATIO, _MAX_NORM_RATIO) ** _STRENGTH
     sizes /= sizes.max()  # With no divisor over 1, no activation can overflow float16.
     return sizes

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.checkpoint.safetensors import Floats
-from genloop_models.families.quantization import GROUP
+from genloop_models.families.quantization import GROUP_SIZE
 
 # The levels that are tried for a block's largest weight. The largest 4-bit magnitude is 8.
-_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
-_GAIN_LIMIT = 4
+_INT4_PEAK_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0)
+_MAX_WEIGHT_RATIO = 4
 # How far a weight may be from its grid, as a fraction of its group's largest weight. Both that
 # weight and the largest, which gives the scale, may have been rounded to bfloat16.
 _GRID_TOLERANCE = 2**-7
@@ -20,23 +20,27 @@ _STRIP_ELEMENTS = 1 << 18
 
 
 def quantize(
-    rows: Floats, bits: int, block: int, scale_dtype: DTypeLike, gains: Floats | None = None
+    rows: Floats,
+    bits: int,
+    block_size: int,
+    scale_dtype: DTypeLike,
+    norm_weight: Floats | None = None,
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Quantise `rows` to 4-bit or 8-bit integers, with one scale per `block` weights of a row.
+    """Quantise `rows` to 4-bit or 8-bit integers, with one scale per `block_size` weights of a row.
 
     Return `(codes, scales)`, where each weight is about `(code - 2**(bits - 1)) * scale`. Two 4-bit
     codes share a byte, with the first code in the low half.
 
-    `gains` is the weight of the norm that precedes the matrix, if there is such a norm. The 4-bit
-    search for scales uses `gains` to judge which columns matter most.
+    `norm_weight` is the weight of the norm that precedes the matrix, if there is such a norm. The 4-bit
+    search for scales uses `norm_weight` to judge which columns matter most.
     """
-    blocks = rows.reshape(-1, block)
+    blocks = rows.reshape(-1, block_size)
     codes: NDArray[np.uint8] = np.empty(blocks.shape, np.uint8)
     scales = np.empty(len(blocks), scale_dtype)
     middle = 1 << (bits - 1)
-    step = max(_STRIP_ELEMENTS // rows.shape[1], 1) * rows.shape[1] // block  # Whole rows.
+    step = max(_STRIP_ELEMENTS // rows.shape[1], 1) * rows.shape[1] // block_size  # Whole rows.
     importance = np.resize(
-        _importance(gains, rows.shape[1]), (min(step, len(blocks)), block)
+        _column_importance(norm_weight, rows.shape[1]), (min(step, len(blocks)), block_size)
     ).T.copy()
     for start in range(0, len(blocks), step):
         strip = slice(start, start + step)
@@ -47,15 +51,17 @@ def quantize(
         else:
             scales[strip] = _peaks(weights) / -127
         # The codes are computed from the scales as stored, so that rounding those adds no error.
-        levels = _levels(weights, _inverse(scales[strip].astype(np.float32)), middle)
+        levels = _round_to_levels(
+            weights, _safe_reciprocal(scales[strip].astype(np.float32)), middle
+        )
         levels += middle
         codes[strip] = levels.astype(np.uint8).T
     if bits == 4:
-        codes = _paired(codes)
+        codes = _pack_nibbles(codes)
     return codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)
 
 
-def keep_grid(
+def quantize_on_grid(
     rows: Floats, scale_dtype: DTypeLike, known_scales: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """Quantise weights that come from 4-bit quantisation-aware training.
@@ -67,46 +73,48 @@ def keep_grid(
     Every other group is rounded as in llama.cpp's Q4_0. There, the scale is the signed weight of
     largest magnitude, divided by -8 and rounded to float16.
     """
-    groups = rows.reshape(-1, GROUP)
+    groups = rows.reshape(-1, GROUP_SIZE)
     codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
     scales = np.empty(len(groups), scale_dtype)
-    for start in range(0, len(groups), _STRIP_ELEMENTS // GROUP):
-        strip = slice(start, start + _STRIP_ELEMENTS // GROUP)
+    for start in range(0, len(groups), _STRIP_ELEMENTS // GROUP_SIZE):
+        strip = slice(start, start + _STRIP_ELEMENTS // GROUP_SIZE)
         known = None if known_scales is None else known_scales.ravel()[strip]
         steps, is_off = _grid_scales(groups[strip], known)
-        halves_up = groups[strip] * _inverse(steps)[:, None] + np.float32(8.5)
+        halves_up = groups[strip] * _safe_reciprocal(steps)[:, None] + np.float32(8.5)
         codes[strip] = np.minimum(halves_up, 15).astype(np.uint8)
         steps[is_off] = steps[is_off].astype(np.float16)
         scales[strip] = steps
-    return _paired(codes).reshape(len(rows), -1), scales.reshape(len(rows), -1)
+    return _pack_nibbles(codes).reshape(len(rows), -1), scales.reshape(len(rows), -1)
 
 
-def share_on_grid(rows: Floats) -> float:
+def fraction_on_grid(rows: Floats) -> float:
     """Return the fraction of 32-weight groups that 4-bit quantisation would keep exactly.
 
     A group of all zeros does not count as kept.
     """
-    groups = rows.reshape(-1, GROUP)
+    groups = rows.reshape(-1, GROUP_SIZE)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
         scales, is_off = _grid_scales(groups, None)
     return float(np.mean(~is_off & (scales != 0)))
 
 
-def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
+def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
     """Find a scale for each group of weights, such that 4-bit quantisation is exact.
 
     Each row of `groups` is one group. Return the scales, and a mask that is true for the groups
     with no exact scale. Those groups get Q4_0's scale, which maps the largest weight to -8.
 
-    The checkpoint's own scales, `known`, are tried first. Next come the scales that map the largest
+    The checkpoint's own scales, `known_scales`, are tried first. Next come the scales that map the largest
     weight to each integer from -8 to -1, since Gemma 4's learned scales need not match Q4_0's.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     options = [peaks / np.float32(level) for level in range(-8, 0)]
     scales, left = options[0].copy(), np.arange(len(groups))
-    for option in options if known is None else [known, *options]:
+    for option in options if known_scales is None else [known_scales, *options]:
         weights, steps = np.ascontiguousarray(groups[left].T), option[left]
-        errors = np.abs(_levels(weights, _inverse(steps), 8) * steps - weights).max(axis=0)
+        errors = np.abs(
+            _round_to_levels(weights, _safe_reciprocal(steps), 8) * steps - weights
+        ).max(axis=0)
         fits = errors <= np.abs(peaks[left]) * _GRID_TOLERANCE
         scales[left[fits]] = steps[fits]
         if not len(left := left[~fits]):
@@ -116,7 +124,7 @@ def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[
     return scales, is_off
 
 
-def _paired(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _pack_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return codes[:, 0::2] | (codes[:, 1::2] << np.uint8(4))
 
 
@@ -127,28 +135,32 @@ def _peaks(weights: Floats) -> Floats:
     return peaks
 
 
-def _inverse(values: Floats) -> Floats:
+def _safe_reciprocal(values: Floats) -> Floats:
     result = np.zeros_like(values)
     np.divide(1, values, out=result, where=np.abs(values) > 1e-30)
     return result
 
 
-def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -> Floats:
+def _round_to_levels(
+    weights: Floats, inverse_scales: Floats | np.float32, zero_point: int
+) -> Floats:
     levels = weights * inverse_scales
     np.rint(levels, out=levels)
-    return np.clip(levels, -middle, middle - 1, out=levels)
+    return np.clip(levels, -zero_point, zero_point - 1, out=levels)
 
 
-def _importance(gains: Floats | None, columns: int) -> Floats:
+def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
     """Return how much quantisation error matters in each column of a matrix.
 
     A column's importance is the square of the likely magnitude of that column's input. The
-    magnitude is estimated from `gains`, the preceding norm's weight. The estimate is rough, so it
-    is clamped. Without `gains`, all columns are equally important.
+    magnitude is estimated from `norm_weight`, the preceding norm's weight. The estimate is rough, so it
+    is clamped. Without `norm_weight`, all columns are equally important.
     """
-    if gains is None or not (typical := np.median(np.abs(gains))):
-        return np.ones(columns, np.float32)
-    importance: Floats = np.clip(np.abs(gains) / typical, 1 / _GAIN_LIMIT, _GAIN_LIMIT) ** 2
+    if norm_weight is None or not (typical := np.median(np.abs(norm_weight))):
+        return np.ones(num_columns, np.float32)
+    importance: Floats = (
+        np.clip(np.abs(norm_weight) / typical, 1 / _MAX_WEIGHT_RATIO, _MAX_WEIGHT_RATIO) ** 2
+    )
     return importance
 
 
@@ -162,7 +174,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
     on the negative side.
     """
     peaks = _peaks(weights)
-    units = weights * _inverse(peaks)
+    units = weights * _safe_reciprocal(peaks)
     # Large weights count for more. Plain least squares shrinks them, which in SmolLM2 costs more
     # perplexity than the search gains.
     costs = np.square(units)
@@ -170,11 +182,11 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
     np.sqrt(costs, out=costs)
     costs *= importance
     best_scales, best_fits = np.zeros_like(peaks), np.zeros_like(peaks)
-    for reach in _INT4_REACHES:
-        levels = _levels(units, np.float32(-reach), 8)
+    for reach in _INT4_PEAK_LEVELS:
+        levels = _round_to_levels(units, np.float32(-reach), 8)
         weighted = levels * costs
         overlap = np.einsum("ij,ij->j", weighted, units)
-        scales = overlap * _inverse(np.einsum("ij,ij->j", weighted, levels))
+        scales = overlap * _safe_reciprocal(np.einsum("ij,ij->j", weighted, levels))
         fits = overlap * scales  # The squared length of the weights, less that of the error.
         best_scales = np.where(fits > best_fits, scales, best_scales)
         best_fits = np.maximum(fits, best_fits)

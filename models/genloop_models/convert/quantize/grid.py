@@ -15,11 +15,11 @@ from typing import Any
 
 from genloop_models.checkpoint.compressed import CompressedCheckpoint
 from genloop_models.checkpoint.safetensors import Checkpoint
-from genloop_models.convert.quantize.blocks import share_on_grid
+from genloop_models.convert.quantize.blocks import fraction_on_grid
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import warn
 from genloop_models.families import FAMILIES
-from genloop_models.families.quantization import GROUP, is_trained_for_q4_0
+from genloop_models.families.quantization import GROUP_SIZE, is_trained_for_q4_0
 from genloop_models.package.assistant import MODEL_TYPES as ASSISTANT_TYPES
 from genloop_models.package.section import Section
 
@@ -27,23 +27,25 @@ _NAMED_FOR_Q4_0 = re.compile(r"qat.*q4_0", re.IGNORECASE)
 _SAMPLE_WEIGHTS = 2048
 # A matrix counts as on a grid if this fraction of its sampled groups is. In an ordinary matrix
 # almost none are.
-_LEAST_SHARE = 0.9
+_MIN_ON_GRID_FRACTION = 0.9
 
 
-def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
+def mark_on_grid(
+    recipe: Recipe, checkpoint: Checkpoint, adapted_names: Collection[str] = ()
+) -> Recipe:
     """Find the checkpoint's matrices that 4-bit quantisation can keep exactly.
 
-    Return `recipe`, the conversion settings, with those matrices named in `on_grid`. `adapted`
+    Return `recipe`, the conversion settings, with those matrices named in `on_grid`. `adapted_names`
     names the matrices that a LoRA adapter changes. Adapted matrices are excluded, because their
     merged values no longer fit 4 bits.
     """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
     sizes = _matrix_sizes(checkpoint, "")
-    found = {name for name in sizes if _has_grid(checkpoint, name)}
-    kept = frozenset(found.difference(adapted))
-    is_mostly_on_grid = _is_most_of_the_layers(kept, sizes)
-    if _is_most_of_the_layers(found, sizes) and not is_mostly_on_grid:
+    found = {name for name in sizes if _is_on_grid(checkpoint, name)}
+    kept = frozenset(found.difference(adapted_names))
+    is_mostly_on_grid = _covers_most_layer_weights(kept, sizes)
+    if _covers_most_layer_weights(found, sizes) and not is_mostly_on_grid:
         warn(
             "The adapter moves these weights off the 4-bit grid that they were trained for, and "
             "rounding them to int4 again may undo much of a small change. int8 keeps it."
@@ -60,7 +62,9 @@ def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
         return False
     checkpoint = CompressedCheckpoint(folder)
     sizes = _matrix_sizes(checkpoint, "layers.0.")
-    return _is_most_of_the_layers([name for name in sizes if _has_grid(checkpoint, name)], sizes)
+    return _covers_most_layer_weights(
+        [name for name in sizes if _is_on_grid(checkpoint, name)], sizes
+    )
 
 
 def _matrix_sizes(checkpoint: Checkpoint, prefix: str) -> dict[str, int]:
@@ -71,23 +75,23 @@ def _matrix_sizes(checkpoint: Checkpoint, prefix: str) -> dict[str, int]:
     }
 
 
-def _is_most_of_the_layers(names: Collection[str], sizes: dict[str, int]) -> bool:
+def _covers_most_layer_weights(names: Collection[str], sizes: dict[str, int]) -> bool:
     """Return whether the named matrices hold over half of all the decoder layers' weights."""
     layers = {name: size for name, size in sizes.items() if name.startswith("layers.")}
     return 2 * sum(layers.get(name, 0) for name in names) > sum(layers.values())
 
 
-def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
+def _is_on_grid(checkpoint: Checkpoint, name: str) -> bool:
     *outputs, inputs = checkpoint.entries[name].shape
-    if inputs % GROUP:
+    if inputs % GROUP_SIZE:
         return False
-    if name in checkpoint.packed:
+    if name in checkpoint.int4_names:
         return True
     if name.startswith("layers.") and is_declared_for_q4_0(checkpoint.folder):
         return True
     rows = math.prod(outputs)
     stop = min(rows // 2 + math.ceil(_SAMPLE_WEIGHTS / inputs), rows)
-    return share_on_grid(checkpoint.rows(name, rows // 2, stop)) >= _LEAST_SHARE
+    return fraction_on_grid(checkpoint.rows(name, rows // 2, stop)) >= _MIN_ON_GRID_FRACTION
 
 
 def is_declared_for_q4_0(folder: Path) -> bool:

@@ -20,10 +20,10 @@ import numpy as np
 from genloop_models.capabilities import Capabilities
 from genloop_models.errors import ModelError
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, dims, require
-from genloop_models.graph.weights import Floats, LazyFloats, weight
+from genloop_models.graph.patterns import PatternMismatchError, dims, require
+from genloop_models.graph.weights import Floats, LazyFloats, weight_reader
+from genloop_models.planning.analysis.magnitudes import ChannelMagnitudes, estimate_magnitudes
 from genloop_models.planning.analysis.sites import AttentionSite
-from genloop_models.planning.analysis.spread import Spread, spread_of
 from genloop_models.planning.plan import CacheTensor
 
 # A saved cache records this name. Change it whenever the rotation or the choice of scales changes.
@@ -33,22 +33,22 @@ EXPORTED = "exported"
 # Where values are clipped, in multiples of the RMS that is estimated from the weights. After a norm
 # that estimate is exact. After a projection it is not: in SmolLM2, keys reach 4 times the estimate,
 # and values are mostly half of it. Clipping costs more than rounding, so these limits are generous.
-_AFTER_A_NORM, _PROJECTED_KEYS, _PROJECTED_VALUES = 4, 8, 5
-_LEAST_SCALE = 1e-12  # For a head whose weights are all zero.
+_NORMED_CLIP, _PROJECTED_KEY_CLIP, _PROJECTED_VALUE_CLIP = 4, 8, 5
+_MIN_SCALE = 1e-12  # For a head whose weights are all zero.
 # The most that a head's RMS may exceed its median channel's. The scale follows the RMS, so a few
 # large channels make the rounding of all the others that much coarser. SmolLM2 reaches 2.9.
-_MOST_UNEVEN = 4
+_MAX_RMS_TO_MEDIAN = 4
 
 
 @dataclass(frozen=True)
-class Encoding:
+class Int8Encoding:
     """How one layer's cache is stored in int8: its scales, and any rotation before rounding."""
 
     name: str
     kv_heads: int
     head_size: int
     # Functions that read the keys' and the values' scales. None when planning without weights.
-    sources: tuple[LazyFloats, LazyFloats] | None
+    scale_readers: tuple[LazyFloats, LazyFloats] | None
 
     @property
     def rotation(self) -> Floats | None:
@@ -56,7 +56,7 @@ class Encoding:
 
     def scales(self) -> tuple[Floats, Floats]:
         """Return the scales of the keys and of the values, each shaped [kv_heads, head_size]."""
-        shape, sources = (self.kv_heads, self.head_size), self.sources or (_ones, _ones)
+        shape, sources = (self.kv_heads, self.head_size), self.scale_readers or (_ones, _ones)
         with _reading_weights():
             keys, values = (read() for read in sources)
         return np.resize(keys, shape), np.resize(values, shape)
@@ -77,68 +77,80 @@ def _ones() -> Floats:
     return np.ones(1, np.float32)
 
 
-def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
-    """Return the int8 scales of a KV cache that was exported as int8, as an `Encoding`.
+def exported_encoding(
+    writer_site: AttentionSite, graph_file: GraphFile, has_weights: bool
+) -> Int8Encoding:
+    """Return the int8 scales of a KV cache that was exported as int8, as an `Int8Encoding`.
 
-    The scales are inputs of `owner`, the attention node that writes the cache. `has_weights` is
+    The scales are inputs of `writer_site`, the attention node that writes the cache. `has_weights` is
     false when planning without the weight files.
     """
-    keys, values = (weight(scale, file) for scale in owner.scales)
-    sizes = {math.prod(dims(scale) or ()) for scale in owner.scales}
-    if not (keys and values and sizes <= {1, owner.kv_heads * owner.head_size}):
-        raise UnprovedError("its int8 scales are not constants for each tensor or channel")
+    keys, values = (weight_reader(scale, graph_file) for scale in writer_site.int8_scales)
+    sizes = {math.prod(dims(scale) or ()) for scale in writer_site.int8_scales}
+    if not (keys and values and sizes <= {1, writer_site.kv_heads * writer_site.head_size}):
+        raise PatternMismatchError("its int8 scales are not constants for each tensor or channel")
     sources = (keys, values) if has_weights else None
-    return Encoding(EXPORTED, owner.kv_heads, owner.head_size, sources)
+    return Int8Encoding(EXPORTED, writer_site.kv_heads, writer_site.head_size, sources)
 
 
-def hadamard_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
+def hadamard_encoding(
+    writer_site: AttentionSite, graph_file: GraphFile, has_weights: bool
+) -> Int8Encoding:
     """Choose how to store a float KV cache as int8: a Hadamard rotation, and a scale per head.
 
-    `owner` is the attention node that writes the cache. Raise UnprovedError unless the weights show
+    `writer_site` is the attention node that writes the cache. Raise UnprovedError unless the weights show
     that one scale is enough for each head. If `has_weights` is false, the weight files are not read
     and no scales are computed.
     """
-    width = owner.kv_heads * owner.head_size
-    if owner.key is None:
-        first = owner.heads * owner.head_size
-        keys = values = spread_of(owner.query, file)
+    width = writer_site.kv_heads * writer_site.head_size
+    if writer_site.key is None:
+        first = writer_site.heads * writer_site.head_size
+        keys = values = estimate_magnitudes(writer_site.query, graph_file)
         starts = first, first + width
     else:
-        keys, values, starts = spread_of(owner.key, file), spread_of(owner.value, file), (0, 0)
+        keys, values, starts = (
+            estimate_magnitudes(writer_site.key, graph_file),
+            estimate_magnitudes(writer_site.value, graph_file),
+            (0, 0),
+        )
 
-    def scales(kind: str, spread: Spread, start: int, projected_clip: int) -> LazyFloats:
+    def scales(
+        kind: str, magnitudes: ChannelMagnitudes, start: int, projected_clip: int
+    ) -> LazyFloats:
         with _reading_weights():
-            squares = np.resize(spread.squares(), start + width)[start:].reshape(owner.kv_heads, -1)
+            squares = np.resize(magnitudes.mean_squares(), start + width)[start:].reshape(
+                writer_site.kv_heads, -1
+            )
         by_head, typical = np.sqrt(squares.mean(axis=1)), np.sqrt(np.median(squares, axis=1))
         require(
-            not np.any(by_head > _MOST_UNEVEN * typical),
+            not np.any(by_head > _MAX_RMS_TO_MEDIAN * typical),
             f"a few channels of its {kind} are far larger than the rest, which 8 bits would lose",
         )
-        clip = projected_clip if spread.projected else _AFTER_A_NORM
-        steps: Floats = np.maximum(by_head * clip / 127, _LEAST_SCALE)
-        return lambda: steps.repeat(owner.head_size)
+        clip = projected_clip if magnitudes.is_estimate else _NORMED_CLIP
+        steps: Floats = np.maximum(by_head * clip / 127, _MIN_SCALE)
+        return lambda: steps.repeat(writer_site.head_size)
 
     sources = None
     if has_weights:
-        key_scales = scales("keys", keys, starts[0], _PROJECTED_KEYS)
-        sources = key_scales, scales("values", values, starts[1], _PROJECTED_VALUES)
-    return Encoding(HADAMARD, owner.kv_heads, owner.head_size, sources)
+        key_scales = scales("keys", keys, starts[0], _PROJECTED_KEY_CLIP)
+        sources = key_scales, scales("values", values, starts[1], _PROJECTED_VALUE_CLIP)
+    return Int8Encoding(HADAMARD, writer_site.kv_heads, writer_site.head_size, sources)
 
 
 def require_int8_kernel(
-    tensor: CacheTensor, sites: list[AttentionSite], target: Capabilities
+    tensor: CacheTensor, sites: list[AttentionSite], capabilities: Capabilities
 ) -> None:
     """Raise UnprovedError, with the reason, unless the provider can keep this cache in int8."""
-    limits, name, dtype = target.int8_cache, target.name, tensor.activation_dtype
+    limits, name, dtype = capabilities.int8_cache, capabilities.name, tensor.activation_dtype
     size = sites[0].head_size if sites else tensor.head_size
     if limits is None:
-        raise UnprovedError(f"{name} has no kernel for it{target.why_no_int8_cache}")
+        raise PatternMismatchError(f"{name} has no kernel for it{capabilities.why_no_int8_cache}")
     require(dtype in limits.dtypes, f"{name} takes it only in {' or '.join(limits.dtypes)} models")
     require(size in limits.head_sizes, f"{name} does not take it with a head size of {size}")
     for site in sites:
         group = site.heads // site.kv_heads
         require(
-            limits.groups is None or group in limits.groups,
+            limits.group_sizes is None or group in limits.group_sizes,
             f"{name} does not take it with {group} query heads to a KV head",
         )
         is_plain = site.visibility.window is None and site.has_plain_softmax
@@ -147,7 +159,7 @@ def require_int8_kernel(
             f"{name} does not take it with a window or a sink at a head size of {size}",
         )
         require(
-            limits.casts or site.visibility.images == "causal",
+            limits.supports_cast or site.visibility.images == "causal",
             f"{name} cannot let an image's tokens see each other in it",
         )
 

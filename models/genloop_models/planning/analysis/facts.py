@@ -2,23 +2,23 @@
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     ROTARY_INPUTS,
     attribute,
-    before,
     dims,
     input_of,
-    last_size,
+    last_dim,
     operator,
     rotary_inputs,
+    trace_through,
 )
-from genloop_models.planning.analysis.interface import Interface, evicts
+from genloop_models.planning.analysis.interface import DecoderInterface, is_self_evicting
 from genloop_models.planning.plan import ExpertShape
 
 
-def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
+def position_limit(graph: ir.Graph, interface: DecoderInterface) -> int | None:
     """Return the longest context that the RoPE tables and fixed-size caches allow, or None."""
-    limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
+    limits = [layer.fixed_rows or -1 for layer in interface.layers if not is_self_evicting(layer)]
     positions = interface.inputs.get("position_ids")
     for node in graph:
         table = None
@@ -31,7 +31,7 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
     return min((limit for limit in limits if limit > 0), default=None)
 
 
-def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
+def precision(graph: ir.Graph, interface: DecoderInterface, was_bfloat16: bool) -> str:
     bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
     floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
     dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].activation_dtype
@@ -43,15 +43,15 @@ def input_width(graph: ir.Graph, name: str) -> int | None:
 
     Return None if that axis is dynamic or the input does not exist.
     """
-    size = last_size(next((value for value in graph.inputs if value.name == name), None))
+    size = last_dim(next((value for value in graph.inputs if value.name == name), None))
     return size if size > 0 else None
 
 
-def patch_positions(vision: ir.Graph) -> int | None:
+def num_patch_positions(vision_graph: ir.Graph) -> int | None:
     """Return how many patch positions a vision encoder can embed along one side of an image."""
     rows = []
-    for node in (node for node in vision if node.op_type == "Gather"):
-        source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
+    for node in (node for node in vision_graph if node.op_type == "Gather"):
+        source, table = trace_through(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
         if source and source.name == "pixel_position_ids" and table and len(table) == 2:
             rows.append(table[0])
     return min((count for count in rows if count > 0), default=None)

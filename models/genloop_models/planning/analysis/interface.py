@@ -8,8 +8,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from genloop_models.errors import ModelError, unsupported_model
-from genloop_models.graph.follow import (
+from genloop_models.errors import ModelError, unsupported_model_error
+from genloop_models.graph.patterns import (
     CAUSAL_CONV,
     DTYPE_NAMES,
     GQA,
@@ -17,7 +17,7 @@ from genloop_models.graph.follow import (
     attribute,
     dims,
     dtype_name,
-    made_by,
+    match_producer,
     operator,
 )
 from genloop_models.package.package import Package
@@ -36,12 +36,19 @@ _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "target_hidden",
     "tokens_to_come",
 )
-_LOGIT_COUNT = re.compile(r"onnx::Neg_\d+")  # What PyTorch calls an unnamed num_logits_to_keep.
-_STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
+_LOGIT_COUNT_NAME = re.compile(
+    r"onnx::Neg_\d+"
+)  # What PyTorch calls an unnamed num_logits_to_keep.
+_STATIC_CACHE_NAMES = (
+    "key_cache.%d",
+    "value_cache.%d",
+    "updated_key_cache.%d",
+    "updated_value_cache.%d",
+)
 _INDEX_ARITHMETIC = {"Neg", "Mul", "Sub", "Cast", "Identity", "Unsqueeze", "Reshape", "Concat"}
 _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
 # Operators with state, and the input at which each takes it. The new state is their second output.
-STATEFUL = {CAUSAL_CONV: 3, LINEAR_ATTENTION: 3, "com.microsoft.GatedDeltaNet": 6}
+STATE_INPUT_INDEX = {CAUSAL_CONV: 3, LINEAR_ATTENTION: 3, "com.microsoft.GatedDeltaNet": 6}
 # State has names such as past.0.conv, past_conv.0 and past_key_values.0.recurrent_state.
 _STATE_NAME = re.compile(r"past(?:_key_values)?(.*(?:conv|recurrent|ssm).*)")
 
@@ -63,11 +70,13 @@ class StateTensor:
 
     tensor: CacheTensor
     present: ir.Value
-    updater: str | None  # The operator that makes the present, if no other node reads the past.
+    update_operator: (
+        str | None
+    )  # The operator that makes the present, if no other node reads the past.
 
 
 @dataclass(frozen=True)
-class Interface:
+class DecoderInterface:
     """The inputs and outputs of a decoder graph as it was exported."""
 
     layers: list[CacheLayer]
@@ -75,14 +84,14 @@ class Interface:
     inputs: dict[InputRole, ir.Value]  # The same inputs as `feeds`, as values of the graph.
     logits: ir.Value
     logit_rows: Literal["wanted", "all", "last"]
-    tokens: int | None  # The step length, if the graph fixes it.
+    fixed_num_tokens: int | None  # The step length, if the graph fixes it.
     fixed_batch: bool
     states: list[StateTensor]
 
 
-def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
-    """Identify the inputs and outputs of the package's graph `name`, or raise a ModelError."""
-    path = package.folder / name
+def read_interface(graph: ir.Graph, package: Package, graph_name: str) -> DecoderInterface:
+    """Identify the inputs and outputs of the package's graph `graph_name`, or raise a ModelError."""
+    path = package.folder / graph_name
     inputs = {str(v.name): v for v in graph.inputs if not v.is_initializer()}
     outputs = {str(value.name): value for value in graph.outputs}
     try:
@@ -90,24 +99,24 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         states = _find_states(inputs, outputs)
     except ValueError as cause:
         raise ModelError(f"{path}: {cause}.") from None
-    logits = outputs.get(logits_name := package.names.get("logits", "logits"))
+    logits = outputs.get(logits_name := package.io_names.get("logits", "logits"))
     if logits is None or not layers:
-        raise unsupported_model(
+        raise unsupported_model_error(
             f"{path} is not a decoder with a KV cache: it needs inputs named like "
-            f"{package.names['past_key_names']!r} and an output named {logits_name!r}. Correct "
+            f"{package.io_names['past_key_names']!r} and an output named {logits_name!r}. Correct "
             "those names in genai_config.json, or export it for text generation with a past."
         )
     for value in (value for layer in layers for value in layer.past):
         del inputs[str(value.name)]
     for state in states:
         del inputs[state.tensor.past]
-    roles = {package.names.get(role, role): role for role in _EXPORTED_ROLES}
-    for key in filter(_LOGIT_COUNT.fullmatch, inputs):
+    roles = {package.io_names.get(role, role): role for role in _EXPORTED_ROLES}
+    for key in filter(_LOGIT_COUNT_NAME.fullmatch, inputs):
         roles[key] = "num_logits_to_keep"
     for key in [key for key in inputs if roles.get(key) == "num_logits_to_keep"]:
-        roles[key] = roles[key] if _bounds_a_slice(inputs[key]) else "keep_all_logits"
+        roles[key] = roles[key] if _is_slice_start(inputs[key]) else "keep_all_logits"
     if unknown := [n for n, v in inputs.items() if n not in roles or v.dtype not in DTYPE_NAMES]:
-        raise unsupported_model(
+        raise unsupported_model_error(
             f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}."
         )
     feeds = [
@@ -128,7 +137,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
             "padding of shorter steps would corrupt. Export it with a sequence length that varies."
         )
     rows: Literal["wanted", "all", "last"] = "last" if logits_shape[1] == 1 else "all"
-    return Interface(
+    return DecoderInterface(
         layers,
         feeds,
         by_role,
@@ -140,15 +149,15 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
     )
 
 
-def evicts(layer: CacheLayer) -> bool:
+def is_self_evicting(layer: CacheLayer) -> bool:
     """Return whether the layer's attention node itself drops the rows that leave its window."""
-    node = made_by(layer.present[0], GQA)
+    node = match_producer(layer.present[0], GQA)
     return node is not None and attribute(node, "sliding_window_cache", 0) == 1
 
 
-def _bounds_a_slice(count: ir.Value) -> bool:
-    """Return whether some Slice's start is computed from `count`, the number of logits to keep."""
-    pending, seen = [count], {count}
+def _is_slice_start(num_logits: ir.Value) -> bool:
+    """Return whether some Slice's start is computed from `num_logits`, the number of logits to keep."""
+    pending, seen = [num_logits], {num_logits}
     for value in pending:
         for node, position in value.uses():
             if node.op_type == "Slice" and position == 1:
@@ -164,9 +173,9 @@ def _cache_layers(
 ) -> list[CacheLayer]:
     layers = []
     # Each naming scheme has patterns for a layer's inputs, and then for its outputs.
-    separate = tuple(package.names[key] for key in _NAME_KEYS)
-    combined = tuple(package.names[key] for key in ("past_names", "present_names"))
-    for patterns in (separate, _STATIC_NAMES, combined):
+    separate = tuple(package.io_names[key] for key in _NAME_KEYS)
+    combined = tuple(package.io_names[key] for key in ("past_names", "present_names"))
+    for patterns in (separate, _STATIC_CACHE_NAMES, combined):
         key_name = re.compile(re.escape(patterns[0]).replace("%d", r"(\d{1,6})", 1))
         for match in filter(None, map(key_name.fullmatch, inputs)):
             names = [pattern.replace("%d", match[1]) for pattern in patterns if match.groups()]
@@ -174,7 +183,7 @@ def _cache_layers(
             present = tuple(outputs[name] for name in names[len(names) // 2 :] if name in outputs)
             if len(past) + len(present) < len(patterns):
                 raise ValueError(f"the cache input {match[0]} lacks its value or its outputs")
-            read = _combined_tensor if patterns is combined else _tensor
+            read = _combined_tensor if patterns is combined else _separate_tensor
             tensors = tuple(read(*pair, package) for pair in zip(past, present, strict=True))
             if tensors[0].dtype == "int8":
                 floats = _attention_dtype(present[0], outputs)
@@ -192,7 +201,7 @@ def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
     The type comes from the GroupQueryAttention node that writes the cache. If that node declares no
     float type, the type comes from the graph's `outputs`.
     """
-    node = made_by(present, GQA)
+    node = match_producer(present, GQA)
     values = [
         *(node.inputs[:3] if node else ()),
         *(node.outputs if node else ()),
@@ -215,7 +224,7 @@ def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> Cac
     )
 
 
-def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
+def _separate_tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
     shape, dtype = dims(past) or (), dtype_name(past)
     if "float" not in dtype and dtype != "int8":
         raise ValueError(
@@ -226,7 +235,7 @@ def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
     if len(shape) == 3 and shape[2] > 0:
         return CacheTensor(*names, 1, shape[2], dtype, flat=True)
     if len(shape) == 4:
-        node = made_by(present, GQA, "Attention")
+        node = match_producer(present, GQA, "Attention")
         declared_heads = attribute(node, "kv_num_heads") if node else None
         heads = max(shape[1], 0) or declared_heads or package.kv_heads
         if heads and (head_size := max(shape[3], 0) or package.head_size):
@@ -243,7 +252,7 @@ def _find_states(
     """Return the inputs that are recurrent state. Raise ValueError if one cannot be cached."""
     states = []
     for name, past in inputs.items():
-        if (present := _present_of(past, outputs)) is None:
+        if (present := _find_state_output(past, outputs)) is None:
             continue
         shape, dtype = dims(past) or (), dtype_name(past)
         if "float" not in dtype or len(shape) < 2 or min(shape[1:]) < 1 or shape[0] > 1:
@@ -262,7 +271,7 @@ def _find_states(
     return states
 
 
-def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
+def _find_state_output(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
     """Return the graph output that holds the updated value of the recurrent state input `past`.
 
     Return None if `past` is not recurrent state. An input is state if a stateful operator reads the
@@ -270,7 +279,7 @@ def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | N
     """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)
-        if present and STATEFUL.get(operator(node)) == position:
+        if present and STATE_INPUT_INDEX.get(operator(node)) == position:
             return present
     match = _STATE_NAME.fullmatch(str(past.name))
     return outputs.get(f"present{match[1]}") if match else None

@@ -11,46 +11,46 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     GQA,
-    UnprovedError,
+    PatternMismatchError,
     attribute,
-    before,
+    constant_list,
     dims,
     input_of,
-    made_by,
-    nodes_behind,
-    numbers,
+    match_producer,
     operator,
     rotary_inputs,
     scalar,
     subgraphs,
+    trace_through,
+    upstream_nodes,
 )
-from genloop_models.planning.analysis.interface import Interface
+from genloop_models.planning.analysis.interface import DecoderInterface
 
-_KEEP_THE_VALUE = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
-_BEND = {"Max", "Min", "Clip", "Mul", "Div", "Pow", "Log"}
+_PASS_THROUGH_OPS = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
+_SCALING_OPS = {"Max", "Min", "Clip", "Mul", "Div", "Pow", "Log"}
 # For `length OP bound`: whether the result flips just above the bound, and not just below it.
 _CHANGES_ABOVE = {"Greater": True, "LessOrEqual": True, "GreaterOrEqual": False, "Less": False}
 
 
 @dataclass(frozen=True)
-class RopeThreshold:
+class RopeLengthCheck:
     """A LongRoPE length check: a node that compares the sequence's length with a constant.
 
     The result chooses between the RoPE angles for short sequences and those for long sequences.
     """
 
     node: ir.Node
-    bound: int  # Which of the node's inputs is the constant.
-    length: int  # The longest sequence that still takes the angles for short sequences.
+    constant_index: int  # Which of the node's inputs is the constant.
+    threshold: int  # The longest sequence that still takes the angles for short sequences.
 
     @property
     def is_true_if_long(self) -> bool:
-        return self.node.op_type.startswith("Greater") == (self.bound == 1)
+        return self.node.op_type.startswith("Greater") == (self.constant_index == 1)
 
 
-class _Count(NamedTuple):
+class _LengthExpr(NamedTuple):
     """A graph value that equals `past * cached_tokens + new * step_tokens + offset`."""
 
     past: int
@@ -58,37 +58,37 @@ class _Count(NamedTuple):
     offset: float = 0
 
 
-_Counts = dict[ir.Value | None, _Count]
-_SOME_TOTAL = _Count(1, 1, math.nan)  # Some unknown function of the total length.
-_NUMBERING = ("position_ids", "attention_mask")
+_LengthExprs = dict[ir.Value | None, _LengthExpr]
+_FUNCTION_OF_TOTAL = _LengthExpr(1, 1, math.nan)  # Some unknown function of the total length.
+_POSITION_ROLES = ("position_ids", "attention_mask")
 _REDUCTIONS = {
-    ("ReduceMax", "position_ids"): _Count(1, 1, -1),
-    ("ReduceSum", "attention_mask"): _Count(1, 1),
+    ("ReduceMax", "position_ids"): _LengthExpr(1, 1, -1),
+    ("ReduceSum", "attention_mask"): _LengthExpr(1, 1),
 }
 
 
-def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThreshold]:
+def find_rope_length_checks(graph: ir.Graph, interface: DecoderInterface) -> list[RopeLengthCheck]:
     """Return the nodes that choose RoPE angles by comparing the sequence length with a constant.
 
     LongRoPE graphs have such nodes, and most other graphs have none. Raise UnprovedError, naming
     the node, if the angles depend on the length in any other way.
     """
-    deciding, rope_thresholds = nodes_behind(_angles(graph, interface)), []
-    counts: _Counts = {}
+    deciding, checks = upstream_nodes(_angle_inputs(graph, interface)), []
+    length_exprs: _LengthExprs = {}
     for node in (node for node in graph.all_nodes() if node in deciding):
-        if node.op_type in _CHANGES_ABOVE and (rope_threshold := _rope_threshold(node, counts)):
-            rope_thresholds.append(rope_threshold)
-        elif _follows_length(node, counts):
-            raise UnprovedError(
+        if node.op_type in _CHANGES_ABOVE and (check := _match_length_check(node, length_exprs)):
+            checks.append(check)
+        elif _is_length_dependent(node, length_exprs):
+            raise PatternMismatchError(
                 f"its rotary angles depend on the sequence's total length, at {operator(node)} "
                 f"node {node.name!r}, as with dynamic NTK scaling"
             )
-        elif count := _count(node, counts, interface):
-            counts[node.outputs[0]] = count
-    return rope_thresholds
+        elif count := _infer_length_expr(node, length_exprs, interface):
+            length_exprs[node.outputs[0]] = count
+    return checks
 
 
-def declare_tables(graph: ir.Graph) -> None:
+def declare_rope_table_shapes(graph: ir.Graph) -> None:
     """Declare the shape of each RoPE table that an `If` node outputs.
 
     Later rewrites need the table's width.
@@ -102,7 +102,7 @@ def declare_tables(graph: ir.Graph) -> None:
                 result.shape = ir.Shape([None, width[0]])
 
 
-def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
+def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value | None]:
     """Return the values on which the graph's RoPE angles may depend."""
     values = [
         value
@@ -111,56 +111,62 @@ def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
     ]
     # A rotation made of plain operators is found from the first layer's keys. No mask affects them.
     keys = interface.layers[0].present[0]
-    if joined := made_by(keys, "Concat"):
+    if joined := match_producer(keys, "Concat"):
         return [*values, joined.inputs[-1]]
-    return [*values, input_of(made_by(keys, GQA, "Attention", "TensorScatter"), 1)]
+    return [*values, input_of(match_producer(keys, GQA, "Attention", "TensorScatter"), 1)]
 
 
-def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
+def _infer_length_expr(
+    node: ir.Node, length_exprs: _LengthExprs, interface: DecoderInterface
+) -> _LengthExpr | None:
     """Express a node's output as a linear function of the numbers of cached and new tokens.
 
-    `counts` holds such a function for each value that has been analysed so far. Return None if the
+    `length_exprs` holds such a function for each value that has been analysed so far. Return None if the
     output does not depend on those numbers in a recognised way.
     """
     first = input_of(node, 0)
-    if node.op_type in ("Add", "Sub") and any(value in counts for value in node.inputs):
-        left, right = (counts.get(value) or _constant(value) for value in node.inputs)
+    if node.op_type in ("Add", "Sub") and any(value in length_exprs for value in node.inputs):
+        left, right = (length_exprs.get(value) or _constant_expr(value) for value in node.inputs)
         sign = 1 if node.op_type == "Add" else -1
         if left is None or right is None:
             return None
         past, new = left.past + sign * right.past, left.new + sign * right.new
-        return _Count(past, new, left.offset + sign * right.offset)
-    if node.op_type in _BEND and any(counts[x][:2] == (1, 1) for x in node.inputs if x in counts):
-        are_scalars = all(x is None or x in counts or _constant(x) for x in node.inputs)
-        return _SOME_TOTAL if are_scalars else None
-    if first in counts and node.op_type in (*_KEEP_THE_VALUE, "ReduceMax", "Gather"):
-        return counts[first]
+        return _LengthExpr(past, new, left.offset + sign * right.offset)
+    if node.op_type in _SCALING_OPS and any(
+        length_exprs[x][:2] == (1, 1) for x in node.inputs if x in length_exprs
+    ):
+        are_scalars = all(x is None or x in length_exprs or _constant_expr(x) for x in node.inputs)
+        return _FUNCTION_OF_TOTAL if are_scalars else None
+    if first in length_exprs and node.op_type in (*_PASS_THROUGH_OPS, "ReduceMax", "Gather"):
+        return length_exprs[first]
     roles = {value: role for role, value in interface.inputs.items()}
-    source = before(first, *_KEEP_THE_VALUE)
+    source = trace_through(first, *_PASS_THROUGH_OPS)
     if source in roles and (found := _REDUCTIONS.get((node.op_type, roles[source]))):
         return found
-    source = before(first, *_KEEP_THE_VALUE, "Add", "Sub", "Slice", "CumSum")
-    if node.op_type == "ReduceMax" and source in roles and roles[source] in _NUMBERING:
-        return _SOME_TOTAL
+    source = trace_through(first, *_PASS_THROUGH_OPS, "Add", "Sub", "Slice", "CumSum")
+    if node.op_type == "ReduceMax" and source in roles and roles[source] in _POSITION_ROLES:
+        return _FUNCTION_OF_TOTAL
     return _axis_length(node, interface)
 
 
-def _constant(value: ir.Value | None) -> _Count | None:
-    return None if (number := scalar(value)) is None else _Count(0, 0, number)
+def _constant_expr(value: ir.Value | None) -> _LengthExpr | None:
+    return None if (number := scalar(value)) is None else _LengthExpr(0, 0, number)
 
 
-def _axis_length(node: ir.Node, interface: Interface) -> _Count | None:
+def _axis_length(node: ir.Node, interface: DecoderInterface) -> _LengthExpr | None:
     """Work out which token count a node reads from a graph input's shape.
 
     The count is of the cached tokens, the new tokens, or both. Return None if the node reads no
     such count.
     """
-    whole = made_by(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
+    whole = (
+        match_producer(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
+    )
     if whole is None or whole.op_type != "Shape":
         return None
     source, shape = whole.inputs[0], dims(whole.inputs[0]) or ()
     axes = range(len(shape))[attribute(whole, "start") : attribute(whole, "end")]
-    first, end = (numbers(input_of(node, position)) or [] for position in (1, 2))
+    first, end = (constant_list(input_of(node, position)) or [] for position in (1, 2))
     if node is not whole:
         if len(first) != 1:
             return None
@@ -169,39 +175,46 @@ def _axis_length(node: ir.Node, interface: Interface) -> _Count | None:
         return None
     role = next((role for role, value in interface.inputs.items() if value is source), None)
     if role and axes[0] == 1:
-        return _Count(1, 1) if role == "attention_mask" else _Count(0, 1)
+        return _LengthExpr(1, 1) if role == "attention_mask" else _LengthExpr(0, 1)
     is_past = any(source in layer.past for layer in interface.layers)
-    return _Count(1, 0) if is_past and axes[0] == len(shape) - 2 else None
+    return _LengthExpr(1, 0) if is_past and axes[0] == len(shape) - 2 else None
 
 
-def _rope_threshold(node: ir.Node, counts: _Counts) -> RopeThreshold | None:
-    for bound in (1, 0):
-        count, limit = counts.get(node.inputs[1 - bound]), scalar(node.inputs[bound])
+def _match_length_check(node: ir.Node, length_exprs: _LengthExprs) -> RopeLengthCheck | None:
+    for constant_index in (1, 0):
+        count, limit = (
+            length_exprs.get(node.inputs[1 - constant_index]),
+            scalar(node.inputs[constant_index]),
+        )
         if count and limit is not None and count[:2] == (1, 1) and not math.isnan(count.offset):
-            changes_above = _CHANGES_ABOVE[node.op_type] == (bound == 1)
+            changes_above = _CHANGES_ABOVE[node.op_type] == (constant_index == 1)
             edge = min(max(limit - count.offset, 0), 1 << 62)
-            return RopeThreshold(
-                node, bound, math.floor(edge) if changes_above else math.ceil(edge) - 1
+            return RopeLengthCheck(
+                node, constant_index, math.floor(edge) if changes_above else math.ceil(edge) - 1
             )
     return None
 
 
-def _follows_length(node: ir.Node, counts: _Counts) -> bool:
+def _is_length_dependent(node: ir.Node, length_exprs: _LengthExprs) -> bool:
     """Return whether a node could make the RoPE angles depend on the sequence's total length.
 
     Such a node compares the length with a scalar, or scales positions or frequencies by the length.
-    Arithmetic on tensor sizes is ignored. `counts` holds the values that are known functions of the
+    Arithmetic on tensor sizes is ignored. `length_exprs` holds the values that are known functions of the
     token counts.
     """
-    totals = [value for value in node.inputs if value in counts and counts[value][:2] == (1, 1)]
+    totals = [
+        value
+        for value in node.inputs
+        if value in length_exprs and length_exprs[value][:2] == (1, 1)
+    ]
     if node.op_type in _CHANGES_ABOVE:
         # A comparison with each token's position makes a mask, which is the same for any length.
-        return bool(totals) and all(x in counts or scalar(x) is not None for x in node.inputs)
+        return bool(totals) and all(x in length_exprs or scalar(x) is not None for x in node.inputs)
     # The length scales positions or frequencies. Sizes are only ever multiplied by other sizes.
-    if node.op_type in _BEND and totals and not all(map(_is_size, node.inputs)):
+    if node.op_type in _SCALING_OPS and totals and not all(map(_is_size, node.inputs)):
         return True
     # Sizes are whole numbers, so a length that was made a float is on its way to a frequency.
-    return node.op_type in _BEND and any(map(_is_float, totals))
+    return node.op_type in _SCALING_OPS and any(map(_is_float, totals))
 
 
 def _is_size(value: ir.Value | None) -> bool:
@@ -223,7 +236,7 @@ def _is_size(value: ir.Value | None) -> bool:
 
 
 def _is_float(value: ir.Value | None) -> bool:
-    while node := made_by(value, "Add", "Sub", *_BEND, *_KEEP_THE_VALUE):
+    while node := match_producer(value, "Add", "Sub", *_SCALING_OPS, *_PASS_THROUGH_OPS):
         if node.op_type == "Cast":
             return ir.DataType(attribute(node, "to")).is_floating_point()
         value = node.inputs[0]

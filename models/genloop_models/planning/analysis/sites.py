@@ -7,27 +7,27 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     GQA,
     GQA_HEAD_SINK,
     GQA_LENGTHS,
     GQA_PAST_KEYS,
     GQA_POSITIONS,
+    GQA_ROPE_TABLES,
     GQA_SCALES,
-    GQA_TABLES,
-    UnprovedError,
+    PatternMismatchError,
     attribute,
-    before,
+    constant_list,
     dims,
+    has_no_tokens,
     input_of,
-    is_empty,
-    made_by,
-    numbers,
+    match_producer,
     operator,
     require,
+    trace_through,
 )
-from genloop_models.planning.analysis.interface import CacheLayer, Interface
-from genloop_models.planning.analysis.masks import Visibility, is_last_position, read_bias
+from genloop_models.planning.analysis.interface import CacheLayer, DecoderInterface
+from genloop_models.planning.analysis.masks import Visibility, is_last_position, read_visibility
 
 _GQA_ATTRIBUTES = {
     "num_heads",
@@ -66,7 +66,7 @@ class AttentionSite:
     # holds all of Q, K and V (GroupQueryAttention's packed QKV).
     key: ir.Value | None
     value: ir.Value | None
-    rewrites: list[str] = field(default_factory=list)  # Descriptions that `inspect` shows.
+    rewrite_notes: list[str] = field(default_factory=list)  # Descriptions that `inspect` shows.
 
     @property
     def is_gqa(self) -> bool:
@@ -81,7 +81,7 @@ class AttentionSite:
         return input_of(self.node, GQA_HEAD_SINK) if self.is_gqa else None
 
     @property
-    def scales(self) -> list[ir.Value | None]:
+    def int8_scales(self) -> list[ir.Value | None]:
         """The node's `k_scale` and `v_scale` inputs, for an int8 KV cache.
 
         Both are None if the cache holds floats.
@@ -93,7 +93,7 @@ class AttentionSite:
         return self.head_sink is None and attribute(self.node, "smooth_softmax", 0) != 1
 
 
-def read_sites(layer: CacheLayer, interface: Interface) -> list[AttentionSite]:
+def find_attention_sites(layer: CacheLayer, interface: DecoderInterface) -> list[AttentionSite]:
     """Return the attention nodes that use a layer's KV cache.
 
     The node that writes the cache comes first. Raise UnprovedError if the layer's past or present
@@ -101,27 +101,30 @@ def read_sites(layer: CacheLayer, interface: Interface) -> list[AttentionSite]:
     """
     require(not layer.tensors[0].combined, "its keys and values are one tensor")
     is_int8 = "int8" in {tensor.dtype for tensor in layer.tensors}
-    require(made_by(layer.present[0], GQA) or not is_int8, "it quantises its cache by other nodes")
-    if made_by(layer.present[0], "TensorScatter"):
+    require(
+        match_producer(layer.present[0], GQA) or not is_int8,
+        "it quantises its cache by other nodes",
+    )
+    if match_producer(layer.present[0], "TensorScatter"):
         return [_static_site(layer, interface)]
-    owner = made_by(layer.present[0], GQA, "Attention")
-    if owner is None:
-        raise UnprovedError("attention is not an Attention or GroupQueryAttention node")
-    first = GQA_PAST_KEYS if operator(owner) == GQA else 4
+    writer = match_producer(layer.present[0], GQA, "Attention")
+    if writer is None:
+        raise PatternMismatchError("attention is not an Attention or GroupQueryAttention node")
+    first = GQA_PAST_KEYS if operator(writer) == GQA else 4
     for offset in (0, 1):
         uses = [tuple(use) for use in layer.past[offset].uses()]
-        require(uses == [(owner, first + offset)], "its past is also read outside attention")
-    require(tuple(owner.outputs[1:3]) == layer.present, "its keys and values come from two nodes")
+        require(uses == [(writer, first + offset)], "its past is also read outside attention")
+    require(tuple(writer.outputs[1:3]) == layer.present, "its keys and values come from two nodes")
     key, value = layer.tensors
     require(key.head_size == value.head_size, "its keys and values differ in head size")
-    if operator(owner) == GQA:
-        readers = _readers(layer, [list(present.consumers()) for present in layer.present])
-        return [_gqa_site(node, layer, interface, node is owner) for node in (owner, *readers)]
-    readers = _readers(layer, [_flattened_consumers(present) for present in layer.present])
-    return [_attention_site(node, layer, interface, node is owner) for node in (owner, *readers)]
+    if operator(writer) == GQA:
+        readers = _kv_shared_nodes(layer, [list(present.consumers()) for present in layer.present])
+        return [_gqa_site(node, layer, interface, node is writer) for node in (writer, *readers)]
+    readers = _kv_shared_nodes(layer, [_flattened_consumers(present) for present in layer.present])
+    return [_attention_site(node, layer, interface, node is writer) for node in (writer, *readers)]
 
 
-def _readers(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]:
+def _kv_shared_nodes(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]:
     require(set(consumers[0]) == set(consumers[1]), "its present is also read outside attention")
     require(all(n.graph is layer.past[0].graph for n in consumers[0]), "it is read in a subgraph")
     return consumers[0]
@@ -139,7 +142,7 @@ def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
         swaps_heads = is_transpose and list(attribute(transpose, "perm", [])) == [0, 2, 1, 3]
         require(swaps_heads, "its present is also read outside attention")
         for reshape in transpose.outputs[0].consumers():
-            shape = numbers(input_of(reshape, 1)) or []
+            shape = constant_list(input_of(reshape, 1)) or []
             flattens = reshape.op_type == "Reshape" and len(shape) == 3 and shape[:2] == [0, 0]
             require(flattens, "its present is also read outside attention")
             consumers += reshape.outputs[0].consumers()
@@ -147,16 +150,16 @@ def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
 
 
 def _site(
-    node: ir.Node, layer: CacheLayer, visibility: Visibility, known: set[str]
+    node: ir.Node, layer: CacheLayer, visibility: Visibility, known_attributes: set[str]
 ) -> AttentionSite:
-    unknown = ", ".join(sorted(set(node.attributes) - known))
+    unknown = ", ".join(sorted(set(node.attributes) - known_attributes))
     require(not unknown, f"its attention has attributes that genloop does not rewrite: {unknown}")
     extra_outputs = [output for output in node.outputs[3:] if output.name]
     require(not extra_outputs, "its attention scores are an output")
     heads = attribute(node, "num_heads") or attribute(node, "q_num_heads")
     kv_heads, query = attribute(node, "kv_num_heads"), node.inputs[0]
     if not (heads and kv_heads and query is not None and len(dims(query) or "BSH") == 3):
-        raise UnprovedError("its queries are not shaped [batch, tokens, heads * head_size]")
+        raise PatternMismatchError("its queries are not shaped [batch, tokens, heads * head_size]")
     tensor = layer.tensors[0]
     head_size = tensor.head_size // kv_heads if tensor.flat else tensor.head_size
     require(heads % kv_heads == 0 and (tensor.flat or tensor.heads == kv_heads), "its heads differ")
@@ -166,7 +169,9 @@ def _site(
     )
 
 
-def _gqa_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> AttentionSite:
+def _gqa_site(
+    node: ir.Node, layer: CacheLayer, interface: DecoderInterface, writes_cache: bool
+) -> AttentionSite:
     require(operator(node) == GQA, "its present is also read outside attention")
     window = attribute(node, "local_window_size", -1)
     site = _site(node, layer, Visibility(True, window if window > 0 else None), _GQA_ATTRIBUTES)
@@ -175,47 +180,49 @@ def _gqa_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool
     extras = [i for i, value in enumerate(node.inputs) if i > GQA_POSITIONS and value is not None]
     known = {GQA_HEAD_SINK, *GQA_SCALES}
     require(set(extras) <= known, "its attention takes a bias or norm weights")
-    for letter, scale, tensor in zip("kv", site.scales, layer.tensors, strict=True):
+    for letter, scale, tensor in zip("kv", site.int8_scales, layer.tensors, strict=True):
         is_quantised = attribute(node, f"{letter}_quant_type", "NONE") != "NONE"
         agree = is_quantised == (scale is not None) == (tensor.dtype == "int8")
         require(agree and tensor.dtype == layer.tensors[0].dtype, "its cache is partly quantised")
     positions = input_of(node, GQA_POSITIONS)
     require(positions in (None, interface.inputs.get("position_ids")), "it has its own positions")
     if site.has_rotary:
-        table = dims(input_of(node, GQA_TABLES[0])) or ()
+        table = dims(input_of(node, GQA_ROPE_TABLES[0])) or ()
         require(len(table) == 2 and table[1] > 0, "its rotary table has no declared shape")
-    if owns:
+    if writes_cache:
         return replace(site, key=node.inputs[1], value=node.inputs[2])
     require(tuple(node.inputs[3:5]) == layer.present, "it reads two caches")
     owner = layer.present[0].producer()
-    require(site.scales == [input_of(owner, i) for i in GQA_SCALES], "its readers' scales differ")
-    require(all(map(is_empty, node.inputs[1:3])), "a second node appends to it")
+    require(
+        site.int8_scales == [input_of(owner, i) for i in GQA_SCALES], "its readers' scales differ"
+    )
+    require(all(map(has_no_tokens, node.inputs[1:3])), "a second node appends to it")
     require(not any(output.uses() for output in node.outputs[1:]), "a reader's present is used")
     return site
 
 
 def _attention_site(
-    node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool
+    node: ir.Node, layer: CacheLayer, interface: DecoderInterface, writes_cache: bool
 ) -> AttentionSite:
     require(operator(node) == "Attention", "its present is also read outside attention")
     bias, is_causal = input_of(node, 3), attribute(node, "is_causal", 0) == 1
-    visibility = Visibility() if bias is None else read_bias(bias, interface)
+    visibility = Visibility() if bias is None else read_visibility(bias, interface)
     if is_causal:
         # Without a past, the operator would align the queries with the oldest keys.
-        require(owns and visibility.images == "causal", "is_causal contradicts its mask")
+        require(writes_cache and visibility.images == "causal", "is_causal contradicts its mask")
         visibility = replace(visibility, causal=True)
     require(visibility.causal and input_of(node, 6) is None, "its attention is not causal")
     site = _site(node, layer, visibility, _ATTENTION_ATTRIBUTES)
-    if owns:
+    if writes_cache:
         return replace(site, key=node.inputs[1], value=node.inputs[2])
-    sources = tuple(before(value, "Reshape", "Transpose") for value in node.inputs[1:3])
+    sources = tuple(trace_through(value, "Reshape", "Transpose") for value in node.inputs[1:3])
     require(sources == layer.present and input_of(node, 4) is None, "it reads two caches")
     return site
 
 
-def _static_site(layer: CacheLayer, interface: Interface) -> AttentionSite:
+def _static_site(layer: CacheLayer, interface: DecoderInterface) -> AttentionSite:
     """Describe the `Attention` node that reads a fixed-size cache written by TensorScatter."""
-    writes = [made_by(present, "TensorScatter") for present in layer.present]
+    writes = [match_producer(present, "TensorScatter") for present in layer.present]
     for write, past in zip(writes, layer.past, strict=True):
         require(write and list(past.consumers()) == [write], "its past is also read elsewhere")
         assert write is not None
@@ -228,7 +235,7 @@ def _static_site(layer: CacheLayer, interface: Interface) -> AttentionSite:
             index is not None and index is interface.inputs.get("write_indices"),
             "its write index is not the usual input",
         )
-    readers = _readers(layer, [list(present.consumers()) for present in layer.present])
+    readers = _kv_shared_nodes(layer, [list(present.consumers()) for present in layer.present])
     require(len(readers) == 1 and operator(readers[0]) == "Attention", "it has several readers")
     node, length = readers[0], interface.inputs.get("nonpad_kv_seqlen")
     is_plain = tuple(node.inputs[1:]) == (*layer.present, None, None, None, length)

@@ -14,46 +14,46 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.graph.builder import Builder, dtype_of, tensor_type
+from genloop_models.graph.builder import GraphBuilder, dtype_of, tensor_type
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPES, UnprovedError, dims, is_used, numbers
+from genloop_models.graph.patterns import DTYPES, PatternMismatchError, constant_list, dims, is_used
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.graph.weights import Floats
-from genloop_models.planning.analysis.encoding import Encoding
-from genloop_models.planning.assistant.token_table import copy_lookup
-from genloop_models.planning.draft_plan import KEPT_DRAFTS, Fit
-from genloop_models.planning.lowering.attention import CacheUse
+from genloop_models.planning.analysis.encoding import Int8Encoding
+from genloop_models.planning.assistant.token_table import copy_embedding_lookup
+from genloop_models.planning.draft_plan import MAX_DRAFTS, TargetTensors
+from genloop_models.planning.lowering.attention import AttentionSpec
 from genloop_models.planning.lowering.graphs import make_tracer, trace_program
-from genloop_models.planning.lowering.tracer import Traced
+from genloop_models.planning.lowering.tracer import TracedValue
 from genloop_models.planning.rewrite.attention.masked import attention_scores
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 from genloop_models.planning.rewrite.speed import fusions
-from genloop_models.planning.step_program import NOT_ASKED, Constant, Input, Lowering, Weight
+from genloop_models.planning.step_program import NO_LOWERING, Constant, Input, Lowering, Weight
 
-_MOST_RANKED = 4096  # Ranking compares every score with every other.
+_MAX_RANKED_SCORES = 4096  # Ranking compares every score with every other.
 
 
-def write_draft_step(
-    file: GraphFile,
-    table: GraphFile,
-    fit: Fit,
-    encodings: Mapping[str, Encoding],
-    target: Capabilities,
-    lowers: bool,
+def rewrite_as_draft_step(
+    draft_graph: GraphFile,
+    embedding_graph: GraphFile,
+    target_tensors: TargetTensors,
+    encodings: Mapping[str, Int8Encoding],
+    capabilities: Capabilities,
+    for_fused_kernels: bool,
 ) -> Lowering:
     """Rewrite the graph of Gemma's assistant draft model so that one run drafts one token.
 
-    `file` is that graph, and is changed in place. `table` is the main model's embedding graph, and
-    `fit` lists the main model's tensors that the draft model reads. `encodings` describes each int8
-    KV cache, by the name of the draft model's key input. `target` has the execution provider's
+    `draft_graph` is that graph, and is changed in place. `embedding_graph` is the main model's embedding graph, and
+    `target_tensors` lists the main model's tensors that the draft model reads. `encodings` describes each int8
+    KV cache, by the name of the draft model's key input. `capabilities` has the execution provider's
     capabilities.
 
-    If `lowers` is true, return the graph's translation for the fused kernels, or the reason why
+    If `for_fused_kernels` is true, return the graph's translation for the fused kernels, or the reason why
     that failed. Otherwise return `NOT_ASKED`.
     """
-    hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
-    editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
+    hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
+    editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
     graph = editor.graph
     declare_shapes(graph)
     inputs = {str(value.name): value for value in graph.inputs}
@@ -62,59 +62,74 @@ def write_draft_step(
     own_dtype = dtype_of(inputs["hidden"])
 
     token = _add_input(graph, "token", 1, 1)
-    row = copy_lookup(editor, file, table, token, inputs["embedding"])
+    row = copy_embedding_lookup(editor, draft_graph, embedding_graph, token, inputs["embedding"])
     inputs["embedding"].replace_all_uses_with(row)
     graph.sort()
-    lowering = _lower(file, token, outputs, fit) if lowers else NOT_ASKED
+    lowering = (
+        _lower_draft_step(draft_graph, token, outputs, target_tensors)
+        if for_fused_kernels
+        else NO_LOWERING
+    )
     state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
     inputs["hidden"].type = tensor_type(state_dtype)
-    state = typed.cast(inputs["hidden"], own_dtype)
+    state = builder.cast(inputs["hidden"], own_dtype)
     for node, position in uses:
         node.replace_input_with(position, state)
     for node in [node for node in graph if node.op_type == "Attention"]:
         encoding = encodings.get(str(node.inputs[1] and node.inputs[1].name))
-        editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, encoding, target))
-    for node in [node for node in graph if node.op_type == "TopK" and target.serial_top_k]:
-        _select_by_rank(typed, node)
+        editor.replace(
+            node.outputs[0], _build_attention(builder, node, cache_dtype, encoding, capabilities)
+        )
+    for node in [
+        node for node in graph if node.op_type == "TopK" and capabilities.has_serial_top_k
+    ]:
+        _replace_top_k(builder, node)
 
-    best = _best_index(typed, outputs["scores"], target)
+    best = _build_argmax(builder, outputs["scores"], capabilities)
     if "candidates" in outputs:
-        next_token = typed.op("Gather", outputs["candidates"], best, axis=0)
+        next_token = builder.op("Gather", outputs["candidates"], best, axis=0)
     else:
-        next_token = typed.cast(best, np.int32)
-    drafts = _pushed(typed, _add_input(graph, "drafts", 1, KEPT_DRAFTS), next_token, KEPT_DRAFTS)
+        next_token = builder.cast(best, np.int32)
+    drafts = _prepend_draft(
+        builder, _add_input(graph, "drafts", 1, MAX_DRAFTS), next_token, MAX_DRAFTS
+    )
     outputs["next_hidden"].name = "projected"
-    next_hidden = typed.cast(outputs["next_hidden"], state_dtype)
+    next_hidden = builder.cast(outputs["next_hidden"], state_dtype)
     _add_output(graph, "next_token", next_token, (1, 1))
     _add_output(graph, "next_hidden", next_hidden, (1, 1, hidden.width))
-    _add_output(graph, "next_drafts", drafts, (1, KEPT_DRAFTS))
-    editor.tidy()
-    if any(rule.condition == "a result that nothing reads" for rule in target.rules):
+    _add_output(graph, "next_drafts", drafts, (1, MAX_DRAFTS))
+    editor.sort_and_prune()
+    if any(rule.condition == "a result that nothing reads" for rule in capabilities.operator_rules):
         unread = (node.outputs[0] for node in graph if node.op_type == "TopK")
         graph.outputs.extend([values for values in unread if not is_used(values)])
-    pad_narrow_matrices(file, target)
-    if target.joins_residual_norms:
-        fusions.join_residual_norms(editor)
-    if target.doubles_norms:
-        fusions.double_norms(editor)
-    editor.tidy()
+    pad_narrow_matrices(draft_graph, capabilities)
+    if capabilities.prefers_skip_norm:
+        fusions.fuse_residual_norms(editor)
+    if capabilities.prefers_doubled_skip_norm:
+        fusions.convert_to_skip_norms(editor)
+    editor.sort_and_prune()
     return lowering
 
 
-def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fit: Fit) -> Lowering:
+def _lower_draft_step(
+    graph_file: GraphFile,
+    token: ir.Value,
+    outputs: Mapping[str, ir.Value],
+    target_tensors: TargetTensors,
+) -> Lowering:
     """Translate the draft model's graph into a `StepProgram` for genloop's fused kernels.
 
     The result holds the program, or the reason why translation failed. The graph must already embed
-    `token` with the target model's embedding table. `fit` lists the target model's tensors that the
+    `token` with the target model's embedding table. `target_tensors` lists the target model's tensors that the
     draft model reads.
     """
-    graph, uses = file.model.graph, {}
+    graph, attention_specs = graph_file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
-    for read in fit.reads:
+    for read in target_tensors.caches:
         tensor = read.tensor
         for node in inputs[f"{read.layer_type}.key"].consumers():
             heads = math.prod(dims(node.inputs[0]) or (0,)) // tensor.head_size
-            uses[node] = CacheUse(
+            attention_specs[node] = AttentionSpec(
                 node.inputs[0],
                 (),
                 read.group,
@@ -127,27 +142,33 @@ def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fi
                 window=read.window or 0,
                 sees_itself=False,
             )
-    tracer = make_tracer(file, uses)
-    tracer.values[token] = Traced(tracer.add(Input(1, "id")), (1, 1), 0)
-    width, position = fit.hidden.width, tracer.add(Input(1, "position"))
-    tracer.values[inputs["hidden"]] = Traced(tracer.add(Input(width, "hidden")), (1, 1, width), 0)
-    for read in fit.reads:
+    tracer = make_tracer(graph_file, attention_specs)
+    tracer.values[token] = TracedValue(tracer.add(Input(1, "id")), (1, 1), 0)
+    width, position = target_tensors.hidden.width, tracer.add(Input(1, "position"))
+    tracer.values[inputs["hidden"]] = TracedValue(
+        tracer.add(Input(width, "hidden")), (1, 1, width), 0
+    )
+    for read in target_tensors.caches:
         turns = (np.asarray(read.rope.frequencies) / math.tau).astype(np.float32)
         rates = Weight("", 0, "float32", turns.shape, content=turns.tobytes().hex())
         angles = tracer.apply("multiply", position, tracer.add(Constant(len(turns), rates)))
         for part in ("cos", "sin"):
             unit = tracer.apply(f"{part}_of_turns", angles)
             scaled = tracer.apply("multiply", unit, tracer.number(read.rope.amplitude))
-            tracer.values[inputs[f"{read.layer_type}.{part}"]] = Traced(scaled, turns.shape, 0)
+            tracer.values[inputs[f"{read.layer_type}.{part}"]] = TracedValue(scaled, turns.shape, 0)
     try:
         wanted = outputs["scores"], outputs["next_hidden"], outputs.get("candidates")
         return Lowering(trace_program(tracer, *wanted))
-    except UnprovedError as reason:
+    except PatternMismatchError as reason:
         return Lowering(why_not=str(reason))
 
 
-def _attend(
-    graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
+def _build_attention(
+    builder: GraphBuilder,
+    node: ir.Node,
+    cache_dtype: str,
+    encoding: Int8Encoding | None,
+    capabilities: Capabilities,
 ) -> ir.Value:
     """Rebuild a draft model's `Attention` node as MatMuls over the target model's KV cache.
 
@@ -158,78 +179,88 @@ def _attend(
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
     keys.type = values.type = bias.type = tensor_type(dtype)
-    queries = graph.cast(query, dtype)
+    queries = builder.cast(query, dtype)
     if encoding:
         keys.type = values.type = tensor_type(np.int8)
-        keys, values = graph.cast(keys, dtype), graph.cast(values, dtype)
-        key_scales, value_scales = (graph.constant(x[:, None], dtype) for x in encoding.scales())
-        queries = graph.op("Mul", _rotated(graph, queries, encoding.rotation), key_scales)
-    scores = attention_scores(graph, queries, keys, target.transposed_matmul)
-    shares = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
-    mixed = graph.op("MatMul", shares, values)
+        keys, values = builder.cast(keys, dtype), builder.cast(values, dtype)
+        key_scales, value_scales = (builder.constant(x[:, None], dtype) for x in encoding.scales())
+        queries = builder.op("Mul", _rotate(builder, queries, encoding.rotation), key_scales)
+    scores = attention_scores(builder, queries, keys, capabilities.has_fast_transposed_matmul)
+    probabilities = builder.op("Softmax", builder.op("Add", scores, bias), axis=-1)
+    mixed = builder.op("MatMul", probabilities, values)
     if encoding:
         inverse = None if encoding.rotation is None else encoding.rotation.T
-        mixed = _rotated(graph, graph.op("Mul", mixed, value_scales), inverse)
-    return graph.cast(mixed, dtype_of(query))
+        mixed = _rotate(builder, builder.op("Mul", mixed, value_scales), inverse)
+    return builder.cast(mixed, dtype_of(query))
 
 
-def _rotated(graph: Builder, x: ir.Value, rotation: Floats | None) -> ir.Value:
+def _rotate(builder: GraphBuilder, x: ir.Value, rotation: Floats | None) -> ir.Value:
     if rotation is None:
         return x
-    return graph.op("MatMul", x, graph.constant(np.ascontiguousarray(rotation), dtype_of(x)))
+    return builder.op("MatMul", x, builder.constant(np.ascontiguousarray(rotation), dtype_of(x)))
 
 
-def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:
+def _build_argmax(builder: GraphBuilder, scores: ir.Value, capabilities: Capabilities) -> ir.Value:
     """Add nodes that compute the argmax of `scores`.
 
     `scores` is shaped [1, 1, count], and the result is shaped [1, 1].
     """
     assert scores.shape is not None
-    count, scores = int(scores.shape.numpy()[-1]), graph.cast(scores, np.float32)
-    if target.candidates:  # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
-        best = graph.op("ArgMax", graph.reshape(scores, 1, count), axis=-1)
+    count, scores = int(scores.shape.numpy()[-1]), builder.cast(scores, np.float32)
+    if (
+        capabilities.num_candidates
+    ):  # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
+        best = builder.op("ArgMax", builder.reshape(scores, 1, count), axis=-1)
         best.type = tensor_type(np.int64)
         return best
     # Elsewhere one thread may search a whole row. So the scores are cut into many short rows.
     width = next(size for size in range(math.isqrt(count), 0, -1) if count % size == 0)
     rows = count // width
-    bests, columns = graph.top_k(graph.reshape(scores, rows, width), [1])
-    row = graph.top_k(graph.reshape(bests, 1, rows), [1])[1]
-    starts = graph.constant(np.arange(0, count, width), np.int32)
-    indices = graph.op("Add", graph.reshape(graph.cast(columns, np.int32), rows), starts)
-    return graph.op("Gather", indices, row, axis=0)
+    bests, columns = builder.top_k(builder.reshape(scores, rows, width), [1])
+    row = builder.top_k(builder.reshape(bests, 1, rows), [1])[1]
+    starts = builder.constant(np.arange(0, count, width), np.int32)
+    indices = builder.op("Add", builder.reshape(builder.cast(columns, np.int32), rows), starts)
+    return builder.op("Gather", indices, row, axis=0)
 
 
-def _select_by_rank(graph: Builder, node: ir.Node) -> None:
+def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
     """Replace a TopK node with pairwise comparisons, for a provider whose TopK uses one thread.
 
     Gemma's assistant draft model uses this TopK to pick the best 32 of 2,048 vocabulary clusters.
     Each score is ranked, in parallel, by counting the higher scores. Two equal scores leave a rank
     empty, and cluster 0 fills it. Ties are rare in float32, and cost at most a rejected draft.
     """
-    scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
+    scores, (chosen, *_) = node.inputs[0], constant_list(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
-    if not 0 < chosen <= count <= _MOST_RANKED:
+    if not 0 < chosen <= count <= _MAX_RANKED_SCORES:
         return
-    is_below = graph.op("Less", graph.reshape(scores, count, 1), graph.reshape(scores, 1, count))
+    is_below = builder.op(
+        "Less", builder.reshape(scores, count, 1), builder.reshape(scores, 1, count)
+    )
     # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.
-    ranks = graph.op("ReduceSum", graph.cast(is_below, np.float16), [1])
-    places = graph.constant(np.arange(chosen)[:, None], np.int32)
-    has_place = graph.op("Equal", graph.reshape(graph.cast(ranks, np.int32), 1, count), places)
-    every_index = graph.constant([np.arange(count)], np.int32)
-    indices = graph.op("Where", has_place, every_index, graph.constant(0, np.int32))
-    best = graph.reshape(graph.op("ReduceMax", indices, [1]), chosen)
+    ranks = builder.op("ReduceSum", builder.cast(is_below, np.float16), [1])
+    places = builder.constant(np.arange(chosen)[:, None], np.int32)
+    has_place = builder.op(
+        "Equal", builder.reshape(builder.cast(ranks, np.int32), 1, count), places
+    )
+    every_index = builder.constant([np.arange(count)], np.int32)
+    indices = builder.op("Where", has_place, every_index, builder.constant(0, np.int32))
+    best = builder.reshape(builder.op("ReduceMax", indices, [1]), chosen)
     node.outputs[1].replace_all_uses_with(best)
 
 
-def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
-    """Add nodes that prepend `token` to the `count` tokens in `drafts`, dropping the oldest token.
+def _prepend_draft(
+    builder: GraphBuilder, drafts: ir.Value, token: ir.Value, num_drafts: int
+) -> ir.Value:
+    """Add nodes that prepend `token` to the `num_drafts` tokens in `drafts`, dropping the oldest token.
 
     The nodes are a Gather and a Where, because a Concat would prevent graph capture.
     """
-    places = np.arange(count)
-    older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)
-    return graph.op("Where", graph.constant([places == 0], np.bool_), token, older)
+    places = np.arange(num_drafts)
+    older = builder.op(
+        "Gather", drafts, builder.constant(np.maximum(places - 1, 0), np.int32), axis=1
+    )
+    return builder.op("Where", builder.constant([places == 0], np.bool_), token, older)
 
 
 def _add_input(graph: ir.Graph, name: str, *shape: int) -> ir.Value:

@@ -4,96 +4,114 @@ from pathlib import Path
 
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, dims
-from genloop_models.graph.preflight import problems
+from genloop_models.graph.patterns import DTYPE_NAMES, PatternMismatchError, dims
+from genloop_models.graph.preflight import find_problems
 from genloop_models.package import assistant as stored
 from genloop_models.package.package import Package
-from genloop_models.planning.analysis.encoding import Encoding
+from genloop_models.planning.analysis.encoding import Int8Encoding
 from genloop_models.planning.analysis.facts import quantised_input_sizes
-from genloop_models.planning.assistant.draft_step import write_draft_step
-from genloop_models.planning.draft_plan import DraftStep, Fit
+from genloop_models.planning.assistant.draft_step import rewrite_as_draft_step
+from genloop_models.planning.draft_plan import DraftStep, TargetTensors
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.decoder import DecoderGraph
-from genloop_models.planning.rewrite.providers.portable import load_runnable
-from genloop_models.planning.rewrite.providers.replay import why_not_replayed
+from genloop_models.planning.rewrite.providers.portable import load_for_provider
+from genloop_models.planning.rewrite.providers.replay import why_not_capturable
 
 
 def make_draft_step(
-    folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
+    draft_folder: Path,
+    target_package: Package,
+    target_tensors: TargetTensors,
+    options: PlanOptions,
+    error_prefix: str,
 ) -> DraftStep:
     """Build the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    `folder` holds the converted draft model, and `package` is the target model. `fit` lists the
+    `draft_folder` holds the converted draft model, and `target_package` is the target model. `target_tensors` lists the
     target model's tensors that the draft model reads. If the two models cannot be joined, raise an
-    ArgumentError whose message starts with `refusal`.
+    ArgumentError whose message starts with `error_prefix`.
     """
-    target, graphs = options.target, package.graphs
-    file = load_runnable(folder, stored.GRAPH, options, weights=True)[0]
-    _check_format(folder, file, fit)
-    table = load_runnable(package.folder, graphs.embedding or graphs.decoder, options, True)[0]
-    if len({path.anchor for f in (file, table) for path in f.real_paths.values()}) > 1:
+    capabilities, graphs = options.capabilities, target_package.graphs
+    draft_graph = load_for_provider(draft_folder, stored.GRAPH, options, has_weights=True)[0]
+    _check_format(draft_folder, draft_graph, target_tensors)
+    embedding_graph = load_for_provider(
+        target_package.folder, graphs.embedding or graphs.decoder, options, True
+    )[0]
+    if (
+        len({path.anchor for f in (draft_graph, embedding_graph) for path in f.real_paths.values()})
+        > 1
+    ):
         raise ArgumentError(
-            f"{refusal}: onnxruntime needs the weights of both on one drive, and they are in "
-            f"{folder} and {package.folder}. GENLOOP_CACHE moves the folder of conversions."
+            f"{error_prefix}: onnxruntime needs the weights of both on one drive, and they are in "
+            f"{draft_folder} and {target_package.folder}. GENLOOP_CACHE moves the folder of conversions."
         )
-    graph = file.model.graph
+    graph = draft_graph.model.graph
     angles = next(value for value in graph.inputs if str(value.name).endswith(".cos"))
-    int8 = _read_encodings(package, fit, options, refusal)
+    int8 = _read_int8_encodings(target_package, target_tensors, options, error_prefix)
     try:
-        lowering = write_draft_step(file, table, fit, int8, target, options.lowers)
-    except UnprovedError as reason:
+        lowering = rewrite_as_draft_step(
+            draft_graph,
+            embedding_graph,
+            target_tensors,
+            int8,
+            capabilities,
+            options.for_fused_kernels,
+        )
+    except PatternMismatchError as reason:
         raise ArgumentError(
-            f"{refusal}: the model's embedding table cannot be reached, because {reason}. Use the "
+            f"{error_prefix}: the model's embedding table cannot be reached, because {reason}. Use the "
             "model's checkpoint."
         ) from None
-    sizes, tile = quantised_input_sizes(graph), target.tuned_matmul_tile
+    sizes, tile = quantised_input_sizes(graph), capabilities.tuned_matmul_tile
     assert angles.dtype is not None
     return DraftStep(
-        graph=file.serialise(),
+        graph=draft_graph.serialise(),
         angle_dtype=DTYPE_NAMES[angles.dtype],
-        why_uncaptured=why_not_replayed(graph, target),
+        why_uncaptured=why_not_capturable(graph, capabilities),
         tuned_matmuls=bool(tile and sizes and not any(size % tile for size in sizes)),
-        problems=tuple(problems(file.model, target)),
+        problems=tuple(find_problems(draft_graph.model, capabilities)),
         lowering=lowering,
     )
 
 
-def _read_encodings(
-    package: Package, fit: Fit, options: PlanOptions, refusal: str
-) -> dict[str, Encoding]:
+def _read_int8_encodings(
+    target_package: Package, target_tensors: TargetTensors, options: PlanOptions, error_prefix: str
+) -> dict[str, Int8Encoding]:
     """Return the scales and rotation of each int8 KV cache that the draft model reads.
 
-    The caches belong to the target model, `package`, and are listed in `fit`. The result is keyed
-    by the name of the draft model's key input. `refusal` starts the message of any ArgumentError.
+    The caches belong to the target model, `target_package`, and are listed in `target_tensors`. The result is keyed
+    by the name of the draft model's key input. `error_prefix` starts the message of any ArgumentError.
     """
-    reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
+    reads = [read for read in target_tensors.caches if read.tensor.dtype == "int8"]
     if not reads:
         return {}
-    if not (options.target.int8_cache and options.target.int8_cache.casts):
+    if not (options.capabilities.int8_cache and options.capabilities.int8_cache.supports_cast):
         raise ArgumentError(
-            f"{refusal}: on {options.target.name}, it cannot read an int8 cache. Leave "
+            f"{error_prefix}: on {options.capabilities.name}, it cannot read an int8 cache. Leave "
             "kv_precision or the drafter out."
         )
-    choices = DecoderGraph(package, package.graphs.decoder, options, weights=True).choices
+    choices = DecoderGraph(
+        target_package, target_package.graphs.decoder, options, has_weights=True
+    ).choices
     found = {choice.layer.tensors[0].past: choice.encoding for choice in choices if choice.encoding}
     if any(read.tensor.past not in found for read in reads):
         raise ArgumentError(
-            f"{refusal}: the scales of the model's int8 cache cannot be reached. Use the model's "
+            f"{error_prefix}: the scales of the model's int8 cache cannot be reached. Use the model's "
             "checkpoint."
         )
     return {f"{read.layer_type}.key": found[read.tensor.past] for read in reads}
 
 
-def _check_format(folder: Path, file: GraphFile, fit: Fit) -> None:
-    path, graph = folder / stored.GRAPH, file.model.graph
-    version = file.model.metadata_props.get(stored.VERSION_KEY, "")
+def _check_format(draft_folder: Path, graph_file: GraphFile, target_tensors: TargetTensors) -> None:
+    path, graph = draft_folder / stored.GRAPH, graph_file.model.graph
+    version = graph_file.model.metadata_props.get(stored.VERSION_KEY, "")
     if version != str(stored.VERSION):
         raise ModelError(
             f"{path} has format version {version!r:.20}, and this genloop reads version "
             f"{stored.VERSION}. Upgrade genloop, or convert the assistant again."
         )
-    wanted = {"embedding": fit.hidden.width, "hidden": fit.hidden.width}
-    for read in fit.reads:
+    wanted = {"embedding": target_tensors.hidden.width, "hidden": target_tensors.hidden.width}
+    for read in target_tensors.caches:
         size = read.tensor.head_size
         parts = {"cos": size // 2, "sin": size // 2, "key": size, "value": size, "bias": -1}
         wanted |= {f"{read.layer_type}.{part}": width for part, width in parts.items()}

@@ -4,49 +4,60 @@ import onnx_ir as ir
 
 from genloop_models.graph.builder import dtype_of
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import (
+from genloop_models.graph.offsets import find_offsets
+from genloop_models.graph.patterns import (
     QUANTISED_GATHER,
-    UnprovedError,
+    PatternMismatchError,
     attribute,
-    before,
     dims,
     operator,
     require,
+    trace_through,
 )
-from genloop_models.graph.offsets import find_offsets
-from genloop_models.package.assistant import TABLE_FACTOR
+from genloop_models.package.assistant import TABLE_FACTOR_KEY
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.outputs import folded_factor
+from genloop_models.planning.rewrite.outputs import read_folded_scale
 from genloop_models.planning.rewrite.speed import transposes
 
 _LOOKUPS = "Gather", QUANTISED_GATHER
 _PREFIX = "target/"
 
 
-def copy_lookup(
-    editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, like: ir.Value
+def copy_embedding_lookup(
+    editor: Editor,
+    draft_graph: GraphFile,
+    embedding_graph: GraphFile,
+    token: ir.Value,
+    embedding_input: ir.Value,
 ) -> ir.Value:
-    """Copy the target model's embedding lookup into the draft model's graph, `file`.
+    """Copy the target model's embedding lookup into the draft model's graph, `draft_graph`.
 
-    Return the unscaled embedding of `token`, with the type and shape of `like`. The new nodes read
-    the target model's own weight file. `editor` must be an editor of `file`. Raise UnprovedError if
-    the lookup in `target` is not recognised.
+    Return the unscaled embedding of `token`, with the type and shape of `embedding_input`. The new nodes read
+    the target model's own weight file. `editor` must be an editor of `draft_graph`. Raise UnprovedError if
+    the lookup in `embedding_graph` is not recognised.
     """
-    lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
-    require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
-    file.real_paths.update({_PREFIX + at: path for at, path in target.real_paths.items()})
+    lookup, factor = (
+        _find_token_lookup(embedding_graph.model.graph),
+        read_folded_scale(embedding_graph.model, TABLE_FACTOR_KEY),
+    )
+    require(factor != 1 or _is_result_scaled(lookup), "its embeddings are scaled in an unknown way")
+    draft_graph.real_paths.update(
+        {_PREFIX + at: path for at, path in embedding_graph.real_paths.items()}
+    )
     assert lookup.inputs[1] is not None
-    row = _copy_constant(editor, _rows(lookup), {lookup.inputs[1]: token})
+    row = _copy_with_ancestors(editor, _lookup_result(lookup), {lookup.inputs[1]: token})
     # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
-    row = editor.reshape(row, *dims(like) or ())
-    row = editor.op("Cast", row, to=int(like.dtype or 0))  # onnxruntime drops a needless one.
-    transposes.read_by_gemm(editor)
+    row = editor.reshape(row, *dims(embedding_input) or ())
+    row = editor.op(
+        "Cast", row, to=int(embedding_input.dtype or 0)
+    )  # onnxruntime drops a needless one.
+    transposes.fuse_transposes_into_gemm(editor)
     if factor == 1:
         return row
-    return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(like)))
+    return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(embedding_input)))
 
 
-def _token_lookup(graph: ir.Graph) -> ir.Node:
+def _find_token_lookup(graph: ir.Graph) -> ir.Node:
     """Return the node that reads the graph's token embedding table.
 
     Gemma's per-layer table is ignored. Raise UnprovedError unless exactly one lookup remains.
@@ -56,9 +67,12 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
         for node in graph
         if operator(node) in _LOOKUPS
         and _are_token_ids(node.inputs[1])
-        and "per_layer" not in str(getattr(before(node.inputs[0], "Cast", "Reshape"), "name", ""))
+        and "per_layer"
+        not in str(getattr(trace_through(node.inputs[0], "Cast", "Reshape"), "name", ""))
     ]
-    offsets = [found.totals for node in lookups if (found := find_offsets(_rows(node)))]
+    offsets = [
+        found.offset_sums for node in lookups if (found := find_offsets(_lookup_result(node)))
+    ]
     lookups = [node for node in lookups if node.inputs[0] not in offsets]
     require(len(lookups) == 1, f"it looks tokens up in {len(lookups)} tables")
     is_by_column = attribute(lookups[0], "axis", 0) == 1
@@ -66,7 +80,7 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
     return lookups[0]
 
 
-def _rows(lookup: ir.Node) -> ir.Value:
+def _lookup_result(lookup: ir.Node) -> ir.Value:
     """Return the rows that an embedding lookup gives, with any quantisation offsets added."""
     results = (node.outputs[0] for node in lookup.outputs[0].consumers())
     return next((value for value in results if find_offsets(value)), lookup.outputs[0])
@@ -74,21 +88,23 @@ def _rows(lookup: ir.Node) -> ir.Value:
 
 def _are_token_ids(value: ir.Value | None) -> bool:
     """Return whether the value is `input_ids`, perhaps with the ids of media tokens replaced."""
-    value = before(value, "Cast", "Identity")
+    value = trace_through(value, "Cast", "Identity")
     if value and (node := value.producer()):
         return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))
     return value is not None and value.is_graph_input() and value.name == "input_ids"
 
 
-def _is_scaled_next(lookup: ir.Node) -> bool:
+def _is_result_scaled(lookup: ir.Node) -> bool:
     """Return whether a Mul node scales the result of this embedding lookup."""
-    nodes = list(_rows(lookup).consumers())
+    nodes = list(_lookup_result(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())
     return any(node.op_type == "Mul" for node in nodes)
 
 
-def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
+def _copy_with_ancestors(
+    editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]
+) -> ir.Value:
     """Copy `value` from another graph, together with the weights and nodes that compute the value.
 
     `copies` maps values of the source graph to their copies in the editor's graph. Any graph input
@@ -97,11 +113,13 @@ def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Va
     if value in copies:
         return copies[value]
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        copy = editor.adopt(tensor, value.name, _PREFIX)
+        copy = editor.import_constant(tensor, value.name, _PREFIX)
     elif (node := value.producer()) and len(node.outputs) == 1:
-        inputs = [operand and _copy_constant(editor, operand, copies) for operand in node.inputs]
+        inputs = [
+            operand and _copy_with_ancestors(editor, operand, copies) for operand in node.inputs
+        ]
         copy = editor.op(operator(node), *inputs, **node.attributes)
     else:
-        raise UnprovedError("its embedding table is not a constant")
+        raise PatternMismatchError("its embedding table is not a constant")
     copies[value] = copy
     return copy

@@ -8,7 +8,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, nodes_behind, numbers, operator, require
+from genloop_models.graph.patterns import (
+    PatternMismatchError,
+    constant_list,
+    operator,
+    require,
+    upstream_nodes,
+)
 from genloop_models.planning.lowering.weights import float_weight
 from genloop_models.planning.step_program import (
     Apply,
@@ -21,51 +27,53 @@ from genloop_models.planning.step_program import (
 )
 
 VECTOR_MULTIPLE = 8  # Each thread of a kernel takes this many consecutive elements.
-_WIDEST_GROUP = 256  # A norm of part of a vector must fit within one warp's elements.
-_WIDEST_NORM = 16384
-_EXACT_INTEGERS = 1 << 24
+_MAX_GROUP_NORM_SIZE = 256  # A norm of part of a vector must fit within one warp's elements.
+_MAX_NORM_SIZE = 16384
+_MAX_EXACT_INTEGER = 1 << 24
 
 
-class Traced(NamedTuple):
+class TracedValue(NamedTuple):
     """An ONNX value after translation for the fused kernels.
 
-    `node` is the index of the `StepProgram` operation that computes the value. `shape` is the
+    `node_index` is the index of the `StepProgram` operation that computes the value. `shape` is the
     value's shape for one token.
     """
 
-    node: int
+    node_index: int
     shape: tuple[int, ...]  # Without the axes that count tokens.
-    token_axes: int  # 2 for [batch, tokens, ...], 1 if those are flattened, 0 if there are none.
+    num_token_axes: (
+        int  # 2 for [batch, tokens, ...], 1 if those are flattened, 0 if there are none.
+    )
 
 
 @dataclass(frozen=True)
-class Rotation(Node):
+class UnfusedRope(Node):
     """A RoPE operation that has not yet been fused into an attention operation.
 
-    No kernel runs RoPE alone, so a finished `StepProgram` must not contain a `Rotation`.
+    No kernel runs RoPE alone, so a finished `StepProgram` must not contain a `UnfusedRope`.
     """
 
     source: int
-    size: int
+    head_size: int
     angles: tuple[int, int]
 
 
-LoweringRule = Callable[["Tracer", ir.Node], list[Traced | None]]
+LoweringRule = Callable[["Tracer", ir.Node], list[TracedValue | None]]
 
 
 class Tracer:
     """Translates ONNX nodes into a `StepProgram`, the fused kernels' operations for one token.
 
     `rules` holds a translation function for each ONNX operator. A rule adds operations to the
-    program, and returns a `Traced` for each of the ONNX node's outputs.
+    program, and returns a `TracedValue` for each of the ONNX node's outputs.
     """
 
-    def __init__(self, file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
-        self.file = file
+    def __init__(self, graph_file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
+        self.graph_file = graph_file
         self.nodes: list[Node] = []
-        self.values: dict[ir.Value, Traced] = {}
+        self.values: dict[ir.Value, TracedValue] = {}
         self._rules = rules
-        self._places: dict[Node, int] = {}
+        self._node_indices: dict[Node, int] = {}
         self._failures: dict[ir.Value, str] = {}
 
     def add(self, node: Node) -> int:
@@ -73,10 +81,10 @@ class Tracer:
 
         If an equal operation was added earlier, that operation is reused.
         """
-        if node not in self._places:
-            self._places[node] = len(self.nodes)
+        if node not in self._node_indices:
+            self._node_indices[node] = len(self.nodes)
             self.nodes.append(node)
-        return self._places[node]
+        return self._node_indices[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
         """Translate the ONNX nodes that these outputs depend on into fused-kernel operations.
@@ -84,18 +92,18 @@ class Tracer:
         If a node cannot be translated, the error is saved. `Tracer.of` raises that error later,
         when asked for the node's output.
         """
-        needed = nodes_behind(outputs)
-        for node in (node for node in self.file.model.graph if node in needed):
+        needed = upstream_nodes(outputs)
+        for node in (node for node in self.graph_file.model.graph if node in needed):
             try:
                 self._visit(node)
-            except UnprovedError as reason:
+            except PatternMismatchError as reason:
                 failed = (self._failures.get(value) for value in node.inputs if value is not None)
                 is_inherited = str(reason) in failed
                 own = f"the {node.op_type} node {node.name or ''!r:.80} is not covered: {reason}"
                 self._failures |= dict.fromkeys(node.outputs, str(reason) if is_inherited else own)
 
-    def of(self, value: ir.Value | None) -> Traced:
-        """Return the fused-kernel operation that computes an ONNX value, as a `Traced`.
+    def resolve(self, value: ir.Value | None) -> TracedValue:
+        """Return the fused-kernel operation that computes an ONNX value, as a `TracedValue`.
 
         The value is either the output of a translated node, or a constant scalar or vector. If the
         value could not be translated, raise an UnprovedError that names the node at fault.
@@ -103,22 +111,22 @@ class Tracer:
         if value in self.values:
             return self.values[value]
         if value is not None and value.is_graph_input():
-            raise UnprovedError(f"it reads the input {value.name!r:.80}")
-        if (given := numbers(value)) is not None and len(given) == 1:
-            is_exact = isinstance(given[0], float) or abs(given[0]) <= _EXACT_INTEGERS
+            raise PatternMismatchError(f"it reads the input {value.name!r:.80}")
+        if (given := constant_list(value)) is not None and len(given) == 1:
+            is_exact = isinstance(given[0], float) or abs(given[0]) <= _MAX_EXACT_INTEGER
             require(is_exact, "it computes with very large integers")
-            return Traced(self.number(float(given[0])), (), 0)
+            return TracedValue(self.number(float(given[0])), (), 0)
         try:
-            weight = float_weight(value, self.file)
-        except UnprovedError:
+            weight = float_weight(value, self.graph_file)
+        except PatternMismatchError:
             if value in self._failures:
-                raise UnprovedError(self._failures[value]) from None
+                raise PatternMismatchError(self._failures[value]) from None
             raise
         require(prod(weight.shape) == prod(weight.shape[-1:]), "its constant is not a vector")
-        return Traced(self.add(Constant(prod(weight.shape), weight)), weight.shape[-1:], 0)
+        return TracedValue(self.add(Constant(prod(weight.shape), weight)), weight.shape[-1:], 0)
 
-    def width(self, node: int) -> int:
-        return self.nodes[node].width
+    def width(self, node_index: int) -> int:
+        return self.nodes[node_index].width
 
     def number(self, value: float) -> int:
         return self.add(Number(1, value))
@@ -134,7 +142,7 @@ class Tracer:
             node = self.nodes[argument]
             if node.width not in (1, width):
                 if not isinstance(node, Constant) or width % node.width:
-                    raise UnprovedError("it broadcasts a computed vector")
+                    raise PatternMismatchError("it broadcasts a computed vector")
                 require(node.width % VECTOR_MULTIPLE == 0, f"it repeats {node.width} weights")
                 argument = self.add(Constant(width, node.weight))
             widened.append(argument)
@@ -149,29 +157,33 @@ class Tracer:
             source, start = inner.source, inner.start + start
         return self.add(Slice(width, source, start))
 
-    def program(self, logits: int, hidden: int | None, ids: int | None = None) -> StepProgram:
+    def build_program(
+        self, logits: int, hidden: int | None, logit_ids: int | None = None
+    ) -> StepProgram:
         """Return the traced operations as a finished `StepProgram` for the fused kernels.
 
-        The arguments are the indices of the operations that compute the outputs. `ids` gives the
+        The arguments are the indices of the operations that compute the outputs. `logit_ids` gives the
         token of each logit, if only part of the vocabulary is scored. Raise UnprovedError if the
         kernels cannot run some RoPE or norm operation.
         """
-        used = set(StepProgram(tuple(self.nodes), logits, hidden, ids).used())
+        used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):
-            require(not isinstance(node, Rotation), "a rotary embedding is not read by attention")
+            require(
+                not isinstance(node, UnfusedRope), "a rotary embedding is not read by attention"
+            )
             if isinstance(node, Norm):
-                is_whole = node.size == node.width <= _WIDEST_NORM
-                is_group = _WIDEST_GROUP % node.size == 0
+                is_whole = node.size == node.width <= _MAX_NORM_SIZE
+                is_group = _MAX_GROUP_NORM_SIZE % node.size == 0
                 is_covered = (is_whole or is_group) and node.size % VECTOR_MULTIPLE == 0
                 require(is_covered, f"a norm covers groups of {node.size} elements")
-        # Unused nodes are blanked, because one may be a `Rotation`, which cannot be serialised.
+        # Unused nodes are blanked, because one may be a `UnfusedRope`, which cannot be serialised.
         nodes = (node if index in used else Number(1, 0) for index, node in enumerate(self.nodes))
-        return StepProgram(tuple(nodes), logits, hidden, ids)
+        return StepProgram(tuple(nodes), logits, hidden, logit_ids)
 
     def _visit(self, node: ir.Node) -> None:
         rule = self._rules.get(operator(node))
         if rule is None:
-            raise UnprovedError("the fused kernels have no such operator")
+            raise PatternMismatchError("the fused kernels have no such operator")
         for value, traced in zip(node.outputs, rule(self, node), strict=False):
             if traced is not None:
                 self.values[value] = traced

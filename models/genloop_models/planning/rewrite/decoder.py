@@ -9,29 +9,29 @@ import onnx_ir as ir
 
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, nodes_behind
+from genloop_models.graph.patterns import PatternMismatchError, upstream_nodes
 from genloop_models.package.package import Package
-from genloop_models.planning.analysis.interface import Interface, StateTensor, read_interface
+from genloop_models.planning.analysis.interface import DecoderInterface, StateTensor, read_interface
 from genloop_models.planning.analysis.rope_thresholds import (
-    RopeThreshold,
-    declare_tables,
-    read_rope_thresholds,
+    RopeLengthCheck,
+    declare_rope_table_shapes,
+    find_rope_length_checks,
 )
 from genloop_models.planning.plan import CacheGroup, LayerPlan, OutputRole
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.attention.choice import (
     AttentionChoice,
-    cache_styles,
-    choose,
-    choose_encoding,
+    choose_attention,
+    choose_int8_encoding,
+    distinct_cache_settings,
 )
 from genloop_models.planning.rewrite.attention.rope_thresholds import (
-    count_later_tokens,
-    stack_tables,
+    add_tokens_to_come_input,
+    concat_rope_tables,
 )
-from genloop_models.planning.rewrite.outputs import append_margins
+from genloop_models.planning.rewrite.outputs import append_routing_margin
 from genloop_models.planning.rewrite.providers import inputs
-from genloop_models.planning.rewrite.providers.portable import load_runnable
+from genloop_models.planning.rewrite.providers.portable import load_for_provider
 
 _OLDEST_OPSET = 13
 _REMEDY = "Load the model's checkpoint instead, which genloop converts, or export it again."
@@ -48,44 +48,58 @@ class DecoderGraph:
     def __init__(
         self,
         package: Package,
-        name: str,
+        graph_name: str,
         options: PlanOptions,
-        weights: bool,
+        has_weights: bool,
         for_images: bool = False,
     ) -> None:
-        self.package, self.options, self._weights = package, options, weights
-        self.file, self.was_bfloat16 = load_runnable(package.folder, name, options, weights)
-        model, target = self.file.model, options.target
-        self.interface = read_interface(model.graph, package, name)
-        self._comparisons = self._expose_rope_thresholds(name)
-        self.rope_thresholds = tuple(sorted({found.length for found in self._comparisons}))
+        self.package, self.options, self._has_weights = package, options, has_weights
+        self.graph_file, self.was_bfloat16 = load_for_provider(
+            package.folder, graph_name, options, has_weights
+        )
+        model, capabilities = self.graph_file.model, options.capabilities
+        self.interface = read_interface(model.graph, package, graph_name)
+        self._rope_length_checks = self._patch_rope_length_checks(graph_name)
+        self.rope_thresholds = tuple(
+            sorted({found.threshold for found in self._rope_length_checks})
+        )
         self.reports_ties = (
             options.reports_ties
             and self.interface.logit_rows == "all"
-            and append_margins(model, self.interface.logits)
+            and append_routing_margin(model, self.interface.logits)
         )
-        why_frozen = self._why_frozen()
-        lacks_rotation = not target.fused_gates and inputs.has_multimodal_rotation(model)
-        self.has_flat_positions = (not why_frozen or lacks_rotation) and inputs.flatten_positions(
-            model, package.names.get("position_ids", "position_ids")
+        why_no_rewrites = self._why_no_rewrites()
+        lacks_rotation = not capabilities.fused_gates and inputs.has_mrope(model)
+        self.has_flat_positions = (
+            not why_no_rewrites or lacks_rotation
+        ) and inputs.flatten_positions(model, package.io_names.get("position_ids", "position_ids"))
+        lost_count = not why_no_rewrites and inputs.remove_logit_slices(
+            model, self.interface, capabilities
         )
-        lost_count = not why_frozen and inputs.drop_logit_count(model, self.interface, target)
         if self.reports_ties or self.rope_thresholds or self.has_flat_positions or lost_count:
-            self.interface = read_interface(model.graph, package, name)
+            self.interface = read_interface(model.graph, package, graph_name)
         self.choices: list[AttentionChoice] = []
         self.needs_image_variant = False
         for layer in self.interface.layers:
-            choice = choose(layer, self.interface, target, options.cache_mode, why_frozen)
-            choice = choose_encoding(choice, options, self.file, weights, why_frozen)
-            if package.graphs.vision and choice.sees_images and choice.form == "gqa":
+            choice = choose_attention(
+                layer, self.interface, capabilities, options.cache_mode, why_no_rewrites
+            )
+            choice = choose_int8_encoding(
+                choice, options, self.graph_file, has_weights, why_no_rewrites
+            )
+            if package.graphs.vision and choice.has_bidirectional_images and choice.form == "gqa":
                 # Text takes the GQA form and images the masked form. Both use the same buffers,
                 # so those must suit the masked form.
                 self.needs_image_variant = True
-                style = replace(choice.style, read_whole=True)
-                choice = replace(choice, style=style, form="masked" if for_images else "gqa")
+                style = replace(choice.cache_settings, read_whole=True)
+                choice = replace(
+                    choice, cache_settings=style, form="masked" if for_images else "gqa"
+                )
             self.choices.append(choice)
         self.groups = self._cache_groups()
-        self._reader_numbers = self._number_readers()  # The rewrites replace these nodes.
+        self._kv_shared_indices = (
+            self._number_kv_shared_layers()
+        )  # The rewrites replace these nodes.
 
     @property
     def hidden_role(self) -> OutputRole | None:
@@ -100,39 +114,43 @@ class DecoderGraph:
     def check(self) -> None:
         """Raise an error if the export has a known defect, or cannot be run as the options ask."""
         _refuse_defects(self.package, self.interface, self.choices)
-        _require_mode(self.choices, self.groups, self.options)
+        _require_cache_mode(self.choices, self.groups, self.options)
         _require_int8(self.choices, self.options)
 
     def load_embedding(self) -> GraphFile | None:
         """Load a fresh copy of the package's embedding graph, if it has one."""
         if name := self.package.graphs.embedding:
-            return load_runnable(self.package.folder, name, self.options, self._weights)[0]
+            return load_for_provider(self.package.folder, name, self.options, self._has_weights)[0]
         return None
 
-    def stack_rotary_tables(self) -> None:
+    def merge_rope_tables(self) -> None:
         """Concatenate LongRoPE's short-context and long-context tables into one, where possible.
 
         The graph must have exactly one length threshold, and every layer's attention must be
         rewritten.
         """
-        if len(self._comparisons) == 1 and all(choice.is_rewritten for choice in self.choices):
-            feeds = stack_tables(self.file.model, self.interface, self._comparisons[0])
+        if len(self._rope_length_checks) == 1 and all(
+            choice.is_rewritten for choice in self.choices
+        ):
+            feeds = concat_rope_tables(
+                self.graph_file.model, self.interface, self._rope_length_checks[0]
+            )
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
 
     def describe_layers(self) -> tuple[LayerPlan, ...]:
         """Describe each attention layer, including the rewrites applied to the layer so far."""
-        layers, numbers, styles = [], self._reader_numbers, cache_styles(self.choices)
+        layers, numbers, styles = [], self._kv_shared_indices, distinct_cache_settings(self.choices)
         for choice in self.choices:
             tensor = choice.tensors[0]
             owner = LayerPlan(
                 index=choice.layer.index,
-                group=styles.index(choice.style),
+                group=styles.index(choice.cache_settings),
                 kv_heads=tensor.heads // 2 if tensor.combined else tensor.heads,
                 head_size=tensor.head_size,
-                window=choice.style.window,
+                window=choice.cache_settings.window,
                 donor=None,
                 rewrites=(),
-                reason=choice.reason,
+                reason=choice.why_not_in_place,
                 is_int8=tensor.dtype == "int8",
                 why_not_int8=choice.why_not_int8,
             )
@@ -144,38 +162,38 @@ class DecoderGraph:
                     head_size=site.head_size,
                     window=site.visibility.window,
                     donor=owner.index if site.node in numbers else None,
-                    rewrites=tuple(site.rewrites),
+                    rewrites=tuple(site.rewrite_notes),
                     heads=site.heads,
                 )
                 for site in choice.sites
             ] or [owner]
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
-    def _expose_rope_thresholds(self, name: str) -> list[RopeThreshold]:
+    def _patch_rope_length_checks(self, graph_name: str) -> list[RopeLengthCheck]:
         """Make the graph's LongRoPE length checks use the whole prompt's length.
 
         Otherwise, in a chunked prefill, the checks would miss the chunks still to come. Return the
-        checks. `name` is the graph's file name, for error messages.
+        checks. `graph_name` is the graph's file name, for error messages.
         """
         try:
-            found = read_rope_thresholds(self.file.model.graph, self.interface)
-        except UnprovedError as reason:
+            found = find_rope_length_checks(self.graph_file.model.graph, self.interface)
+        except PatternMismatchError as reason:
             raise ModelError(
-                f"{self.package.folder / name} cannot be run with a KV cache: {reason}. Cached "
+                f"{self.package.folder / graph_name} cannot be run with a KV cache: {reason}. Cached "
                 "keys would be wrong. Export it with fixed rotary tables."
             ) from None
         if found:
-            declare_tables(self.file.model.graph)
-            count_later_tokens(self.file.model, found)
+            declare_rope_table_shapes(self.graph_file.model.graph)
+            add_tokens_to_come_input(self.graph_file.model, found)
         return found
 
-    def _why_frozen(self) -> str:
+    def _why_no_rewrites(self) -> str:
         """Return why this graph must run as it was exported, or "" if it may be rewritten."""
         if not self.options.rewrite:
             return "rewrites are turned off"
-        if self.interface.tokens or self.package.graphs.prefill:
+        if self.interface.fixed_num_tokens or self.package.graphs.prefill:
             return "the graph has fixed shapes"
-        if self.file.model.opset_imports.get("", 0) < _OLDEST_OPSET:
+        if self.graph_file.model.opset_imports.get("", 0) < _OLDEST_OPSET:
             return f"the graph's operator set is older than {_OLDEST_OPSET}"
         return ""
 
@@ -183,15 +201,17 @@ class DecoderGraph:
         attention = tuple(
             replace(
                 style,
-                tensors=tuple(t for c in self.choices if c.style == style for t in c.tensors),
+                tensors=tuple(
+                    t for c in self.choices if c.cache_settings == style for t in c.tensors
+                ),
             )
-            for style in cache_styles(self.choices)
+            for style in distinct_cache_settings(self.choices)
         )
         swaps = self.options.cache_mode == "swap"
-        in_place = frozenset() if swaps else self.options.target.state_in_place
+        in_place = frozenset() if swaps else self.options.capabilities.in_place_state_operators
         return attention + _state_groups(self.interface.states, in_place)
 
-    def _number_readers(self) -> dict[ir.Node, int]:
+    def _number_kv_shared_layers(self) -> dict[ir.Node, int]:
         """Return the layer number of each KV-shared layer's attention node.
 
         Other layers' numbers are in the names of their cache tensors. KV-shared layers have no such
@@ -201,7 +221,7 @@ class DecoderGraph:
         readers = {site.node for choice in self.choices for site in choice.sites[1:]}
         numbers: dict[ir.Node, int] = {}
         taken, number = {choice.layer.index for choice in self.choices}, -1
-        for node in self.file.model.graph:
+        for node in self.graph_file.model.graph:
             if node in owners:
                 number = owners[node]
             elif node in readers:
@@ -212,13 +232,17 @@ class DecoderGraph:
         return numbers
 
 
-def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[CacheGroup, ...]:
+def _state_groups(
+    states: list[StateTensor], in_place_operators: frozenset[str]
+) -> tuple[CacheGroup, ...]:
     """Group the recurrent state tensors by whether they are updated in place or double-buffered.
 
-    `in_place` names the operators that may be given one buffer as both past and present.
+    `in_place_operators` names the operators that may be given one buffer as both past and present.
     """
-    shared = tuple(state.tensor for state in states if state.updater in in_place)
-    swapped = tuple(state.tensor for state in states if state.updater not in in_place)
+    shared = tuple(state.tensor for state in states if state.update_operator in in_place_operators)
+    swapped = tuple(
+        state.tensor for state in states if state.update_operator not in in_place_operators
+    )
     groups = (
         CacheGroup("inplace", "state", tensors=shared),
         CacheGroup("swap", "state", tensors=swapped),
@@ -226,11 +250,13 @@ def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[
     return tuple(group for group in groups if group.tensors)
 
 
-def _refuse_defects(package: Package, interface: Interface, choices: list[AttentionChoice]) -> None:
+def _refuse_defects(
+    package: Package, interface: DecoderInterface, choices: list[AttentionChoice]
+) -> None:
     """Raise ModelError for an exported graph that would run but is known to give wrong logits."""
     sites = [choice.sites for choice in choices]
     has_window = any(site.visibility.window for own in sites for site in own)
-    if package.family.startswith("gemma4") and all(sites) and not has_window:
+    if package.model_type.startswith("gemma4") and all(sites) and not has_window:
         raise ModelError(
             f"The Gemma-4 graph in {package.folder} has no sliding window, so its answers would be "
             "wrong. That is a known defect of mobius's multimodal exports for "
@@ -243,16 +269,16 @@ def _refuse_defects(package: Package, interface: Interface, choices: list[Attent
         )
 
 
-def _unread_caches(interface: Interface) -> list[str]:
+def _unread_caches(interface: DecoderInterface) -> list[str]:
     """Return the names of the cache and state inputs on which the logits do not depend."""
-    nodes = (node for node in nodes_behind([interface.logits]) if node.op_type != "Shape")
+    nodes = (node for node in upstream_nodes([interface.logits]) if node.op_type != "Shape")
     read = {value.name for node in nodes for value in node.inputs if value is not None}
     tensors = [tensor for layer in interface.layers for tensor in layer.tensors]
     tensors += [state.tensor for state in interface.states]
     return [tensor.past for tensor in tensors if tensor.past not in read]
 
 
-def _require_mode(
+def _require_cache_mode(
     choices: list[AttentionChoice], groups: tuple[CacheGroup, ...], options: PlanOptions
 ) -> None:
     if options.cache_mode != "inplace":
@@ -261,13 +287,13 @@ def _require_mode(
         if group.retention == "state" and group.update != "inplace":
             raise ArgumentError(
                 f"cache_mode='inplace' is impossible for the state {group.tensors[0].past}, which "
-                f"{options.target.name} cannot safely update in one buffer. Use 'auto' or 'swap'."
+                f"{options.capabilities.name} cannot safely update in one buffer. Use 'auto' or 'swap'."
             )
     for choice in choices:
-        if choice.style.update != "inplace":
+        if choice.cache_settings.update != "inplace":
             raise ArgumentError(
                 f"cache_mode='inplace' is impossible for layer {choice.layer.index}, whose present "
-                f"is its past plus the new rows, and {choice.reason}. Use 'auto' or 'swap'."
+                f"is its past plus the new rows, and {choice.why_not_in_place}. Use 'auto' or 'swap'."
             )
 
 

@@ -8,18 +8,18 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from genloop_models.graph.builder import Builder
-from genloop_models.graph.follow import DTYPES, is_used
+from genloop_models.graph.builder import GraphBuilder
+from genloop_models.graph.patterns import DTYPES, is_used
 from genloop_models.graph.shapes import as_shape
 from genloop_models.planning.plan import Feed
 
 
-class Editor(Builder):
+class Editor(GraphBuilder):
     """A `Builder` that edits an existing ONNX graph.
 
     `feeds` records what the runtime must put in each graph input.
 
-    A rewrite appends new nodes and calls `replace`. Until `tidy` is called, the replaced nodes stay
+    A rewrite appends new nodes and calls `replace`. Until `sort_and_prune` is called, the replaced nodes stay
     in the graph and the new nodes are not in topological order.
     """
 
@@ -35,12 +35,12 @@ class Editor(Builder):
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
         """Add a small constant as a new initializer.
 
-        An equal, earlier constant is never reused, because `tidy` may have removed it.
+        An equal, earlier constant is never reused, because `sort_and_prune` may have removed it.
         """
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
-    def adopt(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
+    def import_constant(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
         """Add another graph's constant as an initializer, without copying any weight file.
 
         `prefix` is prepended to `name`, and to the tensor's external-data location. The caller must
@@ -55,7 +55,7 @@ class Editor(Builder):
     def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
         """Leave new results untyped for onnxruntime to infer, since their inputs may be untyped."""
 
-    def feed(self, wanted: Feed) -> ir.Value:
+    def get_or_add_input(self, wanted: Feed) -> ir.Value:
         """Return the graph input that `wanted` describes.
 
         An existing input matches if everything but its name equals `wanted`. If no input matches, a
@@ -85,7 +85,7 @@ class Editor(Builder):
         name, old.name = old.name, self.new_name("replaced")
         new.name, new.type, new.shape = name, new.type or old.type, old.shape
 
-    def tidy(self) -> None:
+    def sort_and_prune(self) -> None:
         """Sort the nodes topologically, and remove unused nodes, inputs and initializers."""
         self.graph.sort()
         for node in reversed(list(self.graph)):

@@ -9,31 +9,31 @@ import onnx_ir as ir
 
 from genloop_models.errors import ModelError
 from genloop_models.graph.builder import tensor_type
-from genloop_models.graph.follow import (
+from genloop_models.graph.inference import InferredShapes
+from genloop_models.graph.offsets import find_offsets
+from genloop_models.graph.patterns import (
     DTYPE_NAMES,
     DTYPES,
     MATMUL_NBITS,
     MOE_OPERATORS,
     attribute,
-    before,
+    constant_list,
     dims,
     input_of,
     is_weight,
-    made_by,
-    numbers,
+    match_producer,
     operator,
+    trace_through,
 )
-from genloop_models.graph.inference import Shapes
-from genloop_models.graph.offsets import find_offsets
-from genloop_models.package.assistant import HIDDEN_FACTOR
+from genloop_models.package.assistant import HIDDEN_FACTOR_KEY
 from genloop_models.planning.plan import GraphOutput, OutputRole
 from genloop_models.planning.rewrite.editor import Editor
 
 _FLOAT = int(ir.DataType.FLOAT)
-_AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
+_POST_HEAD_OPS = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
 
 
-def expose_hidden(
+def add_hidden_output(
     editor: Editor, logits: ir.Value, role: OutputRole = "hidden"
 ) -> list[GraphOutput]:
     """Add the LM head's input as a graph output, for a draft model to read.
@@ -56,19 +56,19 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
     Return None if the head is not recognised. If checkpoint conversion folded a scale factor into
     the hidden state, a node is added to divide that factor out.
     """
-    matmul = before(logits, *_AFTER_THE_HEAD)
+    matmul = trace_through(logits, *_POST_HEAD_OPS)
     # An export may keep the wanted rows only after the head.
-    if (cut := made_by(matmul, "Slice")) and numbers(input_of(cut, 3)) == [1]:
-        matmul = before(cut.inputs[0], *_AFTER_THE_HEAD)
+    if (cut := match_producer(matmul, "Slice")) and constant_list(input_of(cut, 3)) == [1]:
+        matmul = trace_through(cut.inputs[0], *_POST_HEAD_OPS)
     if found := find_offsets(matmul):
         matmul = found.node.outputs[0]
-    head = made_by(matmul, "MatMul", MATMUL_NBITS)
+    head = match_producer(matmul, "MatMul", MATMUL_NBITS)
     hidden, weight = input_of(head, 0), input_of(head, 1)
     if not (head and hidden and is_weight(weight)):
         return None
-    stored = before(weight, "Transpose", "Identity")
+    stored = trace_through(weight, "Transpose", "Identity")
     if head.op_type == "MatMul":
-        is_transposed = made_by(weight, "Transpose") is not None
+        is_transposed = match_producer(weight, "Transpose") is not None
         width = (dims(stored) or (-1, -1))[is_transposed]
     else:
         width, stored = attribute(head, "K"), input_of(head, 2)  # Scales have the input's type.
@@ -77,35 +77,37 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
         return None
     if cut:
         hidden = editor.op("Slice", hidden, *cut.inputs[1:])
-    if (factor := folded_factor(editor.model, HIDDEN_FACTOR)) != 1:
+    if (factor := read_folded_scale(editor.model, HIDDEN_FACTOR_KEY)) != 1:
         hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
     hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])
     return hidden
 
 
-def folded_factor(model: ir.Model, key: str) -> float:
+def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
     """Return a scale factor that checkpoint conversion folded into the weights.
 
-    `key` names the entry in the model's metadata that records the factor. The factor is 1 if there
+    `metadata_key` names the entry in the model's metadata that records the factor. The factor is 1 if there
     is no such entry.
     """
-    text = model.metadata_props.get(key, "1")
+    text = model.metadata_props.get(metadata_key, "1")
     try:
         if 0 < (factor := float(text)) < math.inf:
             return factor
     except ValueError:
         pass
-    raise ModelError(f"A graph's {key} is {text!r:.40}, not a positive number. Convert it again.")
+    raise ModelError(
+        f"A graph's {metadata_key} is {text!r:.40}, not a positive number. Convert it again."
+    )
 
 
-def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOutput]:
-    """Add graph outputs for the `count` largest float32 logits and their token ids.
+def add_top_k_outputs(editor: Editor, logits: ir.Value, k: int) -> list[GraphOutput]:
+    """Add graph outputs for the `k` largest float32 logits and their token ids.
 
-    The host then need not read all the logits. `count` is limited to half of the vocabulary. A
+    The host then need not read all the logits. `k` is limited to half of the vocabulary. A
     third output, the sum of all the logits, lets the host detect a NaN that TopK skipped.
     """
-    count = min(count, (dims(logits) or ())[-1] // 2)
-    best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs
+    k = min(k, (dims(logits) or ())[-1] // 2)
+    best, ids = editor.node("TopK", logits, editor.constant([k]), num_outputs=2, axis=-1).outputs
     total = editor.op("ReduceSum", logits, editor.constant([-1]))
 
     def output(value: ir.Value, role: OutputRole, dtype: str, width: int) -> GraphOutput:
@@ -115,13 +117,13 @@ def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOu
         return GraphOutput(str(value.name), role, dtype, width)
 
     return [
-        output(ids, "candidate_ids", "int64", count),
-        output(best, "candidate_logits", "float32", count),
+        output(ids, "candidate_ids", "int64", k),
+        output(best, "candidate_logits", "float32", k),
         output(total, "logit_sum", "float32", 1),
     ]
 
 
-def append_margins(model: ir.Model, logits: ir.Value) -> bool:
+def append_routing_margin(model: ir.Model, logits: ir.Value) -> bool:
     """Append a column to the logits that says how near each token's MoE routing came to a tie.
 
     The column holds the smallest gap, in any router, between the scores of a chosen and a rejected
@@ -131,13 +133,15 @@ def append_margins(model: ir.Model, logits: ir.Value) -> bool:
     Return whether the column was added. The graph is unchanged if it has no routers or its opset is
     too old.
     """
-    routers = [found for node in model.graph if (found := _router(node))]
-    shapes = Shapes(model if routers else None)
-    routers = [(s, k) for s, k in routers if (shapes.of(s) or (None,))[-1] != k]
+    routers = [found for node in model.graph if (found := _match_router(node))]
+    shapes = InferredShapes(model if routers else None)
+    routers = [(s, k) for s, k in routers if (shapes.shape_of(s) or (None,))[-1] != k]
     if not routers or model.opset_imports.get("", 0) < 18:
         return False
     editor = Editor(model, prefix="genloop/ties/")
-    least = editor.op("Min", *(_margin(editor, scores, routed) for scores, routed in routers))
+    least = editor.op(
+        "Min", *(_build_routing_margin(editor, scores, routed) for scores, routed in routers)
+    )
     shape = editor.op("Concat", editor.op("Shape", logits, end=2), editor.constant([1]), axis=0)
     column = editor.op("Cast", editor.op("Reshape", least, shape), to=int(logits.dtype or _FLOAT))
     wider = editor.op("Concat", logits, column, axis=2)
@@ -147,7 +151,7 @@ def append_margins(model: ir.Model, logits: ir.Value) -> bool:
     return True
 
 
-def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
+def _match_router(node: ir.Node) -> tuple[ir.Value, int] | None:
     """Return the scores that an MoE routing node reads, and the number of experts that it picks.
 
     The scores are taken from before any softmax. Return None unless the node is an MoE, QMoE or
@@ -156,23 +160,26 @@ def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
     if operator(node) in MOE_OPERATORS:
         scores, routed = node.inputs[1], [attribute(node, "k", 1)]
     elif node.op_type == "TopK" and attribute(node, "largest", 1):
-        scores, routed = node.inputs[0], numbers(node.inputs[1]) or []
+        scores, routed = node.inputs[0], constant_list(node.inputs[1]) or []
     else:
         return None
-    scores = before(scores, "Softmax", "Cast")
+    scores = trace_through(scores, "Softmax", "Cast")
     return (scores, routed[0]) if scores and routed else None
 
 
-def _margin(editor: Editor, scores: ir.Value, routed: int) -> ir.Value:
+def _build_routing_margin(editor: Editor, scores: ir.Value, experts_per_token: int) -> ir.Value:
     """Add nodes that measure how near each token's MoE routing came to a tie.
 
-    The router chooses the `routed` best experts. The margin is the lowest chosen score minus the
+    The router chooses the `experts_per_token` best experts. The margin is the lowest chosen score minus the
     highest rejected score, divided by the root mean square of all the token's scores.
     """
     scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
-    best = editor.node("TopK", scores, editor.constant([routed + 1]), outputs=2).outputs[0]
+    best = editor.node(
+        "TopK", scores, editor.constant([experts_per_token + 1]), num_outputs=2
+    ).outputs[0]
     chosen, passed_over = (
-        editor.op("Gather", best, editor.constant([rank]), axis=-1) for rank in (routed - 1, routed)
+        editor.op("Gather", best, editor.constant([rank]), axis=-1)
+        for rank in (experts_per_token - 1, experts_per_token)
     )
     size = editor.op("Sqrt", editor.op("ReduceMean", editor.op("Mul", scores, scores), last_axis))
     size = editor.op("Max", size, editor.constant(1e-30, "float32"))

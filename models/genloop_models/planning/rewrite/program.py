@@ -13,30 +13,37 @@ import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, require
+from genloop_models.graph.patterns import DTYPE_NAMES, PatternMismatchError, require
 from genloop_models.graph.shapes import declare_shapes
-from genloop_models.planning.analysis.interface import Interface
-from genloop_models.planning.lowering.attention import CacheUse
+from genloop_models.planning.analysis.interface import DecoderInterface
+from genloop_models.planning.lowering.attention import AttentionSpec
 from genloop_models.planning.lowering.graphs import lower_decoder
 from genloop_models.planning.plan import GraphOutput, OutputRole, Program
 from genloop_models.planning.rewrite.attention.choice import AttentionChoice
 from genloop_models.planning.rewrite.attention.forms import (
     RewrittenAttention,
-    absorb_prologues,
+    fuse_qk_norm_rope,
     rewrite_attention,
 )
-from genloop_models.planning.rewrite.attention.masked import expand_reads, new_rows
+from genloop_models.planning.rewrite.attention.masked import (
+    expand_placeholders,
+    find_scatter_update,
+)
 from genloop_models.planning.rewrite.decoder import DecoderGraph
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.outputs import add_candidates, expose_hidden, find_hidden
+from genloop_models.planning.rewrite.outputs import (
+    add_hidden_output,
+    add_top_k_outputs,
+    find_hidden,
+)
 from genloop_models.planning.rewrite.providers import replay
 from genloop_models.planning.rewrite.speed import fusions, heads, rows, transposes
 from genloop_models.planning.rewrite.speed.embedding import merge_embedding
 from genloop_models.planning.rewrite.speed.projections import merge_projections
-from genloop_models.planning.step_program import NOT_ASKED, Lowering
+from genloop_models.planning.step_program import NO_LOWERING, Lowering
 
 
-class Rewritten(NamedTuple):
+class RewriteResult(NamedTuple):
     """The outcome of rewriting a decoder graph."""
 
     program: Program
@@ -44,115 +51,129 @@ class Rewritten(NamedTuple):
     lowering: Lowering
 
 
-def exported_program(interface: Interface) -> Program:
+def exported_program(interface: DecoderInterface) -> Program:
     """Describe how to call a graph that is run with no rewrites."""
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
         outputs=(GraphOutput(str(interface.logits.name), "logits", dtype),),
         logit_rows=interface.logit_rows,
-        tokens=interface.tokens,
+        tokens=interface.fixed_num_tokens,
         why_uncaptured="the graph runs as it was exported",
     )
 
 
-def rewrite_program(
+def rewrite_decoder(
     decoder: DecoderGraph,
-    merged_weights: Path | None = None,
-    lowers: bool = False,
-    only_prompts: bool = False,
-) -> Rewritten:
+    merged_weights_path: Path | None = None,
+    for_fused_kernels: bool = False,
+    prefill_only: bool = False,
+) -> RewriteResult:
     """Apply all the rewrites to a decoder graph, in place.
 
-    `merged_weights` is the file to write merged projection weights to. If no file is given,
+    `merged_weights_path` is the file to write merged projection weights to. If no file is given,
     projections are not merged.
 
-    If `lowers` is true, the graph is also translated into a `StepProgram` for genloop's fused
-    kernels. `only_prompts` is true if those kernels will run decode, leaving this graph only
+    If `for_fused_kernels` is true, the graph is also translated into a `StepProgram` for genloop's fused
+    kernels. `prefill_only` is true if those kernels will run decode, leaving this graph only
     prefill.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")
-        return Rewritten(exported_program(decoder.interface), [], lowering)
-    decoder.stack_rotary_tables()
-    file, interface, target = decoder.file, decoder.interface, decoder.options.target
+        return RewriteResult(exported_program(decoder.interface), [], lowering)
+    decoder.merge_rope_tables()
+    graph_file, interface, capabilities = (
+        decoder.graph_file,
+        decoder.interface,
+        decoder.options.capabilities,
+    )
     hidden_role = decoder.hidden_role
-    editor, program = Editor(file.model, interface.feeds), exported_program(interface)
+    editor, program = Editor(graph_file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
     presents += [state.present for state in interface.states]
     for output in list(editor.graph.outputs):
         if output is not interface.logits and output not in presents:
             editor.graph.outputs.remove(output)
     declare_shapes(editor.graph)
-    attention = rewrite_attention(editor, decoder.choices, target)
+    attention = rewrite_attention(editor, decoder.choices, capabilities)
     notes = []
-    if target.merges_embedding and (embedding := decoder.load_embedding()):
+    if capabilities.merges_embedding and (embedding := decoder.load_embedding()):
         try:
-            merge_embedding(editor, file, embedding, decoder.package, target)
+            merge_embedding(editor, graph_file, embedding, decoder.package, capabilities)
             notes.append("embedding graph merged")
-        except UnprovedError as reason:
+        except PatternMismatchError as reason:
             notes.append(f"embedding graph left apart, because {reason}")
 
-    counts = {"norms fused": fusions.fuse_norms(editor)}
+    counts = {"norms fused": fusions.fuse_rms_norms(editor)}
     if interface.states:
-        counts["norms fused"] += fusions.fuse_unit_norms(editor)
+        counts["norms fused"] += fusions.fuse_l2_norms(editor)
     exported = program.output("logits")
     logits = next(value for value in editor.graph.outputs if value.name == exported.name)
     # Lowering comes here, because the later rewrites only suit the graph to onnxruntime's kernels.
-    lowering = NOT_ASKED
-    if lowers:
-        lowering = _lower(editor, file, interface, attention, logits, hidden_role)
-    if target.attention_prologue:
-        absorb_prologues(editor, attention)
-    if target.joins_residual_norms:
-        counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
+    lowering = NO_LOWERING
+    if for_fused_kernels:
+        lowering = _lower_rewritten_graph(
+            editor, graph_file, interface, attention, logits, hidden_role
+        )
+    if capabilities.gqa_fuses_norm_and_rope:
+        fuse_qk_norm_rope(editor, attention)
+    if capabilities.prefers_skip_norm:
+        counts["residual sums joined to their norms"] = fusions.fuse_residual_norms(editor)
     if exported.dtype != "float32":
         # The device casts a large vocabulary's logits to float32 much faster than NumPy does.
         wide = editor.op("Cast", logits, to=int(ir.DataType.FLOAT))
         wide.type = ir.TensorType(ir.DataType.FLOAT)
         editor.replace(logits, wide)
         logits = wide
-    editor.tidy()
+    editor.sort_and_prune()
     trimmed, hidden = set[ir.Node](), []
     if program.logit_rows == "all":
         if hidden_role == "every_hidden":  # Rows are then dropped only after the final norm.
-            hidden = expose_hidden(editor, logits, hidden_role)
-            editor.tidy()
-        trimmed = rows.drop_unwanted_rows(editor, logits, attention.readers)
+            hidden = add_hidden_output(editor, logits, hidden_role)
+            editor.sort_and_prune()
+        trimmed = rows.trim_to_logit_rows(editor, logits, attention.kv_shared_nodes)
     counts["nodes run on the wanted rows only"] = len(trimmed)
-    if target.pads_steps:
-        rows.end_at_wanted_row(editor, attention.readers & trimmed)
-    only_prompts |= lowering.program is not None
-    score_heads = expand_reads(editor, attention.reads, trimmed, target, only_prompts)
+    if capabilities.pads_steps:
+        rows.end_gqa_at_last_logit_row(editor, attention.kv_shared_nodes & trimmed)
+    prefill_only |= lowering.program is not None
+    score_heads = expand_placeholders(
+        editor, attention.placeholders, trimmed, capabilities, prefill_only
+    )
     if hidden_role == "hidden":
-        hidden = expose_hidden(editor, logits)
+        hidden = add_hidden_output(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
     # Merged weights would be a second copy, beside those that a step program reads.
-    if merged_weights and target.merged_projection_bytes and not lowering.program:
+    if merged_weights_path and capabilities.max_merged_projection_bytes and not lowering.program:
         with suppress(OSError):  # A full or read-only cache costs speed only.
             counts["projections merged"] = merge_projections(
-                editor, file, merged_weights, target.merged_projection_bytes
+                editor, graph_file, merged_weights_path, capabilities.max_merged_projection_bytes
             )
-    if target.transposed_matmul:
-        counts["weights read without a transposed copy"] = transposes.read_by_fused_matmul(editor)
-    if target.transposed_gemm:
-        counts["weights read without a transposed copy"] = transposes.read_by_gemm(editor)
-    if target.saves_launches:
+    if capabilities.has_fast_transposed_matmul:
+        counts["weights read without a transposed copy"] = transposes.fuse_transposes_into_matmul(
+            editor
+        )
+    if capabilities.uses_transposed_gemm:
+        counts["weights read without a transposed copy"] = transposes.fuse_transposes_into_gemm(
+            editor
+        )
+    if capabilities.saves_launches:
         fusions.feed_float_positions(editor)
-        counts["layers' heads normalised and rotated together"] = heads.join_heads(editor)
-    if target.doubles_norms:
-        counts["norms on the quicker kernel"] = fusions.double_norms(editor)
-    if target.captured_operators:
+        counts["layers' heads normalised and rotated together"] = heads.merge_qkv_norm_rope(editor)
+    if capabilities.prefers_doubled_skip_norm:
+        counts["norms on the quicker kernel"] = fusions.convert_to_skip_norms(editor)
+    if capabilities.capturable_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
-    if target.widest_split:
-        counts["slices joined into splits"] = fusions.join_slices(editor, target.widest_split)
+    if capabilities.max_split_outputs:
+        counts["slices joined into splits"] = fusions.merge_slices(
+            editor, capabilities.max_split_outputs
+        )
     outputs = [replace(exported, dtype="float32"), *hidden]
-    if target.candidates:
-        outputs += add_candidates(editor, logits, target.candidates)
+    if capabilities.num_candidates:
+        outputs += add_top_k_outputs(editor, logits, capabilities.num_candidates)
         notes.append("the likeliest tokens found in the graph")
-    editor.tidy()
+    editor.sort_and_prune()
 
-    why_uncaptured = _why_uncaptured(editor, decoder.choices, target)
+    why_uncaptured = _why_uncaptured(editor, decoder.choices, capabilities)
     program = replace(
         program,
         feeds=tuple(editor.feeds),
@@ -164,13 +185,13 @@ def rewrite_program(
         score_heads=score_heads,
     )
     notes += [f"{count} {what}" for what, count in counts.items() if count]
-    return Rewritten(program, notes, lowering)
+    return RewriteResult(program, notes, lowering)
 
 
-def _lower(
+def _lower_rewritten_graph(
     editor: Editor,
-    file: GraphFile,
-    interface: Interface,
+    graph_file: GraphFile,
+    interface: DecoderInterface,
     attention: RewrittenAttention,
     logits: ir.Value,
     hidden_role: OutputRole | None,
@@ -180,18 +201,22 @@ def _lower(
     The result holds the program, or the reason why translation failed. `hidden_role` is the kind of
     hidden-state output that a draft model needs, if any.
     """
-    uses, keys_in_group = {}, Counter[int]()
+    attention_specs, keys_in_group = {}, Counter[int]()
     try:
         require(not interface.states, "the model has recurrent state")
         require(hidden_role != "every_hidden", "the model has an MTP head")
-        require(len(attention.nodes) == len(interface.layers), "some attention is not rewritten")
-        for choice, group, nodes in attention.nodes:
-            require(choice.style.update == "inplace", "the cache is not updated in place")
+        require(len(attention.layers) == len(interface.layers), "some attention is not rewritten")
+        for choice, group, nodes in attention.layers:
+            require(choice.cache_settings.update == "inplace", "the cache is not updated in place")
             require(not choice.encoding, "the cache is in int8")
             is_gqa, (_, keys, values, *_) = choice.form == "gqa", nodes[0].inputs
-            written = (keys, values) if is_gqa else (new_rows(keys), new_rows(values))
+            written = (
+                (keys, values)
+                if is_gqa
+                else (find_scatter_update(keys), find_scatter_update(values))
+            )
             for site, node in zip(choice.sites, nodes, strict=True):
-                uses[node] = CacheUse(
+                attention_specs[node] = AttentionSpec(
                     node.inputs[0],
                     written if node is nodes[0] else (),
                     group,
@@ -205,16 +230,18 @@ def _lower(
                     site.softcap,
                 )
             keys_in_group[group] += 1
-    except UnprovedError as reason:
+    except PatternMismatchError as reason:
         return Lowering(why_not=str(reason))
     hidden = find_hidden(editor, logits) if hidden_role else None
     editor.graph.sort()
-    return lower_decoder(file, editor.feeds, uses, logits, hidden)
+    return lower_decoder(graph_file, editor.feeds, attention_specs, logits, hidden)
 
 
-def _why_uncaptured(editor: Editor, choices: list[AttentionChoice], target: Capabilities) -> str:
-    if not target.captured_operators:
-        return f"{target.name} has no graph capture"
+def _why_uncaptured(
+    editor: Editor, choices: list[AttentionChoice], capabilities: Capabilities
+) -> str:
+    if not capabilities.capturable_operators:
+        return f"{capabilities.name} has no graph capture"
     for choice in choices:
         if not choice.is_rewritten_in_place:
             return f"layer {choice.layer.index} is not rewritten in place"
@@ -222,4 +249,4 @@ def _why_uncaptured(editor: Editor, choices: list[AttentionChoice], target: Capa
         return "the graph chooses its rotary table by the sequence's length"
     if any(feed.role == "attention_mask" for feed in editor.feeds):
         return "the graph reads the attention mask, which grows with every token"
-    return replay.why_not_replayed(editor.graph, target)
+    return replay.why_not_capturable(editor.graph, capabilities)

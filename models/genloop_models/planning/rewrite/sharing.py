@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, attribute, operator
+from genloop_models.graph.patterns import PatternMismatchError, attribute, operator
 from genloop_models.planning.lowering.weights import stored_weight
-from genloop_models.planning.plan import CACHE_ONLY, Plan
+from genloop_models.planning.plan import CACHE_ONLY_GRAPH, Plan
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.speed import transposes
 from genloop_models.planning.step_program import Lowering, SharedWeight, Weight
@@ -20,33 +20,36 @@ _MATRIX_READERS = {"Gather", "GatherBlockQuantized", "Gemm", "MatMul", "MatMulNB
 
 
 def share_weights(
-    kind: str, file: GraphFile, held: Iterable[Weight], target: Capabilities
+    graph_kind: str,
+    graph_file: GraphFile,
+    device_weights: Iterable[Weight],
+    capabilities: Capabilities,
 ) -> list[SharedWeight]:
     """Make an ONNX graph reuse the weights that the fused kernels already hold on the device.
 
-    `held` lists those weights, and `kind` names the graph, such as "decoder". Return the weights
+    `device_weights` lists those weights, and `graph_kind` names the graph, such as "decoder". Return the weights
     that are now shared.
 
     Nodes are rewritten to read each weight in the fused kernels' layout. If some node cannot read
     that layout, onnxruntime loads its own copy of the weight.
     """
-    by_stored = {_as_stored(weight): weight for weight in held if weight.path}
-    editor, shared = Editor(file.model, prefix="genloop/shared/"), []
+    by_stored = {_as_stored(weight): weight for weight in device_weights if weight.path}
+    editor, shared = Editor(graph_file.model, prefix="genloop/shared/"), []
     for name, value in list(editor.graph.initializers.items()):
-        with suppress(UnprovedError):
-            weight = by_stored.get(stored_weight(value, file))
-            can_share = not target.weights_as_inputs or _suits_an_input(value)
-            if weight and can_share and _read_as(editor, value, weight, target):
-                shared.append(SharedWeight(kind, name, weight))
-    if target.transposed_gemm:
-        transposes.read_by_gemm(editor)
-    editor.tidy()
-    if target.weights_as_inputs:
+        with suppress(PatternMismatchError):
+            weight = by_stored.get(stored_weight(value, graph_file))
+            can_share = not capabilities.weights_as_inputs or _should_feed_as_input(value)
+            if weight and can_share and _adapt_to_layout(editor, value, weight, capabilities):
+                shared.append(SharedWeight(graph_kind, name, weight))
+    if capabilities.uses_transposed_gemm:
+        transposes.fuse_transposes_into_gemm(editor)
+    editor.sort_and_prune()
+    if capabilities.weights_as_inputs:
         for own in shared:
             value = editor.graph.initializers.pop(own.name)
             value.shape, value.const_value = ir.Shape(own.weight.shape), None
             editor.graph.inputs.append(value)
-    elif kind != "decoder":
+    elif graph_kind != "decoder":
         # A session makes a transposed copy of constant QMoE scales, a ninth of the experts' size.
         # That pays only for the decoder. As inputs, the scales are transposed in each run instead.
         nodes = (node for node in editor.graph if node.op_type == "QMoE")
@@ -56,7 +59,7 @@ def share_weights(
     return shared
 
 
-def _suits_an_input(value: ir.Value) -> bool:
+def _should_feed_as_input(value: ir.Value) -> bool:
     """Return whether a weight is worth feeding as a graph input, to avoid a second device copy.
 
     That is so if only matmuls and lookups read the weight. Vectors are too small to matter, and a
@@ -66,7 +69,7 @@ def _suits_an_input(value: ir.Value) -> bool:
     return readers <= _MATRIX_READERS and not value.is_graph_input()
 
 
-def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
+def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
     """Prune a decoder graph to the nodes that write the KV cache, for use in prefill.
 
     The pruned graph omits the KV-shared layers, which only a prompt's last token needs. The fused
@@ -76,13 +79,13 @@ def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering
     `lowering` is the decoder's translation for the fused kernels. Return a copy of `lowering` that
     also lists the weights that the pruned graph shares with those kernels.
     """
-    editor = Editor(file.model)
+    editor = Editor(graph_file.model)
     presents = {tensor.present for group in plan.groups for tensor in group.tensors}
     for output in [value for value in editor.graph.outputs if value.name not in presents]:
         editor.graph.outputs.remove(output)
-    editor.tidy()
+    editor.sort_and_prune()
     kept = [
-        replace(own, graph=CACHE_ONLY)
+        replace(own, graph=CACHE_ONLY_GRAPH)
         for own in lowering.shared
         if own.graph == "decoder" and own.name in editor.graph.initializers
     ]
@@ -94,7 +97,9 @@ def _as_stored(weight: Weight) -> Weight:
     return replace(weight, shape=shape, layout="plain")
 
 
-def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabilities) -> bool:
+def _adapt_to_layout(
+    editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
+) -> bool:
     """Adapt the nodes that read the initializer `value` to the device layout of `weight`.
 
     Return False if some node cannot read that layout.
@@ -105,7 +110,7 @@ def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabiliti
     if weight.layout != "transposed":
         for node, _ in uses:
             if node.op_type != "QMoE":
-                raise UnprovedError("experts' codes are read by another operator")
+                raise PatternMismatchError("experts' codes are read by another operator")
         for node, _ in uses:
             node.attributes["weights_prepacked"] = ir.AttrInt64("weights_prepacked", 1)
         return True
@@ -124,7 +129,9 @@ def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabiliti
         name=tensor.name,
     )
     for node, _ in uses:
-        if node.op_type == "MatMul" and target.transposed_gemm:  # A Gemm replaces this later.
+        if (
+            node.op_type == "MatMul" and capabilities.uses_transposed_gemm
+        ):  # A Gemm replaces this later.
             result = editor.op("MatMul", node.inputs[0], editor.op("Transpose", value, perm=[1, 0]))
         elif node.op_type == "MatMul":
             result = editor.op(_FUSED_MATMUL, node.inputs[0], value, transB=1)

@@ -5,16 +5,26 @@ from typing import Literal
 
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import GQA, UnprovedError, attribute, made_by, operator
-from genloop_models.graph.preflight import faults
+from genloop_models.graph.patterns import (
+    GQA,
+    PatternMismatchError,
+    attribute,
+    match_producer,
+    operator,
+)
+from genloop_models.graph.preflight import find_node_problems
 from genloop_models.planning.analysis.encoding import (
-    Encoding,
+    Int8Encoding,
     exported_encoding,
     hadamard_encoding,
     require_int8_kernel,
 )
-from genloop_models.planning.analysis.interface import CacheLayer, Interface, evicts
-from genloop_models.planning.analysis.sites import AttentionSite, read_sites
+from genloop_models.planning.analysis.interface import (
+    CacheLayer,
+    DecoderInterface,
+    is_self_evicting,
+)
+from genloop_models.planning.analysis.sites import AttentionSite, find_attention_sites
 from genloop_models.planning.plan import CacheGroup, CacheMode, CacheTensor
 from genloop_models.planning.prepared import PlanOptions
 
@@ -37,13 +47,13 @@ class AttentionChoice:
     layer: CacheLayer
     sites: list[AttentionSite]  # Empty where attention is not recognised.
     form: Literal["exported", "sliced", "gqa", "masked"]
-    style: CacheGroup  # The group that the cache belongs in, without any tensors yet.
-    reason: str = ""  # Why it is not rewritten to update in place.
-    encoding: Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
+    cache_settings: CacheGroup  # The group that the cache belongs in, without any tensors yet.
+    why_not_in_place: str = ""  # Why it is not rewritten to update in place.
+    encoding: Int8Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
     why_not_int8: str = ""  # Why the cache stays in floats, if int8 was asked for.
 
     @property
-    def sees_images(self) -> bool:
+    def has_bidirectional_images(self) -> bool:
         return any(site.visibility.images != "causal" for site in self.sites)
 
     @property
@@ -53,7 +63,7 @@ class AttentionChoice:
 
     @property
     def is_rewritten_in_place(self) -> bool:
-        return self.is_rewritten and self.style.update == "inplace"
+        return self.is_rewritten and self.cache_settings.update == "inplace"
 
     @property
     def tensors(self) -> list[CacheTensor]:
@@ -68,38 +78,46 @@ class AttentionChoice:
         return [replace(t, heads=heads, head_size=size, flat=False) for t in tensors]
 
 
-def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
+def distinct_cache_settings(choices: list[AttentionChoice]) -> list[CacheGroup]:
     """Return the distinct cache settings of these layers, each as a `CacheGroup` with no tensors.
 
     Layers with equal settings form one cache group. A group's number is its index in the list.
     """
-    return list(dict.fromkeys(choice.style for choice in choices))
+    return list(dict.fromkeys(choice.cache_settings for choice in choices))
 
 
-def choose(
-    layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, why_frozen: str
+def choose_attention(
+    layer: CacheLayer,
+    interface: DecoderInterface,
+    capabilities: Capabilities,
+    cache_mode: CacheMode,
+    why_no_rewrites: str,
 ) -> AttentionChoice:
     """Choose how to implement a layer's attention.
 
-    `why_frozen` is the reason why the graph must not be rewritten, or "" if rewrites are allowed.
+    `why_no_rewrites` is the reason why the graph must not be rewritten, or "" if rewrites are allowed.
     """
-    exported = _exported_style(layer, mode, target)
+    exported = _exported_cache_settings(layer, cache_mode, capabilities)
     try:
-        sites = read_sites(layer, interface)
-    except UnprovedError as unproved:
-        return AttentionChoice(layer, [], "exported", exported, why_frozen or str(unproved))
-    if why_frozen:
-        return AttentionChoice(layer, sites, "exported", exported, why_frozen)
-    style = _rewritten_style(sites, mode)
+        sites = find_attention_sites(layer, interface)
+    except PatternMismatchError as unproved:
+        return AttentionChoice(layer, [], "exported", exported, why_no_rewrites or str(unproved))
+    if why_no_rewrites:
+        return AttentionChoice(layer, sites, "exported", exported, why_no_rewrites)
+    style = _rewritten_cache_settings(sites, cache_mode)
     window = style.window
     suits_gqa = sites[0].is_gqa or sites[0].head_size % _GQA_HEAD_MULTIPLE == 0
-    runs_as_is = exported.exact_rows and not any(faults(site.node, target) for site in sites)
-    if not (mode == "swap" and runs_as_is):
-        if _prefers_masked(sites, layer.tensors[0].dtype, target, mode, suits_gqa):
+    runs_as_is = exported.exact_rows and not any(
+        find_node_problems(site.node, capabilities) for site in sites
+    )
+    if not (cache_mode == "swap" and runs_as_is):
+        if _prefers_masked(sites, layer.tensors[0].dtype, capabilities, cache_mode, suits_gqa):
             return AttentionChoice(layer, sites, "masked", replace(style, read_whole=True))
         if suits_gqa:
             return AttentionChoice(layer, sites, "gqa", style)
-    reason = "" if mode == "swap" else f"its head size is not a multiple of {_GQA_HEAD_MULTIPLE}"
+    reason = (
+        "" if cache_mode == "swap" else f"its head size is not a multiple of {_GQA_HEAD_MULTIPLE}"
+    )
     if window and exported.exact_rows:
         return AttentionChoice(
             layer, sites, "sliced", replace(style, update="swap", exact_rows=True), reason
@@ -109,93 +127,103 @@ def choose(
     )
 
 
-def choose_encoding(
+def choose_int8_encoding(
     choice: AttentionChoice,
     options: PlanOptions,
-    file: GraphFile,
+    graph_file: GraphFile,
     has_weights: bool,
-    why_frozen: str,
+    why_no_rewrites: str,
 ) -> AttentionChoice:
     """Return `choice`, updated to store the layer's KV cache as int8 where that applies.
 
     Int8 applies if the cache was exported as int8, or if `options` asks for int8. `has_weights` is
-    false when planning without the weight files. `why_frozen` is the reason why the graph must not
+    false when planning without the weight files. `why_no_rewrites` is the reason why the graph must not
     be rewritten, or "" if rewrites are allowed.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
     if not (is_int8 or options.int8_cache):
         return choice
-    if why_frozen or not sites:
-        return replace(choice, why_not_int8="" if is_int8 else choice.reason)
+    if why_no_rewrites or not sites:
+        return replace(choice, why_not_int8="" if is_int8 else choice.why_not_in_place)
     try:
         if is_int8:
-            encoding = exported_encoding(sites[0], file, has_weights)
+            encoding = exported_encoding(sites[0], graph_file, has_weights)
         else:
-            require_int8_kernel(tensor, sites, options.target)
-            encoding = hadamard_encoding(sites[0], file, has_weights)
-    except UnprovedError as unproved:
+            require_int8_kernel(tensor, sites, options.capabilities)
+            encoding = hadamard_encoding(sites[0], graph_file, has_weights)
+    except PatternMismatchError as unproved:
         if not is_int8:
             return replace(choice, why_not_int8=str(unproved))
-        style = _exported_style(choice.layer, options.cache_mode, options.target)
+        style = _exported_cache_settings(choice.layer, options.cache_mode, options.capabilities)
         return AttentionChoice(choice.layer, sites, "exported", style, str(unproved))
-    style = _rewritten_style(sites, options.cache_mode)
+    style = _rewritten_cache_settings(sites, options.cache_mode)
     return AttentionChoice(choice.layer, sites, "gqa", style, encoding=encoding)
 
 
-def int8_problem(choice: AttentionChoice, target: Capabilities) -> str:
+def int8_problem(choice: AttentionChoice, capabilities: Capabilities) -> str:
     """Return why the provider cannot run a layer whose KV cache was exported as int8.
 
     Return "" if the provider can run the layer, or if the exported cache is not int8.
     """
     tensor = choice.layer.tensors[0]
     try:
-        if tensor.dtype == "int8" and made_by(choice.layer.present[0], GQA):
-            require_int8_kernel(tensor, choice.sites, target)
-    except UnprovedError as unproved:
+        if tensor.dtype == "int8" and match_producer(choice.layer.present[0], GQA):
+            require_int8_kernel(tensor, choice.sites, capabilities)
+    except PatternMismatchError as unproved:
         return f"layer {choice.layer.index} has an int8 cache, and {unproved}"
     return ""
 
 
-def _rewritten_style(sites: list[AttentionSite], mode: CacheMode) -> CacheGroup:
+def _rewritten_cache_settings(sites: list[AttentionSite], cache_mode: CacheMode) -> CacheGroup:
     windows = [site.visibility.window for site in sites]
     window = max(filter(None, windows)) if all(windows) else None
     return CacheGroup(
-        "swap" if mode == "swap" else "inplace", "window" if window else "full", window
+        "swap" if cache_mode == "swap" else "inplace", "window" if window else "full", window
     )
 
 
 def _prefers_masked(
-    sites: list[AttentionSite], dtype: str, target: Capabilities, mode: CacheMode, suits_gqa: bool
+    sites: list[AttentionSite],
+    dtype: str,
+    capabilities: Capabilities,
+    cache_mode: CacheMode,
+    suits_gqa: bool,
 ) -> bool:
-    if dtype not in target.masked_dtypes or not all(site.has_plain_softmax for site in sites):
+    if dtype not in capabilities.masked_attention_dtypes or not all(
+        site.has_plain_softmax for site in sites
+    ):
         return False
     site = sites[0]
     lacks_softcap = any(
-        (rule.operator, rule.attribute) == (GQA, "softcap") for rule in target.rules
+        (rule.operator, rule.attribute) == (GQA, "softcap") for rule in capabilities.operator_rules
     )
-    if not suits_gqa or dtype not in target.gqa_dtypes or (site.softcap and lacks_softcap):
+    if not suits_gqa or dtype not in capabilities.gqa_dtypes or (site.softcap and lacks_softcap):
         return True
-    return mode != "swap" and (
-        site.head_size > (target.gqa_head_size or site.head_size)
-        or site.heads // site.kv_heads > (target.gqa_group or site.heads)
-        or (site.visibility.window is not None and not target.captured_windows)
+    return cache_mode != "swap" and (
+        site.head_size > (capabilities.max_gqa_head_size or site.head_size)
+        or site.heads // site.kv_heads > (capabilities.max_gqa_group_size or site.heads)
+        or (site.visibility.window is not None and not capabilities.can_capture_windows)
     )
 
 
-def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) -> CacheGroup:
+def _exported_cache_settings(
+    layer: CacheLayer, cache_mode: CacheMode, capabilities: Capabilities
+) -> CacheGroup:
     """Choose the KV cache settings for a layer whose attention is not rewritten.
 
     The settings say whether the cache is updated in place, and which tokens are kept. They are
     returned as a `CacheGroup` with no tensors.
     """
-    writer = made_by(layer.present[0], GQA, "TensorScatter")
-    style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
+    writer = match_producer(layer.present[0], GQA, "TensorScatter")
+    style = CacheGroup(
+        "swap" if cache_mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows
+    )
     if writer is None or layer.tensors[0].combined:
         return replace(style, update="swap", exact_rows=layer.fixed_rows is None)
-    if evicts(layer):
+    if is_self_evicting(layer):
         window = attribute(writer, "local_window_size")
-        rows = layer.fixed_rows or window + target.graph_window_slack
+        rows = layer.fixed_rows or window + capabilities.extra_window_rows
         return replace(style, retention="graph", window=window, fixed_rows=rows)
     # GroupQueryAttention is told how many rows are in use. Any other node that reads these tensors
     # would mistake the unused rows for tokens.

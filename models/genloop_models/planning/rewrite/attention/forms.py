@@ -5,15 +5,22 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.graph.preflight import faults
+from genloop_models.graph.preflight import find_node_problems
 from genloop_models.planning.analysis.interface import CacheLayer
 from genloop_models.planning.analysis.sites import AttentionSite
-from genloop_models.planning.rewrite.attention.choice import AttentionChoice, cache_styles
-from genloop_models.planning.rewrite.attention.gqa import HOISTED, hoist_rotary, write_gqa
-from genloop_models.planning.rewrite.attention.int8 import Int8Rows, Rotations
-from genloop_models.planning.rewrite.attention.masked import MaskedAttention, write_masked
+from genloop_models.planning.rewrite.attention.choice import (
+    AttentionChoice,
+    distinct_cache_settings,
+)
+from genloop_models.planning.rewrite.attention.gqa import (
+    ROPE_HOISTED_NOTE,
+    hoist_rotary,
+    rewrite_as_gqa,
+)
+from genloop_models.planning.rewrite.attention.int8 import KvQuantiser, RotationMatrices
+from genloop_models.planning.rewrite.attention.masked import AttentionPlaceholder, rewrite_as_masked
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.speed.prologue import Prologues
+from genloop_models.planning.rewrite.speed.prologue import QkNormRopeFuser
 
 
 @dataclass
@@ -21,95 +28,111 @@ class RewrittenAttention:
     """A record of the nodes and outputs that the attention rewrite added, for later rewrites."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
-    reads: list[MaskedAttention] = field(default_factory=list)  # The masked form's stand-ins.
+    placeholders: list[AttentionPlaceholder] = field(
+        default_factory=list
+    )  # The masked form's stand-ins.
     # The attention nodes of KV-shared layers, in every form but the masked one.
-    readers: set[ir.Node] = field(default_factory=set)
+    kv_shared_nodes: set[ir.Node] = field(default_factory=set)
     # For each cache in the GQA or masked form: its choice, its group's number and its new nodes.
-    nodes: list[tuple[AttentionChoice, int, list[ir.Node]]] = field(default_factory=list)
+    layers: list[tuple[AttentionChoice, int, list[ir.Node]]] = field(default_factory=list)
 
 
 def rewrite_attention(
-    editor: Editor, choices: list[AttentionChoice], target: Capabilities
+    editor: Editor, choices: list[AttentionChoice], capabilities: Capabilities
 ) -> RewrittenAttention:
     done = RewrittenAttention()
-    sliced: dict[tuple[ir.Value | None, int], ir.Value] = {}
-    rotations: Rotations = {}
-    styles = cache_styles(choices)
+    sliced_masks: dict[tuple[ir.Value | None, int], ir.Value] = {}
+    rotations: RotationMatrices = {}
+    styles = distinct_cache_settings(choices)
     for choice in choices:
-        layer, sites, group = choice.layer, choice.sites, styles.index(choice.style)
+        layer, sites, group_index = choice.layer, choice.sites, styles.index(choice.cache_settings)
         if choice.form == "sliced":
-            _slice_masks(editor, layer, sites, group, sliced)
+            _slice_masks(editor, layer, sites, group_index, sliced_masks)
         if choice.form in ("exported", "sliced"):
-            done.readers |= {site.node for site in sites[1:] if not site.is_gqa}
+            done.kv_shared_nodes |= {site.node for site in sites[1:] if not site.is_gqa}
             continue
-        owner, encoding = sites[0], choice.encoding
+        writer_site, encoding = sites[0], choice.encoding
         is_rotated = encoding is not None and encoding.rotation is not None
         for past in layer.past:
-            past.shape = ir.Shape(["batch", owner.kv_heads, f"rows_{group}", owner.head_size])
+            past.shape = ir.Shape(
+                ["batch", writer_site.kv_heads, f"rows_{group_index}", writer_site.head_size]
+            )
             past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
         # With no window and no sharing, cache rows are positions, so GQA can still apply RoPE.
-        is_simple = choice.form == "gqa" and len(sites) == 1 and not choice.style.window
+        is_simple = choice.form == "gqa" and len(sites) == 1 and not choice.cache_settings.window
         # But a Hadamard rotation must come after RoPE, and a RoPE threshold shifts the positions.
         is_simple &= not any(feed.rope_threshold for feed in editor.feeds)
         keeps_rotary = (
-            is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
+            is_simple
+            and writer_site.has_rotary
+            and not (is_rotated or find_node_problems(writer_site.node, capabilities))
         )
         if not keeps_rotary:
             for site in sites:
-                hoist_rotary(editor, site, owns=site is owner)
+                hoist_rotary(editor, site, writes_cache=site is writer_site)
         int8 = None
         if encoding:
-            int8 = Int8Rows(editor, encoding, layer.tensors[0].activation_dtype, rotations)
+            int8 = KvQuantiser(editor, encoding, layer.tensors[0].activation_dtype, rotations)
             int8.rotate_inputs(sites)
         if choice.form == "gqa":
-            nodes, aliased_outputs = write_gqa(editor, layer, sites, group, keeps_rotary, int8)
+            nodes, aliased_outputs = rewrite_as_gqa(
+                editor, layer, sites, group_index, keeps_rotary, int8
+            )
             done.aliased_outputs += aliased_outputs
-            done.readers |= set(nodes[1:])
+            done.kv_shared_nodes |= set(nodes[1:])
         else:
-            reads = write_masked(editor, layer, sites, group, target.cache_writer, int8)
-            done.reads += reads
-            nodes = [read.node for read in reads]
-        done.nodes.append((choice, group, nodes))
-        if choice.style.window:
+            placeholders = rewrite_as_masked(
+                editor, layer, sites, group_index, capabilities.cache_writer, int8
+            )
+            done.placeholders += placeholders
+            nodes = [read.node for read in placeholders]
+        done.layers.append((choice, group_index, nodes))
+        if choice.cache_settings.window:
             for site in sites:
-                site.rewrites.append("window owned by the runtime")
+                site.rewrite_notes.append("window owned by the runtime")
     return done
 
 
-def absorb_prologues(editor: Editor, attention: RewrittenAttention) -> None:
+def fuse_qk_norm_rope(editor: Editor, attention: RewrittenAttention) -> None:
     """Fuse the norms and RoPE of Q and K into GroupQueryAttention nodes, where possible."""
-    prologues = Prologues(editor)
-    for choice, group, nodes in attention.nodes:
-        if choice.form == "gqa" and choice.style.update == "inplace" and not choice.encoding:
+    fuser = QkNormRopeFuser(editor)
+    for choice, group_index, nodes in attention.layers:
+        if (
+            choice.form == "gqa"
+            and choice.cache_settings.update == "inplace"
+            and not choice.encoding
+        ):
             for site, node in zip(choice.sites, nodes, strict=True):
-                if absorbed := prologues.absorb(node, site.head_size, group):
-                    kept = [done for done in site.rewrites if done != HOISTED]
-                    site.rewrites[:] = [kept[0], absorbed, *kept[1:]]
+                if absorbed := fuser.fuse(node, site.head_size, group_index):
+                    kept = [done for done in site.rewrite_notes if done != ROPE_HOISTED_NOTE]
+                    site.rewrite_notes[:] = [kept[0], absorbed, *kept[1:]]
 
 
 def _slice_masks(
     editor: Editor,
     layer: CacheLayer,
     sites: list[AttentionSite],
-    group: int,
-    sliced: dict[tuple[ir.Value | None, int], ir.Value],
+    group_index: int,
+    sliced_masks: dict[tuple[ir.Value | None, int], ir.Value],
 ) -> None:
     """Slice each `Attention` node's mask to the most recent keys, for a sliding-window cache.
 
-    The cache can then drop the tokens outside the window. `group` is the cache's index in
-    `Plan.groups`. `sliced` memoises the sliced masks, so that layers can share a mask.
+    The cache can then drop the tokens outside the window. `group_index` is the cache's index in
+    `Plan.groups`. `sliced_masks` memoises the sliced masks, so that layers can share a mask.
     """
     for site in sites:
         bias = site.node.inputs[3]
-        if (bias, group) not in sliced:
+        if (bias, group_index) not in sliced_masks:
             rows = editor.op("Shape", layer.past[0], start=2, end=3)
             new = editor.op("Shape", bias, start=2, end=3)
             columns = editor.op("Shape", bias, start=3, end=4)
             first = editor.op("Sub", columns, editor.op("Add", rows, new))
-            sliced[bias, group] = editor.op("Slice", bias, first, columns, editor.constant([3]))
-            sliced[bias, group].type = bias.type if bias else None
-        site.node.replace_input_with(3, sliced[bias, group])
-        site.rewrites.append("mask sliced to the window")
+            sliced_masks[bias, group_index] = editor.op(
+                "Slice", bias, first, columns, editor.constant([3])
+            )
+            sliced_masks[bias, group_index].type = bias.type if bias else None
+        site.node.replace_input_with(3, sliced_masks[bias, group_index])
+        site.rewrite_notes.append("mask sliced to the window")
     # The declared sizes would tie these tensors to the full layers' lengths.
     changed = [*layer.past, *layer.present]
     for value in changed:

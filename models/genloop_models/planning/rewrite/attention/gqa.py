@@ -7,33 +7,40 @@ different lengths.
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import GQA, GQA_TABLES, attribute, dims, input_of, rotary_inputs
+from genloop_models.graph.patterns import (
+    GQA,
+    GQA_ROPE_TABLES,
+    attribute,
+    dims,
+    input_of,
+    rotary_inputs,
+)
 from genloop_models.planning.analysis.interface import CacheLayer
 from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.plan import Feed
-from genloop_models.planning.rewrite.attention.int8 import GQA_ATTRIBUTES, Int8Rows
+from genloop_models.planning.rewrite.attention.int8 import GQA_INT8_ATTRIBUTES, KvQuantiser
 from genloop_models.planning.rewrite.editor import Editor
 
-HOISTED = "rotary embedding hoisted"
+ROPE_HOISTED_NOTE = "rotary embedding hoisted"
 
 
-def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
+def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> None:
     """Move RoPE out of an attention node into separate RotaryEmbedding nodes.
 
     The attention node would derive positions from the number of cached tokens. That number is wrong
     once a sliding window has dropped earlier tokens.
 
-    `owns` is true if the node writes the KV cache. Such a node's packed QKV input is also split
+    `writes_cache` is true if the node writes the KV cache. Such a node's packed QKV input is also split
     into Q, K and V.
     """
-    if owns and site.key is None:
+    if writes_cache and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
-        split = editor.node("Split", site.query, editor.constant(widths), outputs=3, axis=-1)
+        split = editor.node("Split", site.query, editor.constant(widths), num_outputs=3, axis=-1)
         site.query, site.key, site.value = split.outputs
     if not site.has_rotary:
         return
     declared = next((feed for feed in editor.feeds if feed.role == "position_ids"), None)
-    positions = editor.feed(declared or Feed("", "position_ids", "int64", (-1, -1)))
+    positions = editor.get_or_add_input(declared or Feed("", "position_ids", "int64", (-1, -1)))
     cosine, sine, _ = rotary_inputs(site.node)
     rotated = 2 * (dims(cosine) or (0, 0))[1]
 
@@ -48,37 +55,37 @@ def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
 
     site.query = rotate(site.query, site.heads)
     site.key = None if site.key is None else rotate(site.key, site.kv_heads)
-    site.rewrites.append(HOISTED)
+    site.rewrite_notes.append(ROPE_HOISTED_NOTE)
 
 
-def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
+def length_inputs(editor: Editor, group_index: int) -> tuple[ir.Value, ir.Value]:
     """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`.
 
-    `group` is the KV cache's index in `Plan.groups`. The inputs are added if the graph lacks them.
+    `group_index` is the KV cache's index in `Plan.groups`. The inputs are added if the graph lacks them.
     """
-    last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
-    return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
+    last_row = editor.get_or_add_input(Feed("", "last_row", "int32", (-1,), group_index))
+    return last_row, editor.get_or_add_input(Feed("", "row_count", "int32", (1,), group_index))
 
 
-def write_gqa(
+def rewrite_as_gqa(
     editor: Editor,
     layer: CacheLayer,
     sites: list[AttentionSite],
-    group: int,
+    group_index: int,
     keeps_rotary: bool,
-    int8: Int8Rows | None,
+    quantiser: KvQuantiser | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
     """Replace each attention node that uses one layer's cache with a GroupQueryAttention node.
 
-    `sites` describes the old nodes. `group` is the KV cache's index in `Plan.groups`. If
+    `sites` describes the old nodes. `group_index` is the KV cache's index in `Plan.groups`. If
     `keeps_rotary` is true, the new nodes apply RoPE themselves. The new nodes take their sequence
     lengths from graph inputs that the runtime fills.
 
     Return the new nodes, and pairs of output names that must be bound to one buffer (see
     `Program.aliased_outputs`).
     """
-    owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
-    scales = int8.scale_inputs() if int8 else []
+    writer_site, past, nodes, aliased_outputs = sites[0], layer.past, [], []
+    scales = quantiser.scale_inputs() if quantiser else []
     for site in sites:
         attributes: dict[str, object] = {
             "num_heads": site.heads,
@@ -93,28 +100,36 @@ def write_gqa(
             "rotary_interleaved": keeps_rotary and attribute(site.node, "rotary_interleaved"),
         }
         attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
-        tables = [input_of(site.node, i) if keeps_rotary else None for i in GQA_TABLES]
+        tables = [input_of(site.node, i) if keeps_rotary else None for i in GQA_ROPE_TABLES]
         # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
-        inputs = [site.query, owner.key, owner.value, *past, *length_inputs(editor, group)]
+        inputs = [
+            site.query,
+            writer_site.key,
+            writer_site.value,
+            *past,
+            *length_inputs(editor, group_index),
+        ]
         inputs += [*tables, None, None, site.head_sink, *scales]
-        attributes |= GQA_ATTRIBUTES if int8 else {}
+        attributes |= GQA_INT8_ATTRIBUTES if quantiser else {}
         while inputs[-1] is None:
             inputs.pop()
-        node = editor.node(GQA, *inputs, outputs=3, **attributes)
+        node = editor.node(GQA, *inputs, num_outputs=3, **attributes)
         node.name = site.node.name or node.name
         nodes.append(node)
-        mixed = int8.unrotated(node.outputs[0], site.heads) if int8 else node.outputs[0]
+        mixed = (
+            quantiser.unrotate_output(node.outputs[0], site.heads) if quantiser else node.outputs[0]
+        )
         editor.replace(site.node.outputs[0], mixed)
         for present, old, tensor in zip(
             node.outputs[1:], layer.present, layer.tensors, strict=True
         ):
-            if site is owner:
+            if site is writer_site:
                 editor.replace(old, present)
             else:
                 editor.graph.outputs.append(present)
                 aliased_outputs.append((str(present.name), tensor.present))
             present.type, present.shape = layer.past[0].type, layer.past[0].shape
-        if site is owner:
+        if site is writer_site:
             past = node.outputs[1], node.outputs[2]
-        site.rewrites.insert(0, "GroupQueryAttention on the runtime's lengths")
+        site.rewrite_notes.insert(0, "GroupQueryAttention on the runtime's lengths")
     return nodes, aliased_outputs

@@ -10,97 +10,120 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from genloop_models.capabilities import CacheWriter, Capabilities
-from genloop_models.graph.builder import Builder
-from genloop_models.graph.follow import DTYPES, GQA, UnprovedError, before, input_of, made_by
+from genloop_models.graph.builder import GraphBuilder
+from genloop_models.graph.patterns import (
+    DTYPES,
+    GQA,
+    PatternMismatchError,
+    input_of,
+    match_producer,
+    trace_through,
+)
 from genloop_models.planning.analysis.interface import CacheLayer
 from genloop_models.planning.analysis.masks import Visibility
 from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.attention.gqa import length_inputs
-from genloop_models.planning.rewrite.attention.int8 import Int8Rows
+from genloop_models.planning.rewrite.attention.int8 import KvQuantiser
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.speed.rows import READ_CACHE, wanted_rows
+from genloop_models.planning.rewrite.speed.rows import PLACEHOLDER_OP, gather_logit_rows
 
 _TENSOR_SCATTER_OPSET = 24
-_COUNTED_SPLIT_OPSET = 18
+_SPLIT_NUM_OUTPUTS_OPSET = 18
 
 
 @dataclass(frozen=True)
-class MaskedAttention:
+class AttentionPlaceholder:
     """A temporary node that stands in for one layer's attention over the KV cache.
 
     While attention is a single node, speed/rows.py can drop the queries whose logits are not
-    needed. `expand_reads` later replaces the stand-in with MatMuls and a mask.
+    needed. `expand_placeholders` later replaces the stand-in with MatMuls and a mask.
     """
 
     node: ir.Node
     site: AttentionSite
-    group: int
+    group_index: int
     dtype: str
 
 
-def write_masked(
+def rewrite_as_masked(
     editor: Editor,
     layer: CacheLayer,
     sites: list[AttentionSite],
-    group: int,
-    writer: CacheWriter,
-    int8: Int8Rows | None,
-) -> list[MaskedAttention]:
+    group_index: int,
+    write_operator: CacheWriter,
+    quantiser: KvQuantiser | None,
+) -> list[AttentionPlaceholder]:
     """Rewrite one layer's attention as a KV cache write followed by placeholder attention nodes.
 
-    `sites` describes the attention nodes to replace, and `writer` names the operator that writes
-    the cache. `group` is the KV cache's index in `Plan.groups`. Return the placeholders.
-    `expand_reads` later replaces each placeholder with MatMuls and a mask.
+    `sites` describes the attention nodes to replace, and `write_operator` names the operator that writes
+    the cache. `group_index` is the KV cache's index in `Plan.groups`. Return the placeholders.
+    `expand_placeholders` later replaces each placeholder with MatMuls and a mask.
     """
-    if int8:
-        int8.round_new_rows(sites[0])
-    presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
+    if quantiser:
+        quantiser.quantise_new_kv(sites[0])
+    presents, placeholders = _WRITERS[write_operator](editor, layer, sites[0], group_index), []
     for past, old, present in zip(layer.past, layer.present, presents, strict=True):
         editor.replace(old, present)
         present.type, present.shape = past.type, past.shape
-    floats = [int8.as_floats(present) for present in presents] if int8 else presents
+    floats = [quantiser.as_floats(present) for present in presents] if quantiser else presents
     for site in sites:
-        node = editor.node(READ_CACHE, int8.scaled_query(site) if int8 else site.query, *floats)
-        mixed = int8.decoded(node.outputs[0], site.heads) if int8 else node.outputs[0]
+        node = editor.node(
+            PLACEHOLDER_OP, quantiser.scaled_query(site) if quantiser else site.query, *floats
+        )
+        mixed = (
+            quantiser.dequantise_output(node.outputs[0], site.heads)
+            if quantiser
+            else node.outputs[0]
+        )
         editor.replace(site.node.outputs[0], mixed)
-        reads.append(MaskedAttention(node, site, group, layer.tensors[0].activation_dtype))
-        site.rewrites.insert(0, "grouped MatMuls under a mask")
-    return reads
+        placeholders.append(
+            AttentionPlaceholder(node, site, group_index, layer.tensors[0].activation_dtype)
+        )
+        site.rewrite_notes.insert(0, "grouped MatMuls under a mask")
+    return placeholders
 
 
-def new_rows(present: ir.Value | None) -> ir.Value | None:
+def find_scatter_update(present: ir.Value | None) -> ir.Value | None:
     """Return the new keys or values that a scatter node writes into the cache output `present`.
 
     The result is shaped [batch, tokens, width].
     """
-    if write := made_by(present, "TensorScatter"):
-        by_token = before(write.inputs[1], "Transpose")
-    elif write := made_by(present, "ScatterND"):
+    if write := match_producer(present, "TensorScatter"):
+        by_token = trace_through(write.inputs[1], "Transpose")
+    elif write := match_producer(present, "ScatterND"):
         by_token = write.inputs[2]
     else:
-        raise UnprovedError("its cache is not written by a scatter")
-    return input_of(made_by(by_token, "Reshape"), 0)
+        raise PatternMismatchError("its cache is not written by a scatter")
+    return input_of(match_producer(by_token, "Reshape"), 0)
 
 
-def _scatter(editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int) -> list[ir.Value]:
-    cells = editor.feed(Feed("", "new_cells", "int64", (-1, -1, owner.kv_heads, 3), group))
+def _write_with_scatter_nd(
+    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
+) -> list[ir.Value]:
+    cells = editor.get_or_add_input(
+        Feed("", "new_cells", "int64", (-1, -1, writer_site.kv_heads, 3), group_index)
+    )
     return [
         editor.op(
-            "ScatterND", past, cells, editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
+            "ScatterND",
+            past,
+            cells,
+            editor.reshape(new, 0, 0, writer_site.kv_heads, writer_site.head_size),
         )
-        for past, new in zip(layer.past, (owner.key, owner.value), strict=True)
+        for past, new in zip(layer.past, (writer_site.key, writer_site.value), strict=True)
     ]
 
 
-def _write_rows(
-    editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int
+def _write_with_tensor_scatter(
+    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
 ) -> list[ir.Value]:
     if editor.opset < _TENSOR_SCATTER_OPSET:
-        return _scatter(editor, layer, owner, group)
-    first = editor.feed(Feed("", "first_new_row", "int64", (-1,), group))
+        return _write_with_scatter_nd(editor, layer, writer_site, group_index)
+    first = editor.get_or_add_input(Feed("", "first_new_row", "int64", (-1,), group_index))
     news = (
-        _by_head(editor, new, owner.kv_heads, owner.head_size) for new in (owner.key, owner.value)
+        _split_heads(editor, new, writer_site.kv_heads, writer_site.head_size)
+        for new in (writer_site.key, writer_site.value)
     )
     return [
         editor.op("TensorScatter", past, new, first)
@@ -108,175 +131,225 @@ def _write_rows(
     ]
 
 
-def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Value:
+def _split_heads(editor: Editor, x: ir.Value | None, heads: int, head_size: int) -> ir.Value:
     """Turn [batch, tokens, heads * size] into [batch, heads, tokens, size]."""
     if heads == 1:  # With one head no data moves, so a Reshape does without a Transpose.
-        return editor.reshape(x, 0, 1, -1, size)
-    return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
+        return editor.reshape(x, 0, 1, -1, head_size)
+    return editor.op("Transpose", editor.reshape(x, 0, 0, heads, head_size), perm=[0, 2, 1, 3])
 
 
-def _append(editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int) -> list[ir.Value]:
+def _write_with_gqa(
+    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
+) -> list[ir.Value]:
     """Append the new keys and values to the KV cache with a GroupQueryAttention node.
 
     The node's attention output is ignored. This is for a provider on which no other operator writes
-    in place. `owner` is the original attention node that wrote the cache. `group` is the KV cache's
+    in place. `writer_site` is the original attention node that wrote the cache. `group_index` is the KV cache's
     index in `Plan.groups`. Return the updated key and value tensors.
     """
-    inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
-    heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
-    unused, *presents = editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs
+    inputs = (
+        writer_site.key,
+        writer_site.key,
+        writer_site.value,
+        *layer.past,
+        *length_inputs(editor, group_index),
+    )
+    heads = {"num_heads": writer_site.kv_heads, "kv_num_heads": writer_site.kv_heads}
+    unused, *presents = editor.node(
+        GQA, *inputs, num_outputs=3, local_window_size=1, **heads
+    ).outputs
     # HIP's compiler crashes on a result that nothing reads, so this becomes a graph output.
     unused.type = layer.past[0].type
     editor.graph.outputs.append(unused)
     return presents
 
 
-_WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAttention": _append}
+_WRITERS = {
+    "ScatterND": _write_with_scatter_nd,
+    "TensorScatter": _write_with_tensor_scatter,
+    "GroupQueryAttention": _write_with_gqa,
+}
 
 
-def expand_reads(
+def expand_placeholders(
     editor: Editor,
-    reads: list[MaskedAttention],
-    trimmed: set[ir.Node],
-    target: Capabilities,
-    only_prompts: bool,
+    placeholders: list[AttentionPlaceholder],
+    trimmed_nodes: set[ir.Node],
+    capabilities: Capabilities,
+    prefill_only: bool,
 ) -> int:
-    """Replace each `MaskedAttention` placeholder node with MatMuls and a mask.
+    """Replace each `AttentionPlaceholder` placeholder node with MatMuls and a mask.
 
-    Layers with equal masks share one mask. `trimmed` holds the nodes that run only on the tokens
+    Layers with equal masks share one mask. `trimmed_nodes` holds the nodes that run only on the tokens
     whose logits are needed.
 
-    `only_prompts` is true if the graph will run only prefill. The query heads that share a KV head
+    `prefill_only` is true if the graph will run only prefill. The query heads that share a KV head
     then run one after another, using more kernel launches but less memory.
 
     Return the largest number of heads whose scores are in memory at once in a full-attention layer.
     """
     score_heads = 0
     biases: dict[object, ir.Value] = {}
-    for read in reads:
-        site = read.site
-        repeats = site.heads // site.kv_heads if target.reshapes_last_axes else 1
-        kind = read.group, site.visibility, read.dtype, read.node in trimmed, repeats
+    for placeholder in placeholders:
+        site = placeholder.site
+        repeats = site.heads // site.kv_heads if capabilities.reshapes_only_last_axes else 1
+        kind = (
+            placeholder.group_index,
+            site.visibility,
+            placeholder.dtype,
+            placeholder.node in trimmed_nodes,
+            repeats,
+        )
         if kind not in biases:
-            biases[kind] = _bias(editor, *kind)
+            biases[kind] = _build_mask(editor, *kind)
         attend, heads = (
-            _attend_by_token if target.reshapes_last_axes else _attend_by_head,
+            _attend_token_major if capabilities.reshapes_only_last_axes else _attend_head_major,
             site.heads,
         )
-        if only_prompts and not target.reshapes_last_axes:
-            attend, heads = _attend_in_turn, site.kv_heads
+        if prefill_only and not capabilities.reshapes_only_last_axes:
+            attend, heads = _attend_sequentially, site.kv_heads
         score_heads = max(score_heads, 0 if site.visibility.window else heads)
-        mixed = attend(editor, read, biases[kind], target.transposed_matmul)
-        editor.replace(read.node.outputs[0], mixed)
-    editor.model.opset_imports.pop(READ_CACHE.rpartition(".")[0], None)
+        mixed = attend(editor, placeholder, biases[kind], capabilities.has_fast_transposed_matmul)
+        editor.replace(placeholder.node.outputs[0], mixed)
+    editor.model.opset_imports.pop(PLACEHOLDER_OP.rpartition(".")[0], None)
     return score_heads
 
 
-def _attend_in_turn(
-    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+def _attend_sequentially(
+    editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
     """Build attention that handles a few query heads at a time, to hold fewer scores in memory.
 
-    Each round takes one query head for each KV head. `bias` is the additive mask. `transposed` is
+    Each round takes one query head for each KV head. `bias` is the additive mask. `has_fused_matmul` is
     true if the provider has FusedMatMul, which can read the keys transposed.
     """
-    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
-    by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
+    heads, kv_heads, size = (
+        placeholder.site.heads,
+        placeholder.site.kv_heads,
+        placeholder.site.head_size,
+    )
+    by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
     stacked, turns = editor.reshape(by_head, 0, kv_heads, -1, size), heads // kv_heads
-    sizes = {"num_outputs": turns} if editor.opset >= _COUNTED_SPLIT_OPSET else {}
+    sizes = {"num_outputs": turns} if editor.opset >= _SPLIT_NUM_OUTPUTS_OPSET else {}
     results = []
-    for queries in editor.node("Split", stacked, outputs=turns, axis=2, **sizes).outputs:
-        masked = editor.op("Add", _scores(editor, read, queries, transposed), bias)
+    for queries in editor.node("Split", stacked, num_outputs=turns, axis=2, **sizes).outputs:
+        masked = editor.op("Add", _scores(editor, placeholder, queries, has_fused_matmul), bias)
         weights = editor.op("Softmax", masked, axis=-1)
-        results.append(editor.op("MatMul", weights, read.node.inputs[2]))
+        results.append(editor.op("MatMul", weights, placeholder.node.inputs[2]))
     mixed = editor.reshape(editor.op("Concat", *results, axis=2), 0, heads, -1, size)
     return editor.reshape(editor.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, heads * size)
 
 
-def _attend_by_head(
-    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+def _attend_head_major(
+    editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
     """Build attention with each KV head's queries stacked head-major: by head, then by token.
 
-    The mask, `bias`, is broadcast over the heads. `transposed` is true if the provider has
+    The mask, `bias`, is broadcast over the heads. `has_fused_matmul` is true if the provider has
     FusedMatMul, which can read the keys transposed.
     """
-    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
-    by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
-    scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
+    heads, kv_heads, size = (
+        placeholder.site.heads,
+        placeholder.site.kv_heads,
+        placeholder.site.head_size,
+    )
+    by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
+    scores = _scores(
+        editor, placeholder, editor.reshape(by_head, 0, kv_heads, -1, size), has_fused_matmul
+    )
     masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
     masked = editor.reshape(masked, 0, kv_heads, -1, 0)
-    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), placeholder.node.inputs[2])
     by_token = editor.op("Transpose", editor.reshape(mixed, 0, heads, -1, size), perm=[0, 2, 1, 3])
     return editor.reshape(by_token, 0, 0, heads * size)
 
 
-def _attend_by_token(
-    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+def _attend_token_major(
+    editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
     """Build attention with each KV head's queries stacked token-major: by token, then by head.
 
     The mask, `bias`, must repeat each token's row for every query head that shares a KV head.
-    `transposed` is true if the provider has FusedMatMul, which can read the keys transposed.
+    `has_fused_matmul` is true if the provider has FusedMatMul, which can read the keys transposed.
     """
-    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    heads, kv_heads, size = (
+        placeholder.site.heads,
+        placeholder.site.kv_heads,
+        placeholder.site.head_size,
+    )
     width = heads // kv_heads * size
-    grouped = editor.reshape(_scaled_query(editor, read), 0, 0, kv_heads, width)
+    grouped = editor.reshape(_scaled_query(editor, placeholder), 0, 0, kv_heads, width)
     stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
-    masked = editor.op("Add", _scores(editor, read, stacked, transposed), bias)
-    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    masked = editor.op("Add", _scores(editor, placeholder, stacked, has_fused_matmul), bias)
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), placeholder.node.inputs[2])
     by_token = editor.op("Transpose", editor.reshape(mixed, 0, 0, -1, width), perm=[0, 2, 1, 3])
     return editor.reshape(by_token, 0, 0, heads * size)
 
 
-def _scaled_query(editor: Editor, read: MaskedAttention) -> ir.Value | None:
+def _scaled_query(editor: Editor, placeholder: AttentionPlaceholder) -> ir.Value | None:
     """Apply attention's scale to the queries, since unscaled scores could overflow float16."""
-    query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
-    return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
+    query, scale = (
+        placeholder.node.inputs[0],
+        placeholder.site.scale / (placeholder.site.softcap or 1),
+    )
+    return (
+        query if scale == 1 else editor.op("Mul", query, editor.constant(scale, placeholder.dtype))
+    )
 
 
 def attention_scores(
-    graph: Builder, queries: ir.Value, keys: ir.Value | None, transposed_matmul: bool
+    builder: GraphBuilder, queries: ir.Value, keys: ir.Value | None, has_fused_matmul: bool
 ) -> ir.Value:
     """Add nodes that compute `queries @ keys.T` without making a transposed copy of the keys.
 
-    `transposed_matmul` is true if the provider has FusedMatMul. Otherwise the queries and the
+    `has_fused_matmul` is true if the provider has FusedMatMul. Otherwise the queries and the
     result are transposed instead of the keys.
     """
-    if transposed_matmul:
-        return graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
-    columns = graph.op("Transpose", queries, perm=[0, 1, 3, 2])
-    return graph.op("Transpose", graph.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
+    if has_fused_matmul:
+        return builder.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
+    columns = builder.op("Transpose", queries, perm=[0, 1, 3, 2])
+    return builder.op("Transpose", builder.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
 
 
 def _scores(
-    editor: Editor, read: MaskedAttention, queries: ir.Value, transposed_matmul: bool
+    editor: Editor, placeholder: AttentionPlaceholder, queries: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    scores = attention_scores(editor, queries, read.node.inputs[1], transposed_matmul)
-    if read.site.softcap:
-        cap = editor.constant(read.site.softcap, read.dtype)
+    scores = attention_scores(editor, queries, placeholder.node.inputs[1], has_fused_matmul)
+    if placeholder.site.softcap:
+        cap = editor.constant(placeholder.site.softcap, placeholder.dtype)
         scores = editor.op("Mul", editor.op("Tanh", scores), cap)
     return scores
 
 
-def _bias(
-    editor: Editor, group: int, visibility: Visibility, dtype: str, trimmed: bool, repeats: int
+def _build_mask(
+    editor: Editor,
+    group_index: int,
+    visibility: Visibility,
+    dtype: str,
+    is_trimmed: bool,
+    repeats: int,
 ) -> ir.Value:
     """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache rows].
 
-    `group` is the KV cache's index in `Plan.groups`. If `trimmed` is true, the queries are only the
+    `group_index` is the KV cache's index in `Plan.groups`. If `is_trimmed` is true, the queries are only the
     tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
 
     The mask compares cache row indices as floats, since every provider can compare floats.
     """
-    numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
+    numbers = editor.get_or_add_input(Feed("", "row_numbers", "float32", (-1,), group_index))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
     bias = editor.constant(0, "float32")
-    last = Feed("", "last_visible", "float32", (-1, -1, 1), group, None, visibility.images)
-    first = Feed("", "first_visible", "float32", (-1, -1, 1), group, visibility.window, last.images)
+    last = Feed("", "last_visible", "float32", (-1, -1, 1), group_index, None, visibility.images)
+    first = Feed(
+        "", "first_visible", "float32", (-1, -1, 1), group_index, visibility.window, last.images
+    )
     edges = {"Greater": last, "Less": first} if visibility.window else {"Greater": last}
     for outside, feed in edges.items():
-        edge = wanted_rows(editor, editor.feed(feed)) if trimmed else editor.feed(feed)
+        edge = (
+            gather_logit_rows(editor, editor.get_or_add_input(feed))
+            if is_trimmed
+            else editor.get_or_add_input(feed)
+        )
         if repeats > 1:
             repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))
             edge = editor.reshape(repeated, 0, -1, 1)

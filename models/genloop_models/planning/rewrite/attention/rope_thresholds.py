@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     GQA,
-    GQA_TABLES,
+    GQA_ROPE_TABLES,
     ROTARY_INPUTS,
     attribute,
     constant,
     dims,
     input_of,
-    made_by,
+    match_producer,
     operator,
     rotary_inputs,
 )
-from genloop_models.planning.analysis.interface import Interface
-from genloop_models.planning.analysis.rope_thresholds import RopeThreshold
+from genloop_models.planning.analysis.interface import DecoderInterface
+from genloop_models.planning.analysis.rope_thresholds import RopeLengthCheck
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
@@ -28,7 +28,7 @@ _INPUT = "tokens_to_come"
 _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
-def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
+def add_tokens_to_come_input(model: ir.Model, checks: list[RopeLengthCheck]) -> None:
     """Make each LongRoPE length check also count the prompt tokens in later prefill chunks.
 
     A new graph input gives the number of those tokens. Chunked prefill would otherwise cache wrong
@@ -36,15 +36,15 @@ def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) ->
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
-    for rope_threshold in rope_thresholds:
-        bound = rope_threshold.node.inputs[rope_threshold.bound]
+    for check in checks:
+        bound = check.node.inputs[check.constant_index]
         lowered = editor.op("Sub", bound, editor.op("Cast", to_come, to=_element_type(bound)))
-        rope_threshold.node.replace_input_with(rope_threshold.bound, lowered)
+        check.node.replace_input_with(check.constant_index, lowered)
     model.graph.sort()
 
 
-def stack_tables(
-    model: ir.Model, interface: Interface, rope_threshold: RopeThreshold
+def concat_rope_tables(
+    model: ir.Model, interface: DecoderInterface, check: RopeLengthCheck
 ) -> list[Feed] | None:
     """Replace the `If` that chooses between LongRoPE's two tables with one concatenated table.
 
@@ -54,58 +54,68 @@ def stack_tables(
 
     Return the updated descriptions of the graph's inputs, or None if the pattern does not match.
     """
-    consumers = rope_threshold.node.outputs[0].consumers()
-    if len(consumers) != 1 or operator(choice := consumers[0]) != "If":
+    consumers = check.node.outputs[0].consumers()
+    if len(consumers) != 1 or operator(if_node := consumers[0]) != "If":
         return None
-    branches = [attribute(choice, name).outputs for name in ("else_branch", "then_branch")]
-    short, long = branches if rope_threshold.is_true_if_long else branches[::-1]
-    if not (_only_rotates(choice, interface) and _are_tables(short, long, rope_threshold.length)):
+    branches = [attribute(if_node, name).outputs for name in ("else_branch", "then_branch")]
+    short, long = branches if check.is_true_if_long else branches[::-1]
+    if not (
+        _is_used_only_by_rope(if_node, interface) and _are_rope_tables(short, long, check.threshold)
+    ):
         return None
     editor = Editor(model, interface.feeds, prefix="genloop/tables/")
-    for old, *tables in zip(choice.outputs, short, long, strict=True):
-        first, second = (_copied(editor, table) for table in tables)
+    for old, *tables in zip(if_node.outputs, short, long, strict=True):
+        first, second = (_copy_to_main_graph(editor, table) for table in tables)
         stacked = editor.op("Concat", first, second, axis=0)
         editor.replace(old, stacked)
         (rows, width), more = dims(first) or (), dims(second) or ()
         stacked.type, stacked.shape = first.type, ir.Shape([rows + more[0], width])
     if "position_ids" not in interface.inputs:
-        editor.feed(Feed("", "position_ids", "int64", (-1, -1)))
+        editor.get_or_add_input(Feed("", "position_ids", "int64", (-1, -1)))
     model.graph.sort()
     return [
-        replace(f, rope_threshold=rope_threshold.length) if f.role == "position_ids" else f
+        replace(f, rope_threshold=check.threshold) if f.role == "position_ids" else f
         for f in editor.feeds
     ]
 
 
-def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
+def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
     """Return whether RoPE operators are the only consumers of the RoPE tables and `position_ids`.
 
-    `choice` is the `If` node that outputs the tables. Each consumer must use exactly these tables
+    `if_node` is the `If` node that outputs the tables. Each consumer must use exactly these tables
     with these positions.
     """
     positions = interface.inputs.get("position_ids")
-    values = [*choice.outputs, *([positions] if positions else [])]
+    values = [*if_node.outputs, *([positions] if positions else [])]
     for node, at in (use for value in values for use in value.uses()):
         if operator(node) not in _ROTATIONS or at not in ROTARY_INPUTS[operator(node)]:
             return False
         *tables, given = rotary_inputs(node)
-        if tables != list(choice.outputs):
+        if tables != list(if_node.outputs):
             return False
         if given is not positions and not (operator(node) == GQA and given is None):
             return False
-    rotating = (node for node in choice.graph or () if attribute(node, "do_rotary", 0))
-    has_one_table = all(input_of(node, GQA_TABLES[0]) is choice.outputs[0] for node in rotating)
+    rotating = (node for node in if_node.graph or () if attribute(node, "do_rotary", 0))
+    has_one_table = all(
+        input_of(node, GQA_ROPE_TABLES[0]) is if_node.outputs[0] for node in rotating
+    )
     return has_one_table and (positions is None or dims(positions) == (-1, -1))
 
 
-def _are_tables(short: Sequence[ir.Value], long: Sequence[ir.Value], rows: int) -> bool:
+def _are_rope_tables(
+    short: Sequence[ir.Value], long: Sequence[ir.Value], num_short_rows: int
+) -> bool:
     are_constant = all(ir.convenience.get_const_tensor(x) is not None for x in (*short, *long))
     shapes = [dims(table) or () for table in (*short, *long)]
     are_alike = {shape[1:] for shape in shapes} == {shapes[0][1:]} and len(shapes[0]) == 2
-    return are_constant and are_alike and all(shape[0] == rows for shape in shapes[: len(short)])
+    return (
+        are_constant
+        and are_alike
+        and all(shape[0] == num_short_rows for shape in shapes[: len(short)])
+    )
 
 
-def _copied(editor: Editor, table: ir.Value) -> ir.Value:
+def _copy_to_main_graph(editor: Editor, table: ir.Value) -> ir.Value:
     """Copy a constant from an `If` branch into the main graph, as an initializer."""
     tensor = copy.copy(ir.convenience.get_const_tensor(table))
     assert tensor is not None
@@ -115,7 +125,7 @@ def _copied(editor: Editor, table: ir.Value) -> ir.Value:
 
 def _element_type(value: ir.Value | None) -> int:
     """Return the ONNX element type of a constant, even if it is cast or declares no type."""
-    if cast := made_by(value, "Cast"):
+    if cast := match_producer(value, "Cast"):
         return int(attribute(cast, "to"))
     declared = value.dtype if value else None
     return int(declared or ir.DataType.from_numpy(np.asarray(constant(value)).dtype))

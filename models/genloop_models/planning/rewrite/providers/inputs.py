@@ -3,46 +3,46 @@
 import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.graph.follow import (
-    MULTIMODAL_ROTATION,
-    TO_THE_END,
+from genloop_models.graph.patterns import (
+    MULTIMODAL_ROTARY,
+    SLICE_TO_END,
     attribute,
-    before,
+    constant_list,
     dims,
     input_of,
-    made_by,
-    numbers,
+    match_producer,
     operator,
+    trace_through,
 )
-from genloop_models.graph.preflight import faults
-from genloop_models.planning.analysis.interface import Interface
+from genloop_models.graph.preflight import find_node_problems
+from genloop_models.planning.analysis.interface import DecoderInterface
 from genloop_models.planning.rewrite.editor import Editor
 
-_KEEP_THE_VALUE = "Cast", "Identity", "Reshape", "Unsqueeze"
+_PASS_THROUGH_OPS = "Cast", "Identity", "Reshape", "Unsqueeze"
 _KEPT_ATTRIBUTES = "interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"
 
 
-def has_multimodal_rotation(model: ir.Model) -> bool:
-    return any(operator(node) == MULTIMODAL_ROTATION for node in model.graph)
+def has_mrope(model: ir.Model) -> bool:
+    return any(operator(node) == MULTIMODAL_ROTARY for node in model.graph)
 
 
-def flatten_positions(model: ir.Model, name: str) -> bool:
-    """Replace the 3-D position input `name` with an input shaped [batch, tokens].
+def flatten_positions(model: ir.Model, input_name: str) -> bool:
+    """Replace the 3-D position input `input_name` with an input shaped [batch, tokens].
 
     Qwen's graphs use M-RoPE, where each token has a position in time, in height and in width. For
     text the three positions are equal, so M-RoPE reduces to plain RoPE. Every provider runs plain
     RoPE, and the other rewrites recognise it. Return whether the graph was changed.
     """
-    stacked = next((value for value in model.graph.inputs if value.name == name), None)
+    stacked = next((value for value in model.graph.inputs if value.name == input_name), None)
     shape = dims(stacked) or ()
     if stacked is None or stacked.shape is None or len(shape) != 3 or not 0 < shape[0] <= 4:
         return False
     editor = Editor(model, prefix="genloop/positions/")
-    flat = ir.Value(name=name, type=stacked.type, shape=ir.Shape(stacked.shape[1:]))
+    flat = ir.Value(name=input_name, type=stacked.type, shape=ir.Shape(stacked.shape[1:]))
     stacked.name = editor.new_name("stacked")
     editor.graph.inputs.append(flat)
     for node in list(editor.graph):
-        if operator(node) == MULTIMODAL_ROTATION and node.inputs[1] is stacked:
+        if operator(node) == MULTIMODAL_ROTARY and node.inputs[1] is stacked:
             settings = {
                 key: node.attributes[key] for key in _KEPT_ATTRIBUTES if key in node.attributes
             }
@@ -50,40 +50,42 @@ def flatten_positions(model: ir.Model, name: str) -> bool:
                 "com.microsoft.RotaryEmbedding", node.inputs[0], flat, *node.inputs[2:], **settings
             )
             editor.replace(node.outputs[0], plain)
-        elif _is_one_row(node.outputs[0], stacked):
+        elif _is_mrope_component(node.outputs[0], stacked):
             node.outputs[0].replace_all_uses_with(flat)
-        elif node.op_type == "Where" and (lookup := _same_lookup(node, flat)):
+        elif node.op_type == "Where" and (lookup := _match_redundant_where(node, flat)):
             node.outputs[0].replace_all_uses_with(lookup)
     # Any use that was not recognised gets the flat positions, repeated for each row.
     rows = editor.op("Gather", editor.op("Unsqueeze", flat, [0]), [0] * shape[0], axis=0)
     rows.type, rows.shape = stacked.type, stacked.shape
     stacked.replace_all_uses_with(rows)
-    editor.tidy()
+    editor.sort_and_prune()
     return True
 
 
-def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
-    """Return whether the value is `stacked[i]`: one of M-RoPE's three sets of position ids."""
-    squeeze = made_by(value, "Squeeze")
-    gather = made_by(input_of(squeeze, 0) or value, "Gather")
+def _is_mrope_component(value: ir.Value, mrope_positions: ir.Value) -> bool:
+    """Return whether the value is `mrope_positions[i]`: one of M-RoPE's three sets of position ids."""
+    squeeze = match_producer(value, "Squeeze")
+    gather = match_producer(input_of(squeeze, 0) or value, "Gather")
     if not gather or attribute(gather, "axis", 0) != 0 or value.is_graph_output():
         return False
-    if squeeze and numbers(input_of(squeeze, 1)) != [0]:
+    if squeeze and constant_list(input_of(squeeze, 1)) != [0]:
         return False
     source = gather.inputs[0]
     # Exporters broadcast the positions to the shape that they already have.
-    is_stacked = before(source, "Reshape", "Expand", "Unsqueeze", "Identity") is stacked
+    is_stacked = (
+        trace_through(source, "Reshape", "Expand", "Unsqueeze", "Identity") is mrope_positions
+    )
     takes_one = dims(gather.inputs[1]) == ((1,) if squeeze else ())
-    return bool(source and is_stacked and source.shape == stacked.shape and takes_one)
+    return bool(source and is_stacked and source.shape == mrope_positions.shape and takes_one)
 
 
-def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
+def _match_redundant_where(where: ir.Node, positions: ir.Value) -> ir.Value | None:
     """Return the value that can replace a Where between two identical RoPE table lookups.
 
     M-RoPE uses Where nodes to pick each channel from one of three lookups. Those nodes become
     redundant once every lookup uses the same `positions`. Return None for any other Where.
     """
-    first, second = (made_by(value, "Gather") for value in where.inputs[1:])
+    first, second = (match_producer(value, "Gather") for value in where.inputs[1:])
     if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
         return None
     by_row = attribute(first, "axis", 0) == attribute(second, "axis", 0) == 0
@@ -91,7 +93,9 @@ def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
     return second.outputs[0] if by_row and by_channel else None
 
 
-def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities) -> bool:
+def remove_logit_slices(
+    model: ir.Model, interface: DecoderInterface, capabilities: Capabilities
+) -> bool:
     """Remove each `x[:, -num_logits_to_keep:]` Slice that the provider would miscompute.
 
     The graph then gives logits for every token. Later, speed/rows.py drops the unwanted tokens with
@@ -100,22 +104,28 @@ def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities
     count = interface.inputs.get("num_logits_to_keep")
     if count is None or (dims(interface.logits) or ())[1] > 0:
         return False
-    cuts = [node for node in model.graph if _keeps_last_rows(node, count) and faults(node, target)]
+    cuts = [
+        node
+        for node in model.graph
+        if _is_last_tokens_slice(node, count) and find_node_problems(node, capabilities)
+    ]
     editor = Editor(model, prefix="genloop/count/")
     for cut in cuts:
         assert cut.inputs[0] is not None
         editor.replace(cut.outputs[0], cut.inputs[0])
     if cuts:
-        editor.tidy()
+        editor.sort_and_prune()
     return bool(cuts)
 
 
-def _keeps_last_rows(node: ir.Node, count: ir.Value) -> bool:
+def _is_last_tokens_slice(node: ir.Node, num_tokens: ir.Value) -> bool:
     """Return whether the node is `x[:, -count:]`."""
     if node.op_type != "Slice":
         return False
-    negation = made_by(before(input_of(node, 1), *_KEEP_THE_VALUE), "Neg")
-    ends, axes, steps = (numbers(before(input_of(node, at), *_KEEP_THE_VALUE)) for at in (2, 3, 4))
+    negation = match_producer(trace_through(input_of(node, 1), *_PASS_THROUGH_OPS), "Neg")
+    ends, axes, steps = (
+        constant_list(trace_through(input_of(node, at), *_PASS_THROUGH_OPS)) for at in (2, 3, 4)
+    )
     is_plain = axes == [1] and (steps == [1] or input_of(node, 4) is None)
-    is_counted = before(input_of(negation, 0), *_KEEP_THE_VALUE) is count
-    return is_plain and is_counted and (ends or [0])[0] >= TO_THE_END
+    is_counted = trace_through(input_of(negation, 0), *_PASS_THROUGH_OPS) is num_tokens
+    return is_plain and is_counted and (ends or [0])[0] >= SLICE_TO_END

@@ -12,11 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.graph.conditions import NARROW, NARROW_ROWS, is_narrow
+from genloop_models.graph.conditions import NARROW_MATRIX, NARROW_MAX_OUTPUTS, has_narrow_matrix
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     MATMUL_NBITS,
-    UnprovedError,
+    PatternMismatchError,
     attribute,
     dims,
     input_of,
@@ -26,17 +26,19 @@ from genloop_models.graph.weights import stored_values
 from genloop_models.planning.rewrite.editor import Editor
 
 _BLOCK = 32
-_MOST_BYTES = 4 << 20  # The limit for a padded weight, since it is stored inside the graph.
+_MAX_PADDED_BYTES = 4 << 20  # The limit for a padded weight, since it is stored inside the graph.
 
 
-def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
+def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> int:
     """Pad the 4-bit matrices that the provider would miscompute. Return how many nodes changed."""
-    if not any(rule.condition == NARROW for rule in target.rules):
+    if not any(rule.condition == NARROW_MATRIX for rule in capabilities.operator_rules):
         return 0
-    editor, done = Editor(file.model, prefix="genloop/narrow/"), 0
-    for node in [node for node in editor.graph if node.op_type in _PADDERS and is_narrow(node)]:
-        with suppress(UnprovedError):
-            _PADDERS[node.op_type](editor, file, node)
+    editor, done = Editor(graph_file.model, prefix="genloop/narrow/"), 0
+    for node in [
+        node for node in editor.graph if node.op_type in _PADDERS and has_narrow_matrix(node)
+    ]:
+        with suppress(PatternMismatchError):
+            _PADDERS[node.op_type](editor, graph_file, node)
             done += 1
     if done:
         editor.graph.sort()
@@ -45,26 +47,28 @@ def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
     return done
 
 
-def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
+def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Pad a MatMulNBits node's weights with extra output channels.
 
     A Slice after the node removes the extra channels from the result.
     """
-    rows, padded_rows = attribute(node, "N"), NARROW_ROWS + _BLOCK
+    rows, padded_rows = attribute(node, "N"), NARROW_MAX_OUTPUTS + _BLOCK
     require(rows, "it has no outputs")
     inputs = list(node.inputs)
     for position in (1, 2, 3, 5):  # Codes, scales, zero points and the bias.
         if value := input_of(node, position):
             shape = dims(value) or (0,)
             require(shape[0] % rows == 0, "its weights do not have a row for each output")
-            inputs[position] = _padded(editor, file, value, {0: shape[0] // rows * padded_rows})
+            inputs[position] = _pad_constant(
+                editor, graph_file, value, {0: shape[0] // rows * padded_rows}
+            )
     attributes = {**node.attributes, "N": padded_rows}
     wide = editor.op(MATMUL_NBITS, *inputs, **attributes)
     editor.replace(node.outputs[0], editor.op("Slice", wide, [0], [rows], [-1]))
     editor.graph.remove(node, safe=True)
 
 
-def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
+def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
 
     The padded size avoids the HIP kernel bug that `is_narrow` describes.
@@ -75,30 +79,36 @@ def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
     require(attribute(node, "swiglu_fusion") == 1, "its gate and up rows do not alternate")
     size = 2 * (dims(node.inputs[5]) or (0,))[-1] + _BLOCK
     sizes = {2: {1: 2 * size}, 3: {1: 2 * size}, 5: {2: size // 2}, 6: {2: size // _BLOCK}}
-    padded = {at: _padded(editor, file, node.inputs[at], own) for at, own in sizes.items()}
+    padded = {
+        at: _pad_constant(editor, graph_file, node.inputs[at], own) for at, own in sizes.items()
+    }
     for position, value in padded.items():
         node.replace_input_with(position, value)
 
 
-def _padded(
-    editor: Editor, file: GraphFile, value: ir.Value | None, sizes: Mapping[int, int]
+def _pad_constant(
+    editor: Editor, graph_file: GraphFile, value: ir.Value | None, padded_sizes: Mapping[int, int]
 ) -> ir.Value:
     """Return a zero-padded copy of a constant.
 
-    `sizes` maps each axis that needs padding to the new size of that axis.
+    `padded_sizes` maps each axis that needs padding to the new size of that axis.
     """
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     if tensor is None:
-        raise UnprovedError("its weights are computed")
+        raise PatternMismatchError("its weights are computed")
     shape = tensor.shape.numpy()
-    new_shape = [sizes.get(axis, size) for axis, size in enumerate(shape)]
-    require(max(sizes) < len(shape) and prod(new_shape) >= prod(shape), "its weights do not fit")
-    require(prod(new_shape) * tensor.dtype.itemsize <= _MOST_BYTES, "its weights are too large")
+    new_shape = [padded_sizes.get(axis, size) for axis, size in enumerate(shape)]
+    require(
+        max(padded_sizes) < len(shape) and prod(new_shape) >= prod(shape), "its weights do not fit"
+    )
+    require(
+        prod(new_shape) * tensor.dtype.itemsize <= _MAX_PADDED_BYTES, "its weights are too large"
+    )
     padded = np.zeros(new_shape, tensor.dtype.numpy())
     # A graph can be planned without its weights, though it cannot then be run.
-    if file.real_paths or not isinstance(tensor, ir.ExternalTensor):
-        padded[tuple(map(slice, shape))] = stored_values(tensor, file)
+    if graph_file.real_paths or not isinstance(tensor, ir.ExternalTensor):
+        padded[tuple(map(slice, shape))] = stored_values(tensor, graph_file)
     return editor.constant(padded, padded.dtype)
 
 
-_PADDERS = {"MatMulNBits": _add_outputs, "QMoE": _widen_experts}
+_PADDERS = {"MatMulNBits": _pad_output_channels, "QMoE": _pad_experts}

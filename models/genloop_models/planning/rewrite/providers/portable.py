@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from genloop_models.families.architecture import Experts
-from genloop_models.graph.builder import Builder, Value
+from genloop_models.families.architecture import MoEConfig
+from genloop_models.graph.builder import GraphBuilder, Value
 from genloop_models.graph.file import GraphFile, load_graph
-from genloop_models.graph.follow import (
+from genloop_models.graph.layers import ExpertMatmul, grouped_experts, norm_heads
+from genloop_models.graph.patterns import (
     GQA,
     GQA_NORM_WEIGHTS,
     MATMUL_NBITS,
@@ -20,13 +21,12 @@ from genloop_models.graph.follow import (
     attribute,
     dims,
     input_of,
-    last_size,
+    last_dim,
     operator,
 )
-from genloop_models.graph.layers import ExpertMatmul, grouped_experts, norm_heads
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.providers.recurrent import simplify_state
+from genloop_models.planning.rewrite.providers.recurrent import rewrite_recurrent_nodes
 
 _BFLOAT16, _FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 _PLAIN_GEGLU = {"activation_type": "geglu", "swiglu_fusion": 2, "normalize_routing_weights": 1}
@@ -35,32 +35,32 @@ _SIZE_ATTRIBUTES = {"k", "expert_weight_bits", "block_size"}
 _PROJECTIONS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
 
 
-def load_runnable(
-    folder: Path, name: str, options: PlanOptions, weights: bool
+def load_for_provider(
+    folder: Path, graph_name: str, options: PlanOptions, has_weights: bool
 ) -> tuple[GraphFile, bool]:
     """Load a graph, and replace the operators and types that the provider lacks.
 
-    If `weights` is false, the weight files need not exist. Return the graph, and whether the graph
+    If `has_weights` is false, the weight files need not exist. Return the graph, and whether the graph
     was converted from bfloat16 to float32.
     """
-    file, target = load_graph(folder, name, weights), options.target
-    if target.experts == "grouped":
-        _spell_out_experts(file.model)
-    _spell_out_head_norms(file.model)
-    simplify_state(file.model, target.fused_gates)
+    graph_file, capabilities = load_graph(folder, graph_name, has_weights), options.capabilities
+    if capabilities.expert_kernel == "grouped":
+        _decompose_experts(graph_file.model)
+    _unfuse_qk_norms(graph_file.model)
+    rewrite_recurrent_nodes(graph_file.model, capabilities.fused_gates)
     if not options.rounds_activations:
-        for node in file.model.graph.all_nodes():
+        for node in graph_file.model.graph.all_nodes():
             node.attributes.pop("accuracy_level", None)
-    return file, target.widens_bfloat16 and _widen_bfloat16(file.model)
+    return graph_file, capabilities.widens_bfloat16 and _upcast_bfloat16(graph_file.model)
 
 
-def _spell_out_experts(model: ir.Model) -> None:
+def _decompose_experts(model: ir.Model) -> None:
     """Replace each MoE or QMoE node that uses GELU with separate matmuls for each expert.
 
     The matmuls read the same stored weights.
     """
     nodes = [node for node in model.graph if _is_plain_geglu(node)]
-    builder = Builder(model.graph, "genloop/experts/")
+    builder = GraphBuilder(model.graph, "genloop/experts/")
     for node in nodes:
         x, scores = node.inputs[:2]
         gate_up, down = (
@@ -74,14 +74,14 @@ def _spell_out_experts(model: ir.Model) -> None:
             builder,
             builder.op("Reshape", x, [-1, (dims(down[0]) or ())[1]]),
             scores,
-            Experts(count, attribute(node, "k", 1), both // 2),
+            MoEConfig(count, attribute(node, "k", 1), both // 2),
             "gelu_tanh",
             _expert_matmul(builder, node, gate_up),
             _expert_matmul(builder, node, down),
         )
         node.outputs[0].replace_all_uses_with(builder.op("Reshape", mixed, builder.shape(x)))
     if nodes:
-        Editor(model).tidy()
+        Editor(model).sort_and_prune()
 
 
 def _is_plain_geglu(node: ir.Node) -> bool:
@@ -101,11 +101,11 @@ def _is_plain_geglu(node: ir.Node) -> bool:
     )
 
 
-def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> ExpertMatmul:
+def _expert_matmul(builder: GraphBuilder, node: ir.Node, weights: list[Value]) -> ExpertMatmul:
     _, outputs, columns = dims(weights[0]) or ()
     bits, block = attribute(node, "expert_weight_bits", 4), attribute(node, "block_size")
 
-    def own_part(stacked: Value, expert: int, *shape: int) -> Value:
+    def expert_weight(stacked: Value, expert: int, *shape: int) -> Value:
         tensor, name = stacked.const_value, f"{stacked.name}.{expert}"
         assert isinstance(tensor, ir.ExternalTensor)
         size = tensor.nbytes // tensor.shape.numpy()[0]
@@ -113,19 +113,21 @@ def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> Exp
         return builder.initializer(ir.ExternalTensor(*stored, shape=ir.Shape(shape), name=name))
 
     def in_floats(rows: Value, expert: int) -> Value:
-        return builder.op("Gemm", rows, own_part(weights[0], expert, outputs, columns), transB=1)
+        return builder.op(
+            "Gemm", rows, expert_weight(weights[0], expert, outputs, columns), transB=1
+        )
 
     def quantised(rows: Value, expert: int) -> Value:
         inputs = columns * 8 // bits
-        codes = own_part(weights[0], expert, outputs, inputs // block, block * bits // 8)
-        scales = own_part(weights[1], expert, outputs, inputs // block)
+        codes = expert_weight(weights[0], expert, outputs, inputs // block, block * bits // 8)
+        scales = expert_weight(weights[1], expert, outputs, inputs // block)
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         return builder.op(MATMUL_NBITS, rows, codes, scales, **sizes)
 
     return quantised if node.op_type == "QMoE" else in_floats
 
 
-def _spell_out_head_norms(model: ir.Model) -> None:
+def _unfuse_qk_norms(model: ir.Model) -> None:
     """Move the Q and K norms out of each GroupQueryAttention node into separate nodes.
 
     Only some providers can run those norms inside GroupQueryAttention.
@@ -135,7 +137,7 @@ def _spell_out_head_norms(model: ir.Model) -> None:
     for node in nodes:
         parts = node.inputs[:2]
         weights = [input_of(node, position) for position in GQA_NORM_WEIGHTS]
-        size = last_size(weights[0])
+        size = last_dim(weights[0])
         if None in (*parts, *weights) or size <= 0 or any(node.inputs[GQA_NORM_WEIGHTS[1] + 1 :]):
             continue
         epsilon = attribute(node, "qk_norm_epsilon", 1e-6)
@@ -148,10 +150,10 @@ def _spell_out_head_norms(model: ir.Model) -> None:
         node.attributes.pop("qk_norm_epsilon", None)
         node.resize_inputs(GQA_NORM_WEIGHTS[0])
     if nodes:
-        editor.tidy()
+        editor.sort_and_prune()
 
 
-def _widen_bfloat16(model: ir.Model) -> bool:
+def _upcast_bfloat16(model: ir.Model) -> bool:
     """Make the graph compute in float32 in place of bfloat16, and return whether it changed."""
     graph = model.graph
     nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]
@@ -166,7 +168,7 @@ def _widen_bfloat16(model: ir.Model) -> bool:
         if node.op_type == "Cast" and attribute(node, "to") == _BFLOAT16:
             node.attributes["to"] = ir.AttrInt64("to", int(_FLOAT))
         if getattr(tensor := attribute(node, "value"), "dtype", None) == _BFLOAT16:
-            node.attributes["value"] = ir.AttrTensor("value", _widened(tensor))
+            node.attributes["value"] = ir.AttrTensor("value", _to_float32(tensor))
     editor = Editor(model, prefix="genloop/wide/")
     for weight in weights:
         assert weight.const_value is not None
@@ -177,10 +179,10 @@ def _widen_bfloat16(model: ir.Model) -> bool:
             for node, position in uses:
                 node.replace_input_with(position, wide)
         else:
-            weight.const_value, weight.type = _widened(weight.const_value), ir.TensorType(_FLOAT)
+            weight.const_value, weight.type = _to_float32(weight.const_value), ir.TensorType(_FLOAT)
     graph.sort()
     return True
 
 
-def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _to_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.tensor(tensor.numpy().astype(np.float32), name=tensor.name)

@@ -6,31 +6,31 @@ These rewrites do not change what a graph computes.
 import onnx_ir as ir
 
 from genloop_models.graph import layers
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     CAUSAL_CONV,
     LINEAR_ATTENTION,
     attribute,
     dims,
     input_of,
-    last_size,
+    last_dim,
     operator,
 )
-from genloop_models.planning.analysis.interface import STATEFUL
+from genloop_models.planning.analysis.interface import STATE_INPUT_INDEX
 from genloop_models.planning.rewrite.editor import Editor
 
 _FLOAT = ir.DataType.FLOAT
 
 
-def simplify_state(model: ir.Model, fused_gates: bool) -> None:
+def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
     """Rewrite recurrent and convolution nodes to run on the provider's own kernels.
 
     The exporter's ONNX function definitions for those operators are removed. Each node also keeps
     only its latest state, with no history.
 
-    `fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise those
+    `has_fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise those
     operators are replaced with standard operators.
     """
-    if not any(operator(node) in STATEFUL for node in model.graph):
+    if not any(operator(node) in STATE_INPUT_INDEX for node in model.graph):
         return
     editor = Editor(model, prefix="genloop/state/")
     for node in list(editor.graph):
@@ -38,11 +38,11 @@ def simplify_state(model: ir.Model, fused_gates: bool) -> None:
             # An exporter's own definition would replace the kernel wherever a type lacks one.
             model.functions.pop(node.op_identifier(), None)
             _drop_state_window(node)
-        elif operator(node) == layers.DECAY_GATE and not fused_gates:
-            _spell_out_decay(editor, node)
-        elif operator(node) == layers.GATED_NORM and not fused_gates:
-            _spell_out_gated_norm(editor, node)
-    editor.tidy()
+        elif operator(node) == layers.DECAY_GATE and not has_fused_gates:
+            _decompose_decay(editor, node)
+        elif operator(node) == layers.GATED_NORM and not has_fused_gates:
+            _decompose_gated_norm(editor, node)
+    editor.sort_and_prune()
 
 
 def _drop_state_window(node: ir.Node) -> None:
@@ -53,24 +53,24 @@ def _drop_state_window(node: ir.Node) -> None:
     """
     window = attribute(node, "state_window", 0)
     node.attributes.pop("state_window", None)
-    for value in (input_of(node, STATEFUL[operator(node)]), *node.outputs[1:2]):
+    for value in (input_of(node, STATE_INPUT_INDEX[operator(node)]), *node.outputs[1:2]):
         if window and value and value.shape:
             value.shape = ir.Shape(value.shape[1:])
 
 
-def _spell_out_decay(editor: Editor, node: ir.Node) -> None:
+def _decompose_decay(editor: Editor, node: ir.Node) -> None:
     x, bias, scale = node.inputs[:3]
     if not (x and bias and scale and x.dtype):
         return
-    decay = layers.decay(editor, _cast(editor, x, x.dtype, _FLOAT), bias, scale)
+    decay = layers.decay_gate(editor, _cast(editor, x, x.dtype, _FLOAT), bias, scale)
     editor.replace(node.outputs[0], _cast(editor, decay, _FLOAT, x.dtype))
     if (rate := input_of(node, 3)) and node.outputs[1:]:
         editor.replace(node.outputs[1], editor.op("Sigmoid", rate))
 
 
-def _spell_out_gated_norm(editor: Editor, node: ir.Node) -> None:
+def _decompose_gated_norm(editor: Editor, node: ir.Node) -> None:
     x, weight, gate = node.inputs
-    shape, size = dims(x) or dims(gate) or (), last_size(weight)
+    shape, size = dims(x) or dims(gate) or (), last_dim(weight)
     if not (x and weight and gate and weight.dtype and len(shape) == 3 and min(shape[2], size) > 0):
         return
     dtype, epsilon = weight.dtype, attribute(node, "epsilon", 1e-5)
@@ -82,5 +82,7 @@ def _spell_out_gated_norm(editor: Editor, node: ir.Node) -> None:
     editor.replace(node.outputs[0], _cast(editor, y, _FLOAT, dtype))
 
 
-def _cast(editor: Editor, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
-    return value if source == target else editor.op("Cast", value, to=int(target))
+def _cast(
+    editor: Editor, value: ir.Value, from_dtype: ir.DataType, to_dtype: ir.DataType
+) -> ir.Value:
+    return value if from_dtype == to_dtype else editor.op("Cast", value, to=int(to_dtype))

@@ -14,25 +14,25 @@ import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     DTYPES,
-    UnprovedError,
+    PatternMismatchError,
+    constant_list,
     dims,
     dtype_name,
     input_of,
     is_weight,
-    last_size,
-    made_by,
-    numbers,
+    last_dim,
+    match_producer,
     operator,
     require,
     scalar,
 )
-from genloop_models.graph.preflight import problems
+from genloop_models.graph.preflight import find_problems
 from genloop_models.graph.shapes import as_shape
-from genloop_models.package.media import ENCODERS, FEATURE_INPUTS
+from genloop_models.package.media import ENCODER_FIELDS, FEATURE_INPUTS
 from genloop_models.package.package import Package
-from genloop_models.planning.plan import EMBEDDED, Feed
+from genloop_models.planning.plan import EMBEDDING_ROLES, Feed
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 
@@ -41,120 +41,145 @@ _PREFIX = "embedding/"
 
 def merge_embedding(
     editor: Editor,
-    decoder: GraphFile,
-    embedding: GraphFile,
+    decoder_graph: GraphFile,
+    embedding_graph: GraphFile,
     package: Package,
-    target: Capabilities,
+    capabilities: Capabilities,
 ) -> None:
     """Copy the embedding graph into the decoder, to compute inputs such as `inputs_embeds`.
 
-    If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
+    If this raises UnprovedError, the decoder is unchanged. `embedding_graph` is changed in either case.
     """
-    wanted = [feed for feed in editor.feeds if feed.role in EMBEDDED]
-    source = Editor(embedding.model, prefix="by_row/")  # The prefix keeps new names unique.
-    outputs = {str(value.name): value for value in source.graph.outputs}
-    require(source.opset == editor.opset, "its operator set is not the decoder's")
-    require(not embedding.model.functions, "it has functions")
+    wanted = [feed for feed in editor.feeds if feed.role in EMBEDDING_ROLES]
+    embedding_editor = Editor(
+        embedding_graph.model, prefix="by_row/"
+    )  # The prefix keeps new names unique.
+    outputs = {str(value.name): value for value in embedding_editor.graph.outputs}
+    require(embedding_editor.opset == editor.opset, "its operator set is not the decoder's")
+    require(not embedding_graph.model.functions, "it has functions")
     require(wanted and all(feed.role in outputs for feed in wanted), "it lacks an output")
-    ids = next((value for value in source.graph.inputs if value.name == "input_ids"), None)
+    ids = next(
+        (value for value in embedding_editor.graph.inputs if value.name == "input_ids"), None
+    )
     if ids is None or ids.dtype != ir.DataType.INT64:
-        raise UnprovedError("it does not take input_ids as int64")
-    _take_features_by_row(source, ids, package)
-    source.tidy()
-    require(len(source.graph.inputs) == 1 + len(source.feeds), "it uses features in another way")
-    require(not any(source.graph.subgraphs()), "it has subgraphs")
-    pad_narrow_matrices(embedding, target)
-    require(not problems(embedding.model, target), "the provider cannot run it")
-    computed = {operator(node) for node in source.graph if not is_weight(node.outputs[0])}
-    replayed = target.captured_operators
+        raise PatternMismatchError("it does not take input_ids as int64")
+    _gather_features_by_row(embedding_editor, ids, package)
+    embedding_editor.sort_and_prune()
+    require(
+        len(embedding_editor.graph.inputs) == 1 + len(embedding_editor.feeds),
+        "it uses features in another way",
+    )
+    require(not any(embedding_editor.graph.subgraphs()), "it has subgraphs")
+    pad_narrow_matrices(embedding_graph, capabilities)
+    require(not find_problems(embedding_graph.model, capabilities), "the provider cannot run it")
+    computed = {operator(node) for node in embedding_editor.graph if not is_weight(node.outputs[0])}
+    replayed = capabilities.capturable_operators
     require(not replayed or computed <= replayed, "it would keep steps from being captured")
 
     declared = next((feed for feed in editor.feeds if feed.role == "input_ids"), None)
     require(not declared or declared.dtype == "int64", "the decoder's ids are of another type")
-    copies = {ids: editor.feed(declared or Feed("", "input_ids", "int64", (-1, -1)))}
-    copies |= {source.feed(feed): editor.feed(feed) for feed in source.feeds}
-    copies |= _adopt_weights(editor, decoder, embedding)
-    _copy_nodes(editor, source, copies)
-    results = {str(value.name): copies[value] for value in source.graph.outputs}
+    copies = {ids: editor.get_or_add_input(declared or Feed("", "input_ids", "int64", (-1, -1)))}
+    copies |= {
+        embedding_editor.get_or_add_input(feed): editor.get_or_add_input(feed)
+        for feed in embedding_editor.feeds
+    }
+    copies |= _import_weights(editor, decoder_graph, embedding_graph)
+    _copy_nodes(editor, embedding_editor, copies)
+    results = {str(value.name): copies[value] for value in embedding_editor.graph.outputs}
     for feed in wanted:
-        editor.feed(feed).replace_all_uses_with(_fitted(editor, results[feed.role], feed))
+        editor.get_or_add_input(feed).replace_all_uses_with(
+            _cast_and_reshape(editor, results[feed.role], feed)
+        )
 
 
-def _take_features_by_row(source: Editor, ids: ir.Value, package: Package) -> None:
+def _gather_features_by_row(embedding_editor: Editor, ids: ir.Value, package: Package) -> None:
     """Make the embedding graph gather media features at the indices in the `feature_rows` input.
 
     This replaces the graph's own counting of placeholder tokens.
     """
-    features = {str(value.name): value for value in source.graph.inputs if value is not ids}
+    features = {
+        str(value.name): value for value in embedding_editor.graph.inputs if value is not ids
+    }
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
     tokens = {
         FEATURE_INPUTS[kind]: package.media_tokens[kind].placeholder
-        for kind, role in ENCODERS.items()
+        for kind, role in ENCODER_FIELDS.items()
         if getattr(package.graphs, role)
     }
     require(not features or tokens.keys() <= features.keys(), "it takes only some kinds of media")
     looked_up = None
-    for where in [node for node in source.graph if node.op_type == "Where"]:
-        table = made_by(input_of(made_by(where.inputs[1], "Gather"), 0), "Concat")
+    for where in [node for node in embedding_editor.graph if node.op_type == "Where"]:
+        table = match_producer(input_of(match_producer(where.inputs[1], "Gather"), 0), "Concat")
         name = next((n for n, value in features.items() if table and value in table.inputs), None)
         if name is None:
             continue
-        is_placeholder = _placeholder_test(where.inputs[0], ids)
+        is_placeholder = _find_placeholder_equal(where.inputs[0], ids)
         where.replace_input_with(
-            0, source.op("Unsqueeze", is_placeholder.outputs[0], source.constant([2]))
+            0,
+            embedding_editor.op(
+                "Unsqueeze", is_placeholder.outputs[0], embedding_editor.constant([2])
+            ),
         )
         if name in tokens:
             require(scalar(is_placeholder.inputs[1]) == tokens[name], "its placeholder is another")
-            looked_up = looked_up or _media_embeddings(source, features[name])
+            looked_up = looked_up or _gather_media_features(embedding_editor, features[name])
             where.replace_input_with(1, looked_up)
         else:  # With no encoder, this kind never has any features.
-            where.replace_input_with(1, source.constant([0], _float_type(features[name])))
-    embeddings = next((v for v in source.graph.outputs if v.name == "inputs_embeds"), None)
+            where.replace_input_with(1, embedding_editor.constant([0], _float_type(features[name])))
+    embeddings = next(
+        (v for v in embedding_editor.graph.outputs if v.name == "inputs_embeds"), None
+    )
     if tokens and embeddings and not features:
         # The graph embeds every token as text, and leaves it to the runtime to put media in.
-        is_text = source.op("Equal", _feature_rows(source), source.constant(0, "int32"))
-        is_text = source.op("Unsqueeze", is_text, source.constant([2]))
-        mixed = source.op("Where", is_text, embeddings, _media_embeddings(source, embeddings))
+        is_text = embedding_editor.op(
+            "Equal", _feature_rows(embedding_editor), embedding_editor.constant(0, "int32")
+        )
+        is_text = embedding_editor.op("Unsqueeze", is_text, embedding_editor.constant([2]))
+        mixed = embedding_editor.op(
+            "Where", is_text, embeddings, _gather_media_features(embedding_editor, embeddings)
+        )
         mixed.type, mixed.shape = embeddings.type, embeddings.shape
-        source.graph.outputs[source.graph.outputs.index(embeddings)] = mixed
-        mixed.name, embeddings.name = embeddings.name, source.new_name("text")
+        embedding_editor.graph.outputs[embedding_editor.graph.outputs.index(embeddings)] = mixed
+        mixed.name, embeddings.name = embeddings.name, embedding_editor.new_name("text")
 
 
-def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
+def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
     """Return the `Equal(input_ids, placeholder)` node behind a Where's `condition`.
 
     The Where chooses between a media token's features and a text embedding. Raise UnprovedError if
     the condition has any other form.
     """
-    unsqueeze = made_by(condition, "Unsqueeze")
+    unsqueeze = match_producer(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
     # A graph may also check that there are enough features. The runtime always gives enough.
-    if (both := made_by(test, "And")) and made_by(both.inputs[1], "Less"):
+    if (both := match_producer(test, "And")) and match_producer(both.inputs[1], "Less"):
         test = both.inputs[0]
-    equal = made_by(test, "Equal")
+    equal = match_producer(test, "Equal")
     if (
         not equal
         or equal.inputs[0] is not ids
-        or numbers(input_of(unsqueeze, 1)) not in ([2], [-1])
+        or constant_list(input_of(unsqueeze, 1)) not in ([2], [-1])
     ):
-        raise UnprovedError("it places features in a way that genloop cannot follow")
+        raise PatternMismatchError("it places features in a way that genloop cannot follow")
     return equal
 
 
-def _feature_rows(source: Editor) -> ir.Value:
-    return source.feed(Feed("", "feature_rows", "int32", (-1, -1)))
+def _feature_rows(embedding_editor: Editor) -> ir.Value:
+    return embedding_editor.get_or_add_input(Feed("", "feature_rows", "int32", (-1, -1)))
 
 
-def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
+def _gather_media_features(embedding_editor: Editor, template: ir.Value) -> ir.Value:
     """Add a Gather that looks up each token's image or audio features.
 
-    Text tokens get zeros. The result has the type and width of `like`. `source` edits the embedding
+    Text tokens get zeros. The result has the type and width of `template`. `embedding_editor` edits the embedding
     graph.
     """
-    width = last_size(like)
+    width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")
-    features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))
-    return source.op("Gather", features, _feature_rows(source), axis=0)
+    features = embedding_editor.get_or_add_input(
+        Feed("", "image_features", _float_type(template), (-1, width))
+    )
+    return embedding_editor.op("Gather", features, _feature_rows(embedding_editor), axis=0)
 
 
 def _float_type(value: ir.Value) -> str:
@@ -163,8 +188,8 @@ def _float_type(value: ir.Value) -> str:
     return dtype
 
 
-def _adopt_weights(
-    editor: Editor, decoder: GraphFile, embedding: GraphFile
+def _import_weights(
+    editor: Editor, decoder_graph: GraphFile, embedding_graph: GraphFile
 ) -> dict[ir.Value, ir.Value]:
     """Add the embedding graph's weights to the decoder graph.
 
@@ -173,29 +198,37 @@ def _adopt_weights(
     initializer is reused.
     """
 
-    def place(file: GraphFile, tensor: ir.ExternalTensor) -> tuple[object, ...]:
-        path = posixpath.join(posixpath.dirname(file.name), str(tensor.location))
+    def storage_key(graph_file: GraphFile, tensor: ir.ExternalTensor) -> tuple[object, ...]:
+        path = posixpath.join(posixpath.dirname(graph_file.name), str(tensor.location))
         return path, tensor.offset, tensor.dtype, tensor.shape.numpy()
 
     held = {
-        place(decoder, value.const_value): value
+        storage_key(decoder_graph, value.const_value): value
         for value in editor.graph.initializers.values()
         if isinstance(value.const_value, ir.ExternalTensor)
     }
-    decoder.real_paths.update({_PREFIX + at: path for at, path in embedding.real_paths.items()})
+    decoder_graph.real_paths.update(
+        {_PREFIX + at: path for at, path in embedding_graph.real_paths.items()}
+    )
     adopted = {}
-    for value in embedding.model.graph.initializers.values():
+    for value in embedding_graph.model.graph.initializers.values():
         tensor = value.const_value
         assert tensor is not None
-        same = held.get(place(embedding, tensor)) if isinstance(tensor, ir.ExternalTensor) else None
-        adopted[value] = same or editor.adopt(tensor, value.name, _PREFIX)
+        same = (
+            held.get(storage_key(embedding_graph, tensor))
+            if isinstance(tensor, ir.ExternalTensor)
+            else None
+        )
+        adopted[value] = same or editor.import_constant(tensor, value.name, _PREFIX)
     return adopted
 
 
-def _copy_nodes(editor: Editor, source: Editor, copies: dict[ir.Value, ir.Value]) -> None:
-    for node in source.graph:
+def _copy_nodes(editor: Editor, embedding_editor: Editor, copies: dict[ir.Value, ir.Value]) -> None:
+    for node in embedding_editor.graph:
         inputs = (value and copies[value] for value in node.inputs)
-        copy = editor.node(operator(node), *inputs, outputs=len(node.outputs), **node.attributes)
+        copy = editor.node(
+            operator(node), *inputs, num_outputs=len(node.outputs), **node.attributes
+        )
         copy.name = f"{_PREFIX}{node.name or copy.name}"
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             # The two graphs may use one name for different lengths.
@@ -205,7 +238,7 @@ def _copy_nodes(editor: Editor, source: Editor, copies: dict[ir.Value, ir.Value]
             copies[old] = new
 
 
-def _fitted(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
+def _cast_and_reshape(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
     """Cast and reshape an embedding to match the decoder input that it replaces."""
     dtype = DTYPES[feed.dtype]
     if feed.shape and len(dims(value) or ()) != len(feed.shape):

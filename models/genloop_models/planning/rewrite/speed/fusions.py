@@ -9,29 +9,29 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     DTYPE_NAMES,
     RMS_NORMS,
     SKIP_NORMS,
+    activation_shape,
     attribute,
     dims,
     input_of,
     is_used,
     last_axis_slice,
-    last_size,
-    made_by,
+    last_dim,
+    match_producer,
     operator,
     reduces_last_axis,
     scalar,
-    token_shape,
 )
 from genloop_models.planning.rewrite.editor import Editor
 
-_FEWEST_SLICES = 4  # A Split of fewer parts, and the Slice before it, would save nothing.
-_LEAST_EPSILON = 1e-20  # L2 normalisation has no epsilon. This only keeps zeros from becoming NaN.
+_MIN_SLICES = 4  # A Split of fewer parts, and the Slice before it, would save nothing.
+_L2_EPSILON = 1e-20  # L2 normalisation has no epsilon. This only keeps zeros from becoming NaN.
 
 
-def fuse_norms(editor: Editor) -> int:
+def fuse_rms_norms(editor: Editor) -> int:
     """Replace each `x / sqrt(mean(x * x) + epsilon)` with an RMS norm node.
 
     Casts to float32 and back around the pattern are removed too. Return the number of replacements.
@@ -39,16 +39,16 @@ def fuse_norms(editor: Editor) -> int:
     fused = 0
     for divide in [node for node in editor.graph if node.op_type == "Div"]:
         source, result = divide.inputs[0], divide.outputs[0]
-        shift = made_by(input_of(made_by(divide.inputs[1], "Sqrt"), 0), "Add")
-        mean = made_by(input_of(shift, 0), "ReduceMean")
-        square = made_by(input_of(mean, 0), "Mul")
-        epsilon, width = scalar(input_of(shift, 1)), last_size(source)
+        shift = match_producer(input_of(match_producer(divide.inputs[1], "Sqrt"), 0), "Add")
+        mean = match_producer(input_of(shift, 0), "ReduceMean")
+        square = match_producer(input_of(mean, 0), "Mul")
+        epsilon, width = scalar(input_of(shift, 1)), last_dim(source)
         if not (source and mean and square and epsilon is not None and width > 0):
             continue
         if tuple(square.inputs) != (source, source) or not reduces_last_axis(mean):
             continue
         # The norm node accumulates in float32 whatever its input's type.
-        narrow, after = input_of(made_by(source, "Cast"), 0), result.consumers()
+        narrow, after = input_of(match_producer(source, "Cast"), 0), result.consumers()
         if narrow and [attribute(node, "to") for node in after] == [narrow.dtype]:
             source, result = narrow, after[0].outputs[0]
         if source.dtype not in DTYPE_NAMES:
@@ -60,36 +60,38 @@ def fuse_norms(editor: Editor) -> int:
     return fused
 
 
-def fuse_unit_norms(editor: Editor) -> int:
+def fuse_l2_norms(editor: Editor) -> int:
     """Replace each L2 normalisation with an RMS norm node, and return how many there were.
 
     An RMS norm is one kernel, and allows graph capture on every provider.
     """
     fused = 0
     for node in list(editor.graph):
-        if (x := _scaled_to_unit_length(node)) is None or x.dtype not in DTYPE_NAMES:
+        if (x := _match_l2_norm(node)) is None or x.dtype not in DTYPE_NAMES:
             continue
-        if (size := last_size(x)) > 0:
+        if (size := last_dim(x)) > 0:
             weight = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
             norm = editor.op(
-                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_LEAST_EPSILON
+                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_L2_EPSILON
             )
             editor.replace(node.outputs[0], norm)
             fused += 1
     return fused
 
 
-def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
+def _match_l2_norm(node: ir.Node) -> ir.Value | None:
     x = input_of(node, 0)
     if operator(node) == "LpNormalization":
         return x if (attribute(node, "p", 2), attribute(node, "axis", -1)) == (2, -1) else None
-    squares = made_by(input_of(made_by(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare")
+    squares = match_producer(
+        input_of(match_producer(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare"
+    )
     if node.op_type != "Div" or not squares or squares.inputs[0] is not x:
         return None
     return x if reduces_last_axis(squares) else None
 
 
-def join_residual_norms(editor: Editor) -> int:
+def fuse_residual_norms(editor: Editor) -> int:
     """Fuse each `norm((a + b) * scale)` into one SkipSimplifiedLayerNormalization of `a` and `b`.
 
     The Mul can be dropped because an RMS norm cancels a positive scale, provided that epsilon is
@@ -97,12 +99,12 @@ def join_residual_norms(editor: Editor) -> int:
     """
     joined = 0
     for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
-        scaled = made_by(norm.inputs[0], "Mul")
+        scaled = match_producer(norm.inputs[0], "Mul")
         scale = scalar(scaled.inputs[1]) if scaled else 1
-        add = made_by(scaled.inputs[0] if scaled else norm.inputs[0], "Add")
+        add = match_producer(scaled.inputs[0] if scaled else norm.inputs[0], "Add")
         if not (add and scale and scale > 0 and attribute(norm, "axis", -1) == -1):
             continue
-        shapes = {token_shape(value) for value in (*add.inputs, add.outputs[0])}
+        shapes = {activation_shape(value) for value in (*add.inputs, add.outputs[0])}
         weight, (shape, *others) = norm.inputs[1], shapes
         if (
             others
@@ -113,7 +115,9 @@ def join_residual_norms(editor: Editor) -> int:
         ):
             continue
         epsilon = attribute(norm, "epsilon", 1e-5) / scale**2
-        skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, outputs=4, epsilon=float(epsilon))
+        skip = editor.node(
+            SKIP_NORMS[1], *add.inputs, weight, num_outputs=4, epsilon=float(epsilon)
+        )
         skip.outputs[1].name = skip.outputs[2].name = ""
         editor.replace(norm.outputs[0], skip.outputs[0])
         editor.replace(add.outputs[0], skip.outputs[3])
@@ -121,18 +125,18 @@ def join_residual_norms(editor: Editor) -> int:
     return joined
 
 
-def double_norms(editor: Editor) -> int:
+def convert_to_skip_norms(editor: Editor) -> int:
     """Replace each RMS norm of `x` with a SkipSimplifiedLayerNormalization of `x + x`.
 
     That operator's kernel is faster, and gives the same result once epsilon is multiplied by four.
     Norms in float16 are left alone, since doubling could overflow. Return the number of norms that
     were replaced.
     """
-    editor.tidy()
+    editor.sort_and_prune()
     doubled = 0
     for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
         x, weight = norm.inputs[:2]
-        shape = token_shape(x)
+        shape = activation_shape(x)
         if not (
             x
             and weight
@@ -161,15 +165,17 @@ def feed_float_positions(editor: Editor) -> None:
     This saves a kernel launch.
     """
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
-        for node in editor.feed(feed).consumers():
+        for node in editor.get_or_add_input(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
-                node.outputs[0].replace_all_uses_with(editor.feed(replace(feed, dtype="float32")))
+                node.outputs[0].replace_all_uses_with(
+                    editor.get_or_add_input(replace(feed, dtype="float32"))
+                )
 
 
-def join_slices(editor: Editor, most_parts: int) -> int:
+def merge_slices(editor: Editor, max_outputs: int) -> int:
     """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
 
-    A Split has at most `most_parts` outputs. Return the number of Slices that were replaced.
+    A Split has at most `max_outputs` outputs. Return the number of Slices that were replaced.
 
     Gemma 4 has such Slices for its per-layer inputs, and they cost one kernel launch for each
     layer.
@@ -183,24 +189,26 @@ def join_slices(editor: Editor, most_parts: int) -> int:
             siblings[source, len(kept)][kept.start] = node
     joined = 0
     for (source, size), nodes in siblings.items():
-        for starts in _runs(sorted(nodes), size, most_parts):
-            if len(starts) >= _FEWEST_SLICES:
+        for starts in _contiguous_runs(sorted(nodes), size, max_outputs):
+            if len(starts) >= _MIN_SLICES:
                 whole = editor.op("Slice", source, [starts[0]], [starts[-1] + size], [-1])
-                parts = editor.ops(len(starts), "Split", whole, [size] * len(starts), axis=-1)
+                parts = editor.multi_output_op(
+                    len(starts), "Split", whole, [size] * len(starts), axis=-1
+                )
                 for start, part in zip(starts, parts, strict=True):
                     editor.replace(nodes[start].outputs[0], part)
                 joined += len(starts)
     return joined
 
 
-def _runs(starts: list[int], size: int, longest: int) -> list[list[int]]:
-    """Group slices of length `size`, given by their sorted starts, into contiguous runs.
+def _contiguous_runs(starts: list[int], slice_size: int, max_slices: int) -> list[list[int]]:
+    """Group slices of length `slice_size`, given by their sorted starts, into contiguous runs.
 
-    A run has at most `longest` slices.
+    A run has at most `max_slices` slices.
     """
     runs: list[list[int]] = []
     for start in starts:
-        if runs and runs[-1][-1] + size == start and len(runs[-1]) < longest:
+        if runs and runs[-1][-1] + slice_size == start and len(runs[-1]) < max_slices:
             runs[-1].append(start)
         else:
             runs.append([start])

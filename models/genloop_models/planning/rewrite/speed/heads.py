@@ -8,49 +8,55 @@ as packed QKV.
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     DTYPE_NAMES,
     DTYPES,
     GQA,
     GQA_PAST_KEYS,
     attribute,
+    constant_list,
     dims,
     input_of,
     is_weight,
     last_axis_slice,
-    last_size,
-    made_by,
-    numbers,
+    last_dim,
+    match_producer,
     operator,
 )
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.speed.prologue import Angles, angles_of, head_norm
+from genloop_models.planning.rewrite.speed.prologue import (
+    RopeInputs,
+    match_head_norm,
+    read_rope_inputs,
+)
 
-_Tables = dict[tuple[Angles, int, int], list[ir.Value]]
+_Tables = dict[tuple[RopeInputs, int, int], list[ir.Value]]
 
 
-def join_heads(editor: Editor) -> int:
+def merge_qkv_norm_rope(editor: Editor) -> int:
     """Give each layer one norm and one RoPE node for all of Q, K and V.
 
     Return the number of layers that changed.
     """
     tables: _Tables = {}
-    return sum(_join(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA)
+    return sum(
+        _merge_layer(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA
+    )
 
 
-def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
-    size = last_size(input_of(node, GQA_PAST_KEYS))
+def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
+    size = last_dim(input_of(node, GQA_PAST_KEYS))
     heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     # KV-shared layers read their donor's K and V, which must then stay apart.
     if size <= 0 or any(value is None or len(value.uses()) > 1 for value in node.inputs[:3]):
         return False
-    rotations = [made_by(value, "RotaryEmbedding") for value in node.inputs[:2]]
-    angles, key_angles = (angles_of(rotation, size) for rotation in rotations)
+    rotations = [match_producer(value, "RotaryEmbedding") for value in node.inputs[:2]]
+    angles, key_angles = (read_rope_inputs(rotation, size) for rotation in rotations)
     normed = (*(input_of(rotation, 0) for rotation in rotations), node.inputs[2])
-    norms = [norm for value in normed if (norm := head_norm(value, size))]
+    norms = [norm for value in normed if (norm := match_head_norm(value, size))]
     if not angles or angles != key_angles or angles.positions or len(norms) < 3:
         return False
-    parts = [part for norm in norms if (part := _last_axis_part(norm.source))]
+    parts = [part for norm in norms if (part := _match_last_axis_slice(norm.source))]
     if (
         len(parts) < 3
         or len({part[0] for part in parts}) > 1
@@ -58,7 +64,7 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     ):
         return False
     projected, dtype = parts[0][0], DTYPE_NAMES[ir.DataType(norms[0].weight.dtype or 0)]
-    width = last_size(projected)
+    width = last_dim(projected)
     if width % size or any(kept.start % size for _, kept in parts):
         return False
 
@@ -73,11 +79,11 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     weights = editor.op("Concat", *(norm.weight for norm, n in repeats for _ in range(n)), axis=0)
     x = editor.op("Mul", x, editor.reshape(weights, count, size))
     if (key := (angles, heads, kv_heads)) not in tables:
-        turns = [[True]] * (heads + kv_heads) + [[False]] * kv_heads
-        by_head = _computed_by_head(editor, angles, turns, dtype)
+        is_rotated = [[True]] * (heads + kv_heads) + [[False]] * kv_heads
+        by_head = _compute_angles_per_head(editor, angles, is_rotated, dtype)
         tables[key] = [
             _heads_as_tokens(editor, rows, count, size // 2)
-            for rows in by_head or _copied_by_head(editor, angles, turns, dtype)
+            for rows in by_head or _repeat_angles_per_head(editor, angles, is_rotated, dtype)
         ]
     # Each head is rotated as if it were a token of its own.
     x = _heads_as_tokens(editor, x, count, size)
@@ -87,40 +93,40 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     return True
 
 
-def _copied_by_head(
-    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+def _repeat_angles_per_head(
+    editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
     """Repeat the RoPE cosines and sines for each head, as [batch, tokens, heads, head_size / 2].
 
-    `turns` says whether to rotate each head. A head that is not rotated gets an angle of zero.
+    `is_rotated` says whether to rotate each head. A head that is not rotated gets an angle of zero.
     """
-    is_turned, axis = editor.constant(turns, "bool"), editor.constant([2])
+    is_turned, axis = editor.constant(is_rotated, "bool"), editor.constant([2])
     return [
         editor.op("Where", is_turned, editor.op("Unsqueeze", rows, axis), editor.constant(x, dtype))
         for rows, x in ((angles.cosine, 1), (angles.sine, 0))
     ]
 
 
-def _computed_by_head(
-    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+def _compute_angles_per_head(
+    editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
     """Compute each head's RoPE cosines and sines directly from the positions and frequencies.
 
-    `turns` says whether to rotate each head. The result is the same as from `_copied_by_head`, but
+    `is_rotated` says whether to rotate each head. The result is the same as from `_repeat_angles_per_head`, but
     takes two fewer kernel launches. Return None if the graph reads its angles from a table instead
     of computing them.
     """
     cosine, sine = (
-        made_by(input_of(made_by(rows, "Cast"), 0) or rows, function)
+        match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)
         for rows, function in ((angles.cosine, "Cos"), (angles.sine, "Sin"))
     )
-    product = made_by(input_of(cosine, 0), "Mul")
+    product = match_producer(input_of(cosine, 0), "Mul")
     positions, frequencies = input_of(product, 0), input_of(product, 1)
     if input_of(sine, 0) is not input_of(cosine, 0) or frequencies is None:
         return None
     if not is_weight(frequencies) or len(dims(frequencies) or ()) != 1:
         return None
-    mask = editor.constant(turns, DTYPE_NAMES[ir.DataType(frequencies.dtype or 0)])
+    mask = editor.constant(is_rotated, DTYPE_NAMES[ir.DataType(frequencies.dtype or 0)])
     by_token = editor.op("Unsqueeze", positions, editor.constant([2]))
     radians = editor.op("Mul", by_token, editor.op("Mul", frequencies, mask))
     return [
@@ -129,12 +135,12 @@ def _computed_by_head(
     ]
 
 
-def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
+def _match_last_axis_slice(value: ir.Value) -> tuple[ir.Value, range] | None:
     """If the value is `x[..., start:stop]`, from a Slice or Split, return `x` and that range."""
-    node = made_by(value, "Split", "Slice")
+    node = match_producer(value, "Split", "Slice")
     if node is None or (whole := node.inputs[0]) is None:
         return None
-    kept, sizes = last_axis_slice(node, 3), numbers(input_of(node, 1))
+    kept, sizes = last_axis_slice(node, 3), constant_list(input_of(node, 1))
     if node.op_type == "Split" and sizes and attribute(node, "axis") == -1:
         index = list(node.outputs).index(value)
         kept = range(sum(sizes[:index]), sum(sizes[: index + 1]))
@@ -142,9 +148,9 @@ def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
     return (whole, kept) if kept and is_inside else None
 
 
-def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, size: int) -> ir.Value:
+def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, head_size: int) -> ir.Value:
     """Reshape [batch, tokens, heads, size] to [batch, tokens * heads, size].
 
-    This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `size`.
+    This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `head_size`.
     """
-    return editor.reshape(editor.reshape(x, 0, 0, heads * size), 0, -1, size)
+    return editor.reshape(editor.reshape(x, 0, 0, heads * head_size), 0, -1, head_size)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from genloop_models.files import atomic_path
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     MATMUL_NBITS,
     attribute,
     dims,
@@ -25,8 +25,8 @@ from genloop_models.graph.follow import (
 from genloop_models.graph.weights import stored_bytes
 from genloop_models.planning.rewrite.editor import Editor
 
-_PAGE = 4096
-_PIECE_BYTES = 16 << 20
+_PAGE_BYTES = 4096
+_CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,18 @@ class _Projection:
     tensors: list[ir.ExternalTensor]  # The weights, then any scales and zero points.
 
 
-def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
+def merge_projections(
+    editor: Editor, graph_file: GraphFile, weights_path: Path, max_bytes: int
+) -> int:
     """Merge each set of projections that share an input into one matmul.
 
-    A set is merged only if its weights total at most `most_bytes`. The merged weights are written
-    to `path`. Return the number of sets that were merged.
+    A set is merged only if its weights total at most `max_bytes`. The merged weights are written
+    to `weights_path`. Return the number of sets that were merged.
     """
-    editor.tidy()
+    editor.sort_and_prune()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
     for node in editor.graph:
-        if projection := _projection(node):
+        if projection := _match_projection(node):
             settings = tuple(sorted((n, a.value) for n, a in node.attributes.items() if n != "N"))
             forms = tuple((t.dtype, len(t.shape)) for t in projection.tensors)
             alike[node.inputs[0], node.op_type, settings, projection.axis, forms].append(projection)
@@ -56,27 +58,32 @@ def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: i
     groups = [
         p for p in alike.values() if len(p) == 3 or (len(p) == 2 and p[0].width == p[1].width)
     ]
-    groups = [group for group in groups if sum(p.tensors[0].nbytes for p in group) <= most_bytes]
+    groups = [group for group in groups if sum(p.tensors[0].nbytes for p in group) <= max_bytes]
     if not groups:
         return 0
-    location = f"{path.name}:merged"
-    with atomic_path(path) as scratch, scratch.open("wb") as output:
+    location = f"{weights_path.name}:merged"
+    with atomic_path(weights_path) as scratch, scratch.open("wb") as output:
         weights = [
             [
-                _join(
-                    [p.tensors[part] for p in group], group[0].axis, file, output, location, editor
+                _write_concatenated(
+                    [p.tensors[part] for p in group],
+                    group[0].axis,
+                    graph_file,
+                    output,
+                    location,
+                    editor,
                 )
                 for part in range(len(group[0].tensors))
             ]
             for group in groups
         ]
-    file.real_paths[location] = path
+    graph_file.real_paths[location] = weights_path
     for group, tensors in zip(groups, weights, strict=True):
-        _replace(editor, group, [editor.initializer(tensor) for tensor in tensors])
+        _replace_with_merged(editor, group, [editor.initializer(tensor) for tensor in tensors])
     return len(groups)
 
 
-def _projection(node: ir.Node) -> _Projection | None:
+def _match_projection(node: ir.Node) -> _Projection | None:
     if (
         operator(node) == MATMUL_NBITS
         and not any(node.inputs[4:])
@@ -97,10 +104,10 @@ def _projection(node: ir.Node) -> _Projection | None:
     return _Projection(node, width, axis, tensors) if width and is_private and is_whole else None
 
 
-def _join(
+def _write_concatenated(
     tensors: list[ir.ExternalTensor],
     axis: int,
-    file: GraphFile,
+    graph_file: GraphFile,
     output: BinaryIO,
     location: str,
     editor: Editor,
@@ -110,15 +117,15 @@ def _join(
     The data is copied a few megabytes at a time. Return the new tensor, whose external-data
     location is `location`.
     """
-    offset = output.seek(-(-output.tell() // _PAGE) * _PAGE)
+    offset = output.seek(-(-output.tell() // _PAGE_BYTES) * _PAGE_BYTES)
     shape = list(tensors[0].shape.numpy())
     shape[axis] = sum(tensor.shape.numpy()[axis] for tensor in tensors)
-    stored = [stored_bytes(tensor, file) for tensor in tensors]
+    stored = [stored_bytes(tensor, graph_file) for tensor in tensors]
     if axis == 0:
         for data in stored:
             output.write(data.data)
     else:
-        step = max(_PIECE_BYTES // (shape[1] * 4), 1)
+        step = max(_CHUNK_BYTES // (shape[1] * 4), 1)
         for row in range(0, shape[0], step):
             rows = [data.reshape(shape[0], -1)[row : row + step] for data in stored]
             output.write(np.concatenate(rows, axis=1).tobytes())
@@ -128,7 +135,7 @@ def _join(
     )
 
 
-def _replace(editor: Editor, group: list[_Projection], weights: list[ir.Value]) -> None:
+def _replace_with_merged(editor: Editor, group: list[_Projection], weights: list[ir.Value]) -> None:
     first, widths = group[0].node, [projection.width for projection in group]
     settings = {name: setting.value for name, setting in first.attributes.items()}
     if operator(first) == MATMUL_NBITS:
@@ -136,6 +143,6 @@ def _replace(editor: Editor, group: list[_Projection], weights: list[ir.Value]) 
     elif group[0].axis == 0:
         weights = [editor.op("Transpose", weights[0], perm=[1, 0])]
     joined = editor.op(operator(first), first.inputs[0], *weights, **settings)
-    split = editor.node("Split", joined, editor.constant(widths), outputs=len(group), axis=-1)
+    split = editor.node("Split", joined, editor.constant(widths), num_outputs=len(group), axis=-1)
     for projection, part in zip(group, split.outputs, strict=True):
         editor.replace(projection.node.outputs[0], part)

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     GQA_NORM_WEIGHTS,
     GQA_POSITIONS,
-    GQA_TABLES,
+    GQA_ROPE_TABLES,
     RMS_NORMS,
-    ROTATIONS,
+    ROTARY_OPERATORS,
     attribute,
+    constant_list,
     dims,
     input_of,
-    made_by,
-    numbers,
+    match_producer,
     rotary_inputs,
 )
 from genloop_models.planning.plan import Feed
@@ -30,7 +30,7 @@ from genloop_models.planning.rewrite.editor import Editor
 _ROTATED_MULTIPLE = 16
 
 
-class Angles(NamedTuple):
+class RopeInputs(NamedTuple):
     """A RoPE node's cosine, sine and position inputs, with the node's `interleaved` attribute."""
 
     cosine: ir.Value
@@ -39,41 +39,47 @@ class Angles(NamedTuple):
     interleaved: int
 
 
-class _Norm(NamedTuple):
+class _HeadNorm(NamedTuple):
     source: ir.Value
     weight: ir.Value
     epsilon: float
 
 
-class Prologues:
+class QkNormRopeFuser:
     """Fuses the norms and RoPE of Q and K into attention nodes, sharing tables between layers."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
-    def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
+    def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
         """Fuse the RoPE of Q and K into a GroupQueryAttention node.
 
-        The norms of Q and K are fused too, if they are recognised. `group` is the KV cache's index
+        The norms of Q and K are fused too, if they are recognised. `group_index` is the KV cache's index
         in `Plan.groups`. Return a description of what was fused, or None if nothing was.
         """
-        rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
-        angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
+        rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
+        angles, key_angles = (read_rope_inputs(rotation, head_size) for rotation in rotations)
         if not angles or angles != key_angles or head_size % _ROTATED_MULTIPLE:
             return None
         query, key = (input_of(rotation, 0) for rotation in rotations)
         inputs = {
             0: query,
             1: key,
-            GQA_TABLES[0]: self._table(angles.cosine, angles.positions, head_size, group),
-            GQA_TABLES[1]: self._table(angles.sine, angles.positions, head_size, group),
-            GQA_POSITIONS: self._editor.feed(Feed("", "token_numbers", "int64", (-1, -1))),
+            GQA_ROPE_TABLES[0]: self._step_rope_table(
+                angles.cosine, angles.positions, head_size, group_index
+            ),
+            GQA_ROPE_TABLES[1]: self._step_rope_table(
+                angles.sine, angles.positions, head_size, group_index
+            ),
+            GQA_POSITIONS: self._editor.get_or_add_input(
+                Feed("", "token_numbers", "int64", (-1, -1))
+            ),
         }
         settings = [ir.AttrInt64("do_rotary", 1)]
         settings += [ir.AttrInt64("rotary_interleaved", angles.interleaved)]
         done = "rotation"
-        query_norm, key_norm = head_norm(query, head_size), head_norm(key, head_size)
+        query_norm, key_norm = match_head_norm(query, head_size), match_head_norm(key, head_size)
         if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
             inputs |= {0: query_norm.source, GQA_NORM_WEIGHTS[0]: query_norm.weight}
             inputs |= {1: key_norm.source, GQA_NORM_WEIGHTS[1]: key_norm.weight}
@@ -86,51 +92,53 @@ class Prologues:
             node.attributes[setting.name] = setting
         return f"{done} inside it"
 
-    def _table(
-        self, angles: ir.Value, positions: ir.Value | None, head_size: int, group: int
+    def _step_rope_table(
+        self, angles: ir.Value, positions: ir.Value | None, head_size: int, group_index: int
     ) -> ir.Value:
         """Build a RoPE table with one row for each token of the current step.
 
         `angles` holds cosines or sines, and is indexed by `positions` if those are given. The rows
         are repeated, because GroupQueryAttention requires a table at least as long as the KV cache
-        buffer. `group` is the KV cache's index in `Plan.groups`.
+        buffer. `group_index` is the KV cache's index in `Plan.groups`.
         """
-        editor, key = self._editor, (angles, positions, group)
+        editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
             rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
-            order = editor.feed(Feed("", "repeated_tokens", "int32", (-1,), group))
+            order = editor.get_or_add_input(
+                Feed("", "repeated_tokens", "int32", (-1,), group_index)
+            )
             flat = editor.reshape(rows, -1, head_size // 2)
             self._tables[key] = editor.op("Gather", flat, order, axis=0)
         return self._tables[key]
 
 
-def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
+def read_rope_inputs(rope_node: ir.Node | None, head_size: int) -> RopeInputs | None:
     """Return a rotary embedding node's cosine, sine and position inputs.
 
     Return None unless the node rotates whole heads, each token by its own position.
     """
-    if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
+    if rope_node is None or attribute(rope_node, "rotary_embedding_dim", 0) not in (0, head_size):
         return None
-    cosine, sine, positions = rotary_inputs(rotation)
+    cosine, sine, positions = rotary_inputs(rope_node)
     if positions and (dims(positions) != (-1, -1) or (dims(cosine) or ())[1:] != (head_size // 2,)):
         return None
-    if not (cosine and sine) or attribute(rotation, "is_packed_batching"):
+    if not (cosine and sine) or attribute(rope_node, "is_packed_batching"):
         return None
-    return Angles(cosine, sine, positions, attribute(rotation, "interleaved", 0))
+    return RopeInputs(cosine, sine, positions, attribute(rope_node, "interleaved", 0))
 
 
-def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
+def match_head_norm(value: ir.Value | None, head_size: int) -> _HeadNorm | None:
     """Match `value` as a per-head RMS norm, `Reshape(RMSNorm(Reshape(x)))`.
 
     Return `x` with the norm's weight and epsilon, or None for any other value.
     """
-    join = made_by(value, "Reshape")
-    norm = made_by(input_of(join, 0), *RMS_NORMS)
-    split = made_by(input_of(norm, 0), "Reshape")
+    join = match_producer(value, "Reshape")
+    norm = match_producer(input_of(join, 0), *RMS_NORMS)
+    split = match_producer(input_of(norm, 0), "Reshape")
     source, weight = input_of(split, 0), input_of(norm, 1)
     if not (norm and source and weight):
         return None
-    heads, joined = (numbers(input_of(reshape, 1)) or [] for reshape in (split, join))
+    heads, joined = (constant_list(input_of(reshape, 1)) or [] for reshape in (split, join))
     is_proved = (
         (heads[:2], heads[3:], joined[:2], len(joined)) == ([0, 0], [head_size], [0, 0], 3)
         and len(dims(source) or ()) == 3
@@ -138,4 +146,4 @@ def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
         and dims(weight) == (head_size,)
         and weight.dtype == source.dtype
     )
-    return _Norm(source, weight, attribute(norm, "epsilon", 1e-5)) if is_proved else None
+    return _HeadNorm(source, weight, attribute(norm, "epsilon", 1e-5)) if is_proved else None

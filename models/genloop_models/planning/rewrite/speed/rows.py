@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import (
+from genloop_models.graph.patterns import (
     ARITHMETIC,
     GQA,
     GQA_LENGTHS,
@@ -21,21 +21,21 @@ from genloop_models.graph.follow import (
     RMS_NORMS,
     SKIP_NORMS,
     UNARY,
+    activation_shape,
     attribute,
+    constant_list,
     dims,
     input_of,
     is_used,
     is_weight,
     last_axis_slice,
-    made_by,
-    numbers,
+    match_producer,
     operator,
-    token_shape,
 )
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
-READ_CACHE = "genloop.ReadCache"  # The operator of the stand-in nodes in attention/masked.py.
+PLACEHOLDER_OP = "genloop.ReadCache"  # The operator of the stand-in nodes in attention/masked.py.
 
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
@@ -44,35 +44,39 @@ _ATTENTION_MASK = 3  # Among the inputs of `Attention`.
 _FLATTENED = -1
 
 
-def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
+def gather_logit_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
     """Gather from `value` the tokens whose logits are wanted. `axis` is the axis of tokens."""
-    rows = editor.feed(Feed("", "logit_rows", "int32", (-1,)))
+    rows = editor.get_or_add_input(Feed("", "logit_rows", "int32", (-1,)))
     gathered = editor.op("Gather", value, rows, axis=axis)
     gathered.type = value.type
     if value.type is not None and value.shape is not None:
-        gathered.shape = _with_any_length(value.shape, axis)
+        gathered.shape = _with_dynamic_axis(value.shape, axis)
     return gathered
 
 
-def drop_unwanted_rows(
-    editor: Editor, logits: ir.Value, readers: Collection[ir.Node]
+def trim_to_logit_rows(
+    editor: Editor, logits: ir.Value, kv_shared_nodes: Collection[ir.Node]
 ) -> set[ir.Node]:
     """Make the graph drop the tokens whose logits are not needed, as early as is safe.
 
     Return the nodes that now run only on the remaining tokens.
 
-    `readers` are the attention nodes of KV-shared layers. Other attention nodes must see every
-    token, to cache its key and value. `readers` write no cache, so they can skip tokens.
+    `kv_shared_nodes` are the attention nodes of KV-shared layers. Other attention nodes must see every
+    token, to cache its key and value. `kv_shared_nodes` write no cache, so they can skip tokens.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
     for node in reversed(list(editor.graph)):
-        results = node.outputs[:1] if node in readers else node.outputs
+        results = node.outputs[:1] if node in kv_shared_nodes else node.outputs
         used = [output for output in results if is_used(output)]
-        if not used or not all(_serves_only(x, logits, trimmed) and x in ranks for x in used):
+        if not used or not all(
+            _has_only_trimmed_consumers(x, logits, trimmed) and x in ranks for x in used
+        ):
             continue
         operands = (
-            _reader_operands(node) if node in readers else _row_operands(node, ranks[used[0]])
+            _attention_inputs_to_trim(node)
+            if node in kv_shared_nodes
+            else _inputs_to_trim(node, ranks[used[0]])
         )
         if operands:
             trimmed.add(node)
@@ -87,75 +91,81 @@ def drop_unwanted_rows(
     for node, position, value, axis in entries:
         if value.producer() not in trimmed:
             if value not in gathered:
-                gathered[value] = wanted_rows(editor, value, axis)
+                gathered[value] = gather_logit_rows(editor, value, axis)
             node.replace_input_with(position, gathered[value])
     for value, rank in ranks.items():
         if value.producer() in trimmed and value.shape is not None:
-            value.shape = _with_any_length(value.shape, 0 if rank == _FLATTENED else 1)
-    for value in (x for node in trimmed - {*readers} for x in node.outputs if x not in ranks):
+            value.shape = _with_dynamic_axis(value.shape, 0 if rank == _FLATTENED else 1)
+    for value in (
+        x for node in trimmed - {*kv_shared_nodes} for x in node.outputs if x not in ranks
+    ):
         value.shape = None
     return trimmed
 
 
-def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
+def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
     """Make GroupQueryAttention treat the last token that needs logits as the sequence's end.
 
-    Only the nodes in `readers` are changed. GroupQueryAttention assumes that its queries are the
+    Only the nodes in `kv_shared_nodes` are changed. GroupQueryAttention assumes that its queries are the
     sequence's last tokens. That is false when a step is padded and only the tokens that need logits
     are kept as queries.
     """
-    for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
+    for node in (
+        node for node in editor.graph if node in kv_shared_nodes and operator(node) == GQA
+    ):
         lengths = input_of(node, GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
-        wanted = editor.feed(replace(feed, role="last_wanted_row"))
+        wanted = editor.get_or_add_input(replace(feed, role="last_wanted_row"))
         node.replace_input_with(GQA_LENGTHS, wanted)
 
 
-def _with_any_length(shape: ir.Shape, axis: int) -> ir.Shape:
+def _with_dynamic_axis(shape: ir.Shape, axis: int) -> ir.Shape:
     return ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
 
 
-def _serves_only(value: ir.Value, logits: ir.Value, trimmed: set[ir.Node]) -> bool:
+def _has_only_trimmed_consumers(value: ir.Value, logits: ir.Value, trimmed: set[ir.Node]) -> bool:
     is_other_output = value.is_graph_output() and value is not logits
     return not is_other_output and all(node in trimmed for node in value.consumers())
 
 
-def _reader_operands(node: ir.Node) -> dict[int, int]:
+def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
     if operator(node) != GQA:
         return {0: 3}
     return {0: 3, 1: 3, 2: 3} | ({GQA_POSITIONS: 2} if input_of(node, GQA_POSITIONS) else {})
 
 
-def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
+def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
     """Return the inputs to trim so that `node` runs on only a subset of the tokens.
 
-    `rank` is the rank of the node's output. The result maps each input's index to that input's
+    `output_rank` is the rank of the node's output. The result maps each input's index to that input's
     rank. The result is empty unless the node treats each token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
     weights = [dims(v) for i, v in enumerate(node.inputs) if v is not None and i not in live]
-    if rank == _FLATTENED:
+    if output_rank == _FLATTENED:
         return {0: 3}
-    if name == READ_CACHE:
+    if name == PLACEHOLDER_OP:
         return {0: 3}
-    if name == "RotaryEmbedding" and rank == 3 and live in ([0, 1, 2], [0, 3]):
+    if name == "RotaryEmbedding" and output_rank == 3 and live in ([0, 1, 2], [0, 3]):
         return {0: 3, 1: 3, 2: 3} if len(live) == 3 else {0: 3, 3: 2}
-    if name == "com.microsoft.RotaryEmbedding" and rank == 3 and live == [0, 1]:
+    if name == "com.microsoft.RotaryEmbedding" and output_rank == 3 and live == [0, 1]:
         return {0: 3, 1: 2} if dims(node.inputs[1]) == (-1, -1) else {}
-    if rank < 3:
+    if output_rank < 3:
         return {}
     if name in MOE_OPERATORS and live == [0, 1]:
         return {0: 3, 1: _FLATTENED} if _is_flattened(node.inputs[1]) else {}
     if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
-        shapes = [token_shape(node.inputs[position]) for position in live]
-        alike = len(live) == 1 or all(len(shape) == rank and shape[1] < 0 for shape in shapes)
-        return dict.fromkeys(live, rank) if alike else {}
+        shapes = [activation_shape(node.inputs[position]) for position in live]
+        alike = len(live) == 1 or all(
+            len(shape) == output_rank and shape[1] < 0 for shape in shapes
+        )
+        return dict.fromkeys(live, output_rank) if alike else {}
     if live != [0]:
         return {}
-    source = token_shape(node.inputs[0])
+    source = activation_shape(node.inputs[0])
     if name == "Reshape":
-        keeps_rows = (numbers(node.inputs[1]) or [])[:2] == [0, 0] and len(source) >= 3
+        keeps_rows = (constant_list(node.inputs[1]) or [])[:2] == [0, 0] and len(source) >= 3
         return {0: len(source)} if keeps_rows and not attribute(node, "allowzero") else {}
     if name == "Gather":
         return {0: len(source)} if 2 <= attribute(node, "axis", 0) < len(source) else {}
@@ -165,9 +175,9 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
         or (name == "MatMul" and len(weights[0] or "KN") == 2)
         or (name in _ALONG_LAST_AXIS and attribute(node, "axis", -1) == -1)
         or (name == "Split" and attribute(node, "axis") == -1)
-        or last_axis_slice(node, rank) is not None
+        or last_axis_slice(node, output_rank) is not None
     )
-    return {0: rank} if is_row_wise else {}
+    return {0: output_rank} if is_row_wise else {}
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
@@ -175,8 +185,8 @@ def _is_flattened(scores: ir.Value | None) -> bool:
 
     Return False unless `scores` has exactly one use.
     """
-    reshape = made_by(scores, "Reshape")
+    reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False
-    source = token_shape(reshape.inputs[0])
-    return len(source) == 3 and numbers(reshape.inputs[1]) == [-1, source[2]]
+    source = activation_shape(reshape.inputs[0])
+    return len(source) == 3 and constant_list(reshape.inputs[1]) == [-1, source[2]]

@@ -8,12 +8,12 @@ import math
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import attribute, dims, transposed_weight
-from genloop_models.graph.inference import Shapes
+from genloop_models.graph.inference import InferredShapes
+from genloop_models.graph.patterns import attribute, dims, transposed_weight
 from genloop_models.planning.rewrite.editor import Editor
 
 
-def read_by_fused_matmul(editor: Editor) -> int:
+def fuse_transposes_into_matmul(editor: Editor) -> int:
     """Replace each `MatMul(x, Transpose(weight))` with a FusedMatMul, and return how many."""
     fused = 0
     for matmul in [node for node in editor.graph if node.op_type == "MatMul"]:
@@ -24,7 +24,7 @@ def read_by_fused_matmul(editor: Editor) -> int:
     return fused
 
 
-def read_by_gemm(editor: Editor) -> int:
+def fuse_transposes_into_gemm(editor: Editor) -> int:
     """Remove Transposes of weights by using Gemm and Gather, for a provider without FusedMatMul.
 
     Return the number of nodes that were replaced.
@@ -54,9 +54,9 @@ def _multiply_by_gemm(editor: Editor) -> int:
         if node.op_type == "MatMul" and (weight := transposed_weight(node.inputs[1]))
     ]
     editor.graph.sort()
-    shapes, done = Shapes(editor.model if matmuls else None), 0
+    shapes, done = InferredShapes(editor.model if matmuls else None), 0
     zeros: dict[int, ir.Value] = {}
-    for node, weight in [(n, w) for n, w in matmuls if len(shapes.of(n.inputs[0]) or ()) > 1]:
+    for node, weight in [(n, w) for n, w in matmuls if len(shapes.shape_of(n.inputs[0]) or ()) > 1]:
         x, (outputs, inputs) = node.inputs[0], dims(weight) or (0, 0)
         rows = editor.op("Gemm", editor.reshape(x, -1, inputs), weight, transB=1)
         # If a Reshape's target is computed, HIP stalls until the device has computed it. It does
@@ -64,13 +64,13 @@ def _multiply_by_gemm(editor: Editor) -> int:
         # values HIP's compiler never computes.
         if outputs not in zeros:
             zeros[outputs] = editor.constant([0] * outputs, "int32")
-        like = editor.op("Gather", x, zeros[outputs], axis=len(shapes.of(x) or ()) - 1)
+        like = editor.op("Gather", x, zeros[outputs], axis=len(shapes.shape_of(x) or ()) - 1)
         editor.replace(node.outputs[0], editor.op("Reshape", rows, editor.op("Shape", like)))
         done += 1
     return done
 
 
-def folded_bytes(graph: ir.Graph) -> int:
+def transposed_copy_bytes(graph: ir.Graph) -> int:
     """Return the size of the transposed copies of weights that onnxruntime will make at load."""
     weights = {w for node in graph if (w := transposed_weight(node.outputs[0]))}
     return sum(

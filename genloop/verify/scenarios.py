@@ -11,26 +11,29 @@ from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Candidates, Logits
 from genloop.engine.direct import all_logits, next_logits
-from genloop.engine.scheduling import schedule_batch
+from genloop.engine.scheduling import schedule_decode_batch
 from genloop.engine.sequence import Sequence
 from genloop.runtime.media import image_settings
 from genloop.runtime.runtime import Runtime
 from genloop.text.messages import Media
 from genloop.text.passage import random_prompt, text_prompt
-from genloop_kv import Window
+from genloop_kv import WindowRetention
 from genloop_models.errors import ArgumentError, ProviderError
-from genloop_models.media.clips import RATE, Samples
+from genloop_models.media.clips import SAMPLE_RATE, Samples
 
-_PREFILLED, _DECODED = 32, 64  # The fewest positions that are compared in prefill, and in decoding.
-_MOST_POSITIONS = 512  # Their logits are all held at once.
+_PREFILL_POSITIONS, _DECODE_POSITIONS = (
+    32,
+    64,
+)  # The fewest positions that are compared in prefill, and in decoding.
+_MAX_POSITIONS = 512  # Their logits are all held at once.
 _BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
 _CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
 _BATCHED_STEPS = 12
-_DRAFTS, _DRAFT_LENGTH = 8, 3
+_DRAFT_ROUNDS, _DRAFT_LENGTH = 8, 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class RecordedLogits:
     """A provider's logits at chosen positions of a token sequence, to compare with a reference."""
 
     tokens: list[int]
@@ -45,25 +48,30 @@ def widest_window(runtime: Runtime) -> int:
     return max((layer.window or 0 for layer in runtime.plan.layers), default=0)
 
 
-def window_rows(runtime: Runtime) -> int:
+def window_capacity(runtime: Runtime) -> int:
     """Return the capacity, in rows, of the largest sliding-window KV buffer.
 
     Once such a buffer is full, its rows must be moved to make room. Return 0 if there is no such
     buffer.
     """
-    groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
-    return max((group.most_rows() for group in groups), default=0)
+    groups = (
+        group for group in runtime.cache_specs if isinstance(group.retention, WindowRetention)
+    )
+    return max((group.max_rows() for group in groups), default=0)
 
 
-def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
+def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
     """Return `length` tokens of English text, as input for verification.
 
     A model with no tokenizer gets random ids instead. If `length` is None, the text is long enough
     to fill a sliding-window KV buffer during decoding, so that eviction is tested too.
     """
     if length is None:
-        past_window = widest_window(runtime) + _PREFILLED + _DECODED
-        length = min(max(window_rows(runtime) + _DECODED // 2, past_window), runtime.context_length)
+        past_window = widest_window(runtime) + _PREFILL_POSITIONS + _DECODE_POSITIONS
+        length = min(
+            max(window_capacity(runtime) + _DECODE_POSITIONS // 2, past_window),
+            runtime.context_length,
+        )
     elif not 2 <= length <= runtime.context_length:
         raise ArgumentError(
             f"The length must be from 2 to {runtime.context_length:,}, the model's context, not "
@@ -75,8 +83,8 @@ def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
     return [*start, *text_prompt(runtime.codec.tokenizer.encode, length)][:length]
 
 
-def text(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Run text through prefill and then decoding, and return the logits as a `Trial`.
+def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
+    """Run text through prefill and then decoding, and return the logits as a `RecordedLogits`.
 
     If the text is longer than the sliding window, only positions past the window are included.
     """
@@ -84,46 +92,53 @@ def text(runtime: Runtime, tokens: list[int]) -> Trial:
     # The reference runs the whole text at once, so only positions past the RoPE thresholds that it
     # crosses can be compared.
     passed = (at for at in runtime.limits.rope_thresholds if at < len(tokens))
-    first = max(window, len(tokens) - _MOST_POSITIONS, 1, *passed)
-    prefilled = max(len(tokens) - _DECODED, first + 1)
+    first = max(window, len(tokens) - _MAX_POSITIONS, 1, *passed)
+    prefilled = max(len(tokens) - _DECODE_POSITIONS, first + 1)
     with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[: first + 1])
         rows = [next_logits(runtime.engine, sequence)[None]]
         if prefilled > first + 1:
             sequence.extend(tokens[first + 1 : prefilled])
             rows += all_logits(runtime.engine, sequence)
-        rows += _decoded(runtime, sequence, tokens[prefilled:])
-    return Trial(tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None)
+        rows += _decode_one_by_one(runtime, sequence, tokens[prefilled:])
+    return RecordedLogits(
+        tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None
+    )
 
 
-def images(runtime: Runtime, tokens: list[int]) -> Trial:
-    return _with_media(runtime, tokens, Media("image", _picture(runtime)))
+def run_image(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
+    return _run_with_media(runtime, tokens, Media("image", _synthetic_image(runtime)))
 
 
-def audio(runtime: Runtime, tokens: list[int]) -> Trial:
-    return _with_media(runtime, tokens, Media("audio", _clip()))
+def run_audio(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
+    return _run_with_media(runtime, tokens, Media("audio", _synthetic_clip()))
 
 
-def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
+def _run_with_media(runtime: Runtime, tokens: list[int], media: Media) -> RecordedLogits:
     """Run a prompt that contains an image or an audio clip, followed by a few decode steps.
 
     `tokens` supplies the text around the media. The result has the logits from the prompt's last
     token onwards.
     """
-    placeholder = runtime.prompter.placeholder(media.kind)
+    placeholder = runtime.prompt_encoder.placeholder_id(media.kind)
     assert placeholder is not None
     words = [token for token in tokens if token != placeholder] * _AFTER_MEDIA
     prompt = [*words[:_BEFORE_MEDIA], placeholder, *words[_BEFORE_MEDIA : _BEFORE_MEDIA + 2]]
-    prompt, placed = runtime.prompter.place_media(prompt, [media])
+    prompt, placed = runtime.prompt_encoder.place_media(prompt, [media])
     after = words[_BEFORE_MEDIA + 2 :][: min(_AFTER_MEDIA, runtime.context_length - len(prompt))]
     with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt, placed)
-        rows = [next_logits(runtime.engine, sequence)[None], *_decoded(runtime, sequence, after)]
+        rows = [
+            next_logits(runtime.engine, sequence)[None],
+            *_decode_one_by_one(runtime, sequence, after),
+        ]
     positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
-    return Trial(prompt + after, positions, np.concatenate(rows), None, media, placed[0].features)
+    return RecordedLogits(
+        prompt + after, positions, np.concatenate(rows), None, media, placed[0].features
+    )
 
 
-def batch(runtime: Runtime, tokens: list[int]) -> Trial:
+def run_batch(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
     """Test batched decoding on three prefixes of `tokens`, and return the logits.
 
     The prefixes have different lengths.
@@ -131,7 +146,7 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
     # One run of the reference serves all three only if none passes a RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
-    longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
+    longest = min(widest_window(runtime) + _PREFILL_POSITIONS, len(tokens) - steps)
     positions, rows = [], []
     with new_sequences(runtime, 3) as sequences:
         for sequence, length in zip(sequences, (longest, 1, longest // 2 + 1), strict=True):
@@ -144,10 +159,10 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
             for sequence in sequences:
                 positions.append(len(sequence.tokens) - 1)
                 rows.append(next_logits(runtime.engine, sequence))
-    return Trial(tokens[: max(positions) + 1], positions, np.stack(rows))
+    return RecordedLogits(tokens[: max(positions) + 1], positions, np.stack(rows))
 
 
-def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
+def run_speculation(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
     """Run a few rounds of speculative decoding, and return the verification steps' logits.
 
     The rounds start past the sliding window, if the text is long enough.
@@ -155,12 +170,16 @@ def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
     assert runtime.drafter is not None
     # One run of the reference serves only if the sequence passes no RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
-    first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFTS * (_DRAFT_LENGTH + 1)), 1)
+    first = max(
+        min(widest_window(runtime) + 1, len(tokens) - _DRAFT_ROUNDS * (_DRAFT_LENGTH + 1)), 1
+    )
     rows: list[Logits] = []
     with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[:first])
         next_logits(runtime.engine, sequence)
-        for token in tokens[first : first + _DRAFTS * (_DRAFT_LENGTH + 1) : _DRAFT_LENGTH + 1]:
+        for token in tokens[
+            first : first + _DRAFT_ROUNDS * (_DRAFT_LENGTH + 1) : _DRAFT_LENGTH + 1
+        ]:
             sequence.append(token)
             count = min(_DRAFT_LENGTH, len(tokens) - len(sequence.tokens))
             if len(draft := runtime.drafter.propose(sequence, count)) != count:
@@ -169,7 +188,7 @@ def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
                 sequence.append(drafted)
             rows += all_logits(runtime.engine, sequence)
         text = list(sequence.tokens)
-    return Trial(text, list(range(first, len(text))), np.concatenate(rows))
+    return RecordedLogits(text, list(range(first, len(text))), np.concatenate(rows))
 
 
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
@@ -179,7 +198,7 @@ def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
     batch one sequence at a time. That retry is bypassed here, because it would hide batching
     faults.
     """
-    scheduled = schedule_batch(sequences, runtime.limits)
+    scheduled = schedule_decode_batch(sequences, runtime.limits)
     results = runtime.engine.run(list(scheduled.values()))
     for sequence, result in zip(scheduled, results, strict=True):
         sequence.commit(result)
@@ -188,13 +207,13 @@ def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
         raise ProviderError("The sequences could not be decoded together.")
 
 
-def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
+def _decode_one_by_one(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
     for token in tokens:
         sequence.append(token)
-        yield decoded_logits(runtime, sequence)[None]
+        yield checked_next_logits(runtime, sequence)[None]
 
 
-def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
+def checked_next_logits(runtime: Runtime, sequence: Sequence) -> Logits:
     """Return the logits for the sequence's next token.
 
     If the ONNX graph also outputs top-k candidates, they are checked against the logits.
@@ -222,34 +241,34 @@ def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
     """Yield empty sequences while holding the engine's lock, and free their caches afterwards."""
     sequences = [runtime.engine.new_sequence() for _ in range(count)]
     try:
-        with runtime.engine.working():
+        with runtime.engine.locked():
             yield sequences
     finally:
         for sequence in sequences:
             runtime.engine.release(sequence)
 
 
-def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
+def _synthetic_image(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
     """Return a synthetic input for the vision encoder: patches of random noise.
 
     The patches are padded in the same way as a real image's patches.
     """
     settings = image_settings(runtime.package.folder, runtime.plan)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
-    side = settings.positions or count * pooling
+    side = settings.max_patches_per_side or count * pooling
     down = min(math.isqrt(count), side // pooling)
     across = min(count // down, side // pooling)
     patches, capacity = across * down * pooling**2, min(2 * count, settings.max_soft_tokens)
     pixels = np.zeros((1, capacity * pooling**2, 3 * settings.patch_size**2), np.float32)
     pixels[0, :patches] = np.random.default_rng(42).random((patches, pixels.shape[2]))
-    places = np.full((1, pixels.shape[1], 2), -1, np.int64)
+    position_ids = np.full((1, pixels.shape[1], 2), -1, np.int64)
     y, x = np.divmod(np.arange(patches), across * pooling)
-    places[0, :patches] = np.stack([x, y], axis=1)
-    return {"pixel_values": pixels, "pixel_position_ids": places}
+    position_ids[0, :patches] = np.stack([x, y], axis=1)
+    return {"pixel_values": pixels, "pixel_position_ids": position_ids}
 
 
-def _clip() -> Samples:
+def _synthetic_clip() -> Samples:
     """Return audio samples of a rising tone over noise, so that no two frames are alike."""
-    seconds = np.arange(int(_CLIP_SECONDS * RATE)) / RATE
+    seconds = np.arange(int(_CLIP_SECONDS * SAMPLE_RATE)) / SAMPLE_RATE
     tone = np.sin(2 * np.pi * 2000 * seconds**2)
     return (0.3 * tone + np.random.default_rng(42).normal(0, 0.05, len(tone))).astype(np.float32)

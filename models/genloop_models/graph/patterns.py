@@ -16,26 +16,26 @@ CAUSAL_CONV = "com.microsoft.CausalConvWithState"
 LINEAR_ATTENTION = "com.microsoft.LinearAttention"
 MATMUL_NBITS = "com.microsoft.MatMulNBits"
 QUANTISED_GATHER = "com.microsoft.GatherBlockQuantized"
-MULTIMODAL_ROTATION = "com.microsoft.MRotaryEmbedding"
+MULTIMODAL_ROTARY = "com.microsoft.MRotaryEmbedding"
 SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
 UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
 UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
 RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
-ROTATIONS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+ROTARY_OPERATORS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
 MOE_OPERATORS = ("com.microsoft.MoE", "com.microsoft.QMoE")
 
 # Positions among GroupQueryAttention's inputs. Q, K and V are the first three.
 GQA_PAST_KEYS, GQA_LENGTHS, GQA_POSITIONS, GQA_HEAD_SINK = 3, 5, 9, 11
-GQA_TABLES = 7, 8  # The rotary tables of cosines and of sines.
+GQA_ROPE_TABLES = 7, 8  # The rotary tables of cosines and of sines.
 GQA_SCALES = 12, 13  # The scales of int8 keys and values.
 GQA_NORM_WEIGHTS = 14, 15  # The weights of the norms of Q and of K.
 # The inputs at which each rotating operator takes its cosines, its sines and its positions.
 ROTARY_INPUTS = {
-    GQA: (*GQA_TABLES, GQA_POSITIONS),
+    GQA: (*GQA_ROPE_TABLES, GQA_POSITIONS),
     "RotaryEmbedding": (1, 2, 3),
     "com.microsoft.RotaryEmbedding": (2, 3, 1),
-    MULTIMODAL_ROTATION: (2, 3, 1),
+    MULTIMODAL_ROTARY: (2, 3, 1),
 }
 
 DTYPE_NAMES = {
@@ -48,20 +48,20 @@ DTYPE_NAMES = {
     ir.DataType.BOOL: "bool",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-TO_THE_END = 2**31 - 1  # Exporters write at least this for a Slice that runs to the axis's end.
+SLICE_TO_END = 2**31 - 1  # Exporters write at least this for a Slice that runs to the axis's end.
 
 
-class UnprovedError(Exception):
+class PatternMismatchError(Exception):
     """Raised when a graph does not match the pattern that a rewrite needs.
 
     `genloop inspect` shows the message.
     """
 
 
-def require(condition: object, otherwise: str) -> None:
-    """Raise UnprovedError with the message `otherwise` unless the condition holds."""
+def require(condition: object, message: str) -> None:
+    """Raise UnprovedError with the message `message` unless the condition holds."""
     if not condition:
-        raise UnprovedError(otherwise)
+        raise PatternMismatchError(message)
 
 
 def operator(node: ir.Node) -> str:
@@ -86,7 +86,7 @@ def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
     return [input_of(node, position) for position in ROTARY_INPUTS.get(operator(node), ())]
 
 
-def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+def match_producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
     """Return the node that produces `value`, if that node's operator is among `operators`.
 
     Otherwise return None.
@@ -95,13 +95,13 @@ def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
     return node if node is not None and operator(node) in operators else None
 
 
-def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
+def trace_through(value: ir.Value | None, *operators: str) -> ir.Value | None:
     """Return the value that feeds a chain of `operators` nodes ending in `value`.
 
     The chain is followed backwards through each node's first input. If no such node produces
     `value`, return `value` itself.
     """
-    while node := made_by(value, *operators):
+    while node := match_producer(value, *operators):
         value = node.inputs[0]
     return value
 
@@ -110,7 +110,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
-def nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+def upstream_nodes(values: Iterable[ir.Value | None]) -> set[ir.Node]:
     """Return every node that these values depend on, including those in subgraphs.
 
     The search stops at a Shape node, since its result does not depend on the tensor's contents.
@@ -127,7 +127,7 @@ def nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     """Return a constant's values, or None if the value is computed or is in a weight file."""
-    value = before(value, "Identity")
+    value = trace_through(value, "Identity")
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -136,13 +136,13 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return np.asarray(tensor.numpy())
 
 
-def numbers(value: ir.Value | None) -> list[Any] | None:
+def constant_list(value: ir.Value | None) -> list[Any] | None:
     array = constant(value)
     return None if array is None else array.ravel().tolist()
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    values = numbers(before(value, "Cast", "CastLike"))
+    values = constant_list(trace_through(value, "Cast", "CastLike"))
     return values[0] if values and len(values) == 1 else None
 
 
@@ -158,7 +158,7 @@ def dims(value: ir.Value | None) -> tuple[int, ...] | None:
     return None if shape is None else tuple(d if isinstance(d, int) else -1 for d in shape)
 
 
-def last_size(value: ir.Value | None) -> int:
+def last_dim(value: ir.Value | None) -> int:
     """Return the declared size of the value's last axis, or -1 if it is dynamic or unknown."""
     return (dims(value) or (-1,))[-1]
 
@@ -171,42 +171,45 @@ def dtype_name(value: ir.Value) -> str:
     return DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
 
 
-def token_shape(value: ir.Value | None) -> tuple[int, ...]:
+def activation_shape(value: ir.Value | None) -> tuple[int, ...]:
     """Return the declared shape of an activation, with -1 for a dynamic axis.
 
     Return () if no shape is declared. A fused Add + norm node is a special case, because exporters
     declare no shape for its residual sum. The sum is given the shape of the node's normalised
     output.
     """
-    norm = made_by(value, *SKIP_NORMS)
+    norm = match_producer(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]
     return dims(value) or (dims(norm.outputs[0]) if norm and is_sum else None) or ()
 
 
 def is_weight(value: ir.Value | None) -> bool:
     """Return whether the value is a constant, or is folded to one when the model loads."""
-    value = before(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
+    value = trace_through(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
     if value is None or value.is_graph_input():
         return False
-    return value.is_initializer() or made_by(value, "Constant") is not None
+    return value.is_initializer() or match_producer(value, "Constant") is not None
 
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
-def is_empty(value: ir.Value | None) -> bool:
+def has_no_tokens(value: ir.Value | None) -> bool:
     """Return whether the value is known to have the shape [batch, 0, width], with no tokens."""
-    shape = made_by(
-        input_of(made_by(before(value, "Cast", "CastLike"), "ConstantOfShape"), 0), "Concat"
+    shape = match_producer(
+        input_of(match_producer(trace_through(value, "Cast", "CastLike"), "ConstantOfShape"), 0),
+        "Concat",
     )
-    tail = [n for part in (shape.inputs[1:] if shape else ()) for n in numbers(part) or [None]]
+    tail = [
+        n for part in (shape.inputs[1:] if shape else ()) for n in constant_list(part) or [None]
+    ]
     return (len(tail) == 2 and tail[0] == 0) or (dims(value) or ())[1:2] == (0,)
 
 
 def transposed_weight(value: ir.Value | None) -> ir.Value | None:
     """Return the stored matrix if the value is `Transpose(matrix)`, or else None."""
-    transpose = made_by(value, "Transpose")
+    transpose = match_producer(value, "Transpose")
     weight = input_of(transpose, 0)
     if not (transpose and weight and weight.is_initializer() and is_weight(weight)):
         return None
@@ -220,7 +223,7 @@ def last_axis_slice(node: ir.Node, rank: int) -> range | None:
     `rank` is the rank of the Slice's input. Return None for any other node, and for a Slice whose
     bounds are not constants.
     """
-    start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
+    start, end, axes = (constant_list(input_of(node, position)) for position in (1, 2, 3))
     is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
     if node.op_type != "Slice" or not (is_plain and start and end):
         return None
@@ -229,5 +232,5 @@ def last_axis_slice(node: ir.Node, rank: int) -> range | None:
 
 def reduces_last_axis(node: ir.Node) -> bool:
     """Return whether a Reduce node reduces only the last axis, and keeps it with size 1."""
-    axes = numbers(input_of(node, 1)) or list(attribute(node, "axes", []))
+    axes = constant_list(input_of(node, 1)) or list(attribute(node, "axes", []))
     return axes == [-1] and bool(attribute(node, "keepdims", 1))

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from genloop_models.planning.draft_plan import KEPT_DRAFTS
+from genloop_models.planning.draft_plan import MAX_DRAFTS
 
-MOST_TOKENS = 8  # In one pass through the kernels.
-CANDIDATES = 128
-GUESSED_DRAWS = 10  # The device may use this many random numbers to guess the next token.
-MOST_PENALTIES = 16384
+MAX_PASS_TOKENS = 8  # In one pass through the kernels.
+NUM_CANDIDATES = 128
+MAX_GPU_DRAWS = 10  # The device may use this many random numbers to guess the next token.
+MAX_PENALTIES = 16384
 
 C_TYPES = {
     "uint8": "u8",
@@ -22,40 +22,40 @@ C_TYPES = {
     "int64": "long long",
 }
 
-PENALTY = np.dtype([("id", "i4"), ("amount", "f4")])
-RESULT = np.dtype(
+PENALTY_DTYPE = np.dtype([("id", "i4"), ("amount", "f4")])
+RESULT_DTYPE = np.dtype(
     [
-        *((name, "i4") for name in ("id", "position", "found", "unused")),
-        ("ids", "i4", CANDIDATES),
-        ("logits", "f4", CANDIDATES),
+        *((name, "i4") for name in ("id", "position", "num_candidates", "unused")),
+        ("ids", "i4", NUM_CANDIDATES),
+        ("logits", "f4", NUM_CANDIDATES),
     ]
 )
 
 
 @dataclass(frozen=True)
-class Records:
+class StructLayouts:
     """The layouts of the C++ structs that the host exchanges with the kernels.
 
     The layouts depend on the model's number of KV cache tensors, and on the width and type of its
     hidden state.
     """
 
-    group_tensors: tuple[int, ...]  # How many cache tensors each group has.
+    tensors_per_group: tuple[int, ...]  # How many cache tensors each group has.
     hidden_dtype: str = "float16"
     hidden_width: int = 8
 
     @property
-    def definitions(self) -> str:
+    def cpp_definitions(self) -> str:
         """The C++ constants and types that must be defined before `step.cuh`."""
         numbers = {
-            "GROUPS": len(self.group_tensors),
-            "TENSORS": sum(self.group_tensors),
+            "GROUPS": len(self.tensors_per_group),
+            "TENSORS": sum(self.tensors_per_group),
             "HIDDEN_WIDTH": self.hidden_width,
-            "MOST_TOKENS": MOST_TOKENS,
-            "MOST_DRAFTS": KEPT_DRAFTS,
-            "CANDIDATES": CANDIDATES,
-            "GUESSED_DRAWS": GUESSED_DRAWS,
-            "MOST_PENALTIES": MOST_PENALTIES,
+            "MAX_PASS_TOKENS": MAX_PASS_TOKENS,
+            "MAX_DRAFTS": MAX_DRAFTS,
+            "NUM_CANDIDATES": NUM_CANDIDATES,
+            "MAX_GPU_DRAWS": MAX_GPU_DRAWS,
+            "MAX_PENALTIES": MAX_PENALTIES,
         }
         lines = [f"constexpr int {name} = {value};" for name, value in numbers.items()]
         return "\n".join([*lines, f"typedef {C_TYPES[self.hidden_dtype]} Hidden;"])
@@ -69,34 +69,39 @@ class Records:
     def step(self) -> np.dtype[Any]:
         token = [
             *((name, "i4") for name in ("id", "position", "fresh", "unused")),
-            ("rows", "i4", (len(self.group_tensors), 2)),
-            ("caches", "u8", (sum(self.group_tensors),)),
+            ("rows", "i4", (len(self.tensors_per_group), 2)),
+            ("caches", "u8", (sum(self.tensors_per_group),)),
         ]
         addresses = ((name, "u8") for name in ("logits", "results", "hidden"))
         return np.dtype(
-            [("count", "i4"), ("drafted", "i4"), *addresses, ("tokens", token, (MOST_TOKENS,))]
+            [
+                ("num_tokens", "i4"),
+                ("num_drafted", "i4"),
+                *addresses,
+                ("tokens", token, (MAX_PASS_TOKENS,)),
+            ]
         )
 
     @cached_property
     def request(self) -> np.dtype[Any]:
-        guess = [
+        sampling_params = [
             ("temperature", "f4"),
             ("top_k", "i4"),
             *((name, "f4") for name in ("top_p", "min_p", "repetition_penalty")),
-            ("penalised", "i4"),
-            ("uniforms", "f4", (GUESSED_DRAWS,)),
+            ("num_penalties", "i4"),
+            ("uniforms", "f4", (MAX_GPU_DRAWS,)),
         ]
         return np.dtype(
             [
                 ("step", self.step),
-                ("guesses", guess, (MOST_TOKENS,)),
-                ("guessed", "i4", (MOST_TOKENS, 2)),
+                ("gpu_sampling", sampling_params, (MAX_PASS_TOKENS,)),
+                ("sampled", "i4", (MAX_PASS_TOKENS, 2)),
                 ("hidden", self.hidden_row),
-                ("penalties", PENALTY, (MOST_TOKENS, MOST_PENALTIES)),
+                ("penalties", PENALTY_DTYPE, (MAX_PASS_TOKENS, MAX_PENALTIES)),
             ]
         )
 
     @property
     def carried_bytes(self) -> int:
-        rows = (MOST_TOKENS + 1) * self.hidden_row.itemsize
-        return rows + 4 * KEPT_DRAFTS + MOST_TOKENS * RESULT.itemsize
+        rows = (MAX_PASS_TOKENS + 1) * self.hidden_row.itemsize
+        return rows + 4 * MAX_DRAFTS + MAX_PASS_TOKENS * RESULT_DTYPE.itemsize

@@ -9,20 +9,26 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from genloop.processes.environment import temporary_variables
+from genloop.processes.environment import temporary_env_vars
 from genloop.providers.verdicts import Verdict
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
-from genloop.verify import trials
-from genloop.verify.comparison import INT8_CACHE, LIMITS, LogitComparison, Reference, compare
-from genloop.verify.trials import Trial
+from genloop.verify import scenarios
+from genloop.verify.comparison import (
+    INT8_CACHE,
+    TOLERANCES,
+    LogitComparison,
+    ReferenceModel,
+    compare_logits,
+)
+from genloop.verify.scenarios import RecordedLogits
 from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.planning import compiled
 from genloop_models.source.opening import Source
 
-__all__ = ["LIMITS", "LogitComparison", "Verification", "compare_with_reference", "verify"]
+__all__ = ["TOLERANCES", "LogitComparison", "Verification", "compare_with_reference", "verify"]
 
-_CHUNK = 32
+_PREFILL_CHUNK = 32
 _LONGEST_REFERENCE_STEP = 2048
 
 
@@ -44,7 +50,7 @@ class Verification:
         return not self.errors and all(found.passes for found in self.comparisons.values())
 
     def as_json(self) -> dict[str, Any]:
-        checks = {path: _figures(found) for path, found in self.comparisons.items()}
+        checks = {path: _comparison_as_json(found) for path, found in self.comparisons.items()}
         checks |= {path: {"passes": False, "error": error} for path, error in self.errors.items()}
         facts: dict[str, Any] = {"provider": self.provider, "dtype": self.dtype}
         facts["length"] = self.length
@@ -52,125 +58,138 @@ class Verification:
         return facts | {"passes": self.passes, "checks": checks, "unchecked": self.unchecked}
 
 
-def _figures(found: LogitComparison) -> dict[str, Any]:
+def _comparison_as_json(comparison: LogitComparison) -> dict[str, Any]:
     """Convert a comparison to JSON, with null for a NaN or an infinity."""
     figures = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in asdict(found).items()
+        for name, value in asdict(comparison).items()
         if name not in ("provider", "dtype")
     }
     # Stored reports use the key "tipped".
     figures = {"tipped" if name == "rerouted" else name: value for name, value in figures.items()}
-    return figures | {"limit": found.limit, "passes": found.passes}
+    return figures | {"limit": comparison.tolerance, "passes": comparison.passes}
 
 
 def verify(
-    source: Source, options: LoadOptions, original: Source | None, length: int | None = None
+    source: Source, options: LoadOptions, reference_source: Source | None, length: int | None = None
 ) -> Verification:
     """Compare a model's logits on its provider with a reference on the CPU.
 
-    The reference is the model's own ONNX graph with no rewrites. Pass `original` to use another
+    The reference is the model's own ONNX graph with no rewrites. Pass `reference_source` to use another
     package as the reference. `length` is the number of tokens of test text.
     """
     # Activations rounded to 8 bits would turn the least difference into one of a few percent.
     options = replace(
-        options.checked(), rounds_activations=False, prefill_chunk=options.prefill_chunk or _CHUNK
+        options.checked(),
+        rounds_activations=False,
+        prefill_chunk=options.prefill_chunk or _PREFILL_CHUNK,
     )
-    with _unrounded(options), closing(Runtime(source, options)) as tested:
-        if compiled.is_compiled(tested.package.folder) and not original:
+    with _disable_activation_rounding(options), closing(Runtime(source, options)) as tested:
+        if compiled.is_compiled(tested.package.folder) and not reference_source:
             raise ArgumentError(
                 "A compiled package has no unmodified graph. Give its original as --reference."
             )
-        result, results = _run_trials(tested, length)
+        result, results = _run_scenarios(tested, length)
 
     plain = LoadOptions(
         "cpu",
         rewrite=False,
-        prefill_chunk=min(max(result.length, _CHUNK), _LONGEST_REFERENCE_STEP),
+        prefill_chunk=min(max(result.length, _PREFILL_CHUNK), _LONGEST_REFERENCE_STEP),
         threads=options.threads,
         prefix_cache_bytes=0,
         rounds_activations=False,
         reports_ties=True,
     )
-    original = original or tested.package.folder / tested.package.graphs.decoder
+    reference_source = reference_source or tested.package.folder / tested.package.graphs.decoder
     # The tested model is closed by now, so only one model is in memory at a time.
-    with closing(Runtime(original, plain)) as runtime:
-        reference = Reference(runtime, tested.plan.vocab_size)
+    with closing(Runtime(reference_source, plain)) as runtime:
+        reference = ReferenceModel(runtime, tested.plan.vocab_size)
         for path, trial in results.items():
             try:
-                result.comparisons[path] = compare(trial, reference, result.provider, result.dtype)
+                result.comparisons[path] = compare_logits(
+                    trial, reference, result.provider, result.dtype
+                )
             except (ProviderError, ModelError) as failure:
                 result.errors[path] = f"In the reference: {failure}"
     return result
 
 
 def compare_with_reference(
-    source: Source, options: LoadOptions, original: Source | None
+    source: Source, options: LoadOptions, reference_source: Source | None
 ) -> LogitComparison:
     """Compare a model's logits for a text prompt with a CPU reference.
 
-    The reference is the model at `original`. If `original` is None, the reference is this model's
+    The reference is the model at `reference_source`. If `reference_source` is None, the reference is this model's
     unmodified ONNX graph.
     """
-    result = verify(source, options, original)
+    result = verify(source, options, reference_source)
     if "text" in result.errors:
         raise ProviderError(result.errors["text"])
     return result.comparisons["text"]
 
 
-def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict[str, Trial]]:
-    tokens = trials.sample_tokens(tested, length)
-    dtype = INT8_CACHE if tested.plan.has_int8_cache else tested.plan.activation_dtype
-    result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
-    result.unchecked = dict(_unchecked(tested, len(tokens)))
-    paths = ("text", trials.text), ("images", trials.images), ("audio", trials.audio)
-    drafting = [("drafter", trials.drafts)] if tested.drafter else []
-    for path, run in (*paths, ("batch", trials.batch), *drafting):
+def _run_scenarios(
+    runtime: Runtime, length: int | None
+) -> tuple[Verification, dict[str, RecordedLogits]]:
+    tokens = scenarios.make_test_tokens(runtime, length)
+    dtype = INT8_CACHE if runtime.plan.has_int8_cache else runtime.plan.activation_dtype
+    result, results = Verification(runtime.device.provider.name, dtype, len(tokens)), {}
+    result.unchecked = dict(_unchecked_features(runtime, len(tokens)))
+    paths = (
+        ("text", scenarios.run_text),
+        ("images", scenarios.run_image),
+        ("audio", scenarios.run_audio),
+    )
+    drafting = [("drafter", scenarios.run_speculation)] if runtime.drafter else []
+    for path, run in (*paths, ("batch", scenarios.run_batch), *drafting):
         try:
             if path not in result.unchecked:
-                results[path] = run(tested, tokens)
+                results[path] = run(runtime, tokens)
         except (ProviderError, ModelError) as failure:
             result.errors[path] = str(failure)
-    result.is_fused, result.verdict = tested.engine.is_fused, tested.verdict
+    result.is_fused, result.verdict = runtime.engine.is_fused, runtime.verdict
     return result, results
 
 
-def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
+def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, str]]:
     """Yield `(feature, reason)` for each feature that `verify` cannot check on this model.
 
     `length` is the number of tokens of test text.
     """
-    if not tested.prompter.takes("image"):
+    if not runtime.prompt_encoder.supports_media("image"):
         yield "images", "the package has no vision encoder"
-    if not tested.prompter.takes("audio"):
+    if not runtime.prompt_encoder.supports_media("audio"):
         yield "audio", "the package has no audio encoder"
-    elif tested.plan.audio_problems:
+    elif runtime.plan.audio_problems:
         yield "audio encoder", "it runs on the CPU with this provider"
-    if not tested.limits.batches:
+    if not runtime.limits.can_batch:
         yield "batch", "requests take turns with this graph on this provider"
-    if tested.drafter:
+    if runtime.drafter:
         yield "the drafts themselves", "a wrong draft costs time, and changes no token"
-    if length <= (window := trials.widest_window(tested)):
+    if length <= (window := scenarios.widest_window(runtime)):
         yield "window", f"{length:,} tokens do not pass the window of {window:,}"
-    elif length <= (rows := trials.window_rows(tested)):
+    elif length <= (rows := scenarios.window_capacity(runtime)):
         yield "window move", f"the window's rows are first moved after {rows:,} tokens"
     if ahead := [
-        at for at in tested.limits.rope_thresholds if length <= at < tested.context_length
+        at for at in runtime.limits.rope_thresholds if length <= at < runtime.context_length
     ]:
         yield (
             "long rotary table",
             f"it serves only sequences of over {ahead[0]:,} tokens (--length)",
         )
-    if length < tested.context_length:
-        yield "longer contexts", f"it ran {length:,} of {tested.context_length:,} tokens (--length)"
-    if tested.plan.precision.startswith("int"):
+    if length < runtime.context_length:
+        yield (
+            "longer contexts",
+            f"it ran {length:,} of {runtime.context_length:,} tokens (--length)",
+        )
+    if runtime.plan.precision.startswith("int"):
         yield "8-bit activations", "rounding them is turned off, since its noise would hide a fault"
 
 
-def _unrounded(options: LoadOptions) -> AbstractContextManager[object]:
+def _disable_activation_rounding(options: LoadOptions) -> AbstractContextManager[object]:
     """Temporarily set the environment variables that turn off 8-bit rounding of activations.
 
     The variables must be set before the model's first step. Enter this context before loading the
     model, because loading may run warm-up steps.
     """
-    return temporary_variables(options.target().provider.unrounded_environment)
+    return temporary_env_vars(options.planning_device().provider.unrounded_environment)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from genloop.bench.columns import AGGREGATES, Aggregate
-from genloop.bench.job import Outcome
+from genloop.bench.job import WorkerResult
 from genloop.bench.records import Record
 
 _FEWEST_RUNS_FOR_A_RANGE = 3
@@ -23,40 +23,40 @@ class Metric(NamedTuple):
     label: str
     unit: str
     is_gated: bool  # Whether its rise is a regression, which fails `compare`.
-    of_process: Callable[[Outcome, Aggregate], float | None]
+    extract: Callable[[WorkerResult, Aggregate], float | None]
 
 
-def _decode(outcome: Outcome, aggregate: Aggregate) -> float | None:
+def _decode_ms(outcome: WorkerResult, aggregate: Aggregate) -> float | None:
     steps = [step for sample in outcome.samples for step in sample.steps]
     return 1000 * aggregate(steps) if steps else None
 
 
-def _first_token(outcome: Outcome, aggregate: Aggregate) -> float:
+def _first_token_ms(outcome: WorkerResult, aggregate: Aggregate) -> float:
     return 1000 * aggregate([sample.first_token for sample in outcome.samples])
 
 
-def _first_use(outcome: Outcome, aggregate: Aggregate) -> float:
+def _first_use_ms(outcome: WorkerResult, aggregate: Aggregate) -> float:
     return 1000 * outcome.first_use.first_token
 
 
-def _load(outcome: Outcome, aggregate: Aggregate) -> float:
+def _load_seconds(outcome: WorkerResult, aggregate: Aggregate) -> float:
     return outcome.load_seconds
 
 
-def _host_memory(outcome: Outcome, aggregate: Aggregate) -> float:
+def _host_memory_gib(outcome: WorkerResult, aggregate: Aggregate) -> float:
     return outcome.peak_host_bytes / 2**30
 
 
-def _gpu_memory(outcome: Outcome, aggregate: Aggregate) -> float | None:
+def _gpu_memory_gib(outcome: WorkerResult, aggregate: Aggregate) -> float | None:
     return outcome.peak_device_bytes / 2**30 if outcome.peak_device_bytes else None
 
 
-DECODE = Metric("token_generation_latency_ms", "Decode step", "ms", True, _decode)
-FIRST_TOKEN = Metric("time_to_first_token_ms", "First token", "ms", True, _first_token)
-FIRST_USE = Metric("first_use_time_to_first_token_ms", "First use", "ms", False, _first_use)
-LOAD = Metric("load_time_s", "Load", "s", False, _load)
-HOST_MEMORY = Metric("peak_cpu_memory_gb", "Host memory", "GiB", False, _host_memory)
-GPU_MEMORY = Metric("peak_gpu_memory_gb", "GPU memory", "GiB", False, _gpu_memory)
+DECODE = Metric("token_generation_latency_ms", "Decode step", "ms", True, _decode_ms)
+FIRST_TOKEN = Metric("time_to_first_token_ms", "First token", "ms", True, _first_token_ms)
+FIRST_USE = Metric("first_use_time_to_first_token_ms", "First use", "ms", False, _first_use_ms)
+LOAD = Metric("load_time_s", "Load", "s", False, _load_seconds)
+HOST_MEMORY = Metric("peak_cpu_memory_gb", "Host memory", "GiB", False, _host_memory_gib)
+GPU_MEMORY = Metric("peak_gpu_memory_gb", "GPU memory", "GiB", False, _gpu_memory_gib)
 METRICS = (DECODE, FIRST_TOKEN, FIRST_USE, LOAD, HOST_MEMORY, GPU_MEMORY)
 
 
@@ -77,14 +77,14 @@ class RowKey(NamedTuple):
         return f"batch {self.batch_size}, {prompt}, {self.tokens_generated} new"
 
 
-class Figure(NamedTuple):
+class MetricValues(NamedTuple):
     """The values that were measured for one metric of one record."""
 
     by_process: list[float]  # A record without samples counts as one process.
     run_range: tuple[float, float] | None  # Every timed run lay within it.
 
     @property
-    def typical(self) -> float:
+    def geometric_mean(self) -> float:
         return statistics.geometric_mean(self.by_process)
 
 
@@ -98,13 +98,13 @@ class ArmResult:
     arm: str
     row: RowKey
     error: str | None
-    figures: dict[Metric, Figure]
+    metric_values: dict[Metric, MetricValues]
     run_id: str | None
-    planned_rows: int  # The rows in the whole sweep, or 0 if the file does not say.
-    facts: dict[str, str]  # The arm's settings, versions and hardware, by display label.
+    num_planned_rows: int  # The rows in the whole sweep, or 0 if the file does not say.
+    settings: dict[str, str]  # The arm's settings, versions and hardware, by display label.
 
 
-def result_of(record: Record, aggregation: str) -> ArmResult:
+def parse_record(record: Record, aggregation: str) -> ArmResult:
     """Parse a benchmark record into an `ArmResult`.
 
     `aggregation` is "mean" or "median", and says how to combine the runs of each process. A damaged
@@ -123,23 +123,25 @@ def result_of(record: Record, aggregation: str) -> ArmResult:
         arm=str(config.get("arm") or metrics.get("runtime") or "oga"),
         row=row,
         error=error,
-        figures={} if error else _figures(record, AGGREGATES[aggregation]),
+        metric_values={} if error else _metric_values(record, AGGREGATES[aggregation]),
         run_id=str(run["id"]) if "id" in run else None,
-        planned_rows=int(run["rows"]) if run else 0,
-        facts=_facts(record),
+        num_planned_rows=int(run["rows"]) if run else 0,
+        settings=_labelled_settings(record),
     )
 
 
-def _figures(record: Record, aggregate: Aggregate) -> dict[Metric, Figure]:
-    outcomes = [Outcome.from_json(process) for process in record.get("processes", ())]
+def _metric_values(record: Record, aggregate: Aggregate) -> dict[Metric, MetricValues]:
+    outcomes = [WorkerResult.from_json(process) for process in record.get("processes", ())]
     figures = {}
     for metric in METRICS:
         if metric is LOAD and not record.get("format_version"):
             continue  # Release 0.1.0 could count the rewriting of the graph in it.
-        values = [metric.of_process(outcome, aggregate) for outcome in outcomes]
+        values = [metric.extract(outcome, aggregate) for outcome in outcomes]
         values = values or [record["metrics"].get(metric.key)]
         if None not in values:
-            figures[metric] = Figure([_positive(v) for v in values], _run_range(record, metric))
+            figures[metric] = MetricValues(
+                [_require_positive(v) for v in values], _run_range(record, metric)
+            )
     if FIRST_TOKEN not in figures:
         raise KeyError(FIRST_TOKEN.key)
     return figures
@@ -156,21 +158,21 @@ def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
     if metric is DECODE and "token_generation_latency_min_ms" in metrics:
         low, high = (metrics[f"token_generation_latency_{end}_ms"] for end in ("min", "max"))
         # A CSV does not give the number of runs, but a range of no width is that of one.
-        return (_positive(low), _positive(high)) if runs or low < high else None
+        return (_require_positive(low), _require_positive(high)) if runs or low < high else None
     if metric is FIRST_TOKEN and runs and "time_to_first_token_stddev_ms" in metrics:
         # Samuelson's inequality: none of n values is further than this from their mean.
         reach = abs(metrics["time_to_first_token_stddev_ms"]) * math.sqrt(runs - 1)
-        return metrics[metric.key] - reach, _positive(metrics[metric.key] + reach)
+        return metrics[metric.key] - reach, _require_positive(metrics[metric.key] + reach)
     return None
 
 
-def _positive(value: Any) -> float:
+def _require_positive(value: Any) -> float:
     if not 1e-12 < value < 1e12:
         raise ValueError(f"{value!r:.40} is no measurement")
     return float(value)
 
 
-def _facts(record: Record) -> dict[str, str]:
+def _labelled_settings(record: Record) -> dict[str, str]:
     """Return a benchmark record's settings, versions and hardware, keyed by display label."""
     config, metadata = dict(record.get("config", {})), record.get("metadata", {})
     facts = {

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.device import Device, SessionConfig
-from genloop_kv import View
+from genloop_kv import GroupView
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
@@ -20,17 +20,25 @@ def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
 
-def prompt_session_config(given: SessionConfig, device: Device, weight_bytes: int) -> SessionConfig:
-    """Return the options for a prefill-only session. Options set in `given` take priority."""
+def prefill_session_config(
+    user_config: SessionConfig, device: Device, weight_bytes: int
+) -> SessionConfig:
+    """Return the options for a prefill-only session. Options set in `user_config` take priority."""
     is_roomy = has_room_for_scales(device.free_bytes(), weight_bytes)
     return replace(
-        given,
-        session={"session.disable_prepacking": str(int(not is_roomy)), **given.session},
-        provider={"arena_extend_strategy": "kSameAsRequested", **given.provider},
+        user_config,
+        session_options={
+            "session.disable_prepacking": str(int(not is_roomy)),
+            **user_config.session_options,
+        },
+        provider_options={
+            "arena_extend_strategy": "kSameAsRequested",
+            **user_config.provider_options,
+        },
     )
 
 
-class Workspace:
+class ArenaShrinker:
     """Decides when to empty onnxruntime's memory arena.
 
     The arena keeps every region that it has allocated, and cannot merge regions. A small step
@@ -39,18 +47,20 @@ class Workspace:
     between prefill chunks, because each chunk needs more memory than the last.
     """
 
-    def __init__(self, arena: str) -> None:
+    def __init__(self, arena_name: str) -> None:
         """Set up the management of one device's memory arena.
 
-        `arena` is onnxruntime's name for the device, such as "gpu:0".
+        `arena_name` is onnxruntime's name for the device, such as "gpu:0".
         """
-        self._emptying = ort.RunOptions()
-        self._emptying.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
-        self._holds: tuple[int, ...] | None = None  # The sizes of the step that filled it.
+        self._shrink_options = ort.RunOptions()
+        self._shrink_options.add_run_config_entry(
+            "memory.enable_memory_arena_shrinkage", arena_name
+        )
+        self._held_sizes: tuple[int, ...] | None = None  # The sizes of the step that filled it.
 
     @contextmanager
-    def sized_for(
-        self, step: ForwardBatch, views: Sequence[View]
+    def run_options_for(
+        self, step: ForwardBatch, views: Sequence[GroupView]
     ) -> Iterator[ort.RunOptions | None]:
         """Yield the onnxruntime run options to use for this step.
 
@@ -59,11 +69,11 @@ class Workspace:
         memory use.
         """
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
-        sizes, held = (tokens, tokens * rows, step.num_logits), self._holds
+        sizes, held = (tokens, tokens * rows, step.num_logits), self._held_sizes
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):
             yield None
             return
         goes_on = step.caches[0].length + tokens < step.sequence_length
-        self._holds = (0, 0, 0)  # If the step fails, the next one clears up after it.
-        yield self._emptying if held or goes_on else None
-        self._holds = None if held or goes_on else sizes
+        self._held_sizes = (0, 0, 0)  # If the step fails, the next one clears up after it.
+        yield self._shrink_options if held or goes_on else None
+        self._held_sizes = None if held or goes_on else sizes
