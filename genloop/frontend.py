@@ -41,7 +41,7 @@ class PreparedAnswer(NamedTuple):
     """A generation request that is ready to start, with its prompt tokenized and validated."""
 
     num_prompt_tokens: int
-    # Call this once, in an event loop. The stream does not pause however slowly it is read.
+    # Call this once, in an event loop. Generation does not pause however slowly the stream is read.
     start: Callable[[OnEnd], AsyncStream]
 
 
@@ -77,11 +77,7 @@ class ModelHandle:
 
     @property
     def max_sequence_length(self) -> int:
-        """The most tokens that one sequence may have.
-
-        The sequence must fit in the model's context, and its KV cache must fit in
-        `max_cache_bytes`.
-        """
+        """The most tokens that a sequence may have, given the context and `max_cache_bytes`."""
         return self._runtime.max_sequence_length
 
     @property
@@ -102,29 +98,24 @@ class ModelHandle:
         )
 
     def require_codec(self, feature: str) -> TextCodec:
-        """Return the model's `Codec`, which holds its tokenizer and chat template.
+        """Return the model's tokenizer and chat template.
 
-        Raise an error if the model has no tokenizer. `feature` names the feature that needs the
-        tokenizer, such as "a chat", for the error message.
+        If the model has no tokenizer, the error says that `feature`, such as "a chat", needs one.
         """
         return self._runtime.require_codec(feature)
 
     def validate_options(self, options: Mapping[str, Any]) -> RequestOptions:
-        """Validate the given generation options.
-
-        In the returned `Options`, every option that was not given has the model's default.
-        """
+        """Validate generation options, and fill in the model's defaults for the missing ones."""
         return self._runtime.resolve_options(options)
 
     def supports_media(self, kind: MediaKind) -> bool:
-        """Return whether the model can read this kind of media."""
         return self._runtime.prompt_encoder.supports_media(kind)
 
     def load_attachment(self, media: Media, already_attached: Sequence[Media]) -> Media:
         """Decode an image or an audio clip that is to be attached to a prompt.
 
-        `already_attached` is the media that the prompt already has. Raise an error if the model cannot read
-        this kind of media, or if the prompt would exceed the limit on attachments.
+        Raise an error if the model cannot read this kind of media, or if the prompt would then have
+        too many attachments.
         """
         self._runtime.prompt_encoder.require_encoders([*already_attached, media])
         return Media(media.kind, load_media(media))
@@ -132,8 +123,8 @@ class ModelHandle:
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Return a prompt's token ids.
 
-        Unlike `Model.encode`, this refuses a huge prompt without tokenizing it. That check is
-        rough, so the returned ids may still exceed the context length.
+        Unlike `Model.encode`, this refuses a huge prompt without tokenizing all of it. That check
+        is rough, so the returned ids may still exceed the context length.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
         return runtime.prompt_encoder.encode(prompt, chosen, max_length=runtime.context_length)[0]
@@ -147,8 +138,8 @@ class ModelHandle:
     ) -> list[PreparedAnswer]:
         """Build generation requests for the prompts, without starting the requests.
 
-        Each prompt is tokenized and validated, and gets `num_choices` requests. This method blocks, so
-        an event loop should call it through `run_in_thread`.
+        Each prompt is tokenized and validated, and gets `num_choices` requests. This method blocks,
+        so an event loop should call it through `run_in_thread`.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
 
@@ -171,7 +162,7 @@ class ModelHandle:
         return Stream(self._runtime.scheduler, request)
 
     def run_in_thread(self, function: Callable[[], T], is_large: bool = False) -> Future[T]:
-        """Run the function `function` in one of the model's worker threads.
+        """Run a function in one of the model's worker threads.
 
         `is_large` marks a function that handles a large request or reply. Such functions run one at
         a time.
@@ -179,8 +170,5 @@ class ModelHandle:
         return self._runtime.workers.submit(function, "bodies" if is_large else None)
 
     def restore_chat_with_trim(self, path: str | os.PathLike[str]) -> Chat:
-        """Restore a saved chat, with `trim=True` whatever the saved setting was.
-
-        The chat therefore drops its oldest turns when the context fills.
-        """
+        """Restore a saved chat, and make it drop its oldest turns when the context fills."""
         return restore_chat(self._runtime, path, force_trim=True)

@@ -16,7 +16,7 @@ class ToolCall:
 
     name: str
     arguments: dict[str, Any]
-    id: str = field(default="", compare=False)  # Send it back as the result's tool_call_id.
+    id: str = field(default="", compare=False)  # Send it back as the output's tool_call_id.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Usage:
     cached_tokens: int  # Prompt tokens whose KV cache was reused.
     generated_tokens: int
     drafted_tokens: int = 0  # Tokens that speculative decoding proposed and the model checked.
-    accepted_tokens: int = 0  # Drafted tokens that the model accepted. Each saved a step.
+    accepted_tokens: int = 0  # Drafted tokens that were accepted. Each saved a decode step.
     reasoning_tokens: int = 0  # Generated tokens that are reasoning, including its delimiters.
 
 
@@ -84,7 +84,7 @@ class Result:
     usage: Usage
     timings: Timings = field(compare=False)
     prompt_logprobs: list[TokenLogprob] | None = None  # For each prompt token after the first.
-    stop_string: str | None = None  # The string in the option `stop` that ended the answer.
+    stop_string: str | None = None  # The string in the option `stop` that ended generation.
 
     @property
     def message(self) -> dict[str, Any]:
@@ -111,6 +111,5 @@ class Score:
 
 
 def _to_openai_tool_call(call: ToolCall) -> dict[str, Any]:
-    """Convert a tool call to an entry of `tool_calls` in an OpenAI message."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

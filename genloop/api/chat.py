@@ -106,11 +106,8 @@ class Chat:
                 self._runtime.scheduler.cancel(request)
                 record_turn(request.result)
 
-            stream, self._end_answer = (
-                Stream(self._runtime.scheduler, request, record_turn),
-                end_answer,
-            )
-            self._has_reader = weakref.ref(stream)
+            stream = Stream(self._runtime.scheduler, request, record_turn)
+            self._end_answer, self._has_reader = end_answer, weakref.ref(stream)
             return stream
 
     async def asend(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
@@ -129,20 +126,14 @@ class Chat:
             self._require_idle()
             prepare = partial(self._prepare_turn, [*self.messages], message, options)
             stream = AsyncStream(answer := AsyncAnswer(self._runtime.driver, prepare))
-            self._has_reader, self._end_answer = (
-                lambda: not answer.is_abandoned,
-                answer.deliver_result,
-            )
+            self._end_answer = answer.deliver_result
+            self._has_reader = lambda: not answer.is_abandoned
             return stream
 
     def _prepare_turn(
         self, history: list[Message], message: Turn, options: Mapping[str, Any]
     ) -> tuple[Request, OnEnd]:
-        """Build the generation request for a new turn.
-
-        Return the request and a callback. The caller runs the callback when the request ends, to
-        add the turn to the chat's history.
-        """
+        """Return a new turn's request, and a callback that adds the ended turn to the history."""
         given = {name: value for name, value in options.items() if value is not None}
         chosen = self._runtime.resolve_options({"tools": self._tools} | given)
         continues = chosen.continue_final_message
@@ -185,8 +176,7 @@ class Chat:
     ) -> list[Message]:
         """Return `messages` followed by `result` as an assistant message.
 
-        `is_continuation` means that the model continued an unfinished last message. That message is then
-        merged with `result`.
+        If the model continued an unfinished last message, that message is merged with `result`.
         """
         if not is_continuation:
             return [*messages, result.message]
@@ -212,21 +202,17 @@ class Chat:
         """
         if not self._trim:
             return messages, 0
-        context, prompter = self._runtime.max_sequence_length, self._runtime.prompt_encoder
+        context, encoder = self._runtime.max_sequence_length, self._runtime.prompt_encoder
         limit = context - min(options.max_new_tokens or 1024, context // 4)
         # Going well below the limit lets the next few turns reuse this prefix.
-        trimmed_length = min(limit, context * 2 // 3)
+        target = min(limit, context * 2 // 3)
         return trimming.trim(
-            messages, lambda kept: len(prompter.encode(kept, options)[0]), limit, trimmed_length
+            messages, lambda kept: len(encoder.encode(kept, options)[0]), limit, target
         )
 
 
 def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: bool = False) -> Chat:
-    """Read a saved chat from a file.
-
-    With `force_trim`, the chat drops its oldest turns when the context fills, even if it was saved
-    with `trim=False`.
-    """
+    """Read a saved chat. `force_trim` gives it `trim=True`, whatever the saved setting was."""
     with saved_chat.read(path, runtime) as (saved, sequence):
         chat = Chat(runtime, None, saved.tools, saved.trim or force_trim, sequence)
         chat.messages = saved.messages
@@ -248,8 +234,6 @@ def _as_messages(turn: object) -> list[Message]:
         raise ArgumentError(
             f"A turn is text, content parts or messages, and not empty: {turn!r:.60}."
         )
-    if not isinstance(turn, str) and all(
-        isinstance(item, Mapping) and "role" in item for item in turn
-    ):
-        return [dict(item) for item in turn]
+    if not isinstance(turn, str) and all(isinstance(m, Mapping) and "role" in m for m in turn):
+        return [dict(m) for m in turn]
     return [{"role": "user", "content": turn if isinstance(turn, str) else list(turn)}]

@@ -52,7 +52,7 @@ class Generator:
         self.cache = CacheView(sequence.cache)
         self._runtime = runtime
         self._engine = runtime.engine
-        self._prompter = runtime.prompt_encoder
+        self._prompt_encoder = runtime.prompt_encoder
         self._sequence = sequence
         self._generation = runtime.new_generation(options, sequence)
         self._pending_media = options.media  # The first `append` places these images and clips.
@@ -61,7 +61,7 @@ class Generator:
         self._rewound_spans: list[MediaSpan] = []
         self._lock = threading.Lock()
         self._is_closed = False
-        self._is_stale = False  # The tokens have changed, so the generation must be restarted.
+        self._is_stale = False  # The tokens changed, so sampling and detokenization must restart.
 
     @property
     def tokens(self) -> list[int]:
@@ -70,10 +70,7 @@ class Generator:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """The reason why generation ended.
-
-        This is None while `step` can still generate tokens.
-        """
+        """The reason why generation ended, or None while `step` can still generate tokens."""
         if self._is_stale and not self._lock.locked():
             self._restart_if_stale()
         return self._generation.finish_reason
@@ -84,16 +81,14 @@ class Generator:
         If this call fails, the generator is left unchanged.
         """
         with self._locked():
-            sequence, prompter = self._sequence, self._prompter
+            sequence, encoder = self._sequence, self._prompt_encoder
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
             ids = _checked_ids(token_ids, self._runtime.vocab_size)
-            again = [
-                span for span in self._rewound_spans if prompter.placeholder_id(span.kind) in ids
-            ]
+            again = [s for s in self._rewound_spans if encoder.placeholder_id(s.kind) in ids]
             media = self._pending_media or [Media(span.kind, span) for span in again]
-            ids, spans = prompter.place_media(ids, media, length)
-            prompter.require_separate_images([*self._media_spans[-1:], *spans])
-            prompter.check_length(length + len(ids))
+            ids, spans = encoder.place_media(ids, media, length)
+            encoder.require_separate_images([*self._media_spans[-1:], *spans])
+            encoder.check_length(length + len(ids))
             self._engine.require_room(sequence, length + len(ids))
             self._is_stale = True
             try:
@@ -105,9 +100,7 @@ class Generator:
                 raise
             if spans:
                 kinds = {span.kind for span in spans}
-                self._rewound_spans = [
-                    span for span in self._rewound_spans if span.kind not in kinds
-                ]
+                self._rewound_spans = [s for s in self._rewound_spans if s.kind not in kinds]
                 self._pending_media, self._media_spans = [], self._media_spans + spans
 
     def logits(self) -> NDArray[np.float32]:
@@ -117,10 +110,7 @@ class Generator:
             return next_logits(self._engine, self._sequence).copy()
 
     def step(self) -> int:
-        """Generate the next token, and return its id.
-
-        The token is also appended to `tokens`.
-        """
+        """Generate the next token, append it to `tokens`, and return its id."""
         with self._locked():
             self._require_tokens()
             self._restart_if_stale()
@@ -193,10 +183,7 @@ class Generator:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Lock the generator for the duration of a `with` block.
-
-        Raise an error if the generator is closed or already in use.
-        """
+        """Hold the generator's lock, or raise an error if the generator is closed or in use."""
         with lock_or_raise(self._lock):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
@@ -204,10 +191,6 @@ class Generator:
             yield
 
     def _restart_if_stale(self) -> None:
-        """Rebuild the state of sampling and detokenization, if that state is stale.
-
-        An append or a rewind makes the state stale.
-        """
         if self._is_stale:
             self._generation.restart()
             self._is_stale = False
@@ -219,10 +202,7 @@ class Generator:
 
 @contextmanager
 def lock_or_raise(lock: threading.Lock) -> Iterator[None]:
-    """Hold a `Generator`'s lock for the duration of a `with` block.
-
-    If the lock is already held, raise `BusyError` instead of waiting.
-    """
+    """Hold a `Generator`'s lock for a `with` block, or raise `BusyError` if it is already held."""
     if not lock.acquire(blocking=False):
         raise BusyError("This generator is in use. Give each thread a generator of its own.")
     try:

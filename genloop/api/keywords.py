@@ -1,8 +1,8 @@
 """TypedDicts that give the type and the meaning of each public keyword argument.
 
 Editors and type checkers read these TypedDicts. The command line builds a flag from each key, with
-the first paragraph of the key's docstring as help. It must start quickly, so this module imports
-nothing heavy. Defaults and validation are in the dataclasses `Options` and `LoadOptions`.
+the first paragraph of the key's docstring as help. So that the command line starts quickly, this
+module imports nothing heavy. Defaults and validation are in `RequestOptions` and `LoadOptions`.
 """
 
 import os
@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 class Flag(NamedTuple):
     """Overrides the type, the names or the help text of an option's command-line flag."""
 
-    value_type: (
-        Any  # The type that the flag takes. A list's flag is repeated, and None means no flag.
-    )
+    value_type: Any  # A list type makes the flag repeatable, and None means no flag.
     names: str = ""  # Separated by spaces. A boolean flag that is named here has no --no- form.
     extra_help: str = ""  # Follows the docstring in the flag's help.
 
@@ -35,7 +33,8 @@ class GenerationOptions(TypedDict, total=False):
     """
 
     max_new_tokens: int | None
-    """The most tokens to generate. By default, the room left in `max_length` or the context."""
+    """The most tokens to generate. By default, generation may fill the context, or reach the
+    `max_length` in the model's configuration."""
     min_new_tokens: int | None
     """Generate at least this many tokens before any stop token."""
     timeout: float | None

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -81,10 +82,8 @@ class Model:
         The arguments are the same as for `generate`. They are validated before this method returns.
         """
         runtime = self._runtime
-        return Stream(
-            runtime.scheduler,
-            runtime.new_request(prompt, runtime.resolve_options(options), MAX_UNREAD_CHUNKS),
-        )
+        request = runtime.new_request(prompt, runtime.resolve_options(options), MAX_UNREAD_CHUNKS)
+        return Stream(runtime.scheduler, request)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
         """The asynchronous version of `generate`.
@@ -100,12 +99,8 @@ class Model:
         """
         runtime = self._runtime
         chosen = runtime.resolve_options(options)
-        return AsyncStream(
-            AsyncAnswer(
-                runtime.driver,
-                lambda: (runtime.new_request(prompt, chosen, MAX_UNREAD_CHUNKS), None),
-            )
-        )
+        new_request = partial(runtime.new_request, prompt, chosen, MAX_UNREAD_CHUNKS)
+        return AsyncStream(AsyncAnswer(runtime.driver, lambda: (new_request(), None)))
 
     def generate_batch(
         self,
@@ -127,18 +122,15 @@ class Model:
             raise ArgumentError(f"prompts must be a list of prompts, not {prompts!r:.60}.")
         runtime, prompts, requests = self._runtime, list(prompts), []
         each = [{}] * len(prompts) if each is None else each
-        if len(each) != len(prompts) or not all(
-            isinstance(overrides, Mapping) for overrides in each
-        ):
+        if len(each) != len(prompts) or not all(isinstance(item, Mapping) for item in each):
             raise ArgumentError(
                 f"each must have one mapping of options for each of {len(prompts)} prompts."
             )
         runtime.resolve_options(options)
         for index, (prompt, overrides) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(
-                    runtime.new_request(prompt, runtime.resolve_options({**options, **overrides}))
-                )
+                chosen = runtime.resolve_options({**options, **overrides})
+                requests.append(runtime.new_request(prompt, chosen))
             except ArgumentError as cause:
                 raise ArgumentError(f"prompts[{index}]: {cause}") from None
         streams = [Stream(runtime.scheduler, request) for request in requests]
@@ -187,7 +179,7 @@ class Model:
     def generator(self, **options: Unpack[GenerationOptions]) -> Generator:
         """Create an empty `Generator`, for generating one token at a time.
 
-        Append a prompt to the generator before taking the first step.
+        Call its `append` with a prompt before the first `step`.
         """
         runtime = self._runtime
         return Generator(runtime, runtime.resolve_options(options), runtime.engine.new_sequence())
@@ -207,9 +199,8 @@ class Model:
 
     def encode(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> list[int]:
         """Return the token ids that `generate` would use for this prompt and these options."""
-        return self._runtime.prompt_encoder.encode(prompt, self._runtime.resolve_options(options))[
-            0
-        ]
+        runtime = self._runtime
+        return runtime.prompt_encoder.encode(prompt, runtime.resolve_options(options))[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Convert token ids to text, leaving out special tokens."""
@@ -263,8 +254,8 @@ def load(
         rewrite: Whether genloop may rewrite the ONNX graph. False runs the graph as exported.
         prefill_chunk: Tokens per prefill step. The default is automatic.
         threads: The number of CPU threads. The default is the package's, or else onnxruntime's.
-        precision: The precision to convert a checkpoint to. For a package that comes in several
-            precisions, this selects the variant.
+        precision: The precision to convert a checkpoint to: fp32, fp16, bf16, int8 or int4. For a
+            package that comes in several precisions, this selects one.
         device_id: The index of the device, among the provider's devices.
         ep_library: The path of an execution provider plugin.
         prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. The default is
@@ -343,11 +334,7 @@ def stream(
 
 
 def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
-    """Start streaming a completion from `model`.
-
-    If `model` is a path or a model id, the model is loaded here, and is closed when the stream
-    ends.
-    """
+    """Start streaming. A `model` that is a path or an id is loaded, and closed with the stream."""
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     load_args = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}

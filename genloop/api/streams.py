@@ -9,8 +9,8 @@ from genloop.scheduler.driver import AsyncAnswer, OnEnd
 from genloop.scheduler.request import Request
 from genloop.scheduler.scheduler import Scheduler
 
-# Any caller's step advances all running streams. A stream pauses once this many of its chunks are
-# unread, so that a stream that nobody reads does not slow the others.
+# Reading any stream advances every request in the batch. A request pauses once this many of its
+# chunks are unread, so that a stream that nobody reads does not slow the others.
 MAX_UNREAD_CHUNKS = 64
 
 
@@ -27,10 +27,7 @@ class Stream:
 
     @property
     def result(self) -> Result | None:
-        """The whole completion.
-
-        This is None until the stream has ended or been closed.
-        """
+        """The whole completion, or None until the stream has ended or been closed."""
         return self._request.result
 
     @property
@@ -95,10 +92,7 @@ class Stream:
 
 
 class DeferredStream(Stream):
-    """A stream that puts off loading the model until the first chunk is read.
-
-    The first read calls `open_stream`, which returns the real stream.
-    """
+    """A stream that calls `open_stream` at the first read, to put off loading the model."""
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open_stream: Callable[[], Stream] | None = open_stream
@@ -149,10 +143,7 @@ class AsyncStream:
 
     @property
     def result(self) -> Result | None:
-        """The whole completion.
-
-        This is None until the stream has ended or been closed.
-        """
+        """The whole completion, or None until the stream has ended or been closed."""
         return self._answer.request.result if self._answer.request else None
 
     @property

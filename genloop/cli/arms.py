@@ -19,24 +19,13 @@ from genloop_models.errors import ArgumentError
 _SEPARATOR = re.compile(r",\s*(?=[A-Za-z_][\w.-]*=)")
 _ENV_VAR_KEY = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
 # A benchmark gives every arm the same prompt, and an answer of the same length.
-_FIXED_OPTIONS = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "ignore_eos",
-    "raw",
-    "system",
-    "images",
-    "audio",
-)
+_FIXED_KEYS = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "system", "images", "audio")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass
 class ArmOverrides:
-    """The overrides that define one benchmark configuration, which is called an arm.
-
-    They are applied on top of the command-line flags that all arms share.
-    """
+    """What one benchmark configuration (an arm) changes in the flags that all arms share."""
 
     name: str
     model: str | None = None
@@ -102,7 +91,7 @@ def _apply_setting(arm: ArmOverrides, key: str, value: str) -> None:
         raise ArgumentError(f"Write {keyed}.KEY=VALUE.")
     elif key == "model":
         arm.model = os.path.expanduser(value)  # noqa: PTH111  It may be a Hub id.
-    elif name in _FIXED_OPTIONS:
+    elif name in _FIXED_KEYS:
         raise ArgumentError(f"{name} is the same for every arm, and bench sets it.")
     elif name in flags.LOAD_FLAGS and not dot:
         arm.load_args[name] = _parse_value(name, flags.LOAD_FLAGS[name].value_type, value)
@@ -113,9 +102,8 @@ def _apply_setting(arm: ArmOverrides, key: str, value: str) -> None:
         else:
             arm.options[name] = _parse_value(name, kind, value)
     else:
-        close = difflib.get_close_matches(
-            name, ["model", *flags.LOAD_FLAGS, *flags.GENERATION_FLAGS], 1
-        )
+        keys = ["model", *flags.LOAD_FLAGS, *flags.GENERATION_FLAGS]
+        close = difflib.get_close_matches(name, keys, 1)
         advice = f" Did you mean {close[0]}?" if close else ""
         raise ArgumentError(
             f"{key!r} is not model, a load argument, a generation option, provider_options.KEY, "
@@ -124,10 +112,6 @@ def _apply_setting(arm: ArmOverrides, key: str, value: str) -> None:
 
 
 def _parse_value(name: str, value_type: type, text: str) -> Any:
-    """Convert a setting's text to the type `value_type`.
-
-    Invalid text raises an error that mentions the setting's `name`.
-    """
     if name == "ep_library":
         return os.path.expanduser(text)  # noqa: PTH111  A shell leaves ~ alone after NAME:KEY=.
     try:

@@ -31,7 +31,7 @@ def batch(
     ] = None,
     *,
     options: flags.FlagValues,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Generate a completion for each line of a JSONL file."""
     from genloop.jobs import journal, lines
@@ -40,14 +40,14 @@ def batch(
     options = flags.parse_options(options)
     output_options = {name: value for name, value in options.items() if name != "speculate"}
     model_name = Path(model).absolute().name  # Not its path, so that a job can move.
-    job = [model_name, loading.get("precision"), output_options, *_adapter_digest(model, loading)]
-    job += [loading["kv_precision"]] if "kv_precision" in loading else []
+    job = [model_name, load_args.get("precision"), output_options]
+    job += _adapter_digest(model, load_args)
+    job += [load_args["kv_precision"]] if "kv_precision" in load_args else []
     items, ignored_keys = lines.read_input(source, job)
     if ignored_keys:
-        note(
-            f"warning: these keys of {source} are not options and are ignored: {', '.join(ignored_keys)}"
-        )
-    identify = partial(_model_digest, model, loading, on_ray=bool(ray))
+        keys = ", ".join(ignored_keys)
+        note(f"warning: these keys of {source} are not options and are ignored: {keys}")
+    identify = partial(_model_digest, model, load_args, on_ray=bool(ray))
     with (
         journal.JobOutputFile(output, source, items, identify) as output_file,
         progress_bar("Answering") as report,
@@ -62,21 +62,19 @@ def batch(
         elif ray:
             from genloop.jobs.cluster import generate_on_ray
 
-            answers = generate_on_ray(remaining, ray, workers, model, loading, options)
+            answers = generate_on_ray(remaining, ray, workers, model, load_args, options)
         else:
-            loaded = flags.open_model(model, loading)
-            answers = lines.generate_records(
-                remaining, loaded, flags.load_draft_model(options, loading)
-            )
+            loaded = flags.open_model(model, load_args)
+            options = flags.load_draft_model(options, load_args)
+            answers = lines.generate_records(remaining, loaded, options)
         for answer in answers:
             output_file.append(answer)
             if "error" in answer:
                 note(f"{source}, line {answer['line']}: {answer['error']}")
             report(output_file.num_done, len(items))
-    note(
-        f"Wrote {output}: {output_file.num_done - output_file.num_failed:,} answered, {output_file.num_failed:,} failed."
-    )
-    raise typer.Exit(int(output_file.num_failed > 0))
+    failed = output_file.num_failed
+    note(f"Wrote {output}: {output_file.num_done - failed:,} answered, {failed:,} failed.")
+    raise typer.Exit(int(failed > 0))
 
 
 def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:

@@ -3,9 +3,9 @@
 The command accepts the flags of onnxruntime-genai's benchmark_e2e.py.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,7 +30,7 @@ def _option(aliases: str, name: str, help_text: str, **more: Any) -> Any:
     """Declare a Typer option under two spellings, such as --batch_sizes and --batch-sizes.
 
     `name` has underscores, as in onnxruntime-genai's benchmark_e2e.py. `aliases` holds any other
-    spellings, separated by spaces. `help_text` is the help text.
+    spellings, separated by spaces.
     """
     spellings = dict.fromkeys([*aliases.split(), f"--{name}", f"--{name.replace('_', '-')}"])
     return Option(*spellings, help=help_text, **more)
@@ -158,7 +158,7 @@ def bench(
         Path | None, Option(help="Draw the sweep into this .png, .svg or .pdf file.")
     ] = None,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Measure the speed and memory use of one or more configurations.
 
@@ -195,7 +195,7 @@ def bench(
     common = BenchJob(
         "genloop",
         model,
-        loading | {"provider": "auto" if provider == "follow_config" else provider},
+        load_args | {"provider": "auto" if provider == "follow_config" else provider},
         repetitions=repetitions,
         warmup=warmup,
         options=sampling_options(top_k, top_p) | flags.parse_options({"speculate": speculate}),
@@ -232,8 +232,8 @@ def parse_shapes(
 ) -> list["RowShape"]:
     """Return every combination of batch size, prompt length and generation length to benchmark.
 
-    Each argument is a comma-separated list from the command line: batch sizes (-b), prompt lengths
-    (-l), generation lengths (-g) and onnxruntime-genai's `max_length` values (-m).
+    Each argument is a comma-separated list from the command line: -b, -l, -g and -m, in that order.
+    `max_lengths` holds values for onnxruntime-genai's `max_length`.
     """
     from genloop.bench.sweep import RowShape
 
@@ -248,14 +248,10 @@ def parse_shapes(
             )
         return values
 
-    pairs = list(
-        itertools.product(numbers("-l", prompt_lengths), numbers("-g", generation_lengths))
-    )
+    pairs = list(product(numbers("-l", prompt_lengths), numbers("-g", generation_lengths)))
     most = numbers("-m", max_lengths, sentinel=-1) if max_lengths else [sum(pair) for pair in pairs]
     most = most * len(pairs) if len(most) == 1 else most
-    if len(most) != len(pairs) or any(
-        0 < m < sum(pair) for m, pair in zip(most, pairs, strict=True)
-    ):
+    if len(most) != len(pairs) or any(0 < m < sum(p) for m, p in zip(most, pairs, strict=True)):
         raise ArgumentError(
             f"-m takes one length, or one for each of the {len(pairs)} pairs of -l and -g, "
             "of at least their sum."
@@ -270,10 +266,10 @@ def parse_shapes(
 def _build_arm(
     overrides: ArmOverrides, base_job: "BenchJob", model_label: str | None, precision: str | None
 ) -> "Arm":
-    """Build one benchmark configuration by applying `overrides` to the shared settings in `base_job`.
+    """Build one benchmark configuration by applying `overrides` to the shared `base_job`.
 
-    `model_label` is the model's name in the results. `precision` is the precision to convert to. If the
-    model is already an ONNX package, `precision` is only recorded in the results.
+    A checkpoint is converted to `precision`. For an ONNX package, `precision` is only a label in
+    the results.
     """
     from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG
@@ -300,8 +296,7 @@ def _build_arm(
 def _load_arms(arms: Sequence["Arm"], shown_warnings: set[str]) -> list["PreparedArm"]:
     """Load the model of each benchmark configuration once, in a worker process.
 
-    The device and precision are printed after each load. `shown_warnings` holds the warnings that were
-    already shown, so that none is repeated.
+    Print the device and precision after each load. No warning in `shown_warnings` is repeated.
     """
     from genloop.bench.sweep import prepare_arm
     from genloop.processes.calls import WorkerError, WorkerProcesses
@@ -335,14 +330,11 @@ def _print_results(results: Sequence["Record"], json_path: Path, has_several_arm
         if record["profile"]:
             length = record["metrics"]["prompt_length"]
             heading = format_table([[f"{record['config']['arm']}, after {length:,} prompt tokens"]])
-            parts.append(
-                heading + format_table(tables.profile_rows(record["profile"]), right_align_from=1)
-            )
+            rows = tables.profile_rows(record["profile"])
+            parts.append(heading + format_table(rows, right_align_from=1))
     if lines := tables.oga_comparison_lines(results):
         parts.append("".join(f"{line}\n" for line in lines))
     if has_several_arms:
-        comparison = compare_arms(
-            LoadedResults(str(json_path), results), compare.DEFAULT_MAX_REGRESSION
-        )
-        parts.append(compare.as_text(comparison))
+        loaded = LoadedResults(str(json_path), results)
+        parts.append(compare.as_text(compare_arms(loaded, compare.DEFAULT_MAX_REGRESSION)))
     write("\n".join(parts))

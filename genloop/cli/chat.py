@@ -15,25 +15,22 @@ _QUOTES = '"""'
 @flags.add_model_argument(DEFAULT_MODEL)
 @flags.add_load_flags()
 @flags.add_generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
-def chat(model: str, options: flags.FlagValues, loading: flags.FlagValues) -> None:
+def chat(model: str, options: flags.FlagValues, load_args: flags.FlagValues) -> None:
     """Chat with a model.
 
     Type /help in the chat to list its commands.
     """
     from genloop.cli.conversation import COMMANDS, TerminalChat
 
-    options, is_interactive = (
-        flags.parse_options(options),
-        sys.stdin.isatty() and sys.stdout.isatty(),
-    )
+    options = flags.parse_options(options)
+    is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
     system, failures = options.pop("system", None), 0
-    with flags.open_model(model, loading) as loaded:
-        conversation = TerminalChat(loaded, system, flags.load_draft_model(options, loading))
+    with flags.open_model(model, load_args) as loaded:
+        conversation = TerminalChat(loaded, system, flags.load_draft_model(options, load_args))
         if is_interactive:
             note("Send a message, or /help. Ctrl-C stops an answer and Ctrl-D leaves.")
-        for entry in _group_lines(
-            _interactive_lines(list(COMMANDS)) if is_interactive else _piped_lines()
-        ):
+        lines = _interactive_lines(list(COMMANDS)) if is_interactive else _piped_lines()
+        for entry in _group_lines(lines):
             try:
                 conversation.handle_input(entry)
             except GenloopError as error:
@@ -64,10 +61,7 @@ def _group_lines(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """Yield the lines of piped stdin.
-
-    The encoding is detected, because PowerShell may write UTF-16.
-    """
+    """Yield the lines of piped stdin, detecting the encoding since PowerShell may write UTF-16."""
     import io
     import json
 

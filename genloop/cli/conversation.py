@@ -78,10 +78,9 @@ class TerminalChat:
         getattr(self, f"_do_{name[1:]}")(argument)
 
     def _stream_answer(self, message: Any, attached: list[Media]) -> bool:
-        """Stream the model's reply to the user's message, `message`.
+        """Send a message with its attachments, and print the model's reply as it is generated.
 
-        `attached` holds the images and audio to send with the message. Return whether the message
-        and the reply were kept in the chat history.
+        Return whether the message and the reply were kept in the chat history.
         """
         dropped = self._chat.dropped_turns
         images = [item.source for item in attached if item.kind == "image"]

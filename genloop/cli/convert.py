@@ -45,23 +45,16 @@ def convert(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().planning_device()
-    capabilities = device.provider.capabilities
+    capabilities, memory = device.provider.capabilities, device.total_bytes
     # The package may be for another machine, so check for disk space but not for memory.
-    with hub.use_download_gate(
-        download_gate(
-            precision, capabilities, device.total_bytes, output, print_notice, runs_locally=False
-        )
-    ):
+    gate = download_gate(precision, capabilities, memory, output, print_notice, runs_locally=False)
+    with hub.use_download_gate(gate):
         checkpoint, lora = open_checkpoint_and_adapter(model, adapter)
-    chosen, reason = conversion.choose_precision(
-        checkpoint, precision, capabilities, device.total_bytes, lora
-    )
+    chosen, reason = conversion.choose_precision(checkpoint, precision, capabilities, memory, lora)
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
-        conversion.convert(
-            checkpoint, output, chosen, capabilities, report, lora, device.total_bytes
-        )
+        conversion.convert(checkpoint, output, chosen, capabilities, report, lora, memory)
     if remark := conversion.conversion_note(output):
         note(remark)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
@@ -71,11 +64,11 @@ def convert(
 
 @flags.add_model_argument()
 @flags.add_load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
-def compile_package(model: str, output: OutputFolder, loading: flags.FlagValues) -> None:
+def compile_package(model: str, output: OutputFolder, load_args: flags.FlagValues) -> None:
     """Save a package in its provider's compiled form (EPContext), which loads faster."""
     from genloop.runtime.compiling import compile_model
     from genloop.runtime.loading import LoadOptions
 
-    provider, before, after = compile_model(model, output, LoadOptions(**loading).checked())
+    provider, before, after = compile_model(model, output, LoadOptions(**load_args).checked())
     note(f"Wrote {output}. Load it with --provider {provider}.")
     print(f"Session creation: {before:.2f} s from the original, {after:.2f} s compiled.")

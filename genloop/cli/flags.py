@@ -80,7 +80,7 @@ def _as_flag(quoted: re.Match[str]) -> str:
 def _add_flags(parameter_name: str, option_names: Collection[str]) -> Callable[[Command], Command]:
     """Return a decorator that adds a flag to a command for each option in `option_names`.
 
-    The command receives the flags that the user gave as one dict, in its parameter named `parameter_name`.
+    The command receives the flags that the user gave as one dict, in its `parameter_name` argument.
     """
 
     def decorate(command: Command) -> Command:
@@ -88,9 +88,7 @@ def _add_flags(parameter_name: str, option_names: Collection[str]) -> Callable[[
         def gather(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in option_names}
             given = {name: value for name, value in given.items() if value not in (None, [])}
-            given |= {
-                name: _parse_key_values(name, given[name]) for name in DICT_OPTIONS if name in given
-            }
+            given |= {k: _parse_key_values(k, given[k]) for k in DICT_OPTIONS if k in given}
             command(**arguments, **{parameter_name: given})
 
         parameters = _parameters_except(command, parameter_name)
@@ -110,8 +108,7 @@ def add_model_argument(
 ) -> Callable[[Command], Command]:
     """Return a decorator that lets a command take `model` as a positional argument or as a flag.
 
-    `flag_names` are the flag's names, and `help_text` is the help text. Without a `default`, the user
-    must give a model.
+    Without a `default`, the user must give a model.
     """
 
     def decorate(command: Command) -> Command:
@@ -149,27 +146,20 @@ def _optional_parameter(name: str, value_type: Any, declaration: Any) -> inspect
 
 
 def _set_signature(command: Command, parameters: list[inspect.Parameter]) -> Command:
-    """Replace a command's signature with `parameters`.
-
-    Typer builds the command's flags from that signature.
-    """
+    """Replace a command's signature, from which Typer builds the command's flags."""
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
 def _parse_key_values(option_name: str, arguments: list[str]) -> dict[str, str]:
-    """Parse the KEY=VALUE arguments of a repeated flag into a dict.
-
-    `option_name` is the option's name, for the error message.
-    """
+    """Parse the KEY=VALUE arguments of a repeated flag, such as --session-option, into a dict."""
     entries = {}
     for text in arguments:
         key, equals, value = text.partition("=")
         if not (key and equals):
-            raise ArgumentError(
-                f"{LOAD_FLAGS[option_name].names} takes KEY=VALUE, not {text!r:.60}."
-            )
+            flag = LOAD_FLAGS[option_name].names
+            raise ArgumentError(f"{flag} takes KEY=VALUE, not {text!r:.60}.")
         entries[key] = value
     return entries
 
@@ -178,9 +168,9 @@ def add_load_flags(*omit: str) -> Callable[[Command], Command]:
     """Return a decorator that adds the arguments of `genloop.load` to a command as flags.
 
     The arguments named in `omit` get no flag. The command receives the user's values as one dict,
-    in its `loading` parameter.
+    in its `load_args` parameter.
     """
-    return _add_flags("loading", [name for name in LOAD_FLAGS if name not in omit])
+    return _add_flags("load_args", [name for name in LOAD_FLAGS if name not in omit])
 
 
 def add_generation_flags(*omit: str) -> Callable[[Command], Command]:
@@ -225,11 +215,7 @@ def parse_options(flag_values: FlagValues) -> FlagValues:
 
 
 def open_model(source: str, load_args: FlagValues) -> "Model":
-    """Load a model for a command.
-
-    `load_args` holds the arguments for `genloop.load`. The provider, device and precision are printed
-    to stderr.
-    """
+    """Call `genloop.load`, and print the model's provider, device and precision to stderr."""
     from genloop import load
     from genloop.frontend import ModelHandle
 
@@ -266,19 +252,14 @@ def load_draft_model(options: FlagValues, load_args: FlagValues) -> FlagValues:
 
 
 def _text_or_file(value: str, option_name: str) -> str:
-    """Return the text of an option that takes either a file name or literal text.
-
-    If `value` is the path of a file, the file is read. `option_name` is the option's name, for error
-    messages.
-    """
+    """Return the text of the file that `value` names, or `value` itself if it is literal text."""
     from genloop_models.files import decode_text
 
     # A grammar may begin with a "//" comment, which Windows would look up as a network path.
     # os.path is used because Path raises on text that is too long for a name.
     if "\n" not in value and os.path.isfile(value):  # noqa: PTH113
-        return decode_text(
-            Path(value).read_bytes(), f"The {option_name} file {value}", ArgumentError
-        )
+        data = Path(value).read_bytes()
+        return decode_text(data, f"The {option_name} file {value}", ArgumentError)
     if re.fullmatch(r"[^\s\"]+\.(json|lark|txt)", value):
         raise ArgumentError(f"The {option_name} file {value} does not exist.")
     return value

@@ -27,15 +27,15 @@ def generate(
     ] = False,
     *,
     options: flags.FlagValues,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Generate a completion for one prompt."""
     options = flags.parse_options(options)
     text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if _is_model_folder(text):
         note(f"warning: {text} is taken as the prompt. Give a model with -m.")
-    with flags.open_model(model, loading | {"prefix_cache_bytes": 0}) as loaded:
-        options = flags.load_draft_model(options, loading)
+    with flags.open_model(model, load_args | {"prefix_cache_bytes": 0}) as loaded:
+        options = flags.load_draft_model(options, load_args)
         if as_json or options.keys() & {"logprobs", "prompt_logprobs"}:
             result = loaded.generate(text, **options)
             print(json.dumps(asdict(result)))
@@ -47,10 +47,7 @@ def generate(
 
 
 def _is_model_folder(prompt: str) -> bool:
-    """Return whether the prompt is the path of a model folder.
-
-    Such a prompt suggests that the user forgot the -m flag.
-    """
+    """Return whether the prompt is a model folder's path, as when the user forgets -m."""
     # Windows would take a prompt that begins with slashes for a network share, and contact it.
     if not prompt or prompt.replace("\\", "/").startswith(("//", "/??")):
         return False

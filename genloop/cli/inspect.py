@@ -35,14 +35,14 @@ def inspect(
     ] = None,
     as_json: flags.AsJson = False,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Show a model's memory needs and the details of its layers.
 
     The details include each layer's attention window, and the rewrites that genloop would apply to
     the ONNX graph. No weights are downloaded.
     """
-    facts = describe_model(model, length, loading)
+    facts = describe_model(model, length, load_args)
     write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
 
 
@@ -51,8 +51,7 @@ def describe_model(
 ) -> dict[str, Any]:
     """Return the description of a model that `genloop inspect --json` prints.
 
-    `num_tokens` is the number of tokens for which the KV cache's size is computed. `load_args` holds the
-    arguments for `genloop.load`.
+    The KV cache is sized for `num_tokens` tokens: by default the context length, up to 4096.
     """
     from genloop.runtime.loading import LoadOptions
 
@@ -82,11 +81,7 @@ def describe_model(
 def _describe_package(
     package: "Package", num_tokens: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
-    """Describe how an ONNX model package would run on `device`.
-
-    The result holds the memory sizes, the layers and the graph rewrites. `num_tokens` is the number of
-    tokens for which the KV cache's size is computed. It defaults to the context length, up to 4096.
-    """
+    """Describe the memory sizes, layers and graph rewrites of an ONNX model on `device`."""
     from genloop.decoder.ort.arena import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.schedule import Schedule
@@ -100,23 +95,19 @@ def _describe_package(
     from genloop_models.planning.step_program import Lowering
 
     provider = device.provider
-    compile_info = (
-        compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
-    )
-    if compile_info:
-        if options.provider not in ("auto", compile_info["provider"]):
+    manifest = compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
+    if manifest:
+        if options.provider not in ("auto", manifest["provider"]):
             raise ArgumentError(
-                f"{package.folder} was compiled for {compile_info['provider']}, not {options.provider}. "
-                "Leave the provider out, or inspect the original package."
+                f"{package.folder} was compiled for {manifest['provider']}, not "
+                f"{options.provider}. Leave the provider out, or inspect the original package."
             )
-        if compile_info["provider"] != provider.name:
-            provider = PROVIDERS.get(compile_info["provider"], UNKNOWN_PLUGIN)
+        if manifest["provider"] != provider.name:
+            provider = PROVIDERS.get(manifest["provider"], UNKNOWN_PLUGIN)
         plan = compiled.read_stored_plan(package.folder)
         lowering = Lowering(why_not="the package is compiled")
         stored = (path for path in package.folder.rglob("*") if path.suffix != ".json")
-        weight_bytes = resident_bytes = sum(
-            path.stat().st_size for path in stored if path.is_file()
-        )
+        weight_bytes = resident_bytes = sum(p.stat().st_size for p in stored if p.is_file())
         compiled.require_kv_precision(package.folder, plan, options.plan_options(provider))
     else:
         settings = options.plan_options(provider)
@@ -140,6 +131,10 @@ def _describe_package(
         is_roomy = has_room_for_scales(free - resident_bytes, resident_bytes)
         copied = _qmoe_scale_bytes(program) if program and is_roomy else 0
         room = min(free - resident_bytes - copied - _WORKSPACE_BYTES, room or free)
+    context = limits.context_length
+    fitting_context = None if room is None else max_length_within(groups, room, context)
+    # Each decode step also has one launch before those of its schedule.
+    launches = len(Schedule(program, 1, NUM_CANDIDATES).launches) + 1 if program else None
     layers = [
         {
             "index": layer.index,
@@ -159,12 +154,12 @@ def _describe_package(
     return {
         "model": str(package.folder),
         "family": package.model_type,
-        "provider": compile_info["provider"] if compile_info else provider.name,
-        "compiled": compile_info,
+        "provider": manifest["provider"] if manifest else provider.name,
+        "compiled": manifest,
         "precision": plan.precision,
         "dtype": plan.activation_dtype,
         "vocab_size": plan.vocab_size,
-        "context_length": limits.context_length,
+        "context_length": context,
         "media": [kind for kind, role in ENCODER_FIELDS.items() if getattr(package.graphs, role)],
         "mtp_head": bool(package.graphs.mtp and options.rewrite),
         "switches": list(plan.rope_thresholds),
@@ -172,13 +167,8 @@ def _describe_package(
         "max_cache_bytes": options.max_cache_bytes,
         "weight_bytes": weight_bytes,
         "memory_bytes": resident_bytes + _WORKSPACE_BYTES + bytes_needed(groups, num_tokens),
-        "fitting_context": None
-        if room is None
-        else max_length_within(groups, room, limits.context_length),
-        # Each step also has one launch before those of its schedule.
-        "fused_decode_launches": len(Schedule(program, 1, NUM_CANDIDATES).launches) + 1
-        if program
-        else None,
+        "fitting_context": fitting_context,
+        "fused_decode_launches": launches,
         "why_unfused": options.why_unfused(provider) or lowering.why_not,
         "batching": limits.can_batch,
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
@@ -206,10 +196,7 @@ def _describe_package(
 
 
 def _free_bytes(device: "Device") -> int | None:
-    """Return the device's free memory, in bytes.
-
-    Return None if the device is not on this machine, or does not report its memory.
-    """
+    """Return the device's free memory, or None if the device is absent or does not report it."""
     return device.room_for_weights() if device.total_bytes else None
 
 
@@ -225,10 +212,7 @@ def _qmoe_scale_bytes(program: "StepProgram") -> int:
 
 
 def _size_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return table rows for a model's download size, disk space and weight size.
-
-    A size is left out if it is zero or unknown.
-    """
+    """Return table rows for the download, disk and weight sizes that are known and not zero."""
     keys = {"Download": "download_bytes", "More disk": "disk_bytes", "Weights": "weight_bytes"}
     least = dict.fromkeys(("More disk", "Weights"), "at least ") if facts["sizes_are_least"] else {}
     known = ((label, facts[key]) for label, key in keys.items() if facts[key])
@@ -244,11 +228,9 @@ def _describe_fit(facts: dict[str, Any]) -> str:
     if limit := facts["max_cache_bytes"]:
         answer += f", with a cache of at most {format_bytes(limit)}"
     free, total = facts["device"]["free_bytes"], facts["device"]["total_bytes"]
-    return (
-        answer
-        if free is None
-        else f"{answer} ({format_bytes(free)} of {format_bytes(total)} is free)"
-    )
+    if free is not None:
+        answer += f" ({format_bytes(free)} of {format_bytes(total)} is free)"
+    return answer
 
 
 def _rope_threshold_rows(thresholds: list[int]) -> list[tuple[str, str]]:
@@ -275,11 +257,11 @@ def _as_text(facts: dict[str, Any]) -> str:
         rows.append((layer["index"], heads, *stored, "; ".join(done)))
     cache, yes = facts["cache"], {True: "yes", False: "no"}
     launches = facts["fused_decode_launches"]
+    family = facts["family"] or "no declared type"
+    fused = f"yes, in {launches} launches" if launches else f"no: {facts['why_unfused']}"
+    capture = ": ".join(filter(None, (yes[facts["graph_capture"]], facts["why_uncaptured"])))
     summary = [
-        (
-            "Model",
-            f"{facts['model']} ({facts['family'] or 'no declared type'}, {facts['precision']})",
-        ),
+        ("Model", f"{facts['model']} ({family}, {facts['precision']})"),
         ("Provider", facts["provider"]),
         ("Input", ", ".join(["text", *facts["media"]])),
         ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
@@ -293,21 +275,15 @@ def _as_text(facts: dict[str, Any]) -> str:
         ("Fits", _describe_fit(facts)),
         *_rope_threshold_rows(facts["switches"]),
         *([("MTP head", "drafts, unless --speculate says otherwise")] if facts["mtp_head"] else []),
-        (
-            "Fused decoding",
-            f"yes, in {launches} launches" if launches else f"no: {facts['why_unfused']}",
-        ),
+        ("Fused decoding", fused),
         ("Batching", yes[facts["batching"]]),
-        (
-            "Graph capture",
-            ": ".join(filter(None, (yes[facts["graph_capture"]], facts["why_uncaptured"]))),
-        ),
+        ("Graph capture", capture),
         ("Other rewrites", "; ".join(facts["rewrites"]) or "none"),
         ("Preflight", "fails, for the reasons below" if facts["problems"] else "passes"),
     ]
-    if compile_info := facts["compiled"]:
-        what = f"{', '.join(compile_info['graphs'])}, for {compile_info['provider']} only"
-        summary.insert(2, ("Compiled", f"{what} (format version {compile_info['version']})"))
+    if manifest := facts["compiled"]:
+        what = f"{', '.join(manifest['graphs'])}, for {manifest['provider']} only"
+        summary.insert(2, ("Compiled", f"{what} (format version {manifest['version']})"))
         summary[-1] = ("Preflight", "was run when it was compiled")
     kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
     kinds["audio_problems"] = "the audio encoder runs on the CPU"

@@ -22,10 +22,7 @@ _BLOCK_END = re.compile(r"\n\n+(?=\S)")
 
 
 def show_markdown(stream: Stream, console: Console) -> Result:
-    """Render a completion as Markdown while it is generated.
-
-    Return the stream's final result.
-    """
+    """Render a completion as Markdown while it is generated, and return the final result."""
     view = _LiveMarkdown(stream, console)
     with (
         cancel_on_ctrl_c(stream),

@@ -53,7 +53,7 @@ def report(
         int, Option(min=1, help="Seconds after which a process counts as hung.")
     ] = 3600,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Write a shareable report on how a model runs on this machine.
 
@@ -73,35 +73,35 @@ def report(
     if rounds > repetitions:
         raise ArgumentError(f"--rounds shares out the {repetitions} runs. Raise -r.")
     shapes = parse_shapes("1", prompts, lengths, None)
-    LoadOptions(**loading).checked()
+    LoadOptions(**load_args).checked()
 
     # Paths are made absolute, so that the redactor recognizes them in any message.
     def is_local(source: str) -> bool:
         return not HUB_ID.fullmatch(source) or os.path.lexists(source)
 
     model = _absolute(model) if is_local(model) else model
-    local = [name for name in ("adapter", "drafter") if name in loading and is_local(loading[name])]
-    loading |= {name: _absolute(loading[name]) for name in local}
-    loading |= {"ep_library": _absolute(libraries[0])} if libraries else {}
+    extras = [name for name in ("adapter", "drafter") if name in load_args]
+    load_args |= {name: _absolute(load_args[name]) for name in extras if is_local(load_args[name])}
+    load_args |= {"ep_library": _absolute(libraries[0])} if libraries else {}
     image_file = _absolute(image) if image else None
-    sources = [model, *(loading[name] for name in ("adapter", "drafter") if name in loading)]
-    settings = [value for name in flags.DICT_OPTIONS for value in loading.get(name, {}).values()]
+    sources = [model, *(load_args[name] for name in extras)]
+    settings = [value for name in flags.DICT_OPTIONS for value in load_args.get(name, {}).values()]
     paths = [value for value in settings if "/" in value or "\\" in value]
     paths += [image_file] if image_file else []
-    paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
+    paths += [str(Path(load_args["ep_library"]).parent)] if libraries else []
     redactor = partial(make_redactor, sources, paths, model_name)
 
     job = BenchJob(
         "genloop",
         model,
-        loading,
+        load_args,
         repetitions=repetitions,
         warmup=warmup,
         options=sampling_options(top_k=50, top_p=1.0),
         image=image_file,
     )
     request = ReportRequest(job, model_name or model, shapes, rounds, timeout)
-    folder = ReportFolder(output, redactor, {"model": request.model_label, "load": loading})
+    folder = ReportFolder(output, redactor, {"model": request.model_label, "load": load_args})
     parts = ReportRunner(request, note, folder.write).run()
     write(format_table((name, part.status) for name, part in parts.items()))
     note(f"Wrote {folder.markdown.path} and {folder.json.path}.")

@@ -53,7 +53,7 @@ def serve(
     ] = None,
     speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Serve a model with OpenAI's and Anthropic's APIs."""
     import ipaddress
@@ -83,8 +83,8 @@ def serve(
         ) from None
     # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with listener, flags.open_model(model, loading) as loaded:
-        options = flags.load_draft_model(options, loading)
+    with listener, flags.open_model(model, load_args) as loaded:
+        options = flags.load_draft_model(options, load_args)
         ModelHandle(loaded).validate_options(options)
         bound_address, bound_port, *_ = listener.getsockname()
         settings = ServerSettings(

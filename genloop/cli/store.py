@@ -19,9 +19,7 @@ FORMAT_VERSION = 1
 _PULL_FLAGS = ("provider", "adapter", "drafter", "device_id", "ep_library")
 
 
-def list_models(
-    as_json: flags.AsJson = False,
-) -> None:
+def list_models(as_json: flags.AsJson = False) -> None:
     """List stored models, with their sizes and last use."""
     from genloop_models.source.inventory import Inventory
 
@@ -44,7 +42,7 @@ def pull(
         str | None, typer.Option("--precision", "-p", help=flags.help_for("precision"))
     ] = None,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Download or update a model, and convert it.
 
@@ -54,7 +52,7 @@ def pull(
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
 
-    options = LoadOptions(precision=precision, **loading).checked()
+    options = LoadOptions(precision=precision, **load_args).checked()
     device = options.planning_device()
     named = [name for name in (model, options.adapter, options.drafter) if name is not None]
     hub_ids = [str(name) for name in named if local_path(name) is None]

@@ -36,8 +36,7 @@ def note(text: str, end: str = "\n") -> None:
 def format_table(rows: Iterable[Sequence[object]], right_align_from: int | None = None) -> str:
     """Format rows as a plain-text table whose lines never wrap.
 
-    Columns are left-aligned by default. The columns from index `right_align_from` onward are
-    right-aligned.
+    The columns before index `right_align_from`, or by default all columns, are left-aligned.
     """
     cells = [[str(cell).translate(_BREAKS_TO_SPACES) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

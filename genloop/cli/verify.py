@@ -29,7 +29,7 @@ def verify(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     *,
-    loading: flags.FlagValues,
+    load_args: flags.FlagValues,
 ) -> None:
     """Check a provider's logits against those of the unmodified graph on the CPU.
 
@@ -38,7 +38,7 @@ def verify(
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification
 
-    result = verification.verify(model, LoadOptions(**loading), reference, length)
+    result = verification.verify(model, LoadOptions(**load_args), reference, length)
     write(json.dumps(result.as_json(), indent=2) + "\n" if as_json else _as_text(result))
     raise typer.Exit(0 if result.passes else 1)
 
@@ -52,26 +52,19 @@ def _as_text(result: "Verification") -> str:
     if result.verdict:
         summary.append(("The fused kernels' trial", str(result.verdict)))
     parts = [format_table(summary)]
-    parts += [
-        format_table(_comparison_rows(check_name, comparison))
-        for check_name, comparison in result.comparisons.items()
-    ]
-    parts += [
-        f"{check_name.capitalize()}: FAIL. {error}\n" for check_name, error in result.errors.items()
-    ]
-    if any(
-        comparison.rerouted and not comparison.passes for comparison in result.comparisons.values()
-    ):
+    parts += [format_table(_comparison_rows(*item)) for item in result.comparisons.items()]
+    parts += [f"{check.capitalize()}: FAIL. {error}\n" for check, error in result.errors.items()]
+    if any(each.rerouted and not each.passes for each in result.comparisons.values()):
         parts += ["Near ties between experts may have caused this. Verify in fp32 to tell.\n"]
     if result.unchecked:
         parts += ["".join(f"Not checked: {k}, as {why}.\n" for k, why in result.unchecked.items())]
     return "\n".join([*parts, format_table([("Result", "PASS" if result.passes else "FAIL")])])
 
 
-def _comparison_rows(check_name: str, comparison: "LogitComparison") -> list[tuple[str, str]]:
+def _comparison_rows(check: str, comparison: "LogitComparison") -> list[tuple[str, str]]:
     past = f", past the window of {comparison.window}" if comparison.window else ""
     rows = [
-        (check_name.capitalize(), "PASS" if comparison.passes else "FAIL"),
+        (check.capitalize(), "PASS" if comparison.passes else "FAIL"),
         ("Positions", f"{comparison.positions}{past}"),
         ("L2", f"{comparison.l2:.3g}"),
         ("Relative L2", f"{comparison.relative_l2:.3g} (limit {comparison.tolerance:g})"),
@@ -82,6 +75,6 @@ def _comparison_rows(check_name: str, comparison: "LogitComparison") -> list[tup
         rerouted = f"{comparison.rerouted}; after the first, only the median error must pass"
         rows.insert(4, ("Rerouted positions", rerouted))
     if comparison.features_l2 is not None:
-        encoder = "Audio encoder" if check_name == "audio" else "Vision encoder"
+        encoder = "Audio encoder" if check == "audio" else "Vision encoder"
         rows.append((encoder, f"{comparison.features_l2:.3g} (limit {comparison.tolerance:g})"))
     return rows

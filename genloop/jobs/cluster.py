@@ -18,10 +18,7 @@ _LINES_PER_BLOCK = 32
 
 
 class _RayWorker:
-    """A Ray actor that generates completions for blocks of a batch job's input lines.
-
-    Each actor loads the model once.
-    """
+    """A Ray actor that loads the model once, and generates completions for blocks of input."""
 
     def __init__(
         self, source: str, load_args: dict[str, Any], options: dict[str, Any], environment: EnvVars
@@ -51,8 +48,7 @@ def generate_on_ray(
 ) -> Iterator[OutputRecord]:
     """Run a batch job's input lines on the Ray cluster at `address`.
 
-    Yield the output records in input order. Each worker loads its model by passing `source` and the
-    keyword arguments in `load_args` to `genloop.load`. `default_options` has the default generation options.
+    Yield the output records in input order. Each worker calls `genloop.load(source, **load_args)`.
     If `num_workers` is None, there is one worker per GPU, or one per node if no GPU is used.
     """
     if default_options.get("speculate") not in (None, False, "ngram"):
@@ -70,18 +66,14 @@ def generate_on_ray(
             )
         cpus = max(int(resources.get("CPU", 0)) // num_workers, 1)
         source, load_args = _pin_model_and_adapter(source, load_args)
+        load_args = {"threads": cpus} | load_args
         blocks = max(len(input_lines) // _LINES_PER_BLOCK, min(num_workers, len(input_lines)))
         rows = [{"item": json.dumps(astuple(item))} for item in input_lines]
         answers = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
             _RayWorker,
             batch_size=len(input_lines) // blocks,  # With GPUs, Ray insists on a number.
             compute=ray.data.ActorPoolStrategy(size=num_workers),
-            fn_constructor_args=(
-                source,
-                {"threads": cpus} | load_args,
-                default_options,
-                worker_variables,
-            ),
+            fn_constructor_args=(source, load_args, default_options, worker_variables),
             num_cpus=cpus,
             num_gpus=1 if gpus else 0,
         )
@@ -92,17 +84,10 @@ def generate_on_ray(
 
 
 def _pin_model_and_adapter(source: str, load_args: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Rewrite the arguments of `genloop.load` so that all Ray workers load the same weights.
-
-    `source` is the model's path or Hub id, and `load_args` has the keyword arguments. For both the
-    model and any adapter, a path is made absolute and a Hub id is pinned to a commit.
-    """
+    """Rewrite the arguments of `genloop.load` so that all Ray workers load the same weights."""
     is_known_here = Path(source).expanduser().exists() or hub.HUB_ID.fullmatch(source)
-    if (
-        is_known_here
-        and "adapter" not in load_args
-        and (adapter := identity.adapter_without_base(source))
-    ):
+    may_be_adapter = is_known_here and "adapter" not in load_args
+    if may_be_adapter and (adapter := identity.adapter_without_base(source)):
         source, load_args = str(adapters.base_model_of(adapter)), load_args | {"adapter": source}
     if "adapter" in load_args:
         load_args = load_args | {"adapter": _pin_source(load_args["adapter"])}

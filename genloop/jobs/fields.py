@@ -20,9 +20,9 @@ ALIASES = {
 }
 _OPTIONS = tuple(GenerationOptions.__annotations__)
 _NON_OPTION_KEYS = ("id", "prompt", "messages", "system", "response_format")
-_CONSTRAINT_OPTIONS = ("json_schema", "regex", "grammar")
-# These keys change the answer in a server's API, so they are refused, with this advice.
-_ADVICE_BY_REFUSED_KEY = {
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
+# These keys affect the completion in other APIs, so they are not ignored but refused, with advice.
+_REFUSED_KEYS = {
     "add_generation_prompt": "Put it in chat_template_kwargs",
     "documents": "Put them in the prompt",
     "functions": "Use tools",
@@ -44,7 +44,7 @@ def is_ignored_key(key: str) -> bool:
     Unknown keys are ignored. The exception is a key that looks like a misspelled option, which is
     kept so that it causes an error.
     """
-    is_known = key in (*_NON_OPTION_KEYS, *_ADVICE_BY_REFUSED_KEY, *_OPTIONS)
+    is_known = key in (*_NON_OPTION_KEYS, *_REFUSED_KEYS, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)
 
 
@@ -57,26 +57,18 @@ def prompt_and_options(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any
     }
     if line_options.get("n") == 1:
         del line_options["n"]
-    if refused := [key for key in line_options if key in _ADVICE_BY_REFUSED_KEY]:
-        raise ArgumentError(
-            f'"{refused[0]}" is not an option. {_ADVICE_BY_REFUSED_KEY[refused[0]]}.'
-        )
-    has_format = not line_options.keys().isdisjoint(_CONSTRAINT_OPTIONS)
+    if refused := [key for key in line_options if key in _REFUSED_KEYS]:
+        raise ArgumentError(f'"{refused[0]}" is not an option. {_REFUSED_KEYS[refused[0]]}.')
+    has_format = not line_options.keys().isdisjoint(_CONSTRAINTS)
     if "response_format" in fields and (schema := _schema_of(fields["response_format"])):
         if has_format:
-            raise ArgumentError(
-                f"Give only one of response_format, {', '.join(_CONSTRAINT_OPTIONS)}."
-            )
+            raise ArgumentError(f"Give only one of response_format, {', '.join(_CONSTRAINTS)}.")
         line_options |= schema
     if has_format or "response_format" in fields:
-        defaults = {
-            name: value for name, value in defaults.items() if name not in _CONSTRAINT_OPTIONS
-        }
+        defaults = {name: value for name, value in defaults.items() if name not in _CONSTRAINTS}
     options = {**defaults, **line_options}
-    prompt = fields.get("prompt", fields.get("messages"))
-    return _prepend_system_prompt(
-        prompt, fields.get("system", ""), bool(options.get("raw"))
-    ), options
+    prompt, system = fields.get("prompt", fields.get("messages")), fields.get("system", "")
+    return _prepend_system_prompt(prompt, system, bool(options.get("raw"))), options
 
 
 def _schema_of(response_format: object) -> Fields:

@@ -73,10 +73,7 @@ class JobOutputFile:
 
     @property
     def has_model_digest(self) -> bool:
-        """Whether the output file identifies the model that generated its lines.
-
-        This is False for a file in format version 1.
-        """
+        """Whether the file identifies the model that generated it. Format version 1 does not."""
         return bool(self._stamp)
 
     def append(self, record: OutputRecord) -> None:
@@ -99,12 +96,9 @@ class JobOutputFile:
         try:
             yield
         except OSError as cause:
-            is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
-            why = (
-                "the disk is full. Free some space"
-                if is_full
-                else f"{cause.strerror}. Correct that"
-            )
+            why = f"{cause.strerror}. Correct that"
+            if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+                why = "the disk is full. Free some space"
             raise GenloopError(
                 f"{self._path} could not be written: {why}, then run the same command to resume."
             ) from None
@@ -128,10 +122,7 @@ class JobOutputFile:
         valid_bytes = 0
         with self._path.open("rb") as file:
             for line in file:
-                if (
-                    not line.endswith(b"\n")
-                    and line[: len(_LINE_PREFIX)] == _LINE_PREFIX[: len(line)]
-                ):
+                if not line.endswith(b"\n") and _LINE_PREFIX.startswith(line[: len(_LINE_PREFIX)]):
                     break
                 try:
                     record, item = json.loads(line), self._input_lines[self.num_done]
@@ -140,9 +131,9 @@ class JobOutputFile:
                     matches = False
                 if not matches:
                     raise ArgumentError(
-                        f"Line {self.num_done + 1} of {self._path} is no answer to {self._input_path} as "
-                        "it now is, with this model and these flags, so the job cannot resume. "
-                        "Choose another output, or delete it."
+                        f"Line {self.num_done + 1} of {self._path} is no answer to "
+                        f"{self._input_path} as it now is, with this model and these flags, so the "
+                        "job cannot resume. Choose another output, or delete it."
                     )
                 self._check_stamp(record)
                 valid_bytes += len(line)
@@ -154,8 +145,8 @@ class JobOutputFile:
             self._stamp = {}
         if record.get("version") != self._stamp.get("version"):
             raise ArgumentError(
-                f"Line {self.num_done + 1} of {self._path} was written by another version of genloop, "
-                "so the job cannot resume. Choose another output, or delete it."
+                f"Line {self.num_done + 1} of {self._path} was written by another version of "
+                "genloop, so the job cannot resume. Choose another output, or delete it."
             )
         if record.get("model") != self._stamp.get("model"):
             raise ArgumentError(

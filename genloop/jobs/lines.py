@@ -20,11 +20,11 @@ OutputRecord = dict[str, Any]
 
 @dataclass(frozen=True)
 class InputLine:
-    """One line of a job's input, with its line number."""
+    """One line of a batch job's input file."""
 
     number: int
     text: str
-    digest: str  # Written with the answer, so that a changed job is never resumed.
+    digest: str  # Of the text and the job's settings, so that a changed job is never resumed.
 
 
 def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
@@ -65,14 +65,11 @@ def generate_records(
 ) -> Iterator[OutputRecord]:
     """Generate a completion for each input line of a batch job.
 
-    Yield the output records in input order. `default_options` has the generation options that apply unless
-    a line overrides them. Enough lines are queued to fill the model's batch several times, so the
-    batch stays full during the wait for one long completion.
+    Yield the output records in input order. Enough lines are queued to fill the model's batch
+    several times, so the batch stays full during the wait for one long completion.
     """
     handle = ModelHandle(model)
-    handle.prepare(
-        [[0]], default_options
-    )  # A bad flag fails the whole job, rather than every line.
+    handle.prepare([[0]], default_options)  # A bad flag fails the whole job, not every line.
     started: deque[tuple[OutputRecord, Stream | None]] = deque()
     for item in input_lines:
         record: OutputRecord = {"line": item.number, "input": item.digest}
@@ -125,6 +122,5 @@ def _wait_for_record(record: OutputRecord, stream: Stream | None, model: Model) 
     }
     usage = {"prompt_tokens": result.usage.prompt_tokens, "generated_tokens": len(result.token_ids)}
     always = {"text": result.text, "finish_reason": result.finish_reason, "usage": usage}
-    return (
-        record | always | {k: v for k, v in optional.items() if v} | {"token_ids": result.token_ids}
-    )
+    present = {key: value for key, value in optional.items() if value}
+    return record | always | present | {"token_ids": result.token_ids}

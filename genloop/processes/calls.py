@@ -35,10 +35,7 @@ class WorkerError(GenloopError):
 
 
 class ProcessMonitor(Protocol):
-    """An object that takes periodic readings of a running process, such as its memory use.
-
-    Its `read` method is called every `interval` seconds.
-    """
+    """Measures a running process, such as its memory use, every `interval` seconds."""
 
     interval: float
 
@@ -53,10 +50,7 @@ class _WorkerCall(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerProcesses:
-    """Runs each function call in a new worker process.
-
-    Each process gets its own temporary folder.
-    """
+    """Runs each function call in a new worker process, which has its own temporary folder."""
 
     # Receives the last lines of each process's output. With None, the output goes to stderr.
     on_log: Callable[[str], None] | None = None
@@ -119,10 +113,8 @@ class WorkerProcesses:
         with log.open("wb") as output:
             yield output
         lines = log.read_text("utf-8", errors="replace").splitlines()
-        if len(lines) > _MAX_LOG_LINES:
-            lines[:-_MAX_LOG_LINES] = [
-                f"({len(lines) - _MAX_LOG_LINES:,} earlier lines are left out)"
-            ]
+        if (excess := len(lines) - _MAX_LOG_LINES) > 0:
+            lines[:excess] = [f"({excess:,} earlier lines are left out)"]
         if lines:
             self.on_log("\n".join(lines))
 
@@ -200,7 +192,7 @@ def run_monitored(
 ) -> int | None:
     """Run a command, polling `meter` until the command exits.
 
-    Return the exit status, or None after a timeout. `environment` is the command's whole environment.
+    Return the exit status, or None after a timeout. `environment` replaces the inherited variables.
     `output` receives both stdout and stderr.
     """
     started = time.monotonic()

@@ -32,9 +32,8 @@ def main(call_file: Path) -> None:
     call = json.loads(call_file.read_text("utf-8"))
     if call["takes_turns"]:
         begin_turns()
-    threading.Thread(
-        target=_exit_with_parent, args=(call["parent"], call_file.parent), daemon=True
-    ).start()
+    watch_args = call["parent"], call_file.parent
+    threading.Thread(target=_exit_with_parent, args=watch_args, daemon=True).start()
     reply: dict[str, Any] = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GenloopWarning)
@@ -51,11 +50,7 @@ def main(call_file: Path) -> None:
 
 
 def _exit_with_parent(parent_pid: int, temp_folder: Path) -> None:
-    """Exit this worker process once its parent process has ended.
-
-    An orphaned worker would otherwise keep holding the GPU. `temp_folder` is the worker's temporary
-    folder, which is deleted first.
-    """
+    """Delete `temp_folder` and exit once the parent has ended, since an orphan holds the GPU."""
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:

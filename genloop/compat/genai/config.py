@@ -36,10 +36,8 @@ class Config(PartlySupported):
         self._providers: list[str] = []
         if stored:
             session = stored.section("model").section("decoder").section("session_options")
-            self._providers = [
-                _normalize_provider_name(name)
-                for name in session.section("provider_options").values
-            ]
+            names = session.section("provider_options").values
+            self._providers = [_normalize_provider(name) for name in names]
 
     def overlay(self, text: str) -> None:
         try:
@@ -63,15 +61,12 @@ class Config(PartlySupported):
         self._providers = []
 
     def append_provider(self, name: str) -> None:
-        self._providers.append(_normalize_provider_name(name))
+        self._providers.append(_normalize_provider(name))
 
     def set_provider_option(self, provider: str, name: str, value: str) -> None:
-        self._provider_options.setdefault(_normalize_provider_name(provider), {})[name] = value
-        self._providers += (
-            []
-            if _normalize_provider_name(provider) in self._providers
-            else [_normalize_provider_name(provider)]
-        )
+        provider = _normalize_provider(provider)
+        self._provider_options.setdefault(provider, {})[name] = value
+        self._providers += [] if provider in self._providers else [provider]
 
     def load_options(self) -> LoadOptions:
         """Convert this configuration to genloop's `LoadOptions`.
@@ -96,9 +91,9 @@ class Model(PartlySupported):
 
     def __init__(self, config: Config | str | os.PathLike[str]) -> None:
         config = config if isinstance(config, Config) else Config(config)
-        loading = config.load_options()
+        options = config.load_options()
         try:
-            runtime = Runtime(config.path, loading)
+            runtime = Runtime(config.path, options)
         except ModelError as cause:
             if is_unsupported(cause):
                 raise ModelNotSupportedError(str(cause)) from None
@@ -107,11 +102,10 @@ class Model(PartlySupported):
         self.search = {key: value for key, value in config.search.items() if value is not None}
 
     def require_codec(self, feature: str) -> TextCodec:
-        """Return the model's `Codec`, which holds its tokenizer and chat template.
+        """Return the model's tokenizer and chat template.
 
         A model with a missing or broken tokenizer still loads, so the tokenizer's error is raised
-        here instead. `feature` names the feature that needs the tokenizer, for the error
-        message.
+        here instead. `feature` says what needs the tokenizer, such as "guidance".
         """
         handle = self.handle
         if handle.codec is None:
@@ -121,10 +115,8 @@ class Model(PartlySupported):
     @property
     def type(self) -> str:
         package = self.handle.package
-        return (
-            Section.read(package.folder, GENAI_CONFIG).section("model").get("type", str)
-            or package.model_type
-        )
+        config = Section.read(package.folder, GENAI_CONFIG)
+        return config.section("model").get("type", str) or package.model_type
 
     @property
     def device_type(self) -> str:
@@ -133,31 +125,20 @@ class Model(PartlySupported):
 
 
 def is_provider_available(genai_name: str) -> bool:
-    """Return whether an execution provider has a usable device.
-
-    `genai_name` is onnxruntime-genai's name for the provider.
-    """
+    """Return whether the provider that onnxruntime-genai calls `genai_name` has a usable device."""
     try:
-        return bool(
-            next(
-                LoadOptions(
-                    _to_genloop_provider(genai_name), ep_library=plugin_paths.get(genai_name)
-                ).devices()
-            )
-        )
+        name, plugin = _to_genloop_provider(genai_name), plugin_paths.get(genai_name)
+        return bool(next(LoadOptions(name, ep_library=plugin).devices()))
     except GenloopError:
         return False
 
 
-def _normalize_provider_name(name: str) -> str:
+def _normalize_provider(name: str) -> str:
     return name.lower().removesuffix("executionprovider")
 
 
 def _to_genloop_provider(genai_name: str) -> str:
-    """Translate an execution provider's name in onnxruntime-genai to its name in genloop."""
-    ours = next(
-        (ours for ours, known in PROVIDERS.items() if genai_name in known.config_names), None
-    )
+    ours = next((name for name, spec in PROVIDERS.items() if genai_name in spec.config_names), None)
     if ours is None and genai_name not in plugin_paths:
         raise_unsupported(
             f"The provider {genai_name}", "a built-in provider of that name (register its plugin)"

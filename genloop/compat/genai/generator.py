@@ -54,9 +54,7 @@ class GeneratorParams(PartlySupported):
     """
 
     def __init__(self, model: Model) -> None:
-        self.search = _DEFAULTS | {
-            key: value for key, value in model.search.items() if key in _DEFAULTS
-        }
+        self.search = _DEFAULTS | {k: v for k, v in model.search.items() if k in _DEFAULTS}
         self.search["max_length"] = self.search["max_length"] or model.handle.model.context_length
         self.guidance: dict[str, Any] = {}
 
@@ -89,11 +87,8 @@ class Generator(PartlySupported):
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
-        search, self._runtime, self._pad_id = (
-            params.search,
-            runtime_of(model.handle.model),
-            pad_id(model),
-        )
+        search = params.search
+        self._runtime, self._pad_id = runtime_of(model.handle.model), pad_id(model)
         _refuse_unsupported(search)
         if params.guidance:
             model.require_codec("guidance")
@@ -108,21 +103,16 @@ class Generator(PartlySupported):
             "repetition_penalty": search["repetition_penalty"],
             "raw": True,
         }
-        options, seed = (
-            self._runtime.resolve_options(given | params.guidance),
-            int(search["random_seed"]),
-        )
+        options = self._runtime.resolve_options(given | params.guidance)
+        seed = int(search["random_seed"])
         self._rows = [
             self._runtime.new_generation(
-                replace(options, seed=None if seed < 0 else seed + row),
-                self._engine.new_sequence(),
+                replace(options, seed=None if seed < 0 else seed + row), self._engine.new_sequence()
             )
             for row in range(validate_int("batch_size", int(search["batch_size"]), 1))
         ]
-        self._padded_tokens: list[list[int]] = [[] for _ in self._rows]  # With their padding.
-        self._pad_positions: list[set[int]] = [
-            set() for _ in self._rows
-        ]  # The padding's positions.
+        self._padded_rows: list[list[int]] = [[] for _ in self._rows]
+        self._pad_indices: list[set[int]] = [set() for _ in self._rows]  # Into `_padded_rows`.
         self._next_tokens = [self._pad_id] * len(self._rows)
         self._last_positions = range(0)  # The positions that were computed last, for `get_output`.
         self._scoring_sequences: dict[int, Sequence] = {}
@@ -139,11 +129,9 @@ class Generator(PartlySupported):
                     f"{self.token_count():,}: max_length is {self._max_length:,}."
                 )
             rows = [flat[first : first + width] for first in range(0, len(flat), width)]
-            for sequence, padding, row in zip(
-                self._padded_tokens, self._pad_positions, rows, strict=True
-            ):
-                padding.update(len(sequence) + index for index in self._find_padding(row))
-                sequence += row
+            for padded, pads, row in zip(self._padded_rows, self._pad_indices, rows, strict=True):
+                pads.update(len(padded) + index for index in self._find_padding(row))
+                padded += row
             self._sync_engine(starts_new_answer=True)
             self._next_tokens = [row[-1] for row in rows]
             self._compute_pending()
@@ -161,9 +149,9 @@ class Generator(PartlySupported):
             self._next_tokens = [self._pad_id if token is None else token for token in picked]
             if all(row.finish_reason == "stop" for row in self._rows):
                 return
-            for index, sequence in enumerate(self._padded_tokens):
+            for index, sequence in enumerate(self._padded_rows):
                 if picked[index] is None:
-                    self._pad_positions[index].add(len(sequence))
+                    self._pad_indices[index].add(len(sequence))
                 sequence.append(self._next_tokens[index])
 
     def is_done(self) -> bool:
@@ -171,7 +159,7 @@ class Generator(PartlySupported):
         return self._is_terminated or is_full or all(row.finish_reason for row in self._rows)
 
     def token_count(self) -> int:
-        return len(self._padded_tokens[0])
+        return len(self._padded_rows[0])
 
     def get_next_tokens(self) -> NDArray[np.int32]:
         return np.array(self._next_tokens, np.int32)
@@ -179,15 +167,13 @@ class Generator(PartlySupported):
     def get_sequence(self, index: int) -> NDArray[np.int32]:
         if not 0 <= index < len(self._rows):
             raise IndexError(f"There is no sequence {index} in a batch of {len(self._rows)}.")
-        return np.array(self._padded_tokens[index], np.int32)
+        return np.array(self._padded_rows[index], np.int32)
 
     def rewind_to(self, length: int) -> None:
         with lock_or_raise(self._lock):
             length = validate_int("length", length, 0, self.token_count())
-            self._padded_tokens = [sequence[:length] for sequence in self._padded_tokens]
-            self._pad_positions = [
-                {at for at in padding if at < length} for padding in self._pad_positions
-            ]
+            self._padded_rows = [sequence[:length] for sequence in self._padded_rows]
+            self._pad_indices = [{at for at in pads if at < length} for pads in self._pad_indices]
             self._sync_engine(starts_new_answer=False)
             self._last_positions = range(max(length - 1, 0), length)
 
@@ -207,12 +193,9 @@ class Generator(PartlySupported):
         with lock_or_raise(self._lock):
             run, size = self._last_positions, self._runtime.vocab_size
             logits = np.zeros((len(self._rows), len(run), size), np.float32)
-            for row, padding in enumerate(self._pad_positions):
-                tokens = [
-                    t
-                    for at, t in enumerate(self._padded_tokens[row][: run.stop])
-                    if at not in padding
-                ]
+            for row, padding in enumerate(self._pad_indices):
+                padded = self._padded_rows[row][: run.stop]
+                tokens = [token for at, token in enumerate(padded) if at not in padding]
                 if columns := [at - run.start for at in run if at not in padding]:
                     logits[row, columns] = self._recompute_logits(row, tokens, len(columns))
             return logits
@@ -263,12 +246,10 @@ class Generator(PartlySupported):
         """Bring the engine up to date with each batch row's tokens, after an append or a rewind.
 
         Padding is not passed to the engine. Each row's length limits and sampling state are
-        rebuilt. With `starts_new_answer`, all the tokens so far count as the prompt of a new completion.
+        rebuilt. With `starts_new_answer`, all the tokens so far count as the prompt.
         """
-        for row, padded, padding in zip(
-            self._rows, self._padded_tokens, self._pad_positions, strict=True
-        ):
-            tokens = [token for at, token in enumerate(padded) if at not in padding] or padded
+        for row, padded, pads in zip(self._rows, self._padded_rows, self._pad_indices, strict=True):
+            tokens = [token for at, token in enumerate(padded) if at not in pads] or padded
             sequence = row.sequence
             sequence.truncate(common_prefix_length(np.array(sequence.tokens), np.array(tokens)))
             if starts_new_answer or len(tokens) > len(sequence.tokens):

@@ -16,10 +16,7 @@ from genloop_models.errors import ArgumentError
 
 
 class PaddedTokenArray(np.ndarray[Any, np.dtype[np.int32]]):
-    """A NumPy array of padded token ids.
-
-    The array has an `as_numpy` method, so it can stand in for onnxruntime-genai's `Tensor`.
-    """
+    """A NumPy array with `as_numpy`, so that it can stand in for onnxruntime-genai's `Tensor`."""
 
     def as_numpy(self) -> NDArray[np.int32]:
         return np.asarray(self)
@@ -50,10 +47,8 @@ class Tokenizer(PartlySupported):
                 raise_unsupported(f"The option {name}", "onnxruntime-extensions' tokenizer")
 
     def encode(self, text: str) -> NDArray[np.int32]:
-        return np.array(
-            self._codec.encode_text(text) if self._adds_bos else self._tokenizer.encode(text),
-            np.int32,
-        )
+        ids = self._codec.encode_text(text) if self._adds_bos else self._tokenizer.encode(text)
+        return np.array(ids, np.int32)
 
     def encode_batch(self, texts: Sequence[str]) -> PaddedTokenArray:
         rows = [self.encode(text) for text in texts]
@@ -63,9 +58,8 @@ class Tokenizer(PartlySupported):
         return batch.view(PaddedTokenArray)
 
     def decode(self, ids: Any) -> str:
-        return self._tokenizer.decode(
-            checked_token_ids(np.ravel(ids), self._tokenizer.vocab_size), self._skips_special
-        )
+        checked = checked_token_ids(np.ravel(ids), self._tokenizer.vocab_size)
+        return self._tokenizer.decode(checked, self._skips_special)
 
     def decode_batch(self, rows: Any) -> list[str]:
         return [self.decode(row) for row in rows]

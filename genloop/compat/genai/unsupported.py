@@ -25,9 +25,7 @@ _NAMES_BY_FEATURE = {
     "process-wide settings": """get_current_gpu_device_id set_current_gpu_device_id
         unregister_execution_provider_library""",
 }
-_FEATURE_OF = {
-    name: feature for feature, names in _NAMES_BY_FEATURE.items() for name in names.split()
-}
+_FEATURE_OF = {n: feature for feature, names in _NAMES_BY_FEATURE.items() for n in names.split()}
 
 
 class NotSupportedError(GenloopError, NotImplementedError):
@@ -53,12 +51,10 @@ def unsupported_stub(name: str) -> Any:
     if name not in _FEATURE_OF:
         raise AttributeError(name)
 
-    def refuse_use(*arguments: object, **options: object) -> NoReturn:
+    def refuse(*arguments: object, **options: object) -> NoReturn:
         raise_unsupported(name, _FEATURE_OF[name])
 
-    return type(
-        name, (), dict.fromkeys(("__new__", "open", "open_bytes"), staticmethod(refuse_use))
-    )
+    return type(name, (), dict.fromkeys(("__new__", "open", "open_bytes"), staticmethod(refuse)))
 
 
 class PartlySupported:
