@@ -43,8 +43,7 @@ class OperatorRule:
     Each rule sets one of four fields, which determines when a node breaks the rule:
 
     - `attribute`: the node's value for that attribute is not in `allowed_values`.
-    - `input_index`: the node has an input at that position. If `input_types` is given, the input must
-      also have one of those types.
+    - `input_index`: the node has an input at that position, with a type in `input_types` if given.
     - `output_index`: the node has an output at that position.
     - `condition`: the node meets that condition, as checked by graph/conditions.py.
     """
@@ -94,20 +93,16 @@ class Capabilities:
     weights_as_inputs: bool = False
 
     # How checkpoints are converted for the provider.
-    activation_dtype: Literal["float32", "float16"] = "float32"  # For quantised weights.
+    activation_dtype: Literal["float32", "float16"] = "float32"  # With quantised weights.
     default_precision: Precision = "fp32"
     # It runs every operator of a decoder in bfloat16. So a model whose residual would overflow
     # float16 is converted to bfloat16.
     converts_to_bfloat16: bool = False
     # It cannot replay a captured graph, so each kernel costs a launch and fewer kernels are better.
-    # It gets a scaled float16 residual, constants folded into weights, rotary angles by Cos and
-    # Sin, experts padded to a size that QMoE takes, and planning/rewrite/speed/heads.py.
+    # Its graphs get a scaled float16 residual, constants folded into weights, RoPE by Cos and Sin,
+    # experts padded to a size that QMoE takes, and one norm and RoPE for all of Q, K and V.
     saves_launches: bool = False
-    int8_block_sizes: tuple[int, ...] = (
-        128,
-        64,
-        32,
-    )  # How many weights may share a scale, best first.
+    int8_block_sizes: tuple[int, ...] = (128, 64, 32)  # Weights per scale, best first.
     # How routed experts are computed:
     # - "grouped" sorts tokens by expert. It needs Split sizes that come from the data and may be 0.
     # - "geglu" is one MoE or QMoE node with exact GELU.
@@ -116,7 +111,7 @@ class Capabilities:
     expert_kernel: ExpertKernel = "grouped"
 
     # How attention is rewritten. The GQA form is one GroupQueryAttention node. Beyond that form's
-    # limits, attention takes the masked form, two MatMuls and a mask, in any of `masked_attention_dtypes`.
+    # limits, attention takes the masked form: two MatMuls and a mask.
     masked_attention_dtypes: frozenset[str] = frozenset()
     gqa_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
     max_gqa_head_size: int | None = None  # The largest head that the GQA form should be given.
@@ -124,11 +119,11 @@ class Capabilities:
     cache_writer: CacheWriter = "ScatterND"  # Writes the cache in place, in the masked form.
     # Its GroupQueryAttention can normalise Q and K, and rotate them at positions that it is given.
     gqa_fuses_norm_and_rope: bool = False
-    extra_window_rows: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
-    # With a static cache, a step may take several tokens even when the cache is not empty.
+    extra_window_rows: int = 0  # The extra cache slots that `sliding_window_cache=1` needs.
+    # With a static cache, a forward pass may take several tokens even when the cache is not empty.
     chunks_with_static_cache: bool = True
     int8_cache: Int8CacheLimits | None = None
-    why_no_int8_cache: str = ""  # Ends "has no kernel for it", as " on this GPU" does.
+    why_no_int8_cache: str = ""  # Appended to "has no kernel for it", such as " on this GPU".
 
     # The operators whose past and present state may be one buffer. Other state swaps between two.
     in_place_state_operators: frozenset[str] = frozenset()
@@ -144,10 +139,8 @@ class Capabilities:
     max_merged_projection_bytes: int = 0
     # Its skip norm, SkipSimplifiedLayerNormalization, is quicker than an Add and then a norm.
     prefers_skip_norm: bool = False
-    prefers_doubled_skip_norm: bool = (
-        False  # Its skip norm of x + x is even quicker than a plain norm of x.
-    )
-    # It tunes its kernels anew for each step length, so steps are padded to one of a few lengths.
+    prefers_doubled_skip_norm: bool = False  # A skip norm of x + x even beats a plain norm of x.
+    # It tunes its kernels anew for each token count, so inputs are padded to one of a few lengths.
     pads_steps: bool = False
     # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
     tuned_matmul_tile: int | None = None
@@ -157,6 +150,6 @@ class Capabilities:
     num_candidates: int = 0
     has_serial_top_k: bool = False  # Its TopK searches each row with one thread, which is slow.
 
-    # Graph capture, in which a step's kernels are recorded once and then replayed.
+    # Graph capture, in which the kernels of a forward pass are recorded once and then replayed.
     capturable_operators: frozenset[str] = frozenset()  # The operators that replay correctly.
     can_capture_windows: bool = True  # GroupQueryAttention keeps its sliding window when replayed.

@@ -22,7 +22,7 @@ class ModelError(GenloopError):
 
 
 class ProviderError(GenloopError):
-    """An execution provider is absent, cannot run the graph, or failed in a step."""
+    """An execution provider is absent, cannot run the graph, or failed in a forward pass."""
 
 
 class OutOfMemoryError(GenloopError, MemoryError):
@@ -68,10 +68,7 @@ def is_unsupported(error: ModelError) -> bool:
 
 
 def warn(message: str) -> None:
-    """Issue a GenloopWarning.
-
-    The warning is attributed to the code one level above the function that calls `warn`.
-    """
+    """Issue a GenloopWarning, attributed to the caller of the function that calls `warn`."""
     warnings.warn(message, GenloopWarning, stacklevel=3)
 
 

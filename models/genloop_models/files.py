@@ -1,4 +1,4 @@
-"""Reading a package's untrusted files, writing files atomically, and finding the cache folder."""
+"""Reading a model's untrusted files, writing files atomically, and finding the cache folder."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.part", re.S)
 _CACHE_FOLDERS = ("choices", "converted", "graphs", "hub", "kernels", "memos", "verdicts")
 _OTHERS_ACCESS = 0o077
 _KEEP_MARKER = "keep"  # A scratch folder with a file of this name is never deleted as abandoned.
-_FOLDER_RETRY_SECONDS = 60.0  # In seconds. A virus scanner may be reading gigabytes.
+_FOLDER_RETRY_SECONDS = 60.0  # A virus scanner may be reading gigabytes.
 
 
 def cache_dir() -> Path:
@@ -50,16 +50,16 @@ def _make_private(folder: Path) -> None:
 def decode_text(
     data: bytes, display_name: object, error_type: type[GenloopError] = ModelError
 ) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 bytes to text.
+    """Decode UTF-8, UTF-16 or UTF-32 bytes to text, turning CRLF and CR into LF.
 
-    CRLF and CR line endings become LF. Invalid bytes raise `error_type`. `display_name` is the name for the
-    data in that error's message, such as a file's path.
+    Invalid bytes raise `error_type`, with a message that calls the data `display_name`.
     """
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
         raise error_type(
-            f"{display_name} is not UTF-8 or UTF-16 text (see byte {cause.start}). Save it as UTF-8."
+            f"{display_name} is not UTF-8 or UTF-16 text (see byte {cause.start}). "
+            "Save it as UTF-8."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -108,9 +108,9 @@ def safe_join(folder: Path, name: str | Path) -> Path:
 
 
 def resolve_package_file(folder: Path, name: str | Path) -> Path:
-    """Return the real path of a package's file, with links resolved.
+    """Return the real path of the file `name` in a model's folder, with links resolved.
 
-    Raises ModelError if the file is missing, is outside the package, or is only a Git LFS pointer.
+    Raises ModelError if the file is missing, is outside `folder`, or is only a Git LFS pointer.
     """
     path = safe_join(folder, name)
     try:
@@ -134,7 +134,7 @@ def resolve_package_file(folder: Path, name: str | Path) -> Path:
 
 
 def has_file(folder: Path, name: str | Path) -> bool:
-    """Return whether the package has this file.
+    """Return whether a model's folder has the file `name`.
 
     A broken symlink counts as present, so that the attempt to read it reports the damage.
     """
@@ -161,19 +161,13 @@ def read_into(destination: memoryview, path: Path, offset: int) -> None:
 
 
 def parse_json_number(text: str) -> float:
-    """Parse a JSON float literal, as the `parse_float` hook of json.loads.
-
-    A whole number such as 2.0 becomes an int.
-    """
+    """Parse a float literal for json.loads, turning a whole number such as 2.0 into an int."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """Return the top-level object of the JSON file `name` in a model's folder.
-
-    Returns an empty dict if the file does not exist.
-    """
+    """Return the object in a model folder's JSON file, or an empty dict if the file is missing."""
     if not has_file(folder, name):
         return {}
     try:
@@ -213,12 +207,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def publish_folder(finished: Path, destination: Path) -> None:
-    """Move the finished folder `finished` to `destination` by renaming it.
+    """Rename `finished`, a folder from `scratch_folder`, to `destination`.
 
-    `finished` must come from `scratch_folder`. `destination` must be absent or an empty folder.
-
-    On Windows the rename fails if another program keeps a file in `finished` open. `finished` is then
-    preserved, and a GenloopError tells the user where to find it.
+    `destination` must be absent or an empty folder. On Windows the rename fails if another program
+    keeps a file in `finished` open. The folder is then kept, and a GenloopError says where it is.
     """
 
     def rename() -> None:
@@ -235,17 +227,16 @@ def publish_folder(finished: Path, destination: Path) -> None:
             raise
         (finished.parent / _KEEP_MARKER).touch()
         raise GenloopError(
-            f"The package is finished, but could not be moved to {destination}. Another program, such "
-            f"as a virus scanner, may have its files open. It is kept in {finished}: load it from "
-            "there, or move it yourself."
+            f"The package is finished, but could not be moved to {destination}. Another program, "
+            f"such as a virus scanner, may have its files open. It is kept in {finished}: load it "
+            "from there, or move it yourself."
         ) from cause
 
 
 def _fsync(path: Path) -> None:
-    """Sync a file to disk.
+    """Sync a file to disk, unless write access is denied.
 
-    A PermissionError is ignored. Windows needs write access to sync a file, and a virus scanner may
-    block that access.
+    Windows needs write access to sync a file, and a virus scanner may block that access.
     """
     with suppress(PermissionError), path.open("rb+") as file:
         os.fsync(file.fileno())
@@ -281,9 +272,8 @@ def _remove_abandoned(destination: Path) -> None:
     from filelock import FileLock
 
     for scratch in destination.parent.glob(".*.part"):
-        if not (match := _SCRATCH.fullmatch(scratch.name)) or os.path.lexists(
-            scratch / _KEEP_MARKER
-        ):
+        match = _SCRATCH.fullmatch(scratch.name)
+        if not match or os.path.lexists(scratch / _KEEP_MARKER):
             continue
         with suppress(OSError):  # filelock's Timeout is an OSError too.
             if (scratch / "package").is_dir() and not scratch.is_symlink():

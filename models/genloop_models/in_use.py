@@ -11,7 +11,7 @@ from genloop_models.errors import GenloopError
 
 T = TypeVar("T")
 
-# How long to wait for a virus scanner or an indexer to close a file, in seconds.
+# How long to wait for a virus scanner or an indexer to close a file.
 RETRY_SECONDS = 3.0
 # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_LOCK_VIOLATION.
 _WINDOWS_CODES = (5, 32, 33)
@@ -28,7 +28,7 @@ def is_in_use(error: OSError) -> bool:
 def retry_while_in_use(action: Callable[[], T], timeout: float | None = None) -> T:
     """Call `action`, retrying while Windows reports that another program has a file open.
 
-    The retries stop after `timeout`, which defaults to `RETRY_SECONDS`.
+    The retries stop after `timeout` seconds, which defaults to `RETRY_SECONDS`.
     """
     deadline = time.monotonic() + (RETRY_SECONDS if timeout is None else timeout)
     while True:

@@ -75,7 +75,8 @@ class CompressedCheckpoint(Checkpoint):
         ):
             raise ModelError(
                 f"The tensor {codes.name} in {self.folder} is {codes.dtype} {list(codes.shape)}, "
-                f"not int32 words of whole groups of {GROUP_SIZE}. Convert the float checkpoint instead."
+                f"not int32 words of whole groups of {GROUP_SIZE}. Convert the float checkpoint "
+                "instead."
             )
         *outputs, inputs = *codes.shape[:-1], codes.shape[-1] * _CODES_PER_WORD
         self.require({name + _SCALE: (*outputs, inputs // GROUP_SIZE)})

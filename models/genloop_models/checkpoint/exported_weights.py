@@ -34,8 +34,8 @@ class OnnxCheckpoint(Checkpoint):
         graph_file = load_graph(folder, graph_name)
         if any(node.op_type == "MatMulNBits" for node in graph_file.model.graph):
             raise ModelError(
-                f"{folder / graph_name} is already quantised. Give a float export or the checkpoint "
-                "instead: genloop quantises it."
+                f"{folder / graph_name} is already quantised. Give a float export or the "
+                "checkpoint instead: genloop quantises it."
             )
         self.folder = folder
         self.entries = {}

@@ -50,17 +50,12 @@ class LoraSettings:
 
     def scaling_of(self, module: str) -> float:
         """Return the scaling factor for a module's LoRA update, B @ A."""
-        alpha = next(
-            (a for key, a in self.alpha_pattern.items() if key.fullmatch(module)), self.alpha
-        )
-        rank = self.rank_of(module)
+        overrides = (alpha for key, alpha in self.alpha_pattern.items() if key.fullmatch(module))
+        alpha, rank = next(overrides, self.alpha), self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
     def excluding_setting(self, module: str) -> str | None:
-        """Return the name of the PEFT setting that excludes `module` from LoRA.
-
-        Return None if no setting excludes the module.
-        """
+        """Return the name of the PEFT setting that excludes `module` from LoRA, or None."""
         if ends_with_any(module, self.exclude_modules):
             return "exclude_modules"
         if module in self.target_modules:
@@ -105,10 +100,8 @@ def read_lora_settings(folder: Path) -> LoraSettings:
     return LoraSettings(
         rank=config.integer("r", 8),
         alpha=config.positive_number("lora_alpha", 8),
-        rank_pattern={_compile_pattern(ranks, key): ranks.integer(key) for key in ranks.values},
-        alpha_pattern={
-            _compile_pattern(alphas, key): alphas.positive_number(key) for key in alphas.values
-        },
+        rank_pattern={_compile_key(ranks, key): ranks.integer(key) for key in ranks.values},
+        alpha_pattern={_compile_key(alphas, k): alphas.positive_number(k) for k in alphas.values},
         is_rank_stabilised=config.flag("use_rslora"),
         is_dora=config.flag("use_dora"),
         target_modules=names("target_modules"),
@@ -119,7 +112,7 @@ def read_lora_settings(folder: Path) -> LoraSettings:
     )
 
 
-def _compile_pattern(section: Section, key: str) -> re.Pattern[str]:
+def _compile_key(section: Section, key: str) -> re.Pattern[str]:
     """Compile a key of PEFT's `rank_pattern` or `alpha_pattern` as a regular expression.
 
     As in PEFT, the key needs to match only the last components of a dotted module name. Raise

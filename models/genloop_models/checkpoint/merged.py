@@ -26,10 +26,8 @@ from genloop_models.errors import ModelError, warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.package.adapter import CONFIG, WEIGHTS, Adapter
 
-_LINEAR_FACTORS, _EMBEDDING_FACTORS = (
-    ("lora_A.weight", "lora_B.weight"),
-    ("lora_embedding_A", "lora_embedding_B"),
-)
+_LINEAR_FACTORS = "lora_A.weight", "lora_B.weight"
+_EMBEDDING_FACTORS = "lora_embedding_A", "lora_embedding_B"
 _MAGNITUDE = "lora_magnitude_vector"
 _EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _WRAPPER = ".base_layer"  # PEFT's name for the module that it wrapped.
@@ -82,23 +80,18 @@ class MergedCheckpoint(Checkpoint):
         self._adapter_weights = Checkpoint(adapter.folder, [WEIGHTS])
         self._cached_factor = lru_cache(maxsize=8)(self._read_factor)
         self._updates: dict[str, _LoraUpdate] = {}
-        self._replacements: dict[
-            str, str
-        ] = {}  # The adapter's name for each tensor that it replaces.
+        self._replacements: dict[str, str] = {}  # The adapter's name for each replaced tensor.
         self._has_tied_head = architecture.tied_head and TOKEN_TABLE in self.entries
         if self._has_tied_head:
             self.entries[LM_HEAD] = self.entries[TOKEN_TABLE]
         self._match_tensors(self._unused_module_prefixes(architecture))
-        self.adapted_names = {
-            *self._updates,
-            *self._replacements,
-        }  # The tensors that the adapter changes.
+        self.adapted_names = {*self._updates, *self._replacements}
         if self._has_tied_head and not self.adapted_names & {LM_HEAD, TOKEN_TABLE}:
             del self.entries[LM_HEAD]
         self.int4_names = base.int4_names - self.adapted_names
 
     def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless every tensor in `expected_shapes` is present with the given shape.
+        """Raise ModelError unless every tensor in `expected_shapes` is present with that shape.
 
         Also warn if the adapter changes a tensor that the converted model does not use.
         """
@@ -144,21 +137,15 @@ class MergedCheckpoint(Checkpoint):
         return np.concatenate(pieces)
 
     def _read_factor(self, name: str) -> Floats:
-        values = self._adapter_weights.rows(
-            name, 0, math.prod(self._adapter_weights.entries[name].shape[:-1])
-        )
+        num_rows = math.prod(self._adapter_weights.entries[name].shape[:-1])
+        values = self._adapter_weights.rows(name, 0, num_rows)
         if not np.isfinite(values).all():
             raise self._error(name, "holds NaN or infinity. Its training may have diverged.")
         return values
 
     def _unused_module_prefixes(self, architecture: Architecture) -> tuple[str, ...]:
-        """Return the name prefixes of the modules that the model never runs.
-
-        The adapter's tensors for these modules are skipped.
-        """
-        shared = [
-            index for index, layer in enumerate(architecture.layers) if layer.donor is not None
-        ]
+        """Return the name prefixes of the modules that the model never runs."""
+        shared = [i for i, layer in enumerate(architecture.layers) if layer.donor is not None]
         stored = {name.partition(".")[0] for name in self.entries}
         return (
             *(f"layers.{index}.self_attn.{part}_" for index in shared for part in "kv"),
@@ -251,21 +238,18 @@ class MergedCheckpoint(Checkpoint):
     def _is_tied_weight(self, name: str) -> bool:
         """Return whether `name` is a tied embedding table or a tied LM head.
 
-        With `ensure_weight_tying`, PEFT adapts both tensors even if the adapter targets only one of
-        them.
+        With `ensure_weight_tying`, PEFT adapts both tensors even if the adapter targets only one.
         """
         return self._has_tied_head and name in (LM_HEAD, TOKEN_TABLE)
 
     def _base_weight_name(self, module: str, a_name: str, b_name: str) -> str:
-        """Return the name of the base model's matrix that a pair of LoRA factors updates.
+        """Return the name of the base model's matrix that LoRA's factors A and B update.
 
-        `a_name` and `b_name` are the factors' tensor names. In a mixture of experts, the gate-and-up matrix
-        and the down matrix share one module name, so the factors' shapes decide between them.
+        In a mixture of experts, the gate-and-up matrix and the down matrix share one module name,
+        so the factors' shapes decide between them.
         """
-        sizes = (
-            *self._adapter_weights.entries[b_name].shape[:1],
-            *self._adapter_weights.entries[a_name].shape[1:],
-        )
+        factors = self._adapter_weights.entries
+        sizes = *factors[b_name].shape[:1], *factors[a_name].shape[1:]
         if f"{module}.weight" not in self.entries:
             module = module.removesuffix(_INNER)
         for matrix in ("weight", *_EXPERT_MATRICES):

@@ -28,7 +28,7 @@ _SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 TOKEN_TABLE, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
-TOKEN_ORDERING = "masked_embedding.token_ordering"  # An assistant's only tensor of integers.
+TOKEN_ORDERING = "masked_embedding.token_ordering"  # Gemma 4's drafter has it, as integers.
 _INTEGER_DTYPES = {"I32": "int32", "I64": "int64"}
 # A tensor's name depends on the class that saved it. These reduce them all to one spelling.
 _RENAMES = (
@@ -55,9 +55,9 @@ _IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
 
 
 class StorageForm(NamedTuple):
-    """How a package stores a matrix: as floats, or as blocks of integer codes with scales."""
+    """How a converted model stores a matrix: as floats, or as blocks of integers with scales."""
 
-    bits: int  # The bits in a code, or 0 for floats.
+    bits: int  # The bits in each integer, or 0 for floats.
     block_size: int  # How many weights share a scale.
     has_offsets: bool = False
     # The GGUF file has the matrix in a type that the provider cannot run, so it is quantised again.
@@ -66,16 +66,13 @@ class StorageForm(NamedTuple):
     def component_widths(self, num_columns: int) -> list[int]:
         """Return the column count of each array that is copied from a quantised GGUF matrix.
 
-        The arrays are the packed integers, the scales and any offsets, in that order. `num_columns` is
-        the column count of the matrix itself. The list is empty if the matrix is stored as floats
-        or is requantised, because nothing is then copied.
+        The arrays are the packed integers, the scales and any offsets, in that order. The list is
+        empty for a float or requantised matrix, because nothing is then copied.
         """
         if not self.bits or self.is_requantised:
             return []
-        return [
-            num_columns * self.bits // 8,
-            *[num_columns // self.block_size] * (1 + self.has_offsets),
-        ]
+        num_blocks = num_columns // self.block_size
+        return [num_columns * self.bits // 8, *[num_blocks] * (1 + self.has_offsets)]
 
 
 FLOAT_FORM = StorageForm(0, 0)
@@ -103,13 +100,14 @@ def shard_names(folder: Path) -> list[str]:
         return [_SINGLE_FILE]
     if not files.has_file(folder, SHARD_INDEX):
         raise ModelError(
-            f"{folder} has neither {_SINGLE_FILE} nor {SHARD_INDEX}. genloop converts only safetensors "
-            "checkpoints; transformers' save_pretrained writes one."
+            f"{folder} has neither {_SINGLE_FILE} nor {SHARD_INDEX}. genloop converts only "
+            "safetensors checkpoints; transformers' save_pretrained writes one."
         )
     shards = files.read_json(folder, SHARD_INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelError(
-            f"{folder / SHARD_INDEX} needs a weight_map from tensors to file names. Download it again."
+            f"{folder / SHARD_INDEX} needs a weight_map from tensors to file names. "
+            "Download it again."
         )
     return sorted(set(shards.values()))
 
@@ -120,10 +118,8 @@ class Checkpoint:
     The constructor reads only the shards' headers. Tensor data is read on demand.
     """
 
-    int4_names: Set[str] = (
-        frozenset()
-    )  # The matrices that are stored as 4-bit codes, with `scales`.
-    # How each matrix is stored, if a GGUF file decides that and not the recipe.
+    int4_names: Set[str] = frozenset()  # The matrices stored as 4-bit codes, with `scales`.
+    # How the converted model will store each matrix. Only a GGUF file sets this.
     forms: Mapping[str, StorageForm] = MappingProxyType({})
 
     def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
@@ -141,35 +137,24 @@ class Checkpoint:
                     )
 
     def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless every tensor in `expected_shapes` is present with the given shape.
+        """Raise ModelError unless every tensor in `expected_shapes` is present with that shape.
 
         Also warn if a decoder layer has a tensor that is not in `expected_shapes`.
         """
         self.require(expected_shapes)
-        unused = [
-            self.entries[n].name
-            for n in self.unused_names(expected_shapes)
-            if n.startswith("layers.")
-        ]
-        if unused:
+        names = self.unused_names(expected_shapes)
+        if unused := [self.entries[name].name for name in names if name.startswith("layers.")]:
             warn(
                 f"{self.folder} has {len(unused)} tensors for which its config.json has no place, "
                 f"first {unused[0]}. They were left out; check that config.json is this model's."
             )
 
     def unused_names(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-        return [
-            name
-            for name in self.entries
-            if name not in expected_shapes and not _IGNORED_TENSORS.search(name)
-        ]
+        unexpected = (name for name in self.entries if name not in expected_shapes)
+        return [name for name in unexpected if not _IGNORED_TENSORS.search(name)]
 
     def require(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless every tensor in `expected_shapes` is present and valid.
-
-        `expected_shapes` maps tensor names to their expected shapes. A valid tensor has that shape and a
-        float type.
-        """
+        """Raise ModelError unless each named tensor is present, with its shape and a float type."""
         missing = [name for name in expected_shapes if name not in self.entries]
         if missing:
             raise ModelError(
@@ -178,9 +163,8 @@ class Checkpoint:
             )
         for name, shape in expected_shapes.items():
             entry = self.entries[name]
-            if not entry.is_float and not (
-                name == TOKEN_ORDERING and entry.dtype in _INTEGER_DTYPES
-            ):
+            is_ordering = name == TOKEN_ORDERING and entry.dtype in _INTEGER_DTYPES
+            if not (entry.is_float or is_ordering):
                 raise ModelError(
                     f"The tensor {entry.name} in {self.folder} is {entry.dtype}, not one of "
                     f"{', '.join(_FLOAT_DTYPES)}. Convert the original float checkpoint instead."
@@ -198,16 +182,14 @@ class Checkpoint:
     def scales(self, name: str, start: int, stop: int) -> Floats:
         """Return the quantisation scales for rows `start` to `stop` of a 4-bit matrix.
 
-        There is one scale for every 32 weights. `name` must be in `self.packed`, the set of 4-bit
-        matrices.
+        There is one scale for every 32 weights. `name` must be in `int4_names`.
         """
         raise KeyError(name)
 
     def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
         """Return rows `start` to `stop` of one component of a quantised GGUF matrix.
 
-        `component` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
-        offsets.
+        `component` is 0 for the quantised integers, 1 for the scales, or 2 for the offsets.
         """
         raise KeyError(name)
 
@@ -247,13 +229,12 @@ def _read_header(shard: Path, display_path: Path) -> list[TensorEntry]:
         header = file.read(min(length, _MAX_HEADER_BYTES))
     try:
         tensors = {k: v for k, v in json.loads(header).items() if k != "__metadata__"}
-        entries = [
-            _parse_entry(name, fields, shard, 8 + length) for name, fields in tensors.items()
-        ]
+        entries = [_parse_entry(name, f, shard, 8 + length) for name, f in tensors.items()]
         end = 8 + length + max((f["data_offsets"][1] for f in tensors.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ModelError(
-            f"{display_path} is not a safetensors file, or its header is damaged. Download it again."
+            f"{display_path} is not a safetensors file, or its header is damaged. "
+            "Download it again."
         ) from None
     if size < end:
         raise ModelError(

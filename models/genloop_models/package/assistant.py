@@ -27,8 +27,8 @@ GRAPH = "assistant.onnx"
 EXPORTED_GRAPH = "model.onnx"  # In an export by mobius, which is converted as it loads.
 VERSION_KEY, VERSION = "genloop.assistant_format", 1  # In the graph's metadata.
 
-# The converter may store a target's token table and final norm multiplied by a factor, to spare a
-# kernel. An assistant needs the true values, so the graph's metadata gives each factor.
+# The converter may store a target's embedding table and final norm multiplied by a factor, to save
+# a kernel. An assistant needs the true values, so the target's metadata gives each factor.
 TABLE_FACTOR_KEY, HIDDEN_FACTOR_KEY = "genloop.table_factor", "genloop.hidden_factor"
 
 

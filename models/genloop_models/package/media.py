@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 MediaKind = Literal["image", "audio"]
 
-# For each kind, the field of `Graphs` that names its encoder. Kinds are always taken in this order.
+# For each kind, the field of `GraphPaths` that names its encoder. Kinds always go in this order.
 ENCODER_FIELDS: dict[MediaKind, str] = {"image": "vision", "audio": "audio"}
 # For each kind, the input of an embedding graph that takes its encoder's output.
 FEATURE_INPUTS: dict[MediaKind, str] = {"image": "image_features", "audio": "audio_features"}
@@ -16,6 +16,6 @@ class MediaTokens(NamedTuple):
     A field is None if the model's configuration does not declare that token.
     """
 
-    placeholder: int | None  # A row of features replaces its embedding.
+    placeholder: int | None  # One vector of the encoder's output replaces its embedding.
     opener: int | None
     closer: int | None

@@ -48,7 +48,7 @@ class Package:
 
     folder: Path
     graphs: GraphPaths
-    model_type: str  # The `model_type`, or empty if none is declared.
+    model_type: str  # Empty if none is declared.
     io_names: Mapping[str, str]  # The graph's own name for a standard input or output.
     # These two are used only where the graph leaves the shapes of its cache symbolic.
     head_size: int | None
@@ -59,23 +59,18 @@ class Package:
     pad_id: int | None
     stop_ids: tuple[int, ...]
     media_tokens: Mapping[MediaKind, MediaTokens]
-    sampling_defaults: Mapping[str, float]  # Defaults, under the names of genloop's options.
+    sampling_defaults: Mapping[str, float]  # Under the names of genloop's options.
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
     # The precision that the user asked of a package that has only one. The load checks it.
     requested_precision: str | None = None
-    converter_id: str = (
-        ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
-    )
+    converter_id: str = ""  # Set only if the load was given a checkpoint, not ONNX files.
     adapter: Adapter | None = None  # The adapter that this load merged into the weights.
-    precision_reason: str = ""  # The reason, if the converter passed over its usual precision.
+    precision_reason: str = ""  # Why the converter passed over its usual precision, if it did.
 
     @property
     def placeholder_ids(self) -> dict[MediaKind, int]:
-        """Return the id of the placeholder token for each kind of media (image, audio).
-
-        A kind is left out if the model declares no placeholder for it.
-        """
+        """Map each kind of media (image, audio) to its placeholder token's id, if it has one."""
         declared = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
         return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
@@ -101,10 +96,10 @@ def read_package(folder: Path, graphs: GraphPaths | None = None) -> Package:
             "draft", "is ignored. To draft with that model, load it and give it as speculate"
         )
 
+    sections = generation, model, config, text
+
     def token(key: str) -> int | None:
-        return next(
-            (id_ for s in (generation, model, config, text) for id_ in s.token_ids(key)), None
-        )
+        return next((id_ for s in sections for id_ in s.token_ids(key)), None)
 
     heads, hidden = text.optional_count("num_attention_heads"), text.optional_count("hidden_size")
     session = decoder.section("session_options")
@@ -127,11 +122,7 @@ def read_package(folder: Path, graphs: GraphPaths | None = None) -> Package:
         max_length=search.optional_count("max_length"),
         bos_id=token("bos_token_id"),
         pad_id=token("pad_token_id"),
-        stop_ids=tuple(
-            sorted(
-                {i for s in (generation, model, config, text) for i in s.token_ids("eos_token_id")}
-            )
-        ),
+        stop_ids=tuple(sorted({i for s in sections for i in s.token_ids("eos_token_id")})),
         media_tokens={
             "image": MediaTokens(*map(token, ("image_token_id", "boi_token_id", "eoi_token_id"))),
             "audio": MediaTokens(
@@ -141,22 +132,20 @@ def read_package(folder: Path, graphs: GraphPaths | None = None) -> Package:
         sampling_defaults=_sampling_defaults(generation, search),
         session_options=_read_ort_options(session, skipped_key="provider_options"),
         provider_options={
-            name.lower(): _read_ort_options(
-                providers.section(name), skipped_key="device_filtering_options"
-            )
+            name.lower(): _read_ort_options(providers.section(name), "device_filtering_options")
             for name in providers.values
         },
     )
 
 
-def configured_graphs(model_section: Section) -> GraphPaths:
-    """Return the ONNX file names that are listed in the `model_section` section of genai_config.json."""
-    if model_section.has("encoder"):
+def configured_graphs(model: Section) -> GraphPaths:
+    """Return the ONNX file names that the "model" section of genai_config.json lists."""
+    if model.has("encoder"):
         raise unsupported_model_error(
-            f"{model_section.path} describes an encoder-decoder model, such as Whisper or Marian. genloop "
+            f"{model.path} describes an encoder-decoder model, such as Whisper or Marian. genloop "
             "runs only decoders, so run this one with onnxruntime-genai."
         )
-    decoder = model_section.section("decoder")
+    decoder = model.section("decoder")
     main, prefill = decoder.get("filename", str) or "model.onnx", None
     if pipeline := decoder.section("pipeline"):
         stages = [pipeline.section(name) for name in pipeline.values]
@@ -165,7 +154,7 @@ def configured_graphs(model_section: Section) -> GraphPaths:
         names = [stage.get("filename", str) for stage in (*decodes, *prefills)]
         if len(decodes) > 1 or len(prefills) > 1:
             raise unsupported_model_error(
-                f"{model_section.path} describes a split pipeline, whose steps pass through several "
+                f"{model.path} describes a split pipeline, whose steps pass through several "
                 f"graphs ({', '.join(pipeline.values):.100}). genloop needs each step to be one "
                 "graph. Load the model's safetensors checkpoint, or an export that is not split."
             )
@@ -173,29 +162,26 @@ def configured_graphs(model_section: Section) -> GraphPaths:
             raise decoder.error("pipeline", "one whole prefill graph and one whole decode graph")
         main, prefill = names[0], names[1] if names[1] != names[0] else None
     # Other families' speech encoders take features that genloop does not compute.
-    is_gemma4 = (model_section.get("type", str) or "").startswith("gemma4")
+    is_gemma4 = (model.get("type", str) or "").startswith("gemma4")
     # Qwen's encoder takes a grid of patches, which genloop does not make. Its text is still read.
-    vision = model_section.section("vision")
+    vision = model.section("vision")
     is_gridded = vision.section("inputs").has("image_grid_thw")
-    mtp = model_section.section("mtp")
+    mtp = model.section("mtp")
     return GraphPaths(
         main,
         prefill,
-        model_section.section("embedding").get("filename", str) or None,
+        model.section("embedding").get("filename", str) or None,
         None if is_gridded else vision.get("filename", str) or None,
-        audio=(is_gemma4 and model_section.section("speech").get("filename", str)) or None,
+        audio=(is_gemma4 and model.section("speech").get("filename", str)) or None,
         mtp=(mtp.flag("enabled", True) and mtp.get("filename", str)) or None,
     )
 
 
 def _provider_rope_threshold(provider_options: Section) -> int | None:
-    """Return the sequence length at which an execution provider switches RoPE tables.
+    """Return the sequence length at which an execution provider switches RoPE tables, or None.
 
-    `provider_options` is the `provider_options` section of genai_config.json. Returns None if that section
-    sets no such length. The ONNX graph does not show the switch.
-
-    genloop caps the context at this length. If a longer prompt were prefilled in chunks, its early
-    chunks would get the short-context table.
+    Only genai_config.json shows the switch, not the ONNX graph. genloop caps the context at this
+    length, because the early chunks of a longer prompt would get the short-context table.
     """
     for options in map(provider_options.section, provider_options.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
@@ -264,8 +250,7 @@ def _sampling_defaults(generation: Section, search: Section) -> dict[str, float]
 def _read_ort_options(section: Section, skipped_key: str) -> dict[str, str]:
     """Return onnxruntime session or provider options from a JSON section, as strings.
 
-    The key `skipped_key` is left out. Options that name a file, a library or a pointer are dropped too,
-    since a model's configuration is untrusted.
+    Options that name a file, a library or a pointer are dropped, since the JSON is untrusted.
     """
     options = {}
     for key, value in section.values.items():

@@ -31,10 +31,7 @@ class Section:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Section":
-        """Read the top-level object of the JSON file `name` in a model's folder.
-
-        A missing file gives an empty `Section`.
-        """
+        """Read the JSON file `name` in a model's folder. A missing file gives an empty result."""
         return cls(read_json(folder, name), folder / name)
 
     def __bool__(self) -> bool:
@@ -61,10 +58,7 @@ class Section:
         return value
 
     def value(self, key: str, value_type: type[T], default: T | None = None) -> T:
-        """Return the value at `key`, which must be of type `value_type`.
-
-        A missing key gives `default`, or raises ModelError if `default` is None.
-        """
+        """Return the value at `key`, which must be of type `value_type`, or else `default`."""
         value = self.get(key, value_type) if self.has(key) else default
         if value is None:
             raise self.error(key, TYPE_NAMES[value_type])
@@ -73,10 +67,7 @@ class Section:
     def list_of(
         self, key: str, value_type: type[T], default: list[T] | None = None
     ) -> tuple[T, ...]:
-        """Return the JSON list at `key` as a tuple.
-
-        Raises ModelError unless every item is of type `value_type`.
-        """
+        """Return the JSON list at `key` as a tuple. Every item must be of type `value_type`."""
         items = self._or_default(key, default)
         if not isinstance(items, list) or any(type(item) is not value_type for item in items):
             raise self.error(key, f"a list in which each item is {TYPE_NAMES[value_type]}")
@@ -151,10 +142,7 @@ class Section:
         return Section(self.values | {key: value}, self.path, self._prefix)
 
     def decode(self, value_type: type[T], codec: JsonCodec) -> T:
-        """Convert this JSON object to an instance of the dataclass `value_type`.
-
-        Raises ModelError if a value does not match its field's type.
-        """
+        """Convert this JSON object to the dataclass `value_type`, checking each field's type."""
         try:
             return codec.decode(value_type, self.values)
         except FormatError as cause:
@@ -170,10 +158,7 @@ class Section:
         ]
 
     def require_if_set(self, key: str, value: object) -> None:
-        """Check that `key` is set to `value`, the only setting that genloop implements.
-
-        A missing key is accepted too. Any other value raises ModelError.
-        """
+        """Raise ModelError if `key` is set to anything but `value`, the only supported setting."""
         if self._or_default(key, value) != value:
             raise self.error(key, f"{json.dumps(value)}, as nothing else is implemented")
 

@@ -28,7 +28,7 @@ class GraphPaths:
     prefill: str | None = None  # A fixed-shape graph for prompts, if `decoder` takes one token.
     embedding: str | None = None
     vision: str | None = None
-    images: str | None = None  # In a compiled package, the decoder for steps that have images.
+    images: str | None = None  # In a compiled package, the decoder for inputs with image tokens.
     audio: str | None = None
     mtp: str | None = None  # A multi-token prediction head, which drafts for the decoder.
 

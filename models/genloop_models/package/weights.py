@@ -34,16 +34,13 @@ class SerialisedGraph:
 
     name: str
     content: bytes
-    data_root: str  # Its tensors' locations are relative to this folder, and pass through no link.
+    data_root: str  # Its external data paths are relative to this folder, and follow no symlink.
     weight_bytes: int
     compiled: bool  # It has EPContext nodes: native code for one provider.
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
     def hold_open(self, files: HeldFileSet) -> "HeldGraph":
-        """Return this ONNX graph with its weight files held open.
-
-        The files are opened through `files`, the loaded model's collection of open files.
-        """
+        """Return this ONNX graph with its weight files held open by `files`."""
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
         return HeldGraph(**vars(self), files=held)
 

@@ -1,1 +1,1 @@
-"""Finding a model: from a folder, a graph file or a Hub id to a package on disk."""
+"""Finds the model that a path or a Hub id names, and downloads or converts it if need be."""

@@ -1,8 +1,7 @@
 """Records which model files each model name resolved to when it was last loaded.
 
-Each record is called a *choice*. With these records, a later load can default to the precision that
-was passed to `genloop pull`. A load can also find the cached ONNX conversion after the downloaded
-checkpoint has been deleted.
+Each record is called a *choice*. With it, a later load can default to the precision that was passed
+to `genloop pull`, and can find the cached ONNX conversion after its checkpoint has been deleted.
 """
 
 import hashlib
@@ -47,7 +46,7 @@ class PackageChoice:
 
     request: LoadRequest
     stored: str  # The conversion's folder, or else the decoder's graph file.
-    pulled: str | None = None  # For a request with no precision, the one that `pull` was given.
+    pulled: str | None = None  # The precision given to `genloop pull`, if `request` has none.
     adapter_digest: str | None = None  # Of the adapter that is merged into the conversion.
 
 
@@ -89,10 +88,7 @@ def forget_within(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class StandaloneConversion:
-    """A cached ONNX conversion that has outlived its source checkpoint.
-
-    The checkpoint was downloaded from the Hub and later deleted. The conversion is undamaged.
-    """
+    """An undamaged, cached ONNX conversion of a Hub checkpoint that has since been deleted."""
 
     folder: Path
     origin: ConversionOrigin
@@ -119,8 +115,7 @@ class StandaloneConversion:
     def load_package(self, capabilities: Capabilities) -> Package | None:
         """Read the converted model's `Package`.
 
-        Returns None if a LoRA adapter was merged into the weights and that adapter has changed
-        since.
+        Returns None if a LoRA adapter was merged into the weights and has changed since.
         """
         from genloop_models import convert
 
@@ -157,8 +152,8 @@ def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | 
 def standalone_conversions(hub_id: str, is_drafter: bool = False) -> list[StandaloneConversion]:
     """Return a Hub model's cached ONNX conversions whose source checkpoint has been deleted.
 
-    `hub_id` is the Hub id. Every precision, provider and adapter is included. Set `is_drafter` to get
-    the conversions of the repository's draft model instead of its main model.
+    Every precision, provider and adapter is included. Set `is_drafter` to get the conversions of
+    the repository's draft model instead of its main model.
     """
     wanted = canonical_name(hub_id), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)

@@ -45,10 +45,9 @@ class LocalAssistant:
     def ensure_converted(
         self, target_plan: Plan, capabilities: Capabilities, progress: Progress | None
     ) -> Path:
-        """Return the folder of this draft model in genloop's ONNX format.
+        """Return the folder of this draft model in genloop's ONNX format, converting it if need be.
 
-        The draft model is converted if need be. `target_plan` describes the main model, and determines the
-        precision of the conversion. `capabilities` describes the execution provider.
+        `target_plan` describes the main model, and determines the precision of the conversion.
         """
         if self.path.is_dir() and has_file(self.path, GRAPH):
             return self.path
@@ -63,10 +62,7 @@ class LocalAssistant:
 
 
 def find_assistant(source: Source) -> LocalAssistant:
-    """Find the Gemma 4 assistant draft model at a path or Hub id.
-
-    The model is downloaded if need be.
-    """
+    """Find the Gemma 4 assistant draft model at a path or Hub id, downloading it if need be."""
 
     def require_assistant(config: dict[str, Any]) -> dict[str, Any]:
         if not is_assistant(config):
@@ -79,10 +75,8 @@ def find_assistant(source: Source) -> LocalAssistant:
         return config
 
     def from_gguf(path: Path) -> LocalAssistant:
-        config = json.loads(
-            memoise_on_disk(f"GGUF {file_fingerprint([path])}", lambda: _gguf_config(path))
-        )
-        return LocalAssistant(path, read_assistant(require_assistant(config)))
+        text = memoise_on_disk(f"GGUF {file_fingerprint([path])}", lambda: _gguf_config(path))
+        return LocalAssistant(path, read_assistant(require_assistant(json.loads(text))))
 
     def read(folder: Path, files: list[str]) -> AssistantArchitecture:
         config = require_assistant(read_json(folder, "config.json"))
@@ -139,22 +133,17 @@ class DrafterResolver:
 
     def __init__(self, source: Source, announce: Callable[[str], None]) -> None:
         self._source, self._announce = source, announce
-        standalone = (
-            found
-            for found in standalone_conversions(str(source), is_drafter=True)
-            if not found.is_outdated
-        )
-        self._standalone = {found.choice.request: found.folder for found in standalone}
+        standalone = standalone_conversions(str(source), is_drafter=True)
+        self._standalone = {c.choice.request: c.folder for c in standalone if not c.is_outdated}
         self._local = self._find(next(iter(self._standalone.values()), source))
         self.assistant = self._local.assistant
 
     def ensure_converted(
         self, target_plan: Plan, capabilities: Capabilities, progress: Progress | None
     ) -> Path:
-        """Return the folder of this draft model in genloop's ONNX format.
+        """Return the folder of the draft model in genloop's ONNX format, converting it if need be.
 
-        The draft model is converted unless a conversion is cached. `target_plan` describes the main model,
-        and determines the precision. `capabilities` describes the execution provider.
+        `target_plan` describes the main model, and determines the precision of the conversion.
         """
         name = choices.canonical_name(self._source)
         request = LoadRequest(name, None, capabilities.name, target_plan.precision, is_drafter=True)

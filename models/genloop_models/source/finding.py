@@ -41,16 +41,15 @@ class PackageFinder:
     source: Source
     precision: str | None
     capabilities: Capabilities
-    device_bytes: int | None = None  # The device's, in bytes.
+    device_bytes: int | None = None  # The device's total memory.
     adapter: Source | None = None
 
     def find(
         self, progress: Progress | None = None, announce: Callable[[str], None] = lambda text: None
     ) -> Package:
-        """Return the model's ONNX package.
+        """Return the model's ONNX package, downloading and converting the model if need be.
 
-        The model is downloaded and converted if need be. Before a download starts, `announce` is
-        called with a message about the download's size.
+        Before a download starts, `announce` is called with a message about the download's size.
         """
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
@@ -80,9 +79,8 @@ class PackageFinder:
         Returns the ONNX package, and the disk space and memory that a real load would still need.
         The package is None if its graphs cannot be obtained without the weights.
 
-        For a checkpoint that is not converted yet, ONNX graphs without weights are written to the
-        folder `scratch_dir`. If `convert_fully` is true, a checkpoint that is already on disk is fully
-        converted instead.
+        For a checkpoint that is not converted yet, ONNX graphs without weights are written to
+        `scratch_dir`. With `convert_fully`, a checkpoint already on disk is converted as usual.
         """
         from genloop_models import convert
 
@@ -95,13 +93,11 @@ class PackageFinder:
         if not pending:
             return package, ResourceNeeds()
         precision = self._wanted_precision()
-        if estimate := estimate_conversion(
-            pending, precision, self.capabilities, self.device_bytes
-        ):
+        estimate = estimate_conversion(pending, precision, self.capabilities, self.device_bytes)
+        if estimate:
             estimate.write_graphs(scratch_dir)
-            package = replace(
-                read_package(scratch_dir), precision_reason=estimate.precision_choice.reason
-            )
+            reason = estimate.precision_choice.reason
+            package = replace(read_package(scratch_dir), precision_reason=reason)
         return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
@@ -132,10 +128,8 @@ class PackageFinder:
     ) -> Package:
         """Open the model's ONNX package, and record which package the model's name resolved to.
 
-        If opening raises ModelError, fall back on a cached conversion that was made with the same
-        load arguments, from a Hub checkpoint that has since been deleted.
-
-        `announce` is called with a message about the size of any download.
+        If opening raises ModelError, fall back on a cached conversion that has the same load
+        arguments and whose Hub checkpoint has been deleted.
         """
         gate = download_gate(
             self._wanted_precision(), self.capabilities, self.device_bytes, cache_dir(), announce
@@ -170,11 +164,7 @@ class PackageFinder:
         )
 
     def _wanted_precision(self) -> str | None:
-        """Return the precision to load the model at.
-
-        An explicitly requested precision comes first, then the precision that was passed to an
-        earlier `genloop pull`. Returns None if there is neither.
-        """
+        """Return the requested precision, or else the one given to `genloop pull`, or else None."""
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 
@@ -184,18 +174,15 @@ class PackageFinder:
 
     def _standalone_package(self) -> Package | None:
         standalone = self._find_standalone()
-        return (
-            standalone.load_package(self.capabilities)
-            if standalone and not standalone.is_outdated
-            else None
-        )
+        if not standalone or standalone.is_outdated:
+            return None
+        return standalone.load_package(self.capabilities)
 
     def _request(self, precision: str | None) -> LoadRequest:
         local_path(self.source)  # This raises if the source is neither a path nor a Hub id.
         adapter = None if self.adapter is None else choices.canonical_name(self.adapter)
-        return LoadRequest(
-            choices.canonical_name(self.source), adapter, self.capabilities.name, precision
-        )
+        model = choices.canonical_name(self.source)
+        return LoadRequest(model, adapter, self.capabilities.name, precision)
 
     def _record_choice(
         self, package: Package, precision: str | None, pulled_precision: str | None = None
@@ -228,7 +215,5 @@ def _config_only_folder(source: Source) -> Path | None:
         has_model |= any(n.endswith((".onnx", ".gguf", "genai_config.json")) for n in files)
         if has_model or "config.json" not in files:
             return None
-    families.read_architecture(
-        read_json(folder, "config.json")
-    )  # This raises for an unknown model.
+    families.read_architecture(read_json(folder, "config.json"))  # Raises for an unknown model.
     return folder

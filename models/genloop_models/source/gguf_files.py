@@ -15,10 +15,8 @@ from genloop_models.source import hub
 OLLAMA_PREFIX = "ollama:"
 
 _TAG = re.compile(r"[^@]*(?::([\w.-]+)|/([\w.-]+\.gguf))(?:@.*)?", re.I)
-_DEFAULT_QUANTISATIONS = (
-    "Q4_K_M",
-    "Q4_0",
-)  # What llama.cpp and ollama take by default, and Google's only one.
+# Q4_K_M is the default of llama.cpp and ollama. Q4_0 is the only one that Google publishes.
+_DEFAULT_QUANTISATIONS = "Q4_K_M", "Q4_0"
 _DRAFTER_WORDS = {"MTP", "ASSISTANT", "DRAFT"}
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _OLLAMA_DEFAULTS = "registry.ollama.ai", "library"
@@ -38,9 +36,8 @@ def tag_of(hub_id: str) -> str | None:
 def should_load_gguf(files: Collection[str], tag: str | None) -> bool:
     """Return whether to load a GGUF model from among `files`.
 
-    `tag` is the quantisation or GGUF file name that the user asked for, such as Q4_K_M. With a tag,
-    the result is always true. Without a tag, GGUF is loaded only if `files` has no model in another
-    format.
+    `tag` is the quantisation or GGUF file name that the user asked for, such as Q4_K_M. A tag
+    always means GGUF. Without one, GGUF is loaded only if `files` has no model in another format.
     """
     has_other = any(name.endswith((".onnx", ADAPTER_CONFIG)) for name in files)
     return bool(tag) or (
@@ -87,8 +84,7 @@ def choose(
 def download(name: str, repo_files: Collection[str], fetch: hub.Downloader) -> None:
     """Download all the shards of the GGUF model file `name`.
 
-    `repo_files` lists the repository's files. For Gemma 4, this also downloads the mmproj file, which
-    holds the image and audio encoders.
+    For Gemma 4, this also downloads the mmproj file, which holds the image and audio encoders.
     """
     shards = parts.shard_names(name)
     from genloop_models.checkpoint.gguf.header import read_architecture

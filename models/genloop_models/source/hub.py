@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, warn
+from genloop_models.package.variants import GENAI_CONFIG
 from genloop_models.source import hub_cache, hub_client, hub_records
 from genloop_models.source.hub_client import CommitDownloader, RepoListing
 from genloop_models.source.hub_records import DownloadRecord
@@ -37,9 +38,8 @@ class HubId(NamedTuple):
     def parse(cls, hub_id: str) -> "HubId":
         match = HUB_ID.fullmatch(hub_id)
         assert match
-        return cls(
-            match[1], re.sub(r"(?i)/[^/]*\.gguf$", "", match[2]).lstrip("/"), match[3] or "main"
-        )
+        subfolder = re.sub(r"(?i)/[^/]*\.gguf$", "", match[2]).lstrip("/")
+        return cls(match[1], subfolder, match[3] or "main")
 
 
 class PendingDownload(NamedTuple):
@@ -47,7 +47,7 @@ class PendingDownload(NamedTuple):
 
     hub_id: str
     folder: Path  # The download's folder, which may already hold the model's small files.
-    sizes: dict[str, int]  # By name. 0 if the Hub does not tell.
+    sizes: dict[str, int]  # In bytes, by file name. 0 if the Hub does not tell.
 
     @property
     def nbytes(self) -> int:
@@ -75,11 +75,9 @@ def use_download_gate(gate: DownloadGate) -> Iterator[None]:
 def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[Path, list[str]]:
     """Download the files that `choose_files` picks from a Hub repository.
 
-    Returns the local folder and the files' names.
-
-    `selection_key` is a cache key for the selection of files. It must cover everything that `choose_files`
-    depends on, such as the precision. The next call with the same `hub_id` and `selection_key` makes no
-    network request.
+    Returns the local folder and the files' names. The next call with the same `hub_id` and
+    `selection_key` makes no network request. So that key must cover everything that `choose_files`
+    depends on, such as the precision.
     """
     wanted, record = HubId.parse(hub_id), hub_records.record_path(hub_id, selection_key)
     last = hub_records.read(record)
@@ -155,8 +153,7 @@ def _fetch_from_hub(
 ) -> DownloadRecord:
     """Download the files that `choose_files` picks from a fresh listing of the Hub repository.
 
-    `previous` is the result of the previous online fetch, if any. `previous` is returned if the Hub cannot
-    be reached and all of that fetch's files still exist.
+    If the Hub cannot be reached, `previous` is returned, provided that all its files still exist.
     """
     repository, _, revision = HubId.parse(hub_id)
     # Offline, the last download is still used, even if its branch points at a newer commit.
@@ -171,8 +168,8 @@ def _fetch_from_hub(
         return complete_last
     if listing.is_offline and previous and previous.snapshot.name == listing.revision:
         raise ModelError(
-            f"{previous.missing_files()[0]} has gone from {previous.folder}, and the Hugging Face Hub cannot be "
-            "reached to download it again. Check the network and HF_HUB_OFFLINE."
+            f"{previous.missing_files()[0]} has gone from {previous.folder}, and the Hugging Face "
+            "Hub cannot be reached to download it again. Check the network and HF_HUB_OFFLINE."
         )
     try:
         return _download_chosen(hub_id, listing, choose_files)
@@ -188,10 +185,8 @@ def _retry_at_newest_commit(
 ) -> DownloadRecord | None:
     """Retry a download at the newest commit, after the cached commit lacked the wanted files.
 
-    `cached_listing` lists the cached commit's files, and `choose_files` picks the files to download. Returns None if
-    the newest commit adds no files.
-
-    The cached branch advances only if the retry succeeds, so a mistyped file name updates nothing.
+    Returns None if the newest commit adds no files. The cached branch advances only if the retry
+    succeeds, so a mistyped file name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
@@ -208,9 +203,9 @@ def _download_chosen(
 ) -> DownloadRecord:
     """Download the files that `choose_files` picks from a Hub repository's listing.
 
-    While `choose_files` runs, large files are only noted, not downloaded. The callback registered with
-    `use_download_gate` then sees their sizes, and can refuse the download. If `choose_files` failed because it
-    needed to read a large file, it runs again after the download.
+    While `choose_files` runs, large files are only noted, not downloaded. The callback registered
+    with `use_download_gate` then sees their sizes, and can refuse the download. If `choose_files`
+    failed because it needed to read a large file, it runs again after the download.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).subfolder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]
@@ -238,15 +233,12 @@ def _download_chosen(
 def _package_prefix(hub_id: str, repo_files: list[str], subfolder: str) -> str:
     """Return the model's subfolder within a Hub repository, as a prefix such as "cpu/".
 
-    `repo_files` lists the repository, and `subfolder` is the subfolder that the Hub id names, if any. The
-    prefix is empty for a model at the top level. Repositories for onnxruntime-genai often hold
-    several models, each in its own subfolder.
+    `subfolder` is the one that the Hub id names, if any. The prefix is empty for a model at the top
+    level. Repositories for onnxruntime-genai often hold several models, each in its own subfolder.
     """
     prefix = f"{subfolder}/" if subfolder else ""
     inside = [name for name in repo_files if name.startswith(prefix)]
-    nested = [
-        n.removesuffix("genai_config.json") for n in inside if n.endswith("genai_config.json")
-    ]
+    nested = [n.removesuffix(GENAI_CONFIG) for n in inside if n.endswith(GENAI_CONFIG)]
     at_top = (name.removeprefix(prefix).removeprefix("onnx/") for name in inside)
     has_model = any("/" not in n and n.endswith((".onnx", ".safetensors")) for n in at_top)
     if has_model or not nested or prefix in nested:

@@ -28,8 +28,7 @@ def require_disk_space(
 ) -> None:
     """Raise GenloopError unless there is disk space to download and convert a model.
 
-    `model_name` is the model's name, for the message. `download_bytes` and `conversion_bytes` are sizes in bytes. The
-    converted model goes in the folder `output_dir`, which may be on a different disk from the download.
+    The converted model goes in `output_dir`, which may be on a different disk from the download.
     """
     downloads = _nearest_existing(root())
     conversions = _nearest_existing(output_dir) if output_dir and conversion_bytes else None
@@ -44,9 +43,9 @@ def require_disk_space(
     for folder, needed, what, remedy in needs:
         if (free := shutil.disk_usage(folder).free) < needed:
             raise GenloopError(
-                f"The disk is too full for {model_name}: it needs {format_bytes(needed)} for {what}, and "
-                f"{format_bytes(free)} is free at {folder}. No weights were downloaded. Free some "
-                f"space, {remedy}."
+                f"The disk is too full for {model_name}: it needs {format_bytes(needed)} for "
+                f"{what}, and {format_bytes(free)} is free at {folder}. No weights were "
+                f"downloaded. Free some space, {remedy}."
             )
 
 

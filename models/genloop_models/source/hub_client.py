@@ -47,9 +47,7 @@ class CommitDownloader:
         self._is_pinned = False
         self.snapshot = hub_cache.root() / "no snapshot yet"
         self.downloaded: set[str] = set()
-        self.deferred_sizes: dict[
-            str, int
-        ] = {}  # The size of each file that is not yet downloaded.
+        self.deferred_sizes: dict[str, int] = {}  # Of the files that are not yet downloaded.
 
     @property
     def folder(self) -> Path:
@@ -65,10 +63,9 @@ class CommitDownloader:
         return self.snapshot.name if self._is_pinned else self._listing.revision
 
     def download_small(self, names: list[str]) -> Path:
-        """Download those `names` files that are small or already cached.
+        """Download those of the named files that are small or already cached.
 
-        The other files are added to `deferred_sizes`, to be downloaded later. Returns the model's local
-        folder.
+        The others are noted in `deferred_sizes`, for later. Returns the model's local folder.
         """
         for name in (name for name in names if name not in self.downloaded):
             safe_join(Path(self._repository), name)  # huggingface_hub would use the name as a path.
@@ -147,13 +144,10 @@ def list_files(repository: str, revision: str) -> RepoListing:
         return RepoListing(_fetch_file_names(repository, revision, TIMEOUT), revision)
     with suppress(Exception):
         with suppress(errors.HfHubHTTPError):  # A repository's history can be rewritten.
-            return RepoListing(
-                _fetch_file_names(repository, snapshot.name, TIMEOUT_IF_DOWNLOADED), snapshot.name
-            )
+            names = _fetch_file_names(repository, snapshot.name, TIMEOUT_IF_DOWNLOADED)
+            return RepoListing(names, snapshot.name)
         return RepoListing(_fetch_file_names(repository, revision, TIMEOUT_IF_DOWNLOADED), revision)
-    names = [
-        path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
-    ]
+    names = [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()]
     return RepoListing(names, snapshot.name, is_offline=True)
 
 
@@ -170,8 +164,7 @@ def _fetch_file_names(repository: str, revision: str, timeout: float) -> list[st
 def _fetch_model_info(repository: str, revision: str, timeout: float) -> "ModelInfo":
     """Ask the Hub for a revision's commit hash and file list.
 
-    `timeout` is the timeout. huggingface_hub's `list_repo_files` is not used, because it has no
-    timeout.
+    huggingface_hub's `list_repo_files` is not used, because it has no timeout.
     """
     from huggingface_hub import HfApi
 
@@ -183,10 +176,7 @@ def _file_names(info: "ModelInfo") -> list[str]:
 
 
 def downloaded_snapshot(repository: str, revision: str) -> Path | None:
-    """Return a revision's snapshot folder in the Hub's local cache.
-
-    Returns None if the snapshot is missing or has no weight files.
-    """
+    """Return a revision's snapshot folder in the Hub's local cache, or None if it lacks weights."""
     from huggingface_hub import errors, snapshot_download
 
     try:

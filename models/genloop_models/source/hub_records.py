@@ -21,7 +21,7 @@ class DownloadRecord(NamedTuple):
     snapshot: Path
     prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
     names: list[str]
-    was_online: bool = True  # False if they were chosen offline, from what happened to be there.
+    was_online: bool = True  # False if the files were chosen offline, from those on disk.
     version: int = VERSION  # An older record is used only while the Hub is out of reach.
 
     @property

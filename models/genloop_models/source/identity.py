@@ -37,10 +37,8 @@ def model_identity(source: Source, precision: str | None, capabilities: Capabili
             return digest(f"{str(source).partition('@')[0]}@{standalone.snapshot.name}")
     if adapter := adapter_without_base(source):
         base = adapters.base_model_of(adapter)
-        return digest(
-            adapter.digest,
-            _checkpoint_digest(base) if isinstance(base, Path) else hub.pin_to_commit(base),
-        )
+        base_id = _checkpoint_digest(base) if isinstance(base, Path) else hub.pin_to_commit(base)
+        return digest(adapter.digest, base_id)
     if (path := local_path(source)) is None:
         return digest(hub.pin_to_commit(str(source)))
     names = list_files(path) if path.is_dir() else []
@@ -58,10 +56,7 @@ def model_identity(source: Source, precision: str | None, capabilities: Capabili
 
 
 def adapter_without_base(source: Source) -> Adapter | None:
-    """Return the LoRA adapter at `source`, if no base checkpoint is stored with it.
-
-    Returns None if `source` has no adapter, or also has a checkpoint.
-    """
+    """Return the LoRA adapter at `source`, or None if `source` has a checkpoint or no adapter."""
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)
@@ -73,6 +68,5 @@ def _checkpoint_digest(folder: Path) -> str:
 
 
 def _cached_sha256(path: Path) -> bytes:
-    return memoise_on_disk(
-        f"sha256 {file_fingerprint([path])}", lambda: bytes.fromhex(file_sha256(path))
-    )
+    key = f"sha256 {file_fingerprint([path])}"
+    return memoise_on_disk(key, lambda: bytes.fromhex(file_sha256(path)))

@@ -16,13 +16,7 @@ from genloop_models.in_use import require_deletable
 from genloop_models.planning.prepared import PreparedModel
 from genloop_models.source import choices, hub_cache, hub_records
 from genloop_models.source.selection import select
-from genloop_models.source.stored import (
-    Status,
-    StoredModel,
-    is_within,
-    model_name_of,
-    snapshot_of,
-)
+from genloop_models.source.stored import Status, StoredModel, is_within, model_name_of, snapshot_of
 from genloop_models.store import graphs as graph_cache
 from genloop_models.store.conversions import CachedConversion, ConversionRecord, all_conversions
 from genloop_models.store.manifest import sizes_match
@@ -67,10 +61,8 @@ class Inventory:
         `name` is the path or Hub id of a model or adapter, or an ID that `genloop list` shows.
         """
         path = Path(name).expanduser()
-        downloads = [
-            *map(self._download_entry, sorted(self._revisions)),
-            *self._damaged_downloads(),
-        ]
+        downloads = [self._download_entry(snapshot) for snapshot in sorted(self._revisions)]
+        downloads += self._damaged_downloads()
         entries = [*self._conversion_entries([path]), *self._rewrite_entries(), *downloads]
         return [e if e in entries else self._with_size(e) for e in select(entries, name)]
 
@@ -89,15 +81,13 @@ class Inventory:
         elif entry.kind == "download":
             self._remove_download(entry)
         graph_cache.remove(self._graphs_of(entry))
-        choices.forget_within(
-            entry.source if entry.kind == "rewrite" and entry.source else entry.path
-        )
+        folder = entry.source if entry.kind == "rewrite" and entry.source else entry.path
+        choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
         """Return one file or subfolder of a download, with its own size filled in."""
-        return replace(
-            part, size=_content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
-        )
+        size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
+        return replace(part, size=size)
 
     def _graphs_of(self, entry: StoredModel) -> list[Path]:
         if entry.kind == "rewrite" and entry.source:
@@ -108,26 +98,18 @@ class Inventory:
         """List the cached ONNX conversions of checkpoints.
 
         genloop 0.1 did not record which checkpoint a conversion came from. Such old conversions are
-        identified by trying the known checkpoint folders. `extra_checkpoints` has more checkpoint folders to
-        try.
+        identified by trying every known checkpoint folder, and `extra_checkpoints`.
         """
         known = {*extra_checkpoints, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
-        known |= {
-            Path(record.origin.checkpoint)
-            for conversion in conversions
-            if (record := conversion.record())
-        }
-        by_old_name = {
-            name: folder.resolve() for folder in known for name in _names_in_release_0_1(folder)
-        }
+        known |= {Path(record.origin.checkpoint) for c in conversions if (record := c.record())}
+        by_old_name = {name: p.resolve() for p in known for name in _names_in_release_0_1(p)}
         entries = []
         for conversion in conversions:
             with suppress(FileNotFoundError):  # Another process has just removed it.
                 if conversion.package_folders():
-                    entries.append(
-                        self._conversion_entry(conversion, by_old_name.get(conversion.folder.name))
-                    )
+                    old_checkpoint = by_old_name.get(conversion.folder.name)
+                    entries.append(self._conversion_entry(conversion, old_checkpoint))
         return entries
 
     def _conversion_entry(
@@ -135,6 +117,7 @@ class Inventory:
     ) -> StoredModel:
         record = conversion.record()
         source = Path(record.origin.checkpoint) if record else old_checkpoint
+        has_choice_record = conversion.folder in self._chosen_paths
         return StoredModel(
             name=model_name_of(source) if source else _fallback_name(conversion),
             id=sha256(conversion.folder.name.encode()).hexdigest()[:_ID_LENGTH],
@@ -143,9 +126,7 @@ class Inventory:
             size=_disk_bytes([conversion.folder, *self._graphs_within(conversion.folder)]),
             last_used=conversion.last_used(),
             path=conversion.folder,
-            status=_conversion_status(
-                conversion, record, source, conversion.folder in self._chosen_paths
-            ),
+            status=_conversion_status(conversion, record, source, has_choice_record),
             provider=record.origin.provider if record else None,
             adapter=record.origin.adapter if record else None,
             source=source,
@@ -172,10 +153,8 @@ class Inventory:
         """
         root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
-        snapshots = filter(
-            None, (snapshot_of(f.snapshot.resolve()) for f in self._records.values())
-        )
-        repositories = {snapshot.parent.parent for snapshot in snapshots} - scanned
+        snapshots = (snapshot_of(record.snapshot.resolve()) for record in self._records.values())
+        repositories = {snapshot.parent.parent for snapshot in snapshots if snapshot} - scanned
         for repository in sorted(path for path in repositories if path.parent == root):
             for snapshot in filter(Path.is_dir, sorted(repository.glob("snapshots/*"))):
                 size = _content_bytes(snapshot)
@@ -241,9 +220,9 @@ def _conversion_status(
 ) -> Status:
     """Return the status that `genloop list` shows for a cached ONNX conversion.
 
-    `checkpoint` is the path of the source checkpoint, if known. `has_choice_record` means that genloop has
-    recorded which model name loads this conversion. If the checkpoint has been deleted, the
-    conversion is usable only if `has_choice_record` is true and the checkpoint came from the Hub.
+    `has_choice_record` means that genloop has recorded which model name loads this conversion. Once
+    its checkpoint is deleted, a conversion is usable only with that record, and only if the
+    checkpoint came from the Hub.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     if is_gone and not (has_choice_record and snapshot_of(checkpoint)):
@@ -278,10 +257,7 @@ def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
 
 
 def _fallback_name(conversion: CachedConversion) -> str:
-    """Return a display name for a cached conversion whose source checkpoint is unknown.
-
-    The name includes the model type if possible, as in "(unnamed llama)".
-    """
+    """Return a name such as "(unnamed llama)" for a conversion whose checkpoint is unknown."""
     for package in conversion.package_folders():
         with suppress(ModelError):
             if isinstance(kind := read_json(package, "config.json").get("model_type"), str):
@@ -300,11 +276,7 @@ def _checkpoint_precision(folder: Path) -> str | None:
 
 
 def _planned_precisions(graph_entries: list[Path]) -> str | None:
-    results = (
-        result
-        for entry in graph_entries
-        for result in graph_cache.stored_results(entry, PreparedModel)
-    )
+    results = (r for e in graph_entries for r in graph_cache.stored_results(e, PreparedModel))
     return ", ".join(sorted({prepared.plan.precision for prepared in results})) or None
 
 

@@ -26,9 +26,7 @@ class ResourceNeeds:
     weight_bytes: int = 0  # The weights' size once they are loaded.
     min_device_bytes: int = 0  # The part of the weights that the device must hold to generate text.
     precision: str | None = None
-    is_lower_bound: bool = (
-        False  # Whether `conversion_bytes` and `weight_bytes` are only lower bounds.
-    )
+    is_lower_bound: bool = False  # This applies to `conversion_bytes` and `weight_bytes`.
 
     @property
     def disk_bytes(self) -> int:
@@ -37,37 +35,33 @@ class ResourceNeeds:
     def require_fit(self, model_name: str, device_bytes: int | None, output_dir: Path) -> None:
         """Raise an error unless the model fits in device memory and on disk.
 
-        `model_name` is the model's name, for the message. `output_dir` is the folder for the converted model.
-        `device_bytes` is the device's total memory in bytes. Free memory is not checked, since memory
-        that is in use now may be free by the time of the load.
+        `device_bytes` is the device's total memory. Free memory is not checked, since memory in use
+        now may be free by the time of the load. The converted model will go in `output_dir`.
         """
         if device_bytes and self.min_device_bytes > device_bytes:
             precision = f" in {self.precision}" if self.precision else ""
             remedy = "model" if self.precision == "int4" else "precision or model"
             raise OutOfMemoryError(
                 f"{model_name} cannot fit: its weights need {format_bytes(self.min_device_bytes)}"
-                f"{precision}, and the device has {format_bytes(device_bytes)} in all. No weights were "
-                f"downloaded. Choose a smaller {remedy}, or another provider."
+                f"{precision}, and the device has {format_bytes(device_bytes)} in all. No weights "
+                f"were downloaded. Choose a smaller {remedy}, or another provider."
             )
         hub_cache.require_disk_space(
             model_name, self.download_bytes, self.conversion_bytes, output_dir
         )
 
     def summary(self, model_name: str) -> str:
-        """Return a message that tells the user how much disk and memory the model `model_name` needs."""
+        """Return a message that tells the user how much disk space and memory the model needs."""
         least = "at least " if self.is_lower_bound else ""
-        parts = (
-            [f"a download of {format_bytes(self.download_bytes)}"] if self.download_bytes else []
-        )
+        download = format_bytes(self.download_bytes)
+        parts = [f"a download of {download}"] if self.download_bytes else []
         if self.download_bytes and self.conversion_bytes:
             precision = f" to {self.precision}" if self.precision else ""
-            parts.append(
-                f"{least}{format_bytes(self.disk_bytes)} of disk with its conversion{precision}"
-            )
+            disk = format_bytes(self.disk_bytes)
+            parts.append(f"{least}{disk} of disk with its conversion{precision}")
         if self.weight_bytes:
-            parts.append(
-                f"{least or 'about '}{format_bytes(self.weight_bytes)} of memory for its weights"
-            )
+            memory = format_bytes(self.weight_bytes)
+            parts.append(f"{least or 'about '}{memory} of memory for its weights")
         return f"{model_name} takes {', '.join(parts) or 'a download of unknown size'}."
 
 
@@ -79,23 +73,18 @@ def download_gate(
     announce: Callable[[str], None],
     runs_locally: bool = True,
 ) -> DownloadGate:
-    """Return a callback that checks a model's size before its weights are downloaded.
+    """Return a callback for `hub.use_download_gate` that checks a model's size before download.
 
-    Pass the callback to `hub.gated_by`. The callback raises an error if the model cannot fit, and
-    otherwise calls `announce` with a message about the sizes.
+    The callback raises an error if the model cannot fit, and otherwise calls `announce` with a
+    message about the sizes. The converted model will go in `output_dir`.
 
-    `device_bytes` is the device's total memory in bytes, and `output_dir` is the folder for the converted
-    model. Set `runs_locally` to false if the model will run on another machine. `device_bytes` is then not a
-    limit, and only guides the choice of precision.
+    `device_bytes` is the device's total memory. If the model will run on another machine
+    (`runs_locally` is false), that size is not a limit, and only guides the choice of precision.
     """
 
     def check(pending: PendingDownload) -> bool:
-        needs = estimate_needs(
-            pending,
-            estimate_conversion(pending, precision, capabilities, device_bytes),
-            precision,
-            capabilities,
-        )
+        estimate = estimate_conversion(pending, precision, capabilities, device_bytes)
+        needs = estimate_needs(pending, estimate, precision, capabilities)
         needs.require_fit(pending.hub_id, device_bytes if runs_locally else None, output_dir)
         announce(needs.summary(pending.hub_id))
         return True
@@ -109,12 +98,10 @@ def estimate_conversion(
     capabilities: Capabilities,
     device_bytes: int | None,
 ) -> "ConversionEstimate | None":
-    """Estimate the size of a checkpoint's ONNX conversion before the weights are downloaded.
-
-    The estimate is based on config.json. `device_bytes` is the device's total memory in bytes, and guides
-    the choice of precision if `precision` is None.
+    """Estimate the size of a checkpoint's ONNX conversion from config.json, before the download.
 
     Returns None unless the download is a safetensors checkpoint of a family that genloop converts.
+    `device_bytes`, the device's total memory, guides the choice of precision if none is given.
     """
     from genloop_models import families
 
@@ -140,9 +127,8 @@ def estimate_needs(
     """
     if estimate:
         weights, least = estimate.sizes()
-        return ResourceNeeds(
-            pending.nbytes, weights, weights, least, estimate.precision_choice.precision
-        )
+        chosen = estimate.precision_choice.precision
+        return ResourceNeeds(pending.nbytes, weights, weights, least, chosen)
     if all(name.endswith(".safetensors") for name in pending.sizes):
         return ResourceNeeds(pending.nbytes)  # onnxruntime-genai's builder will convert it.
     if all(map(is_gguf_name, pending.sizes)):

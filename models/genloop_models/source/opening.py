@@ -1,4 +1,4 @@
-"""Turning a model's name (a folder, a file, a Hub id or an ollama model) into a package on disk."""
+"""Turns a model's name (a path, a Hub id or an ollama model) into an ONNX package on disk."""
 
 import os
 import posixpath
@@ -57,11 +57,10 @@ def open_package(
     device_bytes: int | None = None,
     adapter: Source | None = None,
 ) -> Package:
-    """Return the ONNX package for a model's path or Hub id.
+    """Return the ONNX package for a model's path or Hub id, downloading and converting if need be.
 
-    The model is downloaded and converted if need be. `capabilities` describes the execution provider.
-    `device_bytes` is the device's total memory in bytes, and guides the choice of precision if
-    `precision` is None. `adapter` is a LoRA adapter to merge into the weights.
+    `device_bytes`, the device's total memory, guides the choice of precision if none is given.
+    `adapter` is a LoRA adapter to merge into the weights.
     """
     if adapter is not None:
         folder, merged = open_checkpoint_and_adapter(source, adapter)
@@ -85,26 +84,18 @@ def open_package(
         for graph in _choose_graphs(source, folder, files, precision, capabilities).names():
             download_graph(graph, download)
 
-    selection_key = f"{precision} {capabilities.activation_dtype}"
-    folder, files = (
-        (path, list_files(path)) if path else hub.fetch(str(source), selection_key, choose)
-    )
+    key = f"{precision} {capabilities.activation_dtype}"
+    folder, files = (path, list_files(path)) if path else hub.fetch(str(source), key, choose)
     if name := choose_gguf_file(source, files):
         return _open_converted(folder / name, None, precision, capabilities, progress, device_bytes)
     _refuse_assistant(folder, source)
     if has_adapter(files):
-        return _open_converted(
-            *_base_and_adapter(source, folder, files),
-            precision,
-            capabilities,
-            progress,
-            device_bytes,
-        )
+        base, merged = _base_and_adapter(source, folder, files)
+        return _open_converted(base, merged, precision, capabilities, progress, device_bytes)
     _refuse_unmerged_adapter(source, files)
     if not needs_conversion(folder, files, precision):
-        package = read_package(
-            folder, _choose_graphs(source, folder, files, precision, capabilities)
-        )
+        graphs = _choose_graphs(source, folder, files, precision, capabilities)
+        package = read_package(folder, graphs)
         has_variants = GENAI_CONFIG not in files and compiled.PLAN_FILE not in files
         return package if has_variants else replace(package, requested_precision=precision)
     return _open_converted(folder, None, precision, capabilities, progress, device_bytes)
@@ -205,11 +196,8 @@ def open_checkpoint(source: Source) -> Path:
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
     """Locate a checkpoint, downloading it if need be.
 
-    Returns the checkpoint's folder and its files' names. For GGUF, returns the file and an empty
-    list.
-
-    `adapter` is the LoRA adapter that will be merged, if any. With an adapter, GGUF raises
-    ModelError.
+    Returns the checkpoint's folder and its files' names, or else a GGUF file and an empty list.
+    `adapter` is the LoRA adapter that will be merged, if any. With one, GGUF raises ModelError.
     """
 
     def refuse_adapter() -> None:
@@ -252,10 +240,9 @@ def settings_fingerprint(package: Package) -> str:
 
 
 def local_path(source: Source) -> Path | None:
-    """Return the local path that `source` names.
+    """Return the local path that `source` names, or None if `source` is a Hub id.
 
-    Returns None if `source` is a Hub id. Raises an error if `source` is neither an existing path,
-    an ollama model nor a Hub id.
+    Raises an error if `source` is neither an existing path, an ollama model nor a Hub id.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"A model is a folder, a file or a Hub id, not {source!r:.60}.")
@@ -306,8 +293,7 @@ def _refuse_assistant(folder: Path, source: Source) -> None:
 def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
     """Raise ModelError if an ONNX model's `files` include a LoRA adapter.
 
-    An adapter cannot be merged into ONNX graphs, so the model would silently run without the
-    adapter.
+    An adapter cannot be merged into ONNX graphs, so the model would silently run without it.
     """
     if found := [name for name in files if name.removeprefix("onnx/") == ADAPTER_CONFIG]:
         raise ModelError(
@@ -370,10 +356,7 @@ def _check_supported(folder: Path) -> None:
 
 
 def download_checkpoint(repo_files: list[str], download: hub.Downloader) -> None:
-    """Download a safetensors checkpoint, a LoRA adapter, or both.
-
-    `repo_files` lists the Hub repository. `download` is called with the names of the files to fetch.
-    """
+    """Download a Hub repository's safetensors checkpoint, its LoRA adapter, or both."""
     if has_adapter(repo_files):
         adapters.download_adapter(repo_files, download)
         if not has_checkpoint(repo_files):
@@ -383,15 +366,13 @@ def download_checkpoint(repo_files: list[str], download: hub.Downloader) -> None
     shards = Section.read(folder, _SHARD_INDEX).section("weight_map")
     named = {shard for tensor in shards.values if (shard := shards.get(tensor, str))}
     at_top = [name for name in repo_files if name.endswith(".safetensors") and "/" not in name]
-    download(
-        sorted(named) or (["model.safetensors"] if "model.safetensors" in repo_files else at_top)
-    )
+    unindexed = ["model.safetensors"] if "model.safetensors" in repo_files else at_top
+    download(sorted(named) or unindexed)
 
 
 def download_graph(graph_name: str, download: hub.Downloader) -> None:
-    """Download a graph, and the files of its weights."""
+    """Download an ONNX file and its external weight files."""
     from genloop_models.graph.file import data_files
 
-    download(
-        [posixpath.normpath(file.name) for file in data_files(download([graph_name]), graph_name)]
-    )
+    folder = download([graph_name])
+    download([posixpath.normpath(file.name) for file in data_files(folder, graph_name)])

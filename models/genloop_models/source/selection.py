@@ -1,4 +1,4 @@
-"""Finds the stored models that a path, a Hub id, an ollama name or an ID stands for."""
+"""Finds the stored models that match a path, Hub id, ollama name or ID from `genloop list`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SHORT_COMMIT = 7
 
 
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
-    """Return the entries that `name` matches.
+    """Return the entries that match `name`: a path, Hub id, ollama name or `StoredModel.id`.
 
     If `name` selects only a file or subfolder of a download, the result has that path, but still
     has the whole download's size.
@@ -63,10 +63,8 @@ def _matches_hub_id(entry: StoredModel, hub_id: str) -> bool:
     subfolder.
     """
     wanted = hub.HubId.parse(hub_id)
-    if entry.adapter and hub_id.lower() in (
-        adapter := entry.adapter.lower(),
-        adapter.split("@")[0],
-    ):
+    adapter = (entry.adapter or "").lower()
+    if adapter and hub_id.lower() in (adapter, adapter.split("@")[0]):
         return True
     snapshot = snapshot_of(entry.source)
     if not snapshot or repository_of(snapshot).lower() != wanted.repository.lower():

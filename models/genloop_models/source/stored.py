@@ -33,10 +33,7 @@ class StoredModel:
 
 
 def model_name_of(folder: Path) -> str:
-    """Return the name by which a user would load the model in `folder`.
-
-    The name is a Hub id, an ollama model's name, or else the path it
-    """
+    """Return the name that loads the model in `folder`: a Hub id, an ollama name or the path."""
     if not (snapshot := snapshot_of(folder)):
         return gguf_files.ollama_name(folder) if parts.is_ollama_manifest(folder) else str(folder)
     name = "/".join((repository_of(snapshot), *folder.relative_to(snapshot).parts))

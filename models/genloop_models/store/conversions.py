@@ -41,13 +41,13 @@ class ConversionOrigin:
 
     checkpoint: str  # The checkpoint's folder, or its GGUF file.
     adapter: str | None  # The adapter's folder or Hub id.
-    provider: str  # The first to ask for this conversion. Others with the same recipe share it.
+    provider: str  # The first to ask for this conversion. Others with equal settings share it.
     fingerprint: str  # Changes with the files of the checkpoint and the adapter.
     converter: str  # Changes with the converter's code, though its output may stay the same.
 
 
-# Is given the origin and the package of a conversion that other code wrote, and returns whether
-# the running code would write the same package.
+# Is given the origin and the ONNX folder of a conversion by another version of the converter.
+# Returns whether the running version would write the same files.
 SameOutputCheck = Callable[[ConversionOrigin, Path], bool]
 
 
@@ -85,9 +85,7 @@ class CachedConversion:
     ) -> Path:
         """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
-        If no valid package is cached, `write` is called to convert the checkpoint into a new
-        folder. A package from another version of the converter is valid only if `is_same_output` confirms
-        that this version would write the same package.
+        If `find` gives none, `write` is called to convert the checkpoint into a new folder.
         """
         if found := self.find(origin, is_same_output):
             return found
@@ -111,8 +109,8 @@ class CachedConversion:
         """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
         Returns None if the package is missing, stale, unfinished or damaged. A package from another
-        version of the converter is returned only if `is_same_output` confirms that this version would
-        write the same package. A successful call updates the time of last use.
+        version of the converter is returned only if `is_same_output` confirms that this version
+        would write the same files. A successful call updates the time of last use.
         """
         record = self.record()
         if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
@@ -145,25 +143,19 @@ class CachedConversion:
         """
         if (record := self.folder / _RECORD).is_file():
             return record.stat().st_mtime
-        times = (path.stat() for path in self.folder.glob("*/*.data"))
-        return max(
-            (max(t.st_atime, t.st_mtime) for t in times), default=self.folder.stat().st_mtime
-        )
+        stats = (path.stat() for path in self.folder.glob("*/*.data"))
+        times = (max(stat.st_atime, stat.st_mtime) for stat in stats)
+        return max(times, default=self.folder.stat().st_mtime)
 
     def package_folders(self) -> list[Path]:
         """List the ONNX package folders inside this conversion's cache folder.
 
-        Normally there is one. Any others are unfinished, or are old packages that could not be
-        deleted.
+        Normally there is one. Any others are unfinished, or are old and could not be deleted.
         """
         return sorted(filter(Path.is_dir, self.folder.iterdir()))
 
     def require_removable(self) -> None:
-        """Check that this cached conversion can be deleted completely.
-
-        Raises GenloopError if another process is writing the conversion, or if a file cannot be
-        deleted.
-        """
+        """Raise GenloopError if this conversion is being written, or has an undeletable file."""
         if not self.folder.is_symlink():
             with self._lock_or_raise():
                 require_deletable(self.package_folders())
@@ -210,10 +202,7 @@ def all_conversions() -> list[CachedConversion]:
 
 
 def conversion_of(package_dir: Path) -> CachedConversion | None:
-    """Return the conversion cache entry that contains the model folder `package_dir`.
-
-    Returns None if `package_dir` is not in the cache of converted checkpoints.
-    """
+    """Return the cached conversion that contains the ONNX model folder `package_dir`, or None."""
     return CachedConversion(package_dir.parent) if package_dir.parent.parent == _root() else None
 
 

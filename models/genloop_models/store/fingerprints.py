@@ -1,8 +1,7 @@
 """Cache keys, and fingerprints that tell when a file or genloop's own code has changed.
 
-The results of `digest`, `FileStamp` and `file_fingerprint` must stay the same from release to release.
-Those results are stored in the conversion cache, in users' saved files and in the output of
-`genloop batch`.
+The results of `digest`, `FileStamp` and `file_fingerprint` must not change between releases. They
+are stored in the conversion cache, in users' saved files and in the output of `genloop batch`.
 """
 
 import hashlib
@@ -63,8 +62,5 @@ def source_fingerprint(root: Path, *patterns: str) -> str:
 
 @cache
 def code_fingerprint() -> str:
-    """Return a hash of the source code of genloop_models.
-
-    The hash does not depend on where the code is installed.
-    """
+    """Return a hash of the source code of genloop_models, the same wherever it is installed."""
     return source_fingerprint(Path(__file__).parents[1], "**/*.py")

@@ -39,11 +39,11 @@ def load_or_build(
 ) -> T:
     """Return the result of `build`, cached on disk for the model folder `package_dir` and `key`.
 
-    `build` rewrites the model's ONNX graphs, and returns a value of type `result_type`. Its argument is a
-    folder for any new weight files, or None if no folder can be written.
+    `build` rewrites the model's ONNX graphs. Its argument is a folder for any new weight files, or
+    None if no folder can be written.
 
-    A cached result is replaced when `settings`, genloop's code or a file that `build` reads has
-    changed. `list_input_files` returns those files' names, and is called only on a cache miss.
+    Each `key` has its own cached result, which is replaced when `settings`, genloop's code or a
+    file that `build` reads has changed. `list_input_files` names those files, on a cache miss only.
     """
     entry = cache_dir() / "graphs" / digest(package_dir.resolve(), key)
 
@@ -56,10 +56,8 @@ def load_or_build(
             # A changed graph may no longer name these files, so their absence is no error here.
             with suppress(OSError):
                 is_there = all((package_dir / name).exists() for name in inputs)
-                if is_there and (fingerprint(inputs), _weights_fingerprint(folder)) == (
-                    folder.name,
-                    weights,
-                ):
+                stored = folder.name, weights
+                if is_there and (fingerprint(inputs), _weights_fingerprint(folder)) == stored:
                     return value
         return None
 
@@ -83,17 +81,13 @@ def load_or_build(
         if fingerprint(inputs) != folder.name:
             raise ModelError(f"{package_dir} changed while it was being loaded. Try again.")
         with suppress(OSError):
-            write_binary_record(
-                folder / _RECORD, (inputs, _weights_fingerprint(folder), value), _record_key(folder)
-            )
+            record = inputs, _weights_fingerprint(folder), value
+            write_binary_record(folder / _RECORD, record, _record_key(folder))
     return value
 
 
 def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
-    """Return the values of type `result_type` that are stored in a graph cache entry.
-
-    `entry_dir` is the entry's folder. Stale values are included.
-    """
+    """Return the rewritten graphs that are stored in a graph cache entry, even stale ones."""
     return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
@@ -108,10 +102,7 @@ def entries_by_package() -> dict[Path, list[Path]]:
 
 
 def remove(entries: Iterable[Path]) -> None:
-    """Delete these graph cache entries and their lock files.
-
-    An entry that cannot be deleted is skipped.
-    """
+    """Delete these graph cache entries and their lock files, skipping any that fail."""
     for entry in entries:
         with suppress(OSError):
             shutil.rmtree(entry)
@@ -119,10 +110,10 @@ def remove(entries: Iterable[Path]) -> None:
 
 
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
-    """Run `build` to make a new result for a graph cache entry.
+    """Run `build` to make a new result for the graph cache entry of the model in `package_dir`.
 
-    `build` writes any new weight files to `result_dir`. If that fails, `build` runs again with None,
-    and writes no files. `package_dir` is the folder of the model that the entry belongs to.
+    `build` writes any new weight files to `result_dir`. If that fails, `build` runs again with
+    None, and writes no files.
 
     The entry's older results are deleted first, as are the entries of models that no longer exist.
     """

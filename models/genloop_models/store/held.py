@@ -18,14 +18,11 @@ from genloop_models.store.fingerprints import FileStamp
 
 
 class HeldFile:
-    """An open file of a loaded model.
-
-    This object can detect whether the file has been written to since it was opened.
-    """
+    """An open file of a loaded model, which detects any write made since it was opened."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.is_mapped = False  # Whether a session reads it as it runs, not only as it loads.
+        self.is_mapped = False  # Whether onnxruntime reads it as it runs, not only as it loads.
         try:
             self._file = path.open("rb", buffering=0)
             self.close = weakref.finalize(self, self._file.close)
@@ -33,9 +30,7 @@ class HeldFile:
             self.known_sha256 = recorded_sha256(path, FileStamp.from_stat(self._status))
         except OSError as cause:
             raise ModelError(f"{path} cannot be read: {cause}") from None
-        self.fingerprint = (
-            f"{path} {FileStamp.from_stat(self._status)}"  # Identifies the file as it was loaded.
-        )
+        self.fingerprint = f"{path} {FileStamp.from_stat(self._status)}"  # As it was loaded.
         self._was_modified = False
         self._read_lock = threading.Lock()
 
@@ -53,9 +48,7 @@ class HeldFile:
         """
         if not self._was_modified:
             now, then = os.fstat(self._file.fileno()), self._status
-            if now.st_ctime_ns == then.st_ctime_ns and _size_and_mtime(now) == _size_and_mtime(
-                then
-            ):
+            if now.st_ctime_ns == then.st_ctime_ns and _same_size_and_mtime(now, then):
                 return
             if self._has_same_content(now):
                 self._status = now
@@ -85,21 +78,16 @@ class HeldFile:
             self.known_sha256 = digest
         return self.known_sha256
 
-    def _has_same_content(self, new_status: os.stat_result) -> bool:
-        """Return whether the file's content is unchanged since the model was loaded.
-
-        This is called when the file's metadata has changed. `new_status` is the new metadata.
-        """
+    def _has_same_content(self, now: os.stat_result) -> bool:
+        """Return whether the file's content is as loaded, though its metadata changed to `now`."""
         then = self._status
-        if new_status.st_size != then.st_size:
+        if now.st_size != then.st_size:
             return False
         # Deleting or linking a file moves its change time too, and must not cost reading it all.
-        was_only_relinked = new_status.st_nlink != then.st_nlink and _size_and_mtime(
-            new_status
-        ) == _size_and_mtime(then)
+        was_only_relinked = now.st_nlink != then.st_nlink and _same_size_and_mtime(now, then)
         if self.known_sha256 and not was_only_relinked:
             return self._hash() == self.known_sha256
-        return _size_and_mtime(new_status) == _size_and_mtime(then)
+        return _same_size_and_mtime(now, then)
 
     def _hash(self) -> str:
         with self._read_lock:
@@ -134,5 +122,5 @@ def joint_sha256(files: Iterable[HeldFile]) -> bytes:
     return hashlib.sha256(b"".join(digests)).digest()
 
 
-def _size_and_mtime(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+def _same_size_and_mtime(a: os.stat_result, b: os.stat_result) -> bool:
+    return (a.st_size, a.st_mtime_ns) == (b.st_size, b.st_mtime_ns)

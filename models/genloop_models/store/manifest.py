@@ -7,7 +7,7 @@ from pathlib import Path
 
 from genloop_models.store.fingerprints import FileStamp, file_sha256
 
-# Each file's size, its `Stamp` as text, and its SHA-256, by the file's name within the folder.
+# Each file's size, its `FileStamp` as text, and its SHA-256, by the file's name within the folder.
 Manifest = dict[str, tuple[int, str, str]]
 
 # File managers leave these in a folder that was only looked at.
@@ -17,14 +17,11 @@ _IGNORED = (".DS_Store", "Thumbs.db", "desktop.ini", ".directory")
 def make_manifest(folder: Path, previous: Manifest | None = None) -> Manifest:
     """Record the size, metadata and SHA-256 of every file in the folder.
 
-    `previous` is an earlier manifest. A file's hash is copied from `previous` if the file's size,
-    timestamps and inode are unchanged.
+    A file's hash is copied from `previous` if the file's size, timestamps and inode are unchanged.
     """
     manifest = {}
     for name, path in manifest_files(folder).items():
-        stamp = FileStamp.from_stat(
-            path.stat()
-        )  # First, so that a write during the hashing shows next time.
+        stamp = FileStamp.from_stat(path.stat())  # First, so a write while hashing shows next time.
         _, known_stamp, sha256 = (previous or {}).get(name, (0, "", ""))
         sha256 = sha256 if known_stamp == str(stamp) else file_sha256(path)
         manifest[name] = stamp.size, str(stamp), sha256
@@ -48,10 +45,7 @@ def verify_manifest(folder: Path, manifest: Manifest) -> Manifest | None:
 
 
 def sizes_match(folder: Path, manifest: Manifest) -> bool:
-    """Return whether the folder's file names and sizes match the manifest.
-
-    No file's content is read.
-    """
+    """Return whether the folder's file names and sizes match the manifest. No content is read."""
     try:
         sizes = {name: path.stat().st_size for name, path in manifest_files(folder).items()}
     except OSError:

@@ -14,8 +14,7 @@ T = TypeVar("T")
 def memoise_on_disk(key: str, compute: Callable[[], T], result_type: Any = bytes) -> T:
     """Return the result of `compute`, memoised on disk across processes.
 
-    `key` is the cache key. It must cover everything that the result depends on, apart from the
-    code of genloop_models. `result_type` is the result's type.
+    `key` must cover everything that the result depends on, apart from the code of genloop_models.
     """
     path = cache_dir() / "memos" / digest(key, code_fingerprint())
     value: T | None = read_binary_record(path, result_type)

@@ -26,7 +26,7 @@ _CHECKSUM_LENGTH = 64
 def read_record(
     path: Path, value_type: type[T], version: int, key: str = "", codec: JsonCodec = CODEC
 ) -> T | None:
-    """Read a value of type `value_type` from a checksummed JSON file that `write_record` wrote.
+    """Read a value from a checksummed JSON file that `write_record` wrote.
 
     Returns None if the file is missing or damaged, or if it was written with a different `version`
     or `key`. `key` defaults to the file's name.
@@ -54,7 +54,7 @@ def write_record(
 
 
 def read_binary_record(path: Path, value_type: type[T], key: str = "") -> T | None:
-    """Read a value of type `value_type` from a checksummed file that `write_binary_record` wrote.
+    """Read a value from a checksummed file that `write_binary_record` wrote.
 
     Returns None if the file is missing or damaged, or if it was written with a different `key`.
     `key` defaults to the file's name.

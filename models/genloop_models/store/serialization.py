@@ -42,8 +42,8 @@ class JsonCodec:
     It handles dataclasses and their subclasses, tuples, lists, dicts, literals, `X | None`, JSON's
     own types, and bytes. Bytes go to a separate stream, and the JSON holds only their length.
 
-    `keys` gives the JSON key of each field that is stored under another name. A null or missing
-    value reads as its field's default, unless the field is named in `required`.
+    `json_keys` gives the JSON key of each field that is stored under another name. A null or
+    missing value reads as its field's default, unless the field is named in `required`.
     """
 
     def __init__(self, json_keys: Mapping[str, str] = {}, required: Collection[str] = ()) -> None:
@@ -75,10 +75,9 @@ class JsonCodec:
         return value
 
     def _decoder(self, value_type: Any) -> _Decoder:
-        """Return the function that decodes JSON data as the type `value_type`.
+        """Return the function that decodes JSON data as `value_type`.
 
-        The function is built once and cached, since one file may hold thousands of values of the
-        same type.
+        The function is cached, since one file may hold thousands of values of the same type.
         """
         if value_type not in self._decoders:
             self._decoders[value_type] = self._make_decoder(value_type)
@@ -89,13 +88,13 @@ class JsonCodec:
         if is_dataclass(value_type):
             return self._dataclass_decoder(value_type)
         if value_type is bytes:
-            return lambda data, blobs: blobs.read(_check_type(data, int))
+            return lambda data, blobs: blobs.read(_expect(data, int))
         if origin is None:
             return lambda data, blobs: (
-                data if type(data) is value_type else _check_type(data, value_type)
+                data if type(data) is value_type else _expect(data, value_type)
             )
         if origin is Literal:
-            return lambda data, blobs: _check_choice(data, arguments)
+            return lambda data, blobs: _expect_choice(data, arguments)
         if origin in (Union, UnionType):
             (present,) = (self._decoder(other) for other in arguments if other is not NoneType)
             return lambda data, blobs: None if data is None else present(data, blobs)
@@ -103,16 +102,14 @@ class JsonCodec:
             item = self._decoder(arguments[1])
             return lambda data, blobs: dict(
                 zip(
-                    _check_type(data, dict),
-                    _decode_items(data, repeat(item), data, blobs),
-                    strict=True,
+                    _expect(data, dict), _decode_items(data, repeat(item), data, blobs), strict=True
                 )
             )
         has_any_length = origin is list or arguments[-1] is ...
         items = [self._decoder(other) for other in arguments if other is not ...]
 
         def decode_sequence(data: Any, blobs: BytesIO) -> Any:
-            if len(_check_type(data, list)) != len(items) and not has_any_length:
+            if len(_expect(data, list)) != len(items) and not has_any_length:
                 raise FormatError(data, f"a list of {len(items)} items")
             decoders = repeat(items[0]) if has_any_length else items
             return origin(_decode_items(data, decoders, range(len(data)), blobs))
@@ -129,7 +126,7 @@ class JsonCodec:
             parts.append((field.name, key, hint, self._decoder(hint), is_optional))
 
         def decode_fields(data: Any, blobs: BytesIO) -> Any:
-            _check_type(data, dict)
+            _expect(data, dict)
             if subclasses and (subclass := subclasses.get(data.get(_CLASS))):
                 return self._decoder(subclass)(data, blobs)
             values = {}
@@ -165,17 +162,14 @@ def _decode_items(
     return values
 
 
-def _check_type(data: Any, value_type: type) -> Any:
-    """Return `data` after checking that its type is exactly `value_type`.
-
-    An int is also accepted where `value_type` is float. A mismatch raises FormatError.
-    """
+def _expect(data: Any, value_type: type) -> Any:
+    """Return `data` if its type is exactly `value_type`. An int also passes for a float."""
     if type(data) is not value_type and (type(data), value_type) != (int, float):
         raise FormatError(data, TYPE_NAMES[value_type])
     return data
 
 
-def _check_choice(data: Any, choices: tuple[Any, ...]) -> Any:
+def _expect_choice(data: Any, choices: tuple[Any, ...]) -> Any:
     if data not in choices:
         raise FormatError(data, f"one of {', '.join(map(str, choices))}")
     return data

@@ -1,9 +1,8 @@
 """Losslessly repacks llama.cpp's quantisation blocks for onnxruntime's MatMulNBits.
 
-Each repacking function takes an array with one GGUF block per row. The function returns one
-component of those blocks, called a "plane": the codes (quantised integers), the scales or the
-offsets. 5-bit and 6-bit codes are widened to 8 bits, as are IQ4's non-linear levels.
-graph/offsets.py defines the offsets.
+Each repacking function takes an array with one GGUF block per row. It returns one component of
+those blocks: the codes (quantised integers), the scales or the offsets (see graph/offsets.py).
+5-bit and 6-bit codes are widened to 8 bits, as are IQ4's non-linear levels.
 """
 
 from collections.abc import Callable
@@ -22,11 +21,7 @@ _EACH_BYTE = 0x0101010101010101
 
 
 class Repacking(NamedTuple):
-    """How to repack one GGUF quantisation type for onnxruntime's MatMulNBits.
-
-    `form` is the resulting storage format. `extractors` holds the functions that extract the quantised
-    integers, the scales and any offsets from the GGUF blocks.
-    """
+    """How to repack one GGUF quantisation type into `form`, for onnxruntime's MatMulNBits."""
 
     form: StorageForm
     extractors: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
@@ -39,8 +34,8 @@ def _read_float16(blocks: Bytes, offset: int) -> Floats:
 def _unpack_bits(data: Bytes, bits: int, group_bytes: int) -> Bytes:
     """Unpack `bits`-bit integers into one byte each.
 
-    The data comes in groups of `group_bytes` bytes. Within a group, the lowest `bits` bits of the bytes
-    hold the first `group_bytes` integers. The next `bits` bits hold the next `group_bytes` integers, and so on.
+    The data comes in groups of `group_bytes` bytes. With 4 bits and groups of 16, the bytes' low
+    nibbles hold a group's first 16 integers, and their high nibbles hold the next 16.
     """
     words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, group_bytes // 8)
     fields = np.empty((len(words), 8 // bits, group_bytes // 8), np.uint64)
@@ -50,10 +45,7 @@ def _unpack_bits(data: Bytes, bits: int, group_bytes: int) -> Bytes:
 
 
 def _pack_nibbles(codes: Bytes) -> Bytes:
-    """Pack 4-bit integers two to a byte.
-
-    The first integer of each pair goes in the low four bits.
-    """
+    """Pack 4-bit integers two to a byte, with the first of each pair in the low four bits."""
     both = codes.view("<u2")
     pairs: Bytes = (both | both >> 4).astype(np.uint8)
     return pairs
@@ -86,15 +78,13 @@ def _q4_k(blocks: Bytes) -> Bytes:
 
 
 def _q5_k(blocks: Bytes) -> Bytes:
-    return _widen_to_8_bits(
-        _unpack_bits(blocks[:, 48:], 4, 32), _unpack_bits(blocks[:, 16:48], 1, 32), 5
-    )
+    low, high = _unpack_bits(blocks[:, 48:], 4, 32), _unpack_bits(blocks[:, 16:48], 1, 32)
+    return _widen_to_8_bits(low, high, 5)
 
 
 def _q6_k(blocks: Bytes) -> Bytes:
-    return _widen_to_8_bits(
-        _unpack_bits(blocks[:, :128], 4, 64), _unpack_bits(blocks[:, 128:192], 2, 32), 6
-    )
+    low, high = _unpack_bits(blocks[:, :128], 4, 64), _unpack_bits(blocks[:, 128:192], 2, 32)
+    return _widen_to_8_bits(low, high, 6)
 
 
 def _q3_k(blocks: Bytes) -> Bytes:
@@ -138,17 +128,16 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
     return _six_bit_scales(_read_float16(blocks, 0), low, high)
 
 
-def _offset_extractor(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that computes the offset of each Q4_1 or Q5_1 quantisation block.
+def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
+    """Return a function that computes the offset of each Q4_1 or Q5_1 block of 32 weights.
 
     GGUF stores a weight as `code * scale + minimum`. The converted model stores the weight as
-    `(code - middle) * scale + offset / 32`, so `zero_point` is the zero point. Each block of 32 weights
-    has one offset.
+    `(code - zero_point) * scale + offset / 32`.
     """
     return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))
 
 
-def _k_offset_extractor(zero_point: int) -> Callable[[Bytes], Floats]:
+def _k_offsets(zero_point: int) -> Callable[[Bytes], Floats]:
     def offsets(blocks: Bytes) -> Floats:
         scales, minimums = Q4_K.get_scale_min(blocks[:, 4:16])
         totals: Floats = 32 * (
@@ -161,21 +150,13 @@ def _k_offset_extractor(zero_point: int) -> Callable[[Bytes], Floats]:
 
 REPACKINGS = {
     Kind.Q4_0: Repacking(StorageForm(4, 32), (_q4, _one_scale)),
-    Kind.Q4_1: Repacking(
-        StorageForm(4, 32, has_offsets=True), (_q4, _one_scale, _offset_extractor(8))
-    ),
+    Kind.Q4_1: Repacking(StorageForm(4, 32, has_offsets=True), (_q4, _one_scale, _offsets(8))),
     Kind.Q5_0: Repacking(StorageForm(8, 32), (_q5, _one_scale)),
-    Kind.Q5_1: Repacking(
-        StorageForm(8, 32, has_offsets=True), (_q5, _one_scale, _offset_extractor(16))
-    ),
+    Kind.Q5_1: Repacking(StorageForm(8, 32, has_offsets=True), (_q5, _one_scale, _offsets(16))),
     Kind.Q8_0: Repacking(StorageForm(8, 32), (_q8, _one_scale)),
     Kind.Q3_K: Repacking(StorageForm(4, 16), (_q3_k, _q3_k_scales)),
-    Kind.Q4_K: Repacking(
-        StorageForm(4, 32, has_offsets=True), (_q4_k, _k_scales, _k_offset_extractor(8))
-    ),
-    Kind.Q5_K: Repacking(
-        StorageForm(8, 32, has_offsets=True), (_q5_k, _k_scales, _k_offset_extractor(16))
-    ),
+    Kind.Q4_K: Repacking(StorageForm(4, 32, has_offsets=True), (_q4_k, _k_scales, _k_offsets(8))),
+    Kind.Q5_K: Repacking(StorageForm(8, 32, has_offsets=True), (_q5_k, _k_scales, _k_offsets(16))),
     Kind.Q6_K: Repacking(StorageForm(8, 16), (_q6_k, _q6_k_scales)),
     Kind.IQ4_NL: Repacking(StorageForm(8, 32), (_iq4(2), _one_scale)),
     Kind.IQ4_XS: Repacking(StorageForm(8, 32), (_iq4(8), _iq4_xs_scales)),

@@ -76,10 +76,11 @@ def read_decoder(header: GgufHeader) -> tuple[Config, Weights]:
             "file, and keep this one beside it."
         )
     if architecture not in _CONFIG_READERS:
+        supported = ", ".join(name for name in _CONFIG_READERS if name.isalnum())
         raise ModelError(
             f"{header.path} has the architecture {architecture!r:.60}, which genloop does not "
-            f"read from GGUF. It reads {', '.join(name for name in _CONFIG_READERS if name.isalnum())} "
-            "and Gemma 4's assistants. Try the model's safetensors checkpoint, or an ONNX export."
+            f"read from GGUF. It reads {supported} and Gemma 4's assistants. Try the model's "
+            "safetensors checkpoint, or an ONNX export."
         )
     metadata = header.metadata_under(architecture)
     weights = {
@@ -124,19 +125,15 @@ def _regroup_projections(weights: Weights, config: Config) -> None:
             if up := weights.pop(f"{match[1]}ffn_up_exps.weight", None):
                 weights[f"{match[1]}ffn_gate_up_exps.weight"] = join_gate_up(weights.pop(name), up)
         elif match := re.fullmatch(r"blk\.(\d+)\.attn_qkv\.(\w+)", name):
-            fused, layer = (
-                weights.pop(name),
-                config.get("per_layer_config", {}).get(match[1], config),
-            )
+            fused = weights.pop(name)
+            layer = config.get("per_layer_config", {}).get(match[1], config)
             q_size = config["num_attention_heads"] * layer["head_dim"]
             kv_size = layer["num_key_value_heads"] * layer["head_dim"]
             if fused.shape[0] != q_size + 2 * kv_size:
                 raise fused.shape_error(f"{q_size + 2 * kv_size} outputs")
             bounds = (0, q_size), (q_size, kv_size), (q_size + kv_size, kv_size)
-            for letter, (first, count) in zip("qkv", bounds, strict=True):
-                weights[f"blk.{match[1]}.attn_{letter}.{match[2]}"] = slice_rows(
-                    fused, first, count
-                )
+            for letter, span in zip("qkv", bounds, strict=True):
+                weights[f"blk.{match[1]}.attn_{letter}.{match[2]}"] = slice_rows(fused, *span)
 
 
 def _common_config(
@@ -182,10 +179,7 @@ def _per_layer_values(
 
 
 def _round_float32(number: float) -> float:
-    """Round a float32 value to 7 significant digits.
-
-    This usually recovers the decimal that the model's author wrote, such as 1e-6.
-    """
+    """Round a float32 to 7 significant digits, to recover the original decimal, such as 1e-6."""
     return float(f"{number:.7g}")
 
 
@@ -244,12 +238,9 @@ def _layer_types(metadata: Section, num_layers: int) -> list[str]:
 
 def _gemma_config(metadata: Section, weights: Weights) -> Config:
     config = _common_config(metadata, weights, default_epsilon=1e-6)
-    local = metadata.positive_number(
-        "rope.freq_base_swa", metadata.positive_number("rope.local.freq_base", 1e4)
-    )
-    full = _rope_parameters(
-        metadata, weights, metadata.positive_number("rope.global.freq_base", 1e6)
-    )
+    number = metadata.positive_number
+    local = number("rope.freq_base_swa", number("rope.local.freq_base", 1e4))
+    full = _rope_parameters(metadata, weights, number("rope.global.freq_base", 1e6))
     return config | {
         "layer_types": _layer_types(metadata, config["num_hidden_layers"]),
         "sliding_window": metadata.optional_count("attention.sliding_window"),
@@ -285,10 +276,8 @@ def _gemma4_config(metadata: Section, weights: Weights) -> Config:
     kv_heads = _per_layer_values(
         metadata, "attention.head_count_kv", num_layers, config["num_attention_heads"]
     )
-    widths, first_full = (
-        _per_layer_values(metadata, "feed_forward_length", num_layers),
-        types.index(FULL),
-    )
+    widths = _per_layer_values(metadata, "feed_forward_length", num_layers)
+    first_full = types.index(FULL)
     has_values = any(f"blk.{first_full}.attn_{name}.weight" in weights for name in ("v", "qkv"))
     extra_table = weights.get("per_layer_token_embd.weight")
     config |= {

@@ -95,7 +95,7 @@ _POOLING = 3  # Patches along the side of an image token. llama.cpp's converter 
 
 
 def has_encoders_for(header: GgufHeader, hidden_size: int) -> bool:
-    """Return whether the file has Gemma 4 encoders for a decoder whose hidden size is `hidden_size`."""
+    """Return whether the file has Gemma 4 encoders for a decoder of this hidden size."""
     values = header.metadata.values
     types = [str(value) for key, value in values.items() if key.endswith("projector_type")]
     types = types or [str(values.get("general.architecture"))]
@@ -125,9 +125,8 @@ def read_encoders(header: GgufHeader) -> tuple[Config, Weights]:
     config: Config = {"model_type": "gemma4_unified" if is_unified else "gemma4"}
     try:
         if "mm.input_projection.weight" in weights:
-            config["vision_config"] = (_read_patch_embedder if is_unified else _read_vision_tower)(
-                metadata, weights
-            )
+            read_vision = _read_patch_embedder if is_unified else _read_vision_tower
+            config["vision_config"] = read_vision(metadata, weights)
         if projection := weights.get("mm.a.input_projection.weight"):
             samples = {"audio_embed_dim": projection.shape[-1]}
             config["audio_config"] = samples if is_unified else _read_conformer(metadata, weights)
@@ -152,10 +151,7 @@ def _to_hf_name(name: str, names: dict[str, str]) -> str:
 
 
 def _channels_last(patches: Floats) -> Floats:
-    """Reorder the values of each image patch so that the colour channel comes last.
-
-    llama.cpp's order is [colour, pixel], and transformers' order is [pixel, colour].
-    """
+    """Reorder each image patch from llama.cpp's [colour, pixel] to [pixel, colour]."""
     return patches.reshape(*patches.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(patches.shape)
 
 
@@ -186,9 +182,7 @@ def _read_vision_tower(metadata: Section, weights: Weights) -> Config:
 def _read_patch_embedder(metadata: Section, weights: Weights) -> Config:
     positions = weights["v.position_embd.weight"]
     positions.require_axes(3)
-    weights["v.position_embd.weight"] = transform_weight(
-        positions, lambda table: table.swapaxes(0, 1)
-    )
+    weights["v.position_embd.weight"] = transform_weight(positions, lambda x: x.swapaxes(0, 1))
     for name in ("v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias"):
         weights[name] = transform_weight(weights[name], _channels_last)
     return {

@@ -78,14 +78,9 @@ class GgufHeader:
     tensors: dict[str, GgufTensor]
 
     def metadata_under(self, prefix: str) -> Section:
-        """Return the metadata entries whose keys start with `prefix` and a dot.
-
-        The returned keys omit the prefix and the dot.
-        """
-        start = f"{prefix}."
-        own = {
-            k.removeprefix(start): v for k, v in self.metadata.values.items() if k.startswith(start)
-        }
+        """Return the metadata whose keys start with `prefix` and a dot, with that part removed."""
+        start, values = f"{prefix}.", self.metadata.values
+        own = {k.removeprefix(start): v for k, v in values.items() if k.startswith(start)}
         return Section(own, self.path, start)
 
 
@@ -195,9 +190,8 @@ class _HeaderParser:
         return list(self._read_numbers(_FORMATS[kind], count))
 
     def _read_string(self) -> str:
-        return self._read_bytes(int.from_bytes(self._read_bytes(8), "little")).decode(
-            errors="replace"
-        )
+        length = int.from_bytes(self._read_bytes(8), "little")
+        return self._read_bytes(length).decode(errors="replace")
 
     def _read_numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         data = self._read_bytes(count * struct.calcsize(f"<{code}"))

@@ -105,13 +105,10 @@ class GgufCheckpoint(Checkpoint):
     def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise ModelError if a needed tensor is missing, or if the decoder has an extra tensor.
 
-        `expected_shapes` maps tensor names to their expected shapes. llama.cpp would use an extra tensor, so
-        a conversion that dropped the tensor would give different results.
+        llama.cpp would use an extra tensor, so dropping it would change the model's results.
         """
         self.require(expected_shapes)
-        if unused := [
-            name for name in self.unused_names(expected_shapes) if not ENCODER_TENSOR.match(name)
-        ]:
+        if unused := [n for n in self.unused_names(expected_shapes) if not ENCODER_TENSOR.match(n)]:
             raise ModelError(
                 f"{self.folder} has the tensor {self.entries[unused[0]].name!r:.80}, for which "
                 "genloop has no place in this architecture. Try the safetensors checkpoint."
@@ -130,17 +127,14 @@ def read_gguf_model(path: Path, with_encoders: bool = True) -> GgufModel:
     vocabulary, template = GgufVocabulary(header, config.get("vocab_size")), None
     # Only ollama writes this key. Any other file with no template is a base model.
     if is_ollama_manifest(path) or header.metadata.has("tokenizer.ggml.eos_token_ids"):
-        template = ollama_chat_template(
-            config["model_type"], "embed_tokens_per_layer.weight" in weights
-        )
+        is_e2b_or_e4b = "embed_tokens_per_layer.weight" in weights
+        template = ollama_chat_template(config["model_type"], is_e2b_or_e4b)
     if config["model_type"] == "gemma4_text":
         width = config["hidden_size"]
         if with_encoders and (found := _find_encoders(header, parts.mmproj_files, width)):
             root, encoder_weights = read_encoders(found)
-            config, weights = (
-                _multimodal_config(config, root, vocabulary),
-                weights | encoder_weights,
-            )
+            config = _multimodal_config(config, root, vocabulary)
+            weights = weights | encoder_weights
     elif any(name.startswith("v.") for name in header.tensors):
         warn(f"The vision encoder in {header.path} is not converted: it will read only text.")
     return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary, template)
@@ -154,31 +148,22 @@ def has_inline_encoders(path: Path) -> bool:
     return any(name.startswith("mm.") for name in read_header(find_gguf_files(path).shards).tensors)
 
 
-def _find_encoders(
-    header: GgufHeader, mmproj_paths: list[Path], hidden_size: int
-) -> GgufHeader | None:
+def _find_encoders(header: GgufHeader, mmprojs: list[Path], hidden_size: int) -> GgufHeader | None:
     if has_encoders_for(header, hidden_size):
         return header
-    for path in mmproj_paths:
+    for path in mmprojs:
         if has_encoders_for(other := read_header([path]), hidden_size):
             return other
-    if mmproj_paths:
-        warn(
-            f"{mmproj_paths[0]} is another model's mmproj, so {header.path.name} will read only text."
-        )
+    if mmprojs:
+        warn(f"{mmprojs[0]} is another model's mmproj, so {header.path.name} will read only text.")
     return None
 
 
 def _multimodal_config(
     text_config: Config, encoder_config: Config, vocabulary: GgufVocabulary
 ) -> Config:
-    """Return a multimodal model's config.json.
-
-    `text_config` has the decoder's settings, and `encoder_config` has the vision and audio encoders' settings.
-    """
-    for tokens in (
-        tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in encoder_config
-    ):
+    """Combine the decoder's and the encoders' settings into a multimodal model's config.json."""
+    for tokens in (tokens for key, tokens in _MEDIA_TOKENS.items() if key in encoder_config):
         if missing := [token for token in tokens.values() if token not in vocabulary.ids]:
             raise ModelError(
                 f"The model's vocabulary lacks {missing[0]}, which its mmproj needs. To run it on "

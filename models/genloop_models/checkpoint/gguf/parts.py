@@ -35,10 +35,7 @@ def is_gguf_name(name: str) -> bool:
 
 
 def is_gguf(path: Path) -> bool:
-    """Return whether `path` is a GGUF file or an ollama manifest.
-
-    A GGUF file is recognised by its suffix or its first bytes.
-    """
+    """Return whether `path` is an ollama manifest, or a GGUF file by its suffix or first bytes."""
     if is_gguf_name(path.name) or is_ollama_manifest(path):
         return True
     try:
@@ -49,10 +46,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def find_gguf_files(path: Path) -> GgufFiles:
-    """Return all the files of a GGUF model.
-
-    `path` is any shard of the model, or the model's ollama manifest.
-    """
+    """Return all the files of a GGUF model, given any of its shards or its ollama manifest."""
     if is_ollama_manifest(path):
         if not (shards := ollama_blobs(path, "model")):
             raise ModelError(
@@ -88,11 +82,8 @@ def mmproj_names(names: Iterable[str], model_name: str) -> list[str]:
     def rank(name: str) -> tuple[object, ...]:
         own = name_words(name)
         named = (word for word in own if word not in ("MMPROJ", "MODEL", *_ENCODER_TYPES))
-        likeness = sum(
-            1 if word in name_words(model_name) else -1
-            for word in named
-            if not _is_quantisation_type(word)
-        )
+        words = name_words(model_name)
+        likeness = sum(1 if w in words else -1 for w in named if not _is_quantisation_type(w))
         return -likeness, *(kind not in own for kind in _ENCODER_TYPES), name
 
     return sorted((name for name in names if is_gguf_name(name) and is_mmproj_name(name)), key=rank)

@@ -32,15 +32,15 @@ _PATTERNS: dict[str, str | None] = {
 }
 # These pre-tokenizers look a whole word up before merging. They also add BOS by default.
 _WHOLE_WORD_PRE_TOKENIZERS = (*_LLAMA3, "tekken")
-# These are control tokens, whatever type a file gives them. llama.cpp's converter makes some of
-# Gemma 4's ordinary so that they are printed, and misses any that tokenizer_config.json omits.
+# These are control tokens, whatever type a file gives them. llama.cpp's converter marks some of
+# them as ordinary so that they are printed, and misses any that tokenizer_config.json omits.
 _CONTROL_TOKENS = frozenset(
     """<|turn> <turn|> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|>
     <|tool_response> <tool_response|> <|"|> <|image> <|image|> <image|> <|audio> <|audio|> <audio|>
     <|video|> <start_of_turn> <end_of_turn> <|im_start|> <|im_end|> <|eot_id|>""".split()
 )
 _SPECIAL_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# A file names only one EOS token, but these end an answer too. So do the end-of-turn tokens that
+# A file names only one EOS token, but these end generation too. So do the end-of-turn tokens that
 # genloop stops at in every model.
 _STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>"
 
@@ -52,7 +52,7 @@ class GgufVocabulary:
     """
 
     def __init__(self, header: GgufHeader, vocab_size: int | None = None) -> None:
-        """Read the file's tokens, up to `vocab_size`, which is the model's vocabulary size.
+        """Read at most `vocab_size` of the file's tokens.
 
         ollama's Gemma 3 files list one token more than the model has.
         """
@@ -110,11 +110,7 @@ class GgufVocabulary:
             if self._is_added_token(id_)
         ]
         is_byte_level = self._kind == "gpt2" and not is_gemma4
-        steps = (
-            self._byte_level_pipeline()
-            if is_byte_level
-            else self._sentencepiece_pipeline(is_gemma4)
-        )
+        steps = self._byte_level_steps() if is_byte_level else self._sentencepiece_steps(is_gemma4)
         unknown = None if is_byte_level else self._special_token_id("unk")
         model = {
             "type": "BPE",
@@ -139,12 +135,12 @@ class GgufVocabulary:
         ids = self._metadata.token_ids(f"{_SPECIAL_TOKEN_KEYS[name]}_token_id")
         return next((id_ for id_ in ids if id_ < len(self._tokens)), None)
 
-    def _byte_level_pipeline(self) -> Json:
+    def _byte_level_steps(self) -> Json:
         if self._pre_tokenizer not in _PATTERNS:
             raise ModelError(
-                f"{self._header.path} has the pre-tokenizer {self._pre_tokenizer!r:.60}, which genloop does "
-                f"not know. It knows {', '.join(_PATTERNS)}. Load the model's safetensors "
-                "checkpoint, which has its tokenizer.json."
+                f"{self._header.path} has the pre-tokenizer {self._pre_tokenizer!r:.60}, which "
+                f"genloop does not know. It knows {', '.join(_PATTERNS)}. Load the model's "
+                "safetensors checkpoint, which has its tokenizer.json."
             )
         pattern, steps = _PATTERNS[self._pre_tokenizer], list[Json]()
         if self._pre_tokenizer == "smollm":
@@ -160,7 +156,7 @@ class GgufVocabulary:
             "decoder": level,
         }
 
-    def _sentencepiece_pipeline(self, is_gemma4: bool) -> Json:
+    def _sentencepiece_steps(self, is_gemma4: bool) -> Json:
         def replacing(old: str, new: str) -> Json:
             return {"type": "Replace", "pattern": {"String": old}, "content": new}
 

@@ -33,24 +33,20 @@ class GgufWeight:
 
     @classmethod
     def from_tensor(cls, tensor: GgufTensor) -> "GgufWeight":
+        kind = tensor.ggml_type
         try:
-            dequantize(
-                np.zeros((1, GGML_QUANT_SIZES[tensor.ggml_type][1]), np.uint8), tensor.ggml_type
-            )
+            dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
         except NotImplementedError:
             raise ModelError(
                 f"In {tensor.path}, the tensor {tensor.name!r:.80} has the tensor type "
-                f"{tensor.ggml_type.name}, which genloop cannot read. Use another quantisation of the "
+                f"{kind.name}, which genloop cannot read. Use another quantisation of the "
                 "model, such as Q4_0, Q4_K_M or Q8_0."
             ) from None
-        return cls(tensor, tensor.shape, tensor.ggml_type, tensor.read)
+        return cls(tensor, tensor.shape, kind, tensor.read)
 
     @property
     def form(self) -> StorageForm | None:
-        """Return the storage format that keeps this tensor's values exactly.
-
-        Return None if the tensor's quantisation type has no such format.
-        """
+        """Return a storage format that keeps this tensor's values exactly, or None if none does."""
         if self.tensor.ggml_type in _FLOAT_KINDS:
             return FLOAT_FORM
         return REPACKINGS[self.ggml_type].form if self.ggml_type in REPACKINGS else None
@@ -62,15 +58,12 @@ class GgufWeight:
         return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def component_rows(self, component: int, start: int, stop: int) -> NDArray[Any]:
-        """Return rows `start` to `stop` of one component of this quantised tensor.
+        """Return rows `start` to `stop` of one component of this tensor, repacked for MatMulNBits.
 
-        `component` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
-        offsets. The rows are repacked for onnxruntime's MatMulNBits.
+        `component` is 0 for the quantised integers, 1 for the scales, or 2 for the offsets.
         """
-        unpack, size = (
-            REPACKINGS[self.ggml_type].extractors[component],
-            GGML_QUANT_SIZES[self.ggml_type][1],
-        )
+        unpack = REPACKINGS[self.ggml_type].extractors[component]
+        size = GGML_QUANT_SIZES[self.ggml_type][1]
         return self._decode_in_strips(lambda rows: unpack(rows.reshape(-1, size)), start, stop)
 
     def _decode_in_strips(
