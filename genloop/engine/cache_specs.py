@@ -39,14 +39,8 @@ def _group_spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> Gr
     )
 
 
-def _retention(
-    group: CacheGroup, context_length: int, growth_rows: int, row_multiple: int
-) -> Retention:
-    """Return the policy for what a group of cache tensors keeps.
-
-    A group keeps every position, a sliding window, or only recurrent state. Buffers grow by
-    `growth_rows` rows at a time. A sliding window's row count is rounded up to a multiple of `row_multiple`.
-    """
+def _retention(group: CacheGroup, context_length: int, growth: int, row_multiple: int) -> Retention:
+    """Return a cache group's retention rule. Its buffers grow by at least `growth` rows."""
     if group.retention == "state":
         return StateRetention()
     if group.window and group.retention == "graph":
@@ -55,13 +49,7 @@ def _retention(
         size = min(group.window, context_length)
         slack = window_slack(size)
         margin = slack // 4
-        return WindowRetention(
-            size,
-            slack + -(size - 1 + margin + slack) % row_multiple,
-            margin,
-            growth_rows,
-            row_multiple,
-        )
-    return FullRetention(
-        growth_rows, group.fixed_rows or context_length, is_fixed_size=group.fixed_rows is not None
-    )
+        slack += -(size - 1 + margin + slack) % row_multiple
+        return WindowRetention(size, slack, margin, growth, row_multiple)
+    max_rows = group.fixed_rows or context_length
+    return FullRetention(growth, max_rows, is_fixed_size=group.fixed_rows is not None)

@@ -32,8 +32,7 @@ def all_logits(
 ) -> Iterator[Logits]:
     """Compute the sequence's remaining tokens, yielding the next-token logits at every position.
 
-    The logits come in arrays of shape [positions, vocabulary], with at most `max_positions` positions
-    in each array.
+    Each array has the shape [positions, vocabulary], with at most `max_positions` positions.
     """
     max_positions = max_positions or engine.limits.max_logit_rows
     done = sequence.num_computed
@@ -47,15 +46,13 @@ def all_logits(
 
 
 def take_step(engine: Engine, sequences: Items[Sequence], draft: Items[int] = ()) -> None:
-    """Run one model step for these sequences.
+    """Run one model step for these sequences, and record the results in them.
 
-    The results are recorded in the sequences. `draft` has speculative tokens for the step to
-    verify, and may be given only for a single sequence.
+    `draft` has speculative tokens to verify, and may be given only for a single sequence.
     """
     batch = schedule_decode_batch(sequences, engine.limits)
-    if prompts := schedule_prefill_batch(
-        [one for one in sequences if one not in batch], engine.limits
-    ):
+    unbatched = [one for one in sequences if one not in batch]
+    if prompts := schedule_prefill_batch(unbatched, engine.limits):
         batch, sequences = prompts, list(prompts)
     works = [batch.get(one) or schedule_step(one, engine.limits, draft) for one in sequences]
     for sequence, result in zip(sequences, engine.run(works), strict=True):

@@ -34,9 +34,7 @@ logger = logging.getLogger("genloop")
 T = TypeVar("T")
 
 _FALLBACK_IDLE_BYTES = 1 << 30
-_CACHED_CHAT_TOKENS = (
-    16_384  # The tokens of a chat that the prefix cache should have room for by default.
-)
+_CACHED_CHAT_TOKENS = 16_384  # By default, the prefix cache should have room for such a chat.
 
 
 class Engine:
@@ -58,11 +56,10 @@ class Engine:
     ) -> None:
         """Create the engine and its KV cache pool.
 
-        `groups` describes the cache tensors, and `weight_files` has the memory-mapped weight files.
-
-        `max_idle_bytes` (the load option `prefix_cache_bytes`) limits the memory that is kept for
-        reuse, such as the prefix cache. If it is None, a default applies. `max_bytes` (the load
-        option `max_cache_bytes`) limits the whole pool.
+        `groups` describes the cache tensors. `max_idle_bytes` (the load option
+        `prefix_cache_bytes`) limits the memory that is kept for reuse, such as the prefix cache. If
+        it is None, a default applies. `max_bytes` (the load option `max_cache_bytes`) limits the
+        whole pool.
         """
         self.limits = limits
         self.pool = BlockPool(groups, decoder.memory, max_bytes=max_bytes)
@@ -76,7 +73,7 @@ class Engine:
         self.step_times = timing.StepTimes()
         self.closed = False
         self._decoder = decoder
-        self._weight_files = weight_files  # The files that the weights are mapped from.
+        self._weight_files = weight_files
         self._pid = os.getpid()
         self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
         self._last_batch_failed = False
@@ -95,10 +92,9 @@ class Engine:
         return self._decoder.fused is not None
 
     def run(self, works: Items[StepWork]) -> list[StepResult]:
-        """Run one model step, and return a result for each item of `works`, in order.
+        """Run one model step for several sequences, and return a result for each, in order.
 
-        Each `Work` says what to compute for one sequence. A failure in one item does not stop the
-        other items.
+        One sequence's failure is reported in its result, and does not stop the others.
         """
         self.require_not_forked()
         with self.lock:
@@ -130,9 +126,7 @@ class Engine:
             if (needed := bytes_needed(self.pool.groups, length)) <= room:
                 return room - needed
             longest = max_length_within(self.pool.groups, room, length)
-            remedy = (
-                "raise max_cache_bytes" if self._is_bound_by_pool_limit() else "free some memory"
-            )
+            remedy = "raise max_cache_bytes" if self._is_pool_capped() else "free some memory"
             error = OutOfMemoryError(
                 f"The KV cache needs {format_bytes(needed)} for {length:,} tokens, and has room "
                 f"for {format_bytes(room)}, which is {longest:,} tokens of prompt and answer. Use "
@@ -142,13 +136,11 @@ class Engine:
             raise error
 
     def call_with_oom_retry(self, function: Callable[[], T], activity: str) -> T:
-        """Call the function `function`, retrying once if memory runs out.
+        """Return `function()`, retrying once if memory runs out.
 
         This is for functions that allocate outside the KV cache pool. Before the retry, the pool
-        frees its unused buffers, cache checkpoints and cached prefixes. Return the function's
-        result.
-
-        `activity` is a phrase for error messages, such as "in a step".
+        frees its unused buffers, cache checkpoints and cached prefixes. `activity` is a phrase for
+        error messages, such as "in a step".
         """
         with self.lock:
             with suppress(OutOfMemoryError), self.locked(activity):
@@ -212,7 +204,7 @@ class Engine:
         )
         return max(free // 8, min(2 * chat, 3 * free // 4))
 
-    def _is_bound_by_pool_limit(self) -> bool:
+    def _is_pool_capped(self) -> bool:
         """Return whether `max_cache_bytes`, rather than the device's memory, limits the pool."""
         limit = self.pool.max_bytes
         return limit is not None and self.pool.free_bytes() == limit - self.pool.held_bytes
@@ -226,10 +218,9 @@ class Engine:
                     self._checkpoint(work)
                 result = self._build_result(work, self._forward_alone(work))
                 if len(work.tokens) > 1 and not (work.num_upcoming or result.error):
+                    byte_limit = self.max_idle_bytes // 2
                     with suppress(MemoryError):  # Its next step will try again.
-                        work.cache.shrink_windows(
-                            self.max_idle_bytes // 2, work.likely_resume_points
-                        )
+                        work.cache.shrink_windows(byte_limit, work.likely_resume_points)
                 if work.checkpoint_after and not result.error:
                     self._checkpoint(work)
                 return result
@@ -239,11 +230,9 @@ class Engine:
             return StepResult(work, error=error)
 
     def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
-        """Handle a step that ran out of memory.
+        """Evict all that the KV cache pool can spare, and ask for a shorter step.
 
-        The KV cache pool evicts everything evictable. The returned result asks for a retry with a
-        lower limit on the step's tokens. If the limit cannot be lowered further, the result carries
-        `error` instead.
+        If the step's limit on tokens cannot be lowered further, the result carries `error` instead.
         """
         _release_frames(error)
         self.pool.evict_all()  # The provider's own allocations do not ask the pool.
@@ -276,24 +265,20 @@ class Engine:
             self.step_times.record(tokens.size, seconds)
         return predictions
 
-    def _shrink_other_windows(
-        self, num_tokens: int, step_cache: SequenceCache | None = None
-    ) -> None:
-        """Free memory for a long step by shrinking other sequences' sliding-window buffers.
+    def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
+        """Free memory before a long step, by shrinking sliding windows that a prefill enlarged.
 
-        An earlier prefill may have left those buffers enlarged. `num_tokens` is the coming step's
-        length, and nothing is done for a short step. `step_cache` is that step's own KV cache, which is
-        not shrunk.
+        Nothing is done if `num_tokens` is small. The step's own KV cache, `keep`, is not shrunk.
         """
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
-            if cache is not step_cache and cache.idle_since is None:
+            if cache is not keep and cache.idle_since is None:
                 cache.shrink_windows()
 
     def _run_batched(self, works: Items[StepWork]) -> dict[SequenceCache, StepResult]:
-        """Run several sequences' steps as one batch.
+        """Run several sequences' steps as one batch, and return the results by KV cache.
 
-        Return the results, keyed by each sequence's KV cache. If the batch fails, return `{}`. The
-        caller then runs each sequence separately, so that only the sequences at fault get an error.
+        If the batch fails, return `{}`. The caller then runs each sequence separately, so that only
+        the sequences at fault get an error.
         """
         if not works:
             return {}
@@ -315,11 +300,7 @@ class Engine:
         return results
 
     def _forward_batched(self, works: Items[StepWork]) -> dict[SequenceCache, StepResult]:
-        """Make one batched forward call for several sequences.
-
-        Return the results, keyed by each sequence's KV cache. Return `{}` if batching is not
-        possible.
-        """
+        """Make one forward call for several sequences, or return `{}` if they cannot share one."""
         decoder = self._decoder
         # Once the fused kernels have failed, the provider may be unable to take their batches.
         if len(works) < 2 or not (self.is_fused or decoder.device.provider.can_batch(decoder.plan)):
@@ -383,18 +364,12 @@ class Engine:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Clear the local variables of the frames in an error's traceback.
-
-    Those variables would otherwise keep KV cache buffers alive.
-    """
+    """Clear the locals in an error's traceback, which would keep KV cache buffers alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
 
 
 def _rewind_for(work: StepWork) -> bool:
-    """Rewind a sequence's KV cache to `work.start`, where the coming step begins.
-
-    Return False if the cache could only resume from an earlier position.
-    """
+    """Rewind the KV cache to `work.start`. Return False if it had to go back further."""
     return work.cache.rewind(work.start) == work.start

@@ -16,8 +16,7 @@ _MAX_SLACK = 128
 # With fused decoding, the memory that a prefill step's attention scores and mask may take.
 _FUSED_SCORE_BYTES = 768 << 20
 _MASK_BYTES = 7  # For each query and key: a boolean, a float32, and a 16-bit copy of that.
-# Tokens. This covers the generation prompt that a chat template adds, and drops in later turns.
-_PROMPT_TAIL_TOKENS = 8
+_PROMPT_TAIL_TOKENS = 8  # Covers a chat template's generation prompt, which later turns drop.
 
 
 def window_slack(window: int) -> int:
@@ -46,18 +45,15 @@ class StepLimits:
     max_attention_scores: int | None = None
     step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
     can_pad: bool = True  # If false, a long step is cut down to one of `step_sizes`.
-    pads_prompt_to_even: bool = False  # A prompt's steps are padded to an even number of tokens.
-    # The step length of a fixed-shape graph. The decoder pads to it.
-    fixed_step_size: int | None = None
+    pads_prompt_to_even: bool = False  # Applies to each prefill step's number of tokens.
+    fixed_step_size: int | None = None  # Of a fixed-shape graph. The decoder pads steps to it.
     position_limit: int | None = None  # The rows of a fixed-shape graph's cache.
     last_logits_only: bool = False  # The graph gives logits for its last token alone.
     chunks_after_past: bool = True  # If false, only a first step may have several tokens.
     can_undo_steps: bool = True  # If false, the graph evicts rows, so no draft is tried.
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     rope_thresholds: tuple[int, ...] = ()
-    has_recurrent_state: bool = (
-        False  # The cache has recurrent or convolution state, which cannot be cut.
-    )
+    has_recurrent_state: bool = False  # Or convolution state. Neither can be truncated.
     prompt_tail_tokens: int = 0  # State is checkpointed this many tokens before a prompt's end.
 
     def next_chunk_size(
@@ -70,14 +66,11 @@ class StepLimits:
     ) -> int:
         """Return the number of tokens in the prefill step that begins at position `start`.
 
-        `sequence_length` is the whole sequence's length. `stop` is a position at which a step should end,
-        for example to checkpoint the KV cache. `all_logits` says that every token's logits are
-        wanted. `max_tokens` is an optional extra limit on the number of tokens.
+        `stop` is a position at which a step should end, for example to checkpoint the KV cache.
+        `all_logits` says that every token's logits are wanted.
         """
-        chunk = min(
-            self.max_chunk_size(min(sequence_length, start + self.chunk_size)),
-            max_tokens or self.chunk_size,
-        )
+        num_keys = min(sequence_length, start + self.chunk_size)
+        chunk = min(self.max_chunk_size(num_keys), max_tokens or self.chunk_size)
         if longest := self._graph_step_limit(start, all_logits):
             num_tokens = min(sequence_length - start, chunk, longest)
             # A padded step's last logits would be the padding's, so the last token runs alone.
@@ -104,8 +97,7 @@ class StepLimits:
     def padding(self, start: int, num_tokens: int) -> int:
         """Return how many padding tokens bring a step up to the next length in `step_sizes`.
 
-        The step has `num_tokens` tokens and begins at position `start`. Return 0 if padding would exceed
-        the context length.
+        The step begins at position `start`. Return 0 if padding would exceed the context length.
         """
         size = next((size for size in self.step_sizes if size >= num_tokens), num_tokens)
         return size - num_tokens if self.can_pad and start + size <= self.context_length else 0
@@ -121,38 +113,20 @@ class StepLimits:
         tiles. That costs little, and cuBLAS takes milliseconds to choose kernels for each new
         length.
         """
-        if (
-            self.is_fused
-            and self.can_pad
-            and not self.step_sizes
-            and num_tokens > MAX_FUSED_STEP_TOKENS
-        ):
-            size = num_tokens + -num_tokens % (
-                128 if num_tokens > 512 else 64 if num_tokens > 32 else 32
-            )
-            return (
-                size - num_tokens
-                if size <= min(self.chunk_size, self.context_length - start)
-                else 0
-            )
-        has_room = num_tokens < min(self.longest_step, self.context_length - start)
-        return (
-            num_tokens % 2
-            if self.pads_prompt_to_even and has_room
-            else self.padding(start, num_tokens)
-        )
+        room, is_long = self.context_length - start, num_tokens > MAX_FUSED_STEP_TOKENS
+        if self.is_fused and self.can_pad and not self.step_sizes and is_long:
+            padding = -num_tokens % (128 if num_tokens > 512 else 64 if num_tokens > 32 else 32)
+            return padding if num_tokens + padding <= min(self.chunk_size, room) else 0
+        if self.pads_prompt_to_even and num_tokens < min(self.longest_step, room):
+            return num_tokens % 2
+        return self.padding(start, num_tokens)
 
     def max_chunk_size(self, num_keys: int) -> int:
-        """Return the longest prefill chunk whose attention scores fit their memory budget.
-
-        `num_keys` is the number of positions that the chunk attends to.
-        """
-        if (
-            self.max_attention_scores is None
-            or self.max_attention_scores >= self.chunk_size * num_keys
-        ):
+        """Return the longest prefill chunk over `num_keys` keys, within `max_attention_scores`."""
+        budget = self.max_attention_scores
+        if budget is None or budget >= self.chunk_size * num_keys:
             return self.chunk_size
-        fitting = 1 << max((self.max_attention_scores // num_keys).bit_length() - 1, 0)
+        fitting = 1 << max((budget // num_keys).bit_length() - 1, 0)
         return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk_size)
 
     def _graph_step_limit(self, start: int, all_logits: bool) -> int | None:
@@ -186,17 +160,17 @@ def step_limits(
 ) -> StepLimits:
     """Work out a model's limits on the number of tokens in a step.
 
-    `chunk_size` is the prefill chunk size, from the load option `prefill_chunk`. If `chunk_size` is None, a
-    size is chosen to fit memory budgets. `max_image_tokens` is the most tokens in one image, which must
-    fit in one step. `is_fused` says that short steps run on genloop's fused kernels.
+    `chunk_size` is the load option `prefill_chunk`, or None to choose a size that fits memory
+    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` says that short
+    steps run on genloop's fused kernels.
     """
     program = plan.programs.get("prefill", plan.programs["decoder"])
-    score_cells = None
+    max_scores = None
     if chunk_size is None:
         chunk_size = program.tokens or provider.prefill_chunk
         if program.logit_rows == "all" and not program.tokens:
             chunk_size = min(chunk_size, max(provider.max_score_bytes // (plan.vocab_size * 4), 1))
-        score_cells = _max_attention_scores(plan, provider, program.score_heads, is_fused)
+        max_scores = _max_attention_scores(plan, provider, program.score_heads, is_fused)
     chunk_size = min(chunk_size, context_length, provider.max_step_tokens or chunk_size)
     longest = max(chunk_size, max_image_tokens, LONGEST_DRAFT + 1)
     pads = _supports_padding(plan) and not plan.has_state  # Padding would enter the state.
@@ -205,6 +179,7 @@ def step_limits(
     has_donors = any(layer.donor is not None for layer in plan.layers)
     can_even = pads and plan.chunks_after_past and not has_donors
     gives_hidden = any(output.role == "every_hidden" for output in program.outputs)
+    prefills_alone = has_sizes or gives_hidden or "prefill" in plan.programs
     windows = [min(group.window, context_length) for group in plan.groups if group.window]
     return StepLimits(
         context_length,
@@ -213,12 +188,10 @@ def step_limits(
         checkpoint_interval=4 * max(chunk_size, *(group.window or 0 for group in plan.groups)),
         max_logit_rows=max(_SCORING_LOGITS_BYTES // (plan.vocab_size * 4), 2),
         can_batch=is_fused or provider.can_batch(plan),
-        can_batch_prompts=provider.can_batch(plan)
-        and pads
-        and not (has_sizes or gives_hidden or "prefill" in plan.programs),
+        can_batch_prompts=provider.can_batch(plan) and pads and not prefills_alone,
         is_fused=is_fused,
         low_memory_step=min(map(window_slack, windows), default=_MAX_SLACK),
-        max_attention_scores=score_cells,
+        max_attention_scores=max_scores,
         step_sizes=_step_sizes(chunk_size, longest, pads) if has_sizes else (),
         can_pad=pads,
         pads_prompt_to_even=can_even and provider.needs_even_steps,
@@ -263,19 +236,11 @@ def _supports_padding(plan: Plan) -> bool:
 def _step_sizes(chunk_size: int, longest_step: int, can_pad: bool) -> tuple[int, ...]:
     """Return the allowed step lengths for a provider that tunes its kernels for each length.
 
-    `chunk_size` is the prefill chunk size, and `longest_step` is the most tokens in any step. `can_pad` says
-    that steps can be padded. Without padding, every short length is allowed too.
+    If steps cannot be padded, every short length is allowed too.
     """
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
-    sizes = {
-        1,
-        *doubling,
-        *range(_SIZE_INTERVAL, longest_step, _SIZE_INTERVAL),
-        chunk_size,
-        longest_step,
-    }
-    if (
-        not can_pad
-    ):  # What is left of a prompt then takes one step, and a draft may have any length.
+    multiples = range(_SIZE_INTERVAL, longest_step, _SIZE_INTERVAL)
+    sizes = {1, *doubling, *multiples, chunk_size, longest_step}
+    if not can_pad:  # What is left of a prompt then takes one step, and a draft has any length.
         sizes |= {*range(1, LONGEST_DRAFT + 1)}
     return tuple(sorted(size for size in sizes if size <= longest_step))

@@ -36,19 +36,16 @@ def schedule_step(
 
     `draft` has speculative tokens to verify, and is used only if a single token is left to compute.
 
-    `for_prefix_cache` says that the sequence will go into the prefix cache. In that case even a one-token
-    prefill step is padded, so that its KV cache rows get the same floating-point rounding as in any
-    other prefill step.
+    If the sequence is `for_prefix_cache`, even a one-token prefill step is padded, so that its KV
+    cache rows get the same floating-point rounding as in any other prefill step.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
-    longest_draft = 0 if sequence.max_step_tokens else limits.longest_draft(start)
+    max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
     if start + 1 == length:
         end = length
-        draft = draft[:longest_draft] if len(draft) > longest_draft else draft
+        draft = draft[:max_drafts] if len(draft) > max_drafts else draft
         num_logits = 1 + len(draft)
-    elif (
-        limits.has_recurrent_state and sequence.is_decoding and length - start <= longest_draft + 1
-    ):
+    elif limits.has_recurrent_state and sequence.is_decoding and length - start <= max_drafts + 1:
         # Recurrent state is recomputed from before a rejected draft. Asking for all logits gives
         # the step a draft's shape, so it shares that binding and captured graph.
         end, draft, num_logits = length, (), length - start
@@ -56,7 +53,7 @@ def schedule_step(
         stop = _next_prefill_stop(sequence, limits, start)
         count = limits.next_chunk_size(start, stop, length, max_tokens=sequence.max_step_tokens)
         if limits.is_fused and start >= sequence.prompt_length > 0:
-            # An answer is recomputed on the kernels that generated it, and so gets the same rows.
+            # Generated tokens are recomputed on the same kernels, and so get the same rows.
             count = min(stop - start, MAX_FUSED_STEP_TOKENS)
         end, draft, num_logits = _align_chunk_to_images(sequence, start, start + count), (), 1
     work = _build_work(sequence, limits, start, end, draft, num_logits)
@@ -70,17 +67,14 @@ def schedule_step(
 def schedule_scoring(
     sequence: Sequence, limits: StepLimits, max_positions: int, for_prefix_cache: bool = False
 ) -> StepWork:
-    """Plan a sequence's next prefill chunk, with logits for every position.
+    """Plan a sequence's next prefill chunk, of at most `max_positions` tokens, with all logits.
 
-    `max_positions` limits the number of positions in the chunk. `for_prefix_cache` says that the sequence will
-    go into the prefix cache. The step then takes cache checkpoints, as any other prefill does.
+    If the sequence is `for_prefix_cache`, the step takes cache checkpoints, as any prefill does.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     stop = _next_prefill_stop(sequence, limits, start) if for_prefix_cache else length
-    count = min(
-        limits.next_chunk_size(start, stop, length, True, sequence.max_step_tokens), max_positions
-    )
-    end = _align_chunk_to_images(sequence, start, start + count)
+    count = limits.next_chunk_size(start, stop, length, True, sequence.max_step_tokens)
+    end = _align_chunk_to_images(sequence, start, start + min(count, max_positions))
     work = _build_work(sequence, limits, start, end, (), num_logits=end - start)
     return _with_checkpoint_flags(work, sequence, limits) if for_prefix_cache else work
 
@@ -106,10 +100,8 @@ def schedule_decode_batch(
         return {}
     works = {}
     for sequence in members:
-        work = StepWork(
-            sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True
-        )
-        work = work._replace(max_step_tokens=sequence.max_step_tokens)
+        work = StepWork(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:])
+        work = work._replace(batched=True, max_step_tokens=sequence.max_step_tokens)
         works[sequence] = _with_checkpoint_flags(work, sequence, limits)
     return works
 
@@ -124,20 +116,13 @@ def schedule_prefill_batch(
     """
 
     def is_short(sequence: Sequence) -> bool:
-        length = len(sequence.tokens)
-        is_plain = (
-            not (sequence.media or sequence.max_step_tokens) and length == sequence.prompt_length
-        )
+        length, start = len(sequence.tokens), next_step_start(sequence)
         # The shortest prompts go to the fused kernels, whose rounding no batch changes.
-        is_worthwhile = (
-            (MAX_FUSED_STEP_TOKENS if limits.is_fused else 2) < length <= limits.chunk_size // 2
-        )
-        start = next_step_start(sequence)
-        is_new = start < min(_MIN_REUSED_PREFIX, length // 2)
+        too_short = MAX_FUSED_STEP_TOKENS if limits.is_fused else 2
         return (
-            is_plain
-            and is_worthwhile
-            and is_new
+            not (sequence.media or sequence.max_step_tokens)
+            and too_short < length == sequence.prompt_length <= limits.chunk_size // 2
+            and start < min(_MIN_REUSED_PREFIX, length // 2)
             and _next_prefill_stop(sequence, limits, start) == length
         )
 
@@ -147,9 +132,8 @@ def schedule_prefill_batch(
     for sequence in filter(is_short, sequences):
         counts = [*members.values(), len(sequence.tokens) - 1]
         size = max(counts) + limits.prompt_padding(0, max(counts))
-        if size * len(counts) <= limits.chunk_size and max(counts) <= _MAX_PADDING_RATIO * fmean(
-            counts
-        ):
+        are_similar = max(counts) <= _MAX_PADDING_RATIO * fmean(counts)
+        if are_similar and size * len(counts) <= limits.chunk_size:
             members[sequence], shared_size = counts[-1], size
     if len(members) < 2:
         return {}
@@ -173,23 +157,17 @@ def next_step_start(sequence: Sequence) -> int:
 def _build_work(
     sequence: Sequence, limits: StepLimits, start: int, end: int, draft: Items[int], num_logits: int
 ) -> StepWork:
+    prefill_end = sequence.prompt_length if end <= sequence.prompt_length else len(sequence.tokens)
     return StepWork(
         sequence.cache,
         start,
         sequence.tokens[start:end],
         draft,
-        [
-            span.intersect(start, end)
-            for span in sequence.media
-            if span.start < end and start < span.end
-        ],
+        [s.intersect(start, end) for s in sequence.media if s.start < end and start < s.end],
         num_logits,
         padding=limits.padding(start, end - start + len(draft)),
         expected_length=len(sequence.tokens),
-        num_upcoming=(
-            sequence.prompt_length if end <= sequence.prompt_length else len(sequence.tokens)
-        )
-        - end,
+        num_upcoming=prefill_end - end,
         max_step_tokens=sequence.max_step_tokens,
         target_hidden=sequence.last_hidden if is_pending_draft(draft) else None,
     )
@@ -208,28 +186,20 @@ def _align_chunk_to_images(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimits) -> StepWork:
-    """Return a planned step with its flags for cache checkpoints set.
-
-    A checkpoint is a saved copy of the sliding windows and recurrent state, to rewind to. A
-    checkpoint may be due before the step or after the step.
-    """
-    num_new = len(work.tokens) + len(work.draft)
+    """Return `work`, flagged for any cache checkpoint that is due before or after the step."""
+    start, num_new = work.start, len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
-    loses_end = sequence.cache.would_lose_resume_point(
-        sequence.prompt_results, work.start, num_new + work.padding
-    )
+    prompt_ends = sequence.prompt_results
+    loses_end = sequence.cache.would_lose_resume_point(prompt_ends, start, num_new + work.padding)
     if limits.has_recurrent_state:
-        if loses_end or _is_state_checkpoint_due(
-            sequence, limits, work.start, work.start + num_new
-        ):
-            return work._replace(
-                checkpoint_before=True, likely_resume_points=sequence.likely_resume_points
-            )
+        if loses_end or _is_state_checkpoint_due(sequence, limits, start, start + num_new):
+            points = sequence.likely_resume_points
+            return work._replace(checkpoint_before=True, likely_resume_points=points)
         return work
     # Decoding takes no other checkpoints of windows, because allocating would slow it.
     is_prefill = len(work.tokens) > 1 or work.end <= sequence.prompt_length
     end = work.end if is_prefill and not work.draft else None
-    before, after = _window_checkpoints_due(sequence, limits, work.start, end)
+    before, after = _window_checkpoints_due(sequence, limits, start, end)
     return work._replace(checkpoint_before=before or loses_end, checkpoint_after=after)
 
 
@@ -254,9 +224,8 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
     In a batch, every sequence gets as many cache rows as the longest one.
     """
     longest = max(lengths, default=0)
-    return longest <= _ALWAYS_BATCHED_LENGTH or longest * len(
-        lengths
-    ) <= _MAX_BATCH_ROWS_RATIO * sum(lengths)
+    rows = longest * len(lengths)
+    return longest <= _ALWAYS_BATCHED_LENGTH or rows <= _MAX_BATCH_ROWS_RATIO * sum(lengths)
 
 
 def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
@@ -281,19 +250,16 @@ def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int,
     serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail_tokens)
     if serves_retry and _is_far_from_prompt_end(sequence, limits, last):
         return True
-    return end - last > limits.chunk_size or (
-        start in points[1:] and start != sequence.prompt_length
-    )
+    is_branch_point = start in points[1:] and start != sequence.prompt_length
+    return is_branch_point or end - last > limits.chunk_size
 
 
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Decide whether to checkpoint the sliding-window KV cache around a step.
+    """Return whether to checkpoint the sliding windows (before, after) a step.
 
-    Return two flags: whether to checkpoint before the step, and whether to checkpoint after the
-    step. The step runs from position `start` to `end`. Pass None for `end` to rule out a checkpoint
-    after the step.
+    The step runs from position `start` to `end`. An `end` of None rules out a checkpoint after it.
 
     Checkpoints are due at regular intervals. A checkpoint is also due where a later prompt is
     likely to diverge from this sequence, provided that it would save recomputing a prefill chunk.

@@ -26,8 +26,8 @@ class PromptResult(NamedTuple):
     results would use steps of other lengths, whose floating-point rounding differs.
     """
 
-    prediction: Prediction  # Of the answer's first token.
-    # The draft that each step of an answer verified, by a hash of that answer's tokens so far.
+    prediction: Prediction  # Of the first generated token.
+    # The draft that each decode step verified, by a hash of the tokens generated before that step.
     drafts: dict[int, Items[int]]
 
 
@@ -85,7 +85,7 @@ class Sequence:
         self.prediction: Prediction | None = None  # Of the next token, once all are computed.
         # Draft tokens that the cache already holds, each with the prediction that follows it.
         self.draft_predictions: deque[tuple[int, Prediction]] = deque()
-        self.last_draft: Items[int] = ()  # What the last step verified.
+        self.last_draft: Items[int] = ()  # The draft that the last step verified.
         # The hidden state from which the last token was chosen, if the model gave it.
         self.last_hidden: NDArray[Any] | None = None
         self.hidden = HiddenStates()
@@ -94,8 +94,8 @@ class Sequence:
         self.branch_points: list[int] = []
         # While memory is short, its steps have at most so many tokens, and no draft.
         self.max_step_tokens: int | None = None
-        self.cache_scope: Hashable = None  # Only sequences with equal scopes share a prefix.
-        # Keyed by length: the end of its prompt, and of earlier prompts that it begins with.
+        self.cache_scope: Hashable = None
+        # By prompt length: for this prompt, and for earlier prompts that it begins with.
         self.prompt_results: dict[int, PromptResult] = {}
 
     @property
@@ -133,9 +133,8 @@ class Sequence:
         token id, or on the content of the image or audio clip there. If the model's RoPE scaling
         changes with the sequence's length, a text token's key also depends on the current scaling.
         """
-        keys = np.array(self.tokens, np.int64) + (
-            self._num_thresholds_passed(len(self.tokens)) << 32
-        )
+        rope_offset = self._num_thresholds_passed(len(self.tokens)) << 32
+        keys = np.array(self.tokens, np.int64) + rope_offset
         for span in self.media:
             keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
@@ -190,10 +189,7 @@ class Sequence:
         self.media = [span.intersect(0, length) for span in self.media if span.start < length]
 
     def set_prompt_length(self, length: int) -> None:
-        """Mark position `length` as the end of the prompt and the start of the completion.
-
-        Later tokens then count as generated, for length limits and sampling penalties.
-        """
+        """Count the tokens from position `length` on as generated, for limits and penalties."""
         self.prompt_length = length
 
     def set_branch_points(self, lengths: Items[int]) -> None:
@@ -227,10 +223,7 @@ class Sequence:
             self.prediction, self.max_step_tokens = predictions[first - 1], None
 
     def save_prompt_result(self, prediction: Prediction) -> None:
-        """Save the prediction of the first token after the prompt.
-
-        A later request with the same prompt can reuse the prediction.
-        """
+        """Save the prediction that follows the prompt, for later requests with the same prompt."""
         earlier = list(self.prompt_results.items())[1 - _MAX_PROMPT_RESULTS :]
         self.prompt_results = dict([*earlier, (self.prompt_length, PromptResult(prediction, {}))])
 
@@ -294,21 +287,19 @@ class Sequence:
         self.draft_predictions = deque()
 
     def _prompt_results_within(self, length: int) -> dict[int, PromptResult]:
-        return {at: end for at, end in self.prompt_results.items() if at <= length}
+        return {at: result for at, result in self.prompt_results.items() if at <= length}
 
     def _num_thresholds_passed(self, length: int) -> int:
         return bisect_left(self.rope_thresholds, length)
 
     def _invalidate_on_rope_change(self, new_length: int) -> None:
-        """Invalidate the cache if changing to `new_length` tokens crosses a RoPE scaling threshold."""
         if self._num_thresholds_passed(new_length) != self._num_thresholds_passed(len(self.tokens)):
             self.num_computed = 0
 
     def _snap_to_image_start(self, length: int) -> int:
-        """Move the position `length` back to the start of any image that it would split.
+        """Return the position `length`, moved back to the start of any image that it would split.
 
-        Any other position is returned unchanged. An image's tokens attend to each other, so their
-        KV cache rows must be kept or recomputed together.
+        An image's tokens attend to each other, so their rows must be kept or recomputed together.
         """
         images = (span for span in self.media if span.is_indivisible)
         return next((span.start for span in images if span.start < length < span.end), length)

@@ -21,11 +21,11 @@ class StepWork(NamedTuple):
     media: Sequence[MediaSpan] = ()  # The images and audio clips that lie within the tokens.
     num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
     padding: int = 0  # Tokens to add, which bring the step to one of the provider's step sizes.
-    expected_length: int = 0  # The whole sequence's length.
+    expected_length: int = 0  # The whole sequence's length, including later chunks.
     # Prompt tokens in later steps. With it, a long prompt's cache grows only once.
     num_upcoming: int = 0
-    # Whether it shares a forward call with the step's other batched work. That is either one token
-    # for each sequence, or short prompts that are padded to one length and give no logits.
+    # Whether it shares a forward call with the step's other batched work. A batch has either one
+    # token per sequence, or short prompts that are padded to one length and give no logits.
     batched: bool = False
     max_step_tokens: int | None = None  # The sequence's `max_step_tokens` when this was scheduled.
     checkpoint_before: bool = False
@@ -43,9 +43,9 @@ class StepWork(NamedTuple):
 class StepResult(NamedTuple):
     """The outcome of one step for one sequence.
 
-    A result has either predictions, an error, or neither. A result with neither means that the step
-    must be scheduled again. That happens if memory was short, or if the KV cache lost rows after
-    the step was scheduled. A cache can lose rows when another sequence in the same batch fails.
+    A result with neither predictions nor an error means that the step must be scheduled again. That
+    happens if memory was short, or if the KV cache lost rows after the step was scheduled, as when
+    another sequence in the same batch fails.
     """
 
     work: StepWork  # With any pending draft filled in.

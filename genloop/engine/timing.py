@@ -8,9 +8,7 @@ clock = time.perf_counter
 # The first steps of a shape are slow: they bind buffers, and may tune or be captured as a graph.
 _SAMPLES_NEEDED = 4
 _SAMPLES_KEPT = 6
-_STALE_AFTER_STEPS = (
-    512  # Steps. By then the context's length or the machine's load may have changed.
-)
+_STALE_AFTER_STEPS = 512  # By then the context's length or the machine's load may have changed.
 
 
 class StepTimes:
@@ -44,7 +42,5 @@ class StepTimes:
         return self._best.get(num_tokens) if self._is_fresh(num_tokens) else None
 
     def _is_fresh(self, num_tokens: int) -> bool:
-        return (
-            num_tokens in self._last_used
-            and self._steps - self._last_used[num_tokens] <= _STALE_AFTER_STEPS
-        )
+        last_used = self._last_used.get(num_tokens)
+        return last_used is not None and self._steps - last_used <= _STALE_AFTER_STEPS

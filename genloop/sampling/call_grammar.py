@@ -39,17 +39,12 @@ _ANNOTATION_KEYWORDS = frozenset(
 _STRING_KEYWORDS = frozenset({"type", "minLength", "maxLength"})
 _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
-# A tool that is not strict loses these, if llguidance cannot follow its schema.
+# A tool that is not strict keeps only these, if llguidance cannot otherwise follow its schema.
 _CORE_KEYWORDS = _STRING_KEYWORDS | _ARRAY_KEYWORDS | _OBJECT_KEYWORDS
 _CORE_KEYWORDS |= {"enum", "const", "anyOf", "oneOf", "$ref", *DEFINITION_KEYWORDS}
-_PROPERTY_SOURCE_KEYWORDS = {
-    "properties",
-    "additionalProperties",
-    "patternProperties",
-    "anyOf",
-    "oneOf",
-    "$ref",
-}
+_PROPERTY_SOURCE_KEYWORDS = frozenset(
+    {"properties", "additionalProperties", "patternProperties", "anyOf", "oneOf", "$ref"}
+)
 _UNENFORCED = ("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else")
 
 
@@ -64,8 +59,7 @@ class CallGrammarBuilder:
     ) -> None:
         """Start an empty grammar for tool calls in the syntax that `dialect` describes.
 
-        `try_compile` compiles a grammar, and returns llguidance's error message, or "" on
-        success.
+        `try_compile` compiles a grammar, and returns llguidance's error message, or "" on success.
         """
         self._dialect = dialect
         self._markers = markers
@@ -100,9 +94,8 @@ class CallGrammarBuilder:
         syntax = self._dialect.argument_syntax
         if isinstance(syntax, str):
             return self._json(schema)
-        whole = inline_references(
-            without_keys(schema, *DEFINITION_KEYWORDS) | {"$defs": self._definitions}
-        )
+        body = without_keys(schema, *DEFINITION_KEYWORDS)
+        whole = inline_references(body | {"$defs": self._definitions})
         choices = [
             self._literal_arguments(member, syntax)
             if isinstance(syntax, LiteralSyntax)
@@ -147,10 +140,7 @@ class CallGrammarBuilder:
         return " ".join(arguments)
 
     def _raw_string(self, schema: Schema, terminator: str) -> str:
-        """Return the Lark expression for an unquoted, unescaped string and its terminator.
-
-        `terminator` is the terminator, such as a closing tag.
-        """
+        """Return the Lark expression for an unescaped string and a `terminator`, such as a tag."""
         if (values := _enum_values(schema)) is not None:
             return self._add_rule(
                 " | ".join(f"{self._marked_text(v)} {self._text(terminator)}" for v in values)
@@ -196,9 +186,8 @@ class CallGrammarBuilder:
         # The rules for this property and all later ones: with no comma before them, and with one.
         as_first = as_later = ""
         for key in reversed(sorted(properties, key=str.lower) if syntax.quote else [*properties]):
-            member = self._add_rule(
-                f"{self._text(format_key(key))} {self._value(properties[key], syntax)}"
-            )
+            label = self._text(format_key(key))
+            member = self._add_rule(f"{label} {self._value(properties[key], syntax)}")
             if key in _required_keys(schema):
                 as_first, as_later = f"{member} {as_later}", f"{comma} {member} {as_later}"
             else:
@@ -218,11 +207,8 @@ class CallGrammarBuilder:
             return self._add_rule(" | ".join(self._value(member, syntax) for member in members))
         if kind == "string" and syntax.quote and keywords <= {*_STRING_KEYWORDS, "pattern"}:
             return f"{self._text(syntax.quote)} {self._raw_string(schema, syntax.quote)}"
-        if (
-            kind == "array"
-            and keywords <= _ARRAY_KEYWORDS
-            and isinstance(schema.get("items"), dict)
-        ):
+        has_item_schema = isinstance(schema.get("items"), dict)
+        if kind == "array" and keywords <= _ARRAY_KEYWORDS and has_item_schema:
             return self._list(schema, syntax)
         is_open = not properties_of(schema) or isinstance(schema.get("additionalProperties"), dict)
         if kind == "object" and keywords <= _OBJECT_KEYWORDS and not is_open:
@@ -257,18 +243,13 @@ class CallGrammarBuilder:
         within a longer lexeme.
         """
         ids = self._markers.ids
-        return (
-            " ".join(
-                f"<[{ids[c]}]>" if c in ids else json.dumps(c, ensure_ascii=False) for c in marked
-            )
-            or '""'
-        )
+        parts = (f"<[{ids[c]}]>" if c in ids else json.dumps(c, ensure_ascii=False) for c in marked)
+        return " ".join(parts) or _EMPTY
 
     def _add_rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
-        """Add a rule or a terminal to the grammar.
+        """Add a rule or a terminal to the grammar, and return its generated name.
 
-        Return the name generated for the new definition. `attribute` is an llguidance annotation to
-        put after that name, such as `[lazy]`.
+        `attribute` is an llguidance annotation to put after that name, such as `[lazy]`.
         """
         name = f"{'TEXT' if terminal else 'rule'}_{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {body}")
@@ -292,9 +273,8 @@ def _forbid_extra_properties(schema: Schema) -> Schema:
     """
     schema = map_children(schema, _forbid_extra_properties)
     required = schema.get("required") or []
-    lists_all = isinstance(required, list) and all(
-        str(k) in properties_of(schema) for k in required
-    )
+    listed = properties_of(schema)
+    lists_all = isinstance(required, list) and all(str(key) in listed for key in required)
     if "properties" in schema and lists_all:
         return {"additionalProperties": False} | schema
     return schema
@@ -307,9 +287,8 @@ def _has_composed_objects(schema: Schema) -> bool:
     reject the properties of the others.
     """
     has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
-    return bool("allOf" in schema or has_more) or any(
-        map(_has_composed_objects, children_of(schema))
-    )
+    is_composed = bool("allOf" in schema or has_more)
+    return is_composed or any(map(_has_composed_objects, children_of(schema)))
 
 
 def _standardise_schema(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
@@ -319,9 +298,8 @@ def _standardise_schema(schema: Schema, relax: Callable[[Schema], Schema]) -> Sc
     each subschema, and may drop keywords. The caller must nest the result at `#/$defs/parameters`,
     because each local `$ref` is rewritten to start with that path.
     """
-    schema = map_children(
-        relax(without_keys(schema, "$id", "$schema")), lambda s: _standardise_schema(s, relax)
-    )
+    schema = relax(without_keys(schema, "$id", "$schema"))
+    schema = map_children(schema, lambda child: _standardise_schema(child, relax))
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
         schema["$ref"] = f"#/$defs/parameters{reference[1:]}"
     members = schema.get("anyOf") or schema.get("oneOf")
@@ -351,10 +329,7 @@ def _required_keys(schema: Schema) -> list[str]:
 
 
 def _union_members(schema: Schema) -> list[Schema]:
-    """Return the alternatives of a union schema.
-
-    Any other schema gives a list of one item.
-    """
+    """Return the alternatives of a union schema. Any other schema gives a list of one item."""
     schema = merge_all_of(schema)
     rest = without_keys(schema, "anyOf", "oneOf", *_ANNOTATION_KEYWORDS)
     members = schema.get("anyOf") or schema.get("oneOf")

@@ -56,7 +56,7 @@ class TokenBans:
     """
 
     always: tuple[int, ...] = ()
-    as_first_token: tuple[int, ...] = ()  # As an answer's first token.
+    as_first_token: tuple[int, ...] = ()
     phrases: tuple[tuple[int, ...], ...] = ()  # A phrase's last token may not follow the rest.
 
     @property

@@ -49,7 +49,7 @@ class ModelDefaults:
     """A model's default generation options and banned tokens, read from its config files."""
 
     options: RequestOptions
-    max_length: int | None  # Of a prompt and its answer, where the caller sets no limit.
+    max_length: int | None  # Of prompt plus completion, unless a request sets `max_new_tokens`.
     bans: TokenBans
 
 
@@ -83,20 +83,14 @@ def _read_bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
     Ids beyond the vocabulary are ignored. A multimodal model that was exported to ONNX as text-only
     may still list image and audio tokens there.
     """
-    phrases = [
-        Section({"bad_words_ids": words}, package.folder / "generation_config.json").token_ids(
-            "bad_words_ids"
-        )
-        for words in config.list_of("bad_words_ids", list, [])
-    ]
+    path, key = package.folder / "generation_config.json", "bad_words_ids"
+    phrases = [Section({key: ids}, path).token_ids(key) for ids in config.list_of(key, list, [])]
     # As in transformers, this key cannot ban a stop token.
     words = [p[0] for p in phrases if len(p) == 1 and p[0] not in package.stop_ids]
+    always = (*config.token_ids("suppress_tokens"), *words)
+    first = config.token_ids("begin_suppress_tokens")
     return TokenBans(
-        always=tuple(
-            id_ for id_ in (*config.token_ids("suppress_tokens"), *words) if id_ < vocab_size
-        ),
-        as_first_token=tuple(
-            id_ for id_ in config.token_ids("begin_suppress_tokens") if id_ < vocab_size
-        ),
+        always=tuple(id_ for id_ in always if id_ < vocab_size),
+        as_first_token=tuple(id_ for id_ in first if id_ < vocab_size),
         phrases=tuple(p for p in phrases if len(p) > 1 and max(p) < vocab_size),
     )

@@ -11,9 +11,7 @@ from genloop.decoder.prediction import Logits, Prediction
 from genloop.results import TokenLogprob
 from genloop.sampling.options import RequestOptions
 
-LONGEST_SHORTLIST_TOP_K = (
-    256  # For a larger top_k, `draw_token` is quicker than `draw_from_shortlist`.
-)
+LONGEST_SHORTLIST_TOP_K = 256  # Above this, `draw_token` is quicker than `draw_from_shortlist`.
 _FOLD_ROWS = 32  # `_prefilter_top_k` views the logits as a matrix of so many rows.
 _NEGLIGIBLE_NATS = 40  # A token this many nats below the best is too rare ever to be drawn.
 _LOWEST = np.finfo(np.float32).min
@@ -47,10 +45,7 @@ def top_k_ids(logits: Logits, k: int) -> NDArray[np.intp]:
 
 
 def _top_k_by_partition(logits: Logits, k: int) -> NDArray[np.intp]:
-    """Return the ids of the `k` largest logits, sorted by id. Lower ids win a tie.
-
-    Unlike `top_k_ids`, this partitions the whole array without narrowing it first.
-    """
+    """Return the same ids as `top_k_ids`, by partitioning the whole array."""
     if len(logits) <= k:
         return np.arange(len(logits))
     least = np.partition(logits, -k)[-k]
@@ -160,10 +155,7 @@ def logsumexp(logits: Logits) -> NDArray[np.float64]:
 
 
 def token_logprob(logits: Logits, token: int, num_alternatives: int) -> TokenLogprob:
-    """Return a token's log-probability and rank.
-
-    The result also lists the likeliest tokens. `num_alternatives` is how many to list.
-    """
+    """Return a token's log-probability and rank, with the `num_alternatives` likeliest tokens."""
     normaliser = float(logsumexp(logits))
     ids = top_k_ids(logits, num_alternatives).tolist() if num_alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])

@@ -28,10 +28,10 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 # llguidance's compile time grows with the square of an object's properties. Each takes some five
 # symbols, and this many compile in about half a second. The limit is for each tool.
 MAX_SYMBOLS = 20_000
-_MAX_SYMBOLS_OF_TOOLS = 500_000  # Of all together, for which the time grows only in proportion.
+_MAX_SYMBOLS_OF_TOOLS = 500_000  # Of all tools, for which the time grows only in proportion.
 MAX_SECONDS_FOR_TOOLS = 3.0  # Of CPU time, to check their schemas one by one.
-# Fuel is llguidance's budget of work. What compiling leaves is spent on finding the text that an
-# answer must begin with, which a short regex can make endless. So the full amount is only for a
+# Fuel is llguidance's budget of work. What compiling leaves is spent on finding the text that the
+# output must begin with, which a short regex can make endless. So the full amount is only for a
 # grammar that needs it to compile.
 _FIRST_FUEL, _FUEL_PER_CHARACTER, _FULL_FUEL = 100_000, 8, 1_000_000
 
@@ -86,9 +86,8 @@ class GrammarCompiler:
     def _call_matcher(self, tools: ToolPolicy) -> Any:
         kind, dialect = self._matcher_class, self._structure.call_format.dialect
         _check_grammar_length("tools", json.dumps(tools.allowed))
-        compile_error = partial(
-            self._compile_error, deadline=time.thread_time() + MAX_SECONDS_FOR_TOOLS
-        )
+        deadline = time.thread_time() + MAX_SECONDS_FOR_TOOLS
+        compile_error = partial(self._compile_error, deadline=deadline)
         markers = MarkerCodes.from_syntaxes([dialect], self._structure.tokenizer)
         lark = CallGrammarBuilder(dialect, markers, compile_error).build(tools)
         name = "The tools' schemas"
@@ -97,10 +96,9 @@ class GrammarCompiler:
         )
 
     def _compile_error(self, lark: str, deadline: float) -> str:
-        """Return llguidance's error message for a Lark grammar.
+        """Return llguidance's error message for a Lark grammar, or "" if the grammar compiles.
 
-        Return "" if the grammar compiles. Raise ArgumentError if `time.thread_time()` has already
-        passed `deadline`.
+        Raise ArgumentError if `time.thread_time()` has already passed `deadline`.
         """
         if time.thread_time() > deadline:
             raise ArgumentError(
@@ -142,7 +140,7 @@ class GrammarCompiler:
 class _Branch:
     """One form that a constrained completion may take, such as JSON text or a tool call.
 
-    The completion must first produce the fixed `forced_tokens`, and then follow the llguidance `matcher`.
+    The completion must first produce the `forced_tokens`, and then follow the llguidance `matcher`.
     """
 
     forced_tokens: list[int]
@@ -167,7 +165,7 @@ class Grammar:
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
         # Copies of a matcher share one lexer. llguidance waits for it while holding the
-        # GIL, which would stop every thread, so the answers take turns here instead.
+        # GIL, which would stop every thread, so completions take turns here instead.
         self.lock = threading.Lock()
         self.reasoning_closer = style.closer
         self.reasoning_closer_id = tokenizer.token_to_id(style.closer)
@@ -175,11 +173,10 @@ class Grammar:
         self._answer_header = tokenizer.encode(style.answer_header)
         self._next_message = tokenizer.encode(style.next_message)
         self._continues_prompt = options.raw or options.continue_final_message
-        may_reason = (
-            options.thinking and self.reasoning_closer_id is not None and not self._continues_prompt
-        )
+        can_reason = self.reasoning_closer_id is not None and not self._continues_prompt
+        may_reason = options.thinking and can_reason
         self._reasoning_opener = tokenizer.encode(style.opener) if may_reason else []
-        # A control token would open a call even inside a thought, where no grammar holds.
+        # A control token would open a call even during reasoning, where no grammar applies.
         call_opener = structure.call_format.dialect.opener if call_matcher else ""
         openers = [id_ for id_, text in tokenizer.special_tokens.items() if text == call_opener]
         self.banned_in_reasoning = [*stop_ids, *openers]
@@ -192,11 +189,9 @@ class Grammar:
         if is_reasoning:
             return GrammarRule(self, [])
         branches = self._new_branches([], [] if self._continues_prompt else self._answer_header)
-        return GrammarRule(
-            self,
-            branches
-            + ([_Branch([*self._reasoning_opener], None)] if self._reasoning_opener else []),
-        )
+        if self._reasoning_opener:
+            branches.append(_Branch([*self._reasoning_opener], None))
+        return GrammarRule(self, branches)
 
     def branches_after_reasoning(self) -> list[_Branch]:
         return self._new_branches(self._next_message, self._answer_header)
@@ -226,10 +221,8 @@ class GrammarRule:
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
         self._grammar = grammar
         self._branches = branches
-        self._tail = b""  # Of the thought, to find a closer that is not a token.
-        self._unconsumed_token: int | None = (
-            None  # The last token, if the next worker must consume it.
-        )
+        self._tail = b""  # Of the reasoning, to find a closing marker that is not one token.
+        self._unconsumed_token: int | None = None  # The last token, left for the next worker.
         self._allowed_future: Future[AllowedTokens] | None = None
         self._cached_allowed: AllowedTokens | None = None
 
@@ -246,16 +239,12 @@ class GrammarRule:
 
     @property
     def pending_mask(self) -> Future[AllowedTokens] | None:
-        """The future of the token mask that a worker thread is still computing.
+        """The future of the token mask that a worker thread is still computing, or None.
 
-        This is None if no mask is being computed. `apply` and `is_complete` block until the future
-        is done.
+        `apply` and `is_complete` block until the future is done.
         """
-        return (
-            self._allowed_future
-            if self._allowed_future and not self._allowed_future.done()
-            else None
-        )
+        future = self._allowed_future
+        return future if future and not future.done() else None
 
     @property
     def is_complete(self) -> bool:
@@ -268,15 +257,12 @@ class GrammarRule:
             np.copyto(logits, -np.inf, where=~mask)
 
     def record(self, token: int) -> None:
-        was_ahead, self._allowed_future, self._cached_allowed = (
-            self._allowed_future is not None,
-            None,
-            None,
-        )
+        was_prefetched = self._allowed_future is not None
+        self._allowed_future = self._cached_allowed = None
         if not self._branches:
             if self._closes_reasoning(token):
                 self._branches = self._grammar.branches_after_reasoning()
-        elif was_ahead:
+        elif was_prefetched:
             self._unconsumed_token = token
         else:
             with self._grammar.lock:
@@ -284,9 +270,8 @@ class GrammarRule:
 
     def _allowed_tokens(self) -> AllowedTokens:
         if not self._cached_allowed:
-            self._cached_allowed = (
-                self._allowed_future.result() if self._allowed_future else self._compute_allowed()
-            )
+            future = self._allowed_future
+            self._cached_allowed = future.result() if future else self._compute_allowed()
         return self._cached_allowed
 
     def _compute_allowed(self) -> AllowedTokens:
@@ -302,9 +287,9 @@ class GrammarRule:
     def _consume(self, token: int) -> None:
         if token not in self._grammar.stop_ids:
             fitting = [branch for branch in self._branches if _advance(branch, token)]
-            opens_thought = any(b.matcher is None and not b.forced_tokens for b in fitting)
+            opens_reasoning = any(b.matcher is None and not b.forced_tokens for b in fitting)
             # If none fits, one is kept, so that its mask can report its error.
-            self._branches = [] if opens_thought else fitting or self._branches[:1]
+            self._branches = [] if opens_reasoning else fitting or self._branches[:1]
 
     def _union_mask(self) -> Mask:
         allowed = np.zeros(self._grammar.tokenizer.vocab_size, bool)
@@ -331,9 +316,8 @@ def _advance(branch: _Branch, token: int) -> bool:
 
 
 def _is_complete(branch: _Branch) -> bool:
-    return (
-        not branch.forced_tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
-    )
+    matcher = branch.matcher
+    return not branch.forced_tokens and matcher.is_stopped() and not matcher.is_error()
 
 
 def _mask(matcher: Any) -> Mask:

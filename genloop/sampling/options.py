@@ -38,10 +38,7 @@ def invalid_value_error(name: str, expected: str, value: object) -> ArgumentErro
 
 
 def validate_int(name: str, value: object, minimum: int = 0, maximum: int = (1 << 63) - 1) -> int:
-    """Validate an option that must be an integer from `minimum` to `maximum`.
-
-    `name` is the option's name, for the error message.
-    """
+    """Validate the option `name`, whose value must be an integer from `minimum` to `maximum`."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -53,8 +50,6 @@ def validate_int(name: str, value: object, minimum: int = 0, maximum: int = (1 <
 
 
 def _float_validator(minimum: float, maximum: float) -> Validator:
-    """Return an option validator that accepts any number from `minimum` to `maximum`."""
-
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not (is_number and minimum <= value <= maximum):
@@ -65,10 +60,7 @@ def _float_validator(minimum: float, maximum: float) -> Validator:
 
 
 def validate_bool(name: str, value: object) -> bool:
-    """Validate an option that must be True or False.
-
-    `name` is the option's name, for the error message.
-    """
+    """Validate the option `name`, whose value must be True or False."""
     if not isinstance(value, bool | np.bool_):
         raise invalid_value_error(name, "True or False", value)
     return bool(value)
@@ -100,9 +92,8 @@ def _validate_stop_strings(name: str, value: object) -> tuple[str, ...]:
     if len(stops) > MAX_STOPS or not all(
         isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
     ):
-        raise invalid_value_error(
-            name, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", value
-        )
+        expected = f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
+        raise invalid_value_error(name, expected, value)
     return stops
 
 
@@ -145,9 +136,8 @@ def _validate_json_schema(name: str, value: Any) -> Any:
     if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):
         schema = schema["schema"]  # OpenAI's response_format wraps a schema like this.
     if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
-        raise invalid_value_error(
-            name, 'a JSON schema that constrains something, with "type" for one', schema
-        )
+        expected = 'a JSON schema that constrains something, with "type" for one'
+        raise invalid_value_error(name, expected, schema)
     return json_copy(schema, name)
 
 
@@ -203,7 +193,7 @@ class RequestOptions:
     grammar: Annotated[str | None, validate_str] = None
     images: Annotated[Sequence[Any], _normalise_media] = ()
     audio: Annotated[Sequence[Any], _normalise_media] = ()
-    # `Runtime.options` checks this, and replaces a draft model or None with a `Proposer`.
+    # `Runtime.resolve_options` checks this, and replaces a draft model or None with a `Proposer`.
     speculate: Annotated[object, lambda _, value: value] = None
     cache_salt: Annotated[str | None, validate_str] = field(default=None, repr=False)
     raw: Annotated[bool, validate_bool] = False
@@ -249,15 +239,10 @@ class RequestOptions:
         """
         for name in overrides.keys() - _VALIDATORS.keys():
             close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
-            advice = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"The options are {', '.join(OPTION_NAMES)}."
-            )
+            names = ", ".join(OPTION_NAMES)
+            advice = f"Did you mean {close[0]}?" if close else f"The options are {names}."
             raise ArgumentError(f"{name!r:.60} is not an option. {advice}")
-        checked = {
-            k: _VALIDATORS[k](k, value) for k, value in overrides.items() if value is not None
-        }
+        checked = {k: _VALIDATORS[k](k, v) for k, v in overrides.items() if v is not None}
         options = replace(self, **checked)
         for name in ("logit_bias", "stop_token_ids"):
             if outside := [token for token in getattr(options, name) if token >= vocab_size]:

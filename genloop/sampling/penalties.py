@@ -22,9 +22,8 @@ class Penalties:
         self._repetition = options.repetition_penalty
         self._presence = options.presence_penalty
         self._frequency = options.frequency_penalty
-        self.only_lowers_logits = (
-            self._repetition >= 1 and min(self._presence, self._frequency) >= 0
-        )
+        least = min(self._presence, self._frequency)
+        self.only_lowers_logits = self._repetition >= 1 and least >= 0
         # For every token that is penalised, what presence and frequency take from its logit.
         self._deductions = dict.fromkeys(prompt if self._repetition != 1 else (), 0.0)
         self._generated: set[int] = set()
@@ -74,8 +73,6 @@ class Penalties:
         generated = np.fromiter(self._generated, np.intp)
         if self._repetition != 1:
             seen = np.concatenate([self._prompt_ids, generated])  # A repeat gets the same value.
-            before = logits[seen]
-            logits[seen] = np.where(
-                before > 0, before / self._repetition, before * self._repetition
-            )
+            before, factor = logits[seen], self._repetition
+            logits[seen] = np.where(before > 0, before / factor, before * factor)
         logits[generated] -= np.fromiter(map(self._deductions.get, self._generated), np.float32)

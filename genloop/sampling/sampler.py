@@ -60,9 +60,8 @@ class Sampler:
         if not (self._constraint or too_soon or options.logit_bias or options.logits_processors):
             token = self._draw_without_copy(prediction, random)
         if token is None:
-            token = draw_token(
-                self._process_logits(prediction.logits(), tokens, too_soon), options, random
-            )
+            logits = self._process_logits(prediction.logits(), tokens, too_soon)
+            token = draw_token(logits, options, random)
         if token is None:
             raise ArgumentError(
                 "No token can be chosen: logit_bias, a logits processor or a grammar left none "
@@ -114,14 +113,10 @@ class Sampler:
             favourite = greedy_token(prediction)
             return None if favourite in self._banned else favourite
         needed = 1 if options.is_greedy else options.top_k
-        if not 0 < needed <= LONGEST_SHORTLIST_TOP_K or (
-            penalties and not penalties.only_lowers_logits
-        ):
-            return (
-                None
-                if penalties or self._banned
-                else draw_token(prediction.logits(), options, random)
-            )
+        may_raise_logits = penalties and not penalties.only_lowers_logits
+        if may_raise_logits or not 0 < needed <= LONGEST_SHORTLIST_TOP_K:
+            needs_copy = penalties or self._banned
+            return None if needs_copy else draw_token(prediction.logits(), options, random)
         for ids, logits, floor in _shortlists(prediction, needed):
             if self._banned and not self._banned.isdisjoint(ids):
                 return None
@@ -134,8 +129,7 @@ class Sampler:
     def _process_logits(self, original: Logits, tokens: list[int], mask_stop_ids: bool) -> Logits:
         """Return a copy of the logits after penalties, biases, processors, bans and constraints.
 
-        `tokens` is the sequence so far, for the logits processors. `mask_stop_ids` says that
-        `min_new_tokens` has not been reached, so the stop tokens are masked.
+        `tokens` is the sequence so far, for the logits processors.
         """
         if self._scratch is None or self._options.logits_processors:
             self._scratch = np.empty_like(original)
@@ -182,10 +176,7 @@ def _shortlists(
 
 
 def _validate_processed_logits(processed: Any, vocab_size: int) -> Logits:
-    """Validate the logits that a logits processor returned.
-
-    Return the logits as float32. `vocab_size` is the number of logits expected.
-    """
+    """Validate the logits that a logits processor returned, and return them as float32."""
     if np.shape(processed) != (vocab_size,):
         raise ArgumentError(
             f"A logits processor must return {vocab_size} logits, not {processed!r:.60}."

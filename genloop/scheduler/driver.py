@@ -12,7 +12,7 @@ from genloop.scheduler.request import Request
 from genloop.scheduler.scheduler import Scheduler
 from genloop.scheduler.workers import WorkerThreads
 
-OnEnd = Callable[[Result | None], None]  # Receives an answer's result, or None if it failed.
+OnEnd = Callable[[Result | None], None]  # Receives a request's result, or None if it failed.
 Prepare = Callable[[], tuple[Request, OnEnd | None]]  # Encodes a prompt, in a worker thread.
 
 
@@ -76,18 +76,13 @@ class AsyncDriver:
         return any(not r.is_finished and (not r.is_paused or r.must_end) for r in self._requests)
 
     def _wake_waiters(self) -> bool:
-        """Wake each waiting asyncio task whose condition is now true.
-
-        Return whether any request needs more steps.
-        """
+        """Wake each task whose condition is now true. Return whether any request needs steps."""
         with self._lock:
             # Another thread's step may end a request at any moment. So finished requests are
             # removed before the waiters are checked, or a waiter could be left asleep.
             self._requests = [request for request in self._requests if not request.is_finished]
             # A stopped event loop may restart at any moment, so its state is read only once.
-            stopped = {
-                request: request.loop for request in self._requests if request.is_loop_stopped
-            }
+            stopped = {r: r.loop for r in self._requests if r.is_loop_stopped}
             has_work = self._is_running = any(
                 r.must_end or not (r.is_backlogged or r in stopped) for r in self._requests
             )
@@ -95,10 +90,9 @@ class AsyncDriver:
             for future in ready:
                 del self._waiters[future]
         for loop in {future.get_loop() for future in ready}:
+            futures = [future for future in ready if future.get_loop() is loop]
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(
-                    _resolve_futures, [f for f in ready if f.get_loop() is loop]
-                )
+                loop.call_soon_threadsafe(_resolve_futures, futures)
         for stopped_loop in () if has_work else filter(None, set(stopped.values())):
             with suppress(RuntimeError):
                 stopped_loop.call_soon_threadsafe(self.wake)  # Resume if that loop runs again.
@@ -111,8 +105,8 @@ class AsyncAnswer:
     Timers and chats refer to this object rather than to the stream. An unused stream can therefore
     be garbage-collected, which cancels the request.
 
-    The constructor's `prepare` is a function that builds the request in a worker thread. If
-    `prepare` is omitted, the caller must build the request and pass it to `start`.
+    The constructor's `prepare` builds the request in a worker thread. If `prepare` is omitted, the
+    caller must build the request and pass it to `start`.
     """
 
     def __init__(self, driver: AsyncDriver, prepare: Prepare | None = None) -> None:
@@ -136,9 +130,8 @@ class AsyncAnswer:
         self.request, self._on_end = request, on_end
         request.is_cancelled |= self._is_cancelled
         if request.deadline is not None:  # If nobody is reading, the driver may be idle by then.
-            self._timer = self._loop.call_later(
-                request.deadline - time.perf_counter(), self._expire
-            )
+            delay = request.deadline - time.perf_counter()
+            self._timer = self._loop.call_later(delay, self._expire)
         self._driver.submit(request)
 
     async def next_chunk(self) -> Chunk:
@@ -192,10 +185,7 @@ class AsyncAnswer:
         self._detach_and_deliver()
 
     def cancel(self) -> None:
-        """Mark the request as cancelled.
-
-        This takes no lock, so it is safe to call from any thread or from a finaliser.
-        """
+        """Cancel the request. This takes no lock, so it is safe in any thread or finaliser."""
         self._is_cancelled = True
         if self.request and not self.request.is_finished:
             self.request.is_cancelled = True
@@ -249,7 +239,7 @@ class AsyncAnswer:
             self._reader_task = task
 
     def _detach(self) -> None:
-        """Cancel the timeout timer, and stop watching the task that reads this request's output."""
+        """Cancel the timeout timer, and stop watching the task that reads the output."""
         self._watch_reader(None)
         timer, self._timer = self._timer, None
         if timer:

@@ -1,4 +1,4 @@
-"""Generates one response: samples its tokens, decodes their text, and detects when to stop."""
+"""Generates one completion: samples its tokens, decodes their text, and detects when to stop."""
 
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
@@ -24,7 +24,7 @@ from genloop.text.markup import EndReason, OutputDelta
 from genloop.text.reader import CompletionReader
 from genloop_models.errors import ArgumentError
 
-_MAX_SAVED_DRAFTS = 1 << 16  # For all the answers to one prompt.
+_MAX_SAVED_DRAFTS = 1 << 16  # For all the completions of one prompt.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class GenerationConfig:
 
     vocab_size: int
     context_length: int
-    max_length: int | None  # The package's limit on an answer whose caller sets none.
+    max_length: int | None  # Of prompt plus completion, unless a request sets `max_new_tokens`.
     declared_stop_ids: frozenset[int]
     codec: TextCodec | None
     bans: TokenBans
@@ -78,9 +78,7 @@ class Generation:
     ) -> None:
         """Start generating a completion.
 
-        `speculator` supplies draft tokens for speculative decoding. `grammar` is the compiled
-        grammar for structured output. If the options ask for structured output and `grammar` is
-        None, the grammar is compiled here.
+        If the options ask for structured output and `grammar` is None, it is compiled here.
         """
         self.options = options
         self.sequence = sequence
@@ -121,13 +119,11 @@ class Generation:
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         if self._speculator:
             self._speculator.restart(sequence)
-        # It identifies the source of drafts and the answer's tokens so far.
+        # It identifies the proposer and the tokens generated so far.
         self._answer_hash = hash(self._speculator.proposer_key if self._speculator else None)
         self._has_calls = False
         self.num_reasoning_tokens = 0
-        self._last_sample: tuple[int, int] | None = (
-            None  # The last draw: its position and its token.
-        )
+        self._last_sample: tuple[int, int] | None = None  # (position, token)
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
             self._record_token(token, is_last=False)
@@ -135,10 +131,7 @@ class Generation:
             self.finish_reason = self.finish_reason or "length"
 
     def propose_draft(self) -> Items[int]:
-        """Return speculative draft tokens for the next step to verify.
-
-        The draft is always empty during prefill.
-        """
+        """Return speculative draft tokens for the next step to verify, or none during prefill."""
         sequence = self.sequence
         if not (self._speculator and sequence.is_decoding):
             return []
@@ -152,13 +145,13 @@ class Generation:
         a step's length affects floating-point rounding. If there is no earlier draft to reuse, this
         calls `propose_draft`.
         """
-        end = self.sequence.prompt_results.get(self.sequence.prompt_length)
-        if not (end and self._speculator and self.sequence.is_decoding):
+        saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
+        if not (saved and self._speculator and self.sequence.is_decoding):
             return self.propose_draft()
-        if (draft := end.drafts.get(self._answer_hash)) is None:
-            draft = end.drafts[self._answer_hash] = self.propose_draft()
-            if len(end.drafts) > _MAX_SAVED_DRAFTS:
-                del end.drafts[next(iter(end.drafts))]
+        if (draft := saved.drafts.get(self._answer_hash)) is None:
+            draft = saved.drafts[self._answer_hash] = self.propose_draft()
+            if len(saved.drafts) > _MAX_SAVED_DRAFTS:
+                del saved.drafts[next(iter(saved.drafts))]
         return draft[: self.num_remaining - 1]
 
     def prefetch_mask(self, workers: WorkerThreads) -> None:
@@ -171,9 +164,9 @@ class Generation:
 
     @property
     def pending_mask(self) -> Future[AllowedTokens] | None:
-        """Return the future for a grammar token mask that is still being computed.
+        """Return the future of a grammar's token mask that is still being computed, or None.
 
-        Return None if no mask is being computed. `sample_and_append` would block until the mask is ready.
+        `sample_and_append` would block until the mask is ready.
         """
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
@@ -192,12 +185,9 @@ class Generation:
         length = len(self.sequence.tokens)
         speculator = self._speculator
         no_draft_follows = is_batched or not speculator or speculator.is_paused_at(length + 1)
-        is_plain = not draft and no_draft_follows
-        return (
-            self._sampler.gpu_sampling_params(self.random)
-            if is_plain or is_pending_draft(draft)
-            else None
-        )
+        if (not draft and no_draft_follows) or is_pending_draft(draft):
+            return self._sampler.gpu_sampling_params(self.random)
+        return None
 
     def sample_and_append(self) -> Chunk:
         """Sample the next token, and append it to the sequence.
@@ -212,12 +202,12 @@ class Generation:
         if alternatives is not None:
             logprobs = [token_logprob(prediction.logits(), token, alternatives)]
         sequence.append(token)
-        piece = self._record_token(token, is_last=self.num_remaining <= 0)
+        delta = self._record_token(token, is_last=self.num_remaining <= 0)
         return Chunk(
-            piece.text,
-            piece.reasoning,
+            delta.text,
+            delta.reasoning,
             [token],
-            piece.tool_calls,
+            delta.tool_calls,
             logprobs,
             self.finish_reason,
             stop_string=self._reader.stop_string if self._reader else None,
@@ -228,10 +218,10 @@ class Generation:
 
         The returned chunk has any text that was still buffered.
         """
-        piece = self._reader.read(None, "cut") if self._reader else OutputDelta()
+        delta = self._reader.read(None, "cut") if self._reader else OutputDelta()
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
-        return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
+        return Chunk(delta.text, delta.reasoning, [], delta.tool_calls, logprobs, reason)
 
     def _sample_once(self, prediction: Prediction) -> int:
         """Sample the next token.
@@ -282,16 +272,16 @@ class Generation:
         self._answer_hash = hash((self._answer_hash, token))
         is_stop_id = self._is_stop_id(token)
         stops = (is_stop_id and not self.options.ignore_eos) or token in self.options.stop_token_ids
-        piece = OutputDelta()
+        delta = OutputDelta()
         if self._reader:
             ending: EndReason = "stop" if stops else "cut" if is_last else None
             was_reasoning = self._reader.is_reasoning
-            piece = self._reader.read(None if is_stop_id else token, ending)
+            delta = self._reader.read(None if is_stop_id else token, ending)
             self.num_reasoning_tokens += was_reasoning or self._reader.is_reasoning
             stops |= self._reader.stopped
-        self._has_calls |= bool(piece.tool_calls)
+        self._has_calls |= bool(delta.tool_calls)
         if stops:
             self.finish_reason = "tool_calls" if self._has_calls else "stop"
         elif is_last:
             self.finish_reason = "length"
-        return piece
+        return delta

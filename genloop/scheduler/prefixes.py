@@ -9,18 +9,17 @@ from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence, common_prefix_length
 
 MAX_ENTRIES = 32
-# Tokens. A shorter prefix is quicker to compute again than to wait a step for.
-_MIN_AWAITED_TOKENS = 16
+_MIN_AWAITED_TOKENS = 16  # A shorter prefix is quicker to compute again than to wait a step for.
 _DRAFT_BYTES = 150  # About what one remembered draft takes.
 _ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the answer's last tokens.
 
 
 class PrefixCache:
-    """The prefix cache, which holds finished sequences within the engine's `idle_bytes` limit.
+    """Holds finished sequences for prefix reuse, within the engine's `max_idle_bytes`.
 
     The newest entry stays in its working buffers, so that a chat's next turn can take over those
-    buffers without a copy. Older entries are "parked", which means moved to compact buffers. The KV
-    cache pool evicts parked entries when memory is needed.
+    buffers without a copy. Older entries are moved to compact buffers. The KV cache pool evicts
+    entries when memory is needed.
 
     A fully cached prompt is not computed at all. It gets the same KV cache rows and the same first
     prediction as before, and so the same output.
@@ -99,11 +98,8 @@ class PrefixCache:
         best = max(coming, key=lambda pair: pair[1], default=None)
         if best is None or best[1] < _MIN_AWAITED_TOKENS:
             return None
-        return (
-            best
-            if best[1] - self.find_longest_prefix(sequence, running)[1] >= _MIN_AWAITED_TOKENS
-            else None
-        )
+        gain = best[1] - self.find_longest_prefix(sequence, running)[1]
+        return best if gain >= _MIN_AWAITED_TOKENS else None
 
     def reuse_prefix(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
         """Fill a new sequence's KV cache from the longest reusable prefix.
@@ -138,9 +134,9 @@ class PrefixCache:
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
         """Save the prediction that follows a prompt, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. `has_prompt_logprobs` says that the
-        request asked for prompt logprobs. Such a prompt is computed afresh, and its prediction is
-        saved only if the prefix cache does not already have the whole prompt.
+        This does nothing unless the last step completed the prompt. A prompt with logprobs is
+        always computed afresh, so its prediction is saved only if the prefix cache does not already
+        have the whole prompt.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
@@ -149,9 +145,8 @@ class PrefixCache:
             # It was computed afresh, in other steps, and must not displace an earlier result.
             if self.find_longest_prefix(sequence)[1] == length:
                 return
-            prediction = Prediction.from_logits(
-                prediction.logits().copy()
-            )  # Without the other tokens'.
+            # The copy lets go of the other positions' logits.
+            prediction = Prediction.from_logits(prediction.logits().copy())
         sequence.save_prompt_result(prediction)
 
     def store(self, sequence: Sequence) -> None:
@@ -235,27 +230,26 @@ class PrefixCache:
 
 def _held_bytes(entry: Sequence) -> int:
     stats = entry.cache.stats()
-    ends = sum(
+    result_bytes = sum(
         prediction.outputs.logits().nbytes + _DRAFT_BYTES * len(drafts)
         for prediction, drafts in entry.prompt_results.values()
     )
-    return stats.nbytes + stats.checkpoint_bytes + entry.hidden.rows.nbytes + ends
+    return stats.nbytes + stats.checkpoint_bytes + entry.hidden.rows.nbytes + result_bytes
 
 
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
     """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
 
-    Taking over discards all but the first `num_reusable` tokens of the entry's KV cache. That is allowed
-    if those tokens cover the entry's whole prompt, so that a repeat of the prompt is still cached.
-    It is also allowed if `sequence` is the next turn of the entry's chat, and the chat template has
-    rewritten only the end of the entry's prompt.
+    Taking over discards all but the first `num_reusable` tokens of the entry's KV cache. That is
+    allowed if those tokens cover the entry's whole prompt, so that a repeat of the prompt is still
+    cached. It is also allowed if `sequence` is the next turn of the entry's chat, and the chat
+    template has rewritten only the end of the entry's prompt.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:
         return True
-    quoted = entry.tokens[entry.prompt_length : -1][
-        -_ANSWER_TAIL_TOKENS:
-    ]  # Without the stop token.
+    generated = entry.tokens[entry.prompt_length : -1]  # Without the stop token.
+    quoted = generated[-_ANSWER_TAIL_TOKENS:]
     if not quoted or lost > max(num_reusable // 16, 8):
         return False
     tokens = sequence.tokens

@@ -33,18 +33,14 @@ class PromptScorer:
         return len(self.logprobs) == len(self._prompt) - 1
 
     def record(self, result: StepResult) -> None:
-        """Record the logprobs of the prompt tokens that this step predicted.
-
-        Tokens that already have a logprob are skipped.
-        """
+        """Record the logprobs of the prompt tokens that this step predicted, skipping repeats."""
         predictions = result.predictions or ()
         first_predicted = result.work.end - len(predictions) + 1
         for position, prediction in enumerate(predictions, first_predicted):
             if position == len(self.logprobs) + 1 and not self.is_done:
                 token = self._prompt[position]
-                self.logprobs.append(
-                    token_logprob(prediction.logits(), token, self._num_alternatives)
-                )
+                logprob = token_logprob(prediction.logits(), token, self._num_alternatives)
+                self.logprobs.append(logprob)
 
 
 class Request:
@@ -55,13 +51,13 @@ class Request:
 
     def __init__(self, generation: Generation, max_unread: int | None, arrived_at: float) -> None:
         self.generation, self.sequence = generation, generation.sequence
-        self.max_unread = max_unread  # It pauses when so many chunks are unread.
+        self.max_unread = max_unread  # The request pauses at this many unread chunks.
         self.unread: deque[Chunk] = deque()
         self.num_cached_tokens = self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.is_cancelled = False
         self.arrival_order = next(_ARRIVALS)
         self.has_started = False
-        # Its length when it was last preempted to make room for its own step.
+        # The sequence's length when it was last preempted to make room for its own step.
         self.self_preempted_length = 0
         self.loop: AbstractEventLoop | None = None  # The event loop of any task that awaits it.
         # While it waits: the request that is computing a shared prefix, and that prefix's length.

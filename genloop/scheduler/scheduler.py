@@ -26,7 +26,7 @@ from genloop_models.errors import BusyError, OutOfMemoryError
 logger = logging.getLogger("genloop")
 
 MAX_BATCH = 16
-# How long a step waits for grammars' masks. An answer that misses a step must leave its batch,
+# How long a step waits for grammars' masks. A request that misses a step must leave its batch,
 # which copies its cache.
 _MASK_WAIT_SECONDS = 0.005
 
@@ -50,7 +50,7 @@ class Scheduler:
         # leave it held.
         self._mutex = threading.RLock()
         self._changed = threading.Condition(self._mutex)
-        self._stepping_thread: int | None = None  # The thread that is taking a step.
+        self._stepping_thread: int | None = None
         self._is_memory_full = False  # A request was preempted, and none has ended since.
 
     def submit(self, request: Request) -> None:
@@ -111,14 +111,10 @@ class Scheduler:
         already tried, `starved` fails with `error`.
         """
         sequence = starved.sequence
-        if others := [
-            r
-            for r in self._requests_holding_cache()
-            if r is not starved and r.sequence.cache.locations
-        ]:
-            self._preempt(
-                max([starved, *others], key=lambda r: (not self._is_active(r), r.arrival_order))
-            )
+        holders = self._requests_holding_cache()
+        if others := [r for r in holders if r is not starved and r.sequence.cache.locations]:
+            victim = max(starved, *others, key=lambda r: (not self._is_active(r), r.arrival_order))
+            self._preempt(victim)
             sequence.set_max_step_tokens(None)
         elif starved.self_preempted_length != len(sequence.tokens):
             # Its own blocks may be in the way: those of a batch that it was in, or of a long step.
@@ -175,9 +171,8 @@ class Scheduler:
         prompt, or a batch of short prompts.
         """
         pending = [request for request in active if request.sequence.prediction is None]
-        batch = schedule_decode_batch(
-            [r.sequence for r in pending if not r.is_scoring], self._limits
-        )
+        batchable = [request.sequence for request in pending if not request.is_scoring]
+        batch = schedule_decode_batch(batchable, self._limits)
         decoding = [r for r in pending if r.sequence in batch or r.sequence.is_decoding]
         prefilling = [request for request in pending if request not in decoding]
         unscored = takewhile(lambda request: not request.is_scoring, prefilling)
@@ -208,12 +203,10 @@ class Scheduler:
             rows = self._limits.max_logit_rows
             return schedule_scoring(request.sequence, self._limits, rows, for_prefix_cache=True)
         generation = request.generation
-        # The fused kernels give a token the same result whatever the draft.
-        draft = (
-            generation.propose_draft()
-            if self._engine.is_fused
-            else generation.propose_repeatable_draft()
-        )
+        if self._engine.is_fused:  # Those kernels give a token the same result whatever the draft.
+            draft = generation.propose_draft()
+        else:
+            draft = generation.propose_repeatable_draft()
         return schedule_step(request.sequence, self._limits, draft, for_prefix_cache=True)
 
     def _record_result(self, request: Request, result: StepResult) -> None:
@@ -239,7 +232,7 @@ class Scheduler:
             self._finish(request)
 
     def _run_exclusively(self, function: Callable[[], None], is_done: Callable[[], object]) -> None:
-        """Call the function `function` as soon as no other thread is taking a step.
+        """Call `function` as soon as no other thread is taking a step.
 
         If `is_done()` becomes true first, return without calling `function`.
         """
@@ -308,17 +301,12 @@ class Scheduler:
         is_computed = request.is_scoring or not request.generation.finish_reason
         if is_computed:
             certain = max(certain - (0 if runs_to_limit else request.generation.num_generated), 0)
-            # The last token of an answer is never computed.
-            length = len(sequence.tokens) + max(
-                min(certain, request.generation.num_remaining) - 1, 0
-            )
+            certain = min(certain, request.generation.num_remaining)
+            length = len(sequence.tokens) + max(certain - 1, 0)  # The last token is never computed.
             holders = [other.sequence for other in self._requests_holding_cache()]
             left = self._engine.require_room(sequence, length, holders)
-            active = (other.sequence for other in self.running if not other.is_paused)
-            if (
-                sum(self._engine.pool.bytes_to_allocate(len(other.tokens)) for other in active)
-                > left
-            ):
+            lengths = (len(other.sequence.tokens) for other in self.running if not other.is_paused)
+            if sum(map(self._engine.pool.bytes_to_allocate, lengths)) > left:
                 return False
         if not request.has_started:
             request.mark_started()
@@ -349,10 +337,7 @@ class Scheduler:
 
     @contextmanager
     def _fail_on_error(self, request: Request) -> Iterator[None]:
-        """Fail this request if the `with` block raises an exception.
-
-        The exception is stored on the request and is not re-raised.
-        """
+        """Fail this request with any exception from the `with` block, instead of raising it."""
         try:
             yield
         except Exception as error:
@@ -381,9 +366,8 @@ class Scheduler:
                 self._remove(request)
             elif request.must_end:
                 reason: FinishReason = "cancelled" if request.is_cancelled else "timeout"
-                request.add_chunk(
-                    request.generation.end(request.generation.finish_reason or reason)
-                )
+                reason = request.generation.finish_reason or reason
+                request.add_chunk(request.generation.end(reason))
                 self._finish(request)
 
     def _remove(self, request: Request) -> None:

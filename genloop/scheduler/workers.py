@@ -17,7 +17,7 @@ class WorkerThreads:
     """Thread pools for tasks that must not block a model step or an event loop.
 
     Each kind of heavy task has its own "lane", a queue with one thread, so a flood of such tasks
-    uses only one core. Many threads that share a lock would also use one core, but more memory,
+    uses only one core. A lock shared by many threads would do that too, but would cost more memory,
     because the allocator keeps freed memory for each thread.
     """
 

@@ -45,9 +45,8 @@ class _HeadCache:
 
         The sequence's last row never counts, since it must be computed again to get logits.
         """
-        return self.cache.resume_point(
-            max(common_prefix_length(self.source_tokens, tokens[:-1]) - 1, 0)
-        )
+        shared = common_prefix_length(self.source_tokens, tokens[:-1])
+        return self.cache.resume_point(max(shared - 1, 0))
 
     @property
     def is_abandoned(self) -> bool:
@@ -72,9 +71,8 @@ class MtpProposer(Proposer):
     def propose(self, sequence: Sequence, num_drafts: int) -> list[int]:
         num_rows = len(sequence.tokens) - 1
         num_drafts = min(num_drafts, self.head.limits.context_length - num_rows)
-        if num_drafts <= 0 or not 0 < num_rows <= min(
-            sequence.num_computed, len(sequence.hidden.rows)
-        ):
+        num_hidden = min(sequence.num_computed, len(sequence.hidden.rows))
+        if num_drafts <= 0 or not 0 < num_rows <= num_hidden:
             return []
         with self._target.locked("to draft"):
             try:
@@ -82,14 +80,13 @@ class MtpProposer(Proposer):
                 draft = [greedy_token(prediction)]
                 while len(draft) < num_drafts:
                     assert prediction.hidden is not None
-                    prediction = self._run_head(
-                        cache, cache.length, draft[-1:], prediction.hidden[None]
-                    )
+                    hidden = prediction.hidden[None]
+                    prediction = self._run_head(cache, cache.length, draft[-1:], hidden)
                     draft.append(greedy_token(prediction))
             except OutOfMemoryError:
                 return []
             except GenloopError as error:
-                # The answer does not need drafts. A lasting fault is reported only once.
+                # Decoding can go on without drafts. A lasting fault is reported only once.
                 level = logging.DEBUG if self._has_failed else logging.WARNING
                 logger.log(level, "The MTP head failed, so this step has no draft. %s", error)
                 self._has_failed = True
@@ -105,16 +102,12 @@ class MtpProposer(Proposer):
         head_cache, num_rows = self._cache_for(sequence, tokens), len(tokens) - 1
         with self.head.locked("to draft"):
             start = head_cache.cache.rewind(head_cache.num_reusable_rows(tokens))
-        head_cache.source_tokens = (
-            tokens  # Set after the rewind, so that every row left matches them.
-        )
+        head_cache.source_tokens = tokens  # After the rewind, so that every row left matches them.
         while True:
             end = start + self.head.limits.next_chunk_size(start, num_rows, num_rows)
             following = sequence.tokens[start + 1 : end + 1]
             hidden = sequence.hidden.rows[start:end]
-            prediction = self._run_head(
-                head_cache.cache, start, following, hidden, expected_length=num_rows
-            )
+            prediction = self._run_head(head_cache.cache, start, following, hidden, num_rows)
             if (start := end) == num_rows:
                 return prediction, head_cache.cache
 
@@ -134,7 +127,7 @@ class MtpProposer(Proposer):
         """
         work = StepWork(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
         num_upcoming = max(expected_length - work.end, 0)
-        # With this step limit, lack of memory is an error at once, and the answer gets no draft.
+        # With this step limit, lack of memory is an error at once, and nothing is drafted.
         (result,) = self.head.run([work._replace(num_upcoming=num_upcoming, max_step_tokens=1)])
         if result.error:
             raise result.error
@@ -150,9 +143,8 @@ class MtpProposer(Proposer):
         """
         head_cache = next((held for held in self._caches if held.sequence_ref() is sequence), None)
         if head_cache is None:
-            head_cache = _HeadCache(
-                weakref.ref(sequence), SequenceCache(self.head.pool), tokens, sequence.cache_scope
-            )
+            cache = SequenceCache(self.head.pool)
+            head_cache = _HeadCache(weakref.ref(sequence), cache, tokens, sequence.cache_scope)
             shared = (held for held in self._caches if held.cache_scope == sequence.cache_scope)
             source = max(shared, key=lambda held: held.num_reusable_rows(tokens), default=None)
             with self.head.locked("to draft"):

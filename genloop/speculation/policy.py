@@ -21,28 +21,19 @@ from genloop.engine.sequence import Sequence
 from genloop.engine.timing import StepTimes
 from genloop.speculation.proposers import Proposer
 
-_DRAFT_LENGTHS = (
-    1,
-    2,
-    3,
-    5,
-    7,
-    15,
-)  # They are few, since each is a step shape to time and to capture.
+_DRAFT_LENGTHS = (1, 2, 3, 5, 7, 15)  # Few, since each is a step shape to time and to capture.
 LONGEST_DRAFT = _DRAFT_LENGTHS[-1]
 _LONGEST_UNTIL_ACCEPTED = 3
 # The least speed-up worth drafting for. A smaller one is within the estimates' error.
 _MIN_SPEEDUP = 1.03
-_ASSUMED_TOKEN_COST = (
-    0.04  # A draft token's assumed cost, in plain steps, until such a step is timed.
-)
+_ASSUMED_TOKEN_COST = 0.04  # Of a draft token, in plain steps, until its step size is timed.
 _ACCEPTANCE_DECAY = 0.92  # The decay of the acceptance counts, for each draft token that is judged.
 _PROBE_SHARE = 0.01  # The share of the time that may go on probing a proposer that does not pay.
 _LONGEST_PAUSE = 256
 
 
 class DraftStats:
-    """The recent acceptance rate and per-token drafting time of one source of draft tokens."""
+    """The recent acceptance rate and per-token drafting time of one proposer."""
 
     def __init__(self) -> None:
         self._accepted, self._judged = 0.6, 1.0  # A hopeful start, which two misses overturn.
@@ -85,10 +76,10 @@ class DraftPolicy:
         self._stats: dict[Hashable, DraftStats] = {}
 
     def stats_for(self, proposer: Proposer) -> DraftStats:
-        """Return the acceptance rate and drafting time measured for a source of draft tokens.
+        """Return the acceptance rate and drafting time measured for a proposer.
 
-        Requests normally share these statistics. If `proposer.key` is None, each call returns a
-        new, unshared record.
+        Requests normally share these statistics. If `proposer.stats_key` is None, each call returns
+        a new, unshared record.
         """
         key = proposer.stats_key
         return DraftStats() if key is None else self._stats.setdefault(key, DraftStats())
@@ -122,8 +113,8 @@ class DraftPolicy:
     def tokens_until_probe(self, probe_seconds: float) -> int:
         """Return how many tokens to decode without speculation before the next probe.
 
-        A probe drafts one token, only to see whether speculation would help again. `probe_seconds` is how
-        long the last probe took. The pause keeps probes to a small share of the total time.
+        A probe drafts one token, only to see whether speculation would help again. The pause keeps
+        probes, which take `probe_seconds` each, to a small share of the total time.
         """
         plain = self._times.best_seconds(1) or math.inf
         return min(int(probe_seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
@@ -138,9 +129,7 @@ class Speculator:
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
-        self.proposer_key = (
-            proposer.stats_key
-        )  # It is equal for answers whose drafts have the same source.
+        self.proposer_key = proposer.stats_key  # Equal for requests that share a source of drafts.
         self._base_proposer = proposer.for_request()
         self._policy = policy
 
@@ -161,11 +150,8 @@ class Speculator:
         length = len(sequence.tokens)
         is_judged = bool(self._last_proposal)
         if is_judged:
-            proposal = (
-                sequence.last_draft
-                if is_pending_draft(self._last_proposal)
-                else self._last_proposal
-            )
+            was_pending = is_pending_draft(self._last_proposal)
+            proposal = sequence.last_draft if was_pending else self._last_proposal
             self._stats.record_acceptance(proposal, sequence.tokens[self._last_start :])
             self._last_proposal = []
         is_paused = length < self._paused_until
@@ -186,10 +172,7 @@ class Speculator:
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Draft one token only to measure the acceptance rate.
-
-        Return the seconds that the drafting took.
-        """
+        """Draft one token only to measure the acceptance rate, and return the seconds it took."""
         started = timing.clock()
         self._propose(sequence, 1, drafts_in_step=False)
         return timing.clock() - started

@@ -53,11 +53,7 @@ class Proposer(ABC):
         return False
 
     def for_request(self) -> "Proposer":
-        """Return the proposer to use for a new request.
-
-        By default this returns `self`. A proposer that keeps per-request state can return a new
-        instance instead.
-        """
+        """Return the proposer for a new request: `self`, unless each request needs its own."""
         return self
 
     def for_sequence(self, sequence: Sequence) -> "Proposer":
@@ -141,14 +137,12 @@ class ModelProposer(Proposer):
             return []
 
     def _generate_greedily(self, tokens: list[int], num_drafts: int) -> list[int]:
-        """Return up to `num_drafts` tokens that the draft model generates greedily after `tokens`."""
         draft_sequence = self._draft_sequence
         num_drafts = min(num_drafts, self._context_length - len(tokens))
         if num_drafts <= 0:
             return []
-        draft_sequence.truncate(
-            common_prefix_length(np.array(draft_sequence.tokens), np.array(tokens))
-        )
+        shared = common_prefix_length(np.array(draft_sequence.tokens), np.array(tokens))
+        draft_sequence.truncate(shared)
         if not draft_sequence.tokens:
             draft_sequence.extend(tokens)
         for token in tokens[len(draft_sequence.tokens) :]:
@@ -163,10 +157,7 @@ class ModelProposer(Proposer):
 
 
 class AssistantProposer(Proposer):
-    """Drafts tokens with Gemma 4's assistant draft model.
-
-    That draft model reads the target model's KV cache and hidden state.
-    """
+    """Drafts with Gemma 4's assistant, which reads the target's KV cache and hidden state."""
 
     def __init__(self, engine: Engine, decoder: Decoder) -> None:
         self._engine = engine
@@ -179,17 +170,12 @@ class AssistantProposer(Proposer):
     def propose(self, sequence: Sequence, num_drafts: int) -> Items[int]:
         cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
         with suppress(OutOfMemoryError), self._engine.locked("to draft"):
-            if (
-                hidden is None
-                or num_drafts <= 0
-                or min(sequence.num_computed, cache.length) < position
-            ):
+            num_cached = min(sequence.num_computed, cache.length)
+            if hidden is None or num_drafts <= 0 or num_cached < position:
                 return []
-            if cache.is_batched or any(
-                location.block.is_compact for location in cache.locations.values()
-            ):
-                # The assistant cannot read a cache that is batched or parked. The next step would
-                # move it to blocks of its own anyway.
+            if cache.is_batched or any(at.block.is_compact for at in cache.locations.values()):
+                # The assistant cannot read a batched or compact block. The next step would move the
+                # cache to blocks of its own anyway.
                 if cache.rewind(position) != position:
                     return []
                 cache.reserve(1)

@@ -2,7 +2,7 @@
 
 A row is one position's keys or values. A group is the cache tensors that hold the same positions,
 such as those of all sliding-window layers. A `Block` holds a group's buffers, with a slot for each
-sequence. A `Cache` is one sequence's rows in every group, and a `Pool` allocates the blocks.
+sequence. A `SequenceCache` is one sequence's rows in every group. A `BlockPool` allocates blocks.
 """
 
 from genloop_kv.batch import gather_batch

@@ -30,9 +30,7 @@ def gather_batch(caches: Sequence[SequenceCache], num_new: int = 1) -> list[Sequ
         for group, block in enumerate(blocks):
             # Recurrent state may alternate between two arenas. Newcomers join the batch's.
             held = (cache.locations.get(group) for cache in order)
-            arena = next(
-                (location.arena for location in held if location and location.block is block), 0
-            )
+            arena = next((at.arena for at in held if at and at.block is block), 0)
             for slot, cache in enumerate(order):
                 now, start = cache.locations.get(group), cache.start_before_step(group, num_new)
                 if not now or now[:4] != (block, slot, arena, start):
@@ -54,13 +52,11 @@ def _batch_block(caches: Sequence[SequenceCache], group_index: int, num_new: int
     # The sequences may come from two earlier batches. Every group takes its block from the same
     # sequence, so that a sequence has the same slot in all of them.
     member = next((cache for cache in caches if cache.is_batched), None)
-    if member and SequenceCache.is_right_size(
-        member.locations[group_index].block, len(caches), length, num_new
-    ):
-        return member.locations[group_index].block
+    block = member.locations[group_index].block if member else None
+    if block and SequenceCache.is_right_size(block, len(caches), length, num_new):
+        return block
     # Two sizes per doubling, so that not every join copies the whole batch.
     step = 1 << max((len(caches) - 1).bit_length() - 2, 0)
     slots = -(-len(caches) // step) * step
-    return caches[0].acquire_block(
-        group_index, slots, caches[0].pool.groups[group_index].rows_to_allocate(length, num_new)
-    )
+    capacity = caches[0].pool.groups[group_index].rows_to_allocate(length, num_new)
+    return caches[0].acquire_block(group_index, slots, capacity)

@@ -41,14 +41,10 @@ class GroupSpec:
 
     tensors: tuple[TensorSpec, ...]
     retention: Retention
-    is_double_buffered: bool = (
-        False  # Past and present are two copies of the buffers (arenas), which alternate.
-    )
+    is_double_buffered: bool = False  # Past and present alternate between two copies (arenas).
     exact_rows: bool = False  # The graph takes exactly the rows in use, so heads lie back to back.
-    reads_unused_rows: bool = (
-        False  # The graph reads unused rows and masks them, so they must be few.
-    )
-    lookahead_rows: int = 128  # Rows that are allocated for an answer before it needs them.
+    reads_unused_rows: bool = False  # The graph reads and masks them, so they must be few.
+    lookahead_rows: int = 128  # Allocated in advance, for tokens that will be generated.
     packs_tensors: bool = False  # Tensors of one shape may lie in one buffer.
 
     @cached_property
@@ -63,22 +59,19 @@ class GroupSpec:
     @cached_property
     def tensor_ranges(self) -> list[range]:
         """The tensors that share each buffer, as one range of tensor indices per buffer."""
-        parts: list[range] = []
+        ranges: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
-            alike, first, most = list(run), parts[-1].stop if parts else 0, 1
+            alike, first, most = list(run), ranges[-1].stop if ranges else 0, 1
             if self.packs_tensors and (size := alike[0].row_bytes) % _ALIGNMENT == 0:
                 most = max(-(-len(self.tensors) // _MAX_BUFFERS), _MIN_BUFFER_ROW_BYTES // size)
             end = first + len(alike)
-            parts += [range(at, min(at + most, end)) for at in range(first, end, most)]
-        return parts
+            ranges += [range(at, min(at + most, end)) for at in range(first, end, most)]
+        return ranges
 
     @cached_property
     def max_buffer_row_bytes(self) -> int:
         """The bytes that one position takes in the group's largest buffer."""
-        return max(
-            len(tensor_range) * self.tensors[tensor_range.start].row_bytes
-            for tensor_range in self.tensor_ranges
-        )
+        return max(len(r) * self.tensors[r.start].row_bytes for r in self.tensor_ranges)
 
     def num_arenas(self, num_slots: int) -> int:
         """Return how many copies of each cache buffer a batch of `num_slots` sequences needs.
@@ -89,7 +82,7 @@ class GroupSpec:
         return 2 if self.is_double_buffered or (self.is_recurrent and num_slots == 1) else 1
 
     def rows_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return how many rows to allocate when a step adds `num_new` tokens, for `length` in all."""
+        """Return the rows to allocate when a step adds `num_new` tokens, for `length` in all."""
         return self.retention.capacity(length, self.lookahead_rows, num_new)
 
     def max_rows(self, num_new: int = 1) -> int:
@@ -108,19 +101,15 @@ class Block:
     """The buffers for a group of cache tensors, such as those of all sliding-window layers.
 
     Each tensor has the shape `[slots, heads, capacity, head_size]`, with one slot per sequence.
-    `Pool.take` creates blocks. A `is_compact` block is only for storage: it is never written again,
+    A `BlockPool` creates blocks. A compact block is only for storage: it is never written again,
     nor bound to an ONNX graph.
     """
 
     def __init__(self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool) -> None:
-        self.spec, self.num_slots, self.capacity, self.is_compact = (
-            spec,
-            num_slots,
-            capacity,
-            is_compact,
-        )
+        self.spec, self.num_slots, self.capacity = spec, num_slots, capacity
+        self.is_compact = is_compact
         self.num_arenas = 1 if is_compact else spec.num_arenas(num_slots)
-        self.buffers: dict[range, list[Buffer]] = {}  # For each of `spec.parts`, by arena.
+        self.buffers: dict[range, list[Buffer]] = {}  # By `spec.tensor_ranges`, then by arena.
         self.nbytes = 0  # Of those buffers.
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # The caches that have a slot in it.
         # The pool keeps such a block for reuse, since it is pinned or in a captured graph.
@@ -138,9 +127,7 @@ class Block:
         self.nbytes += self.num_arenas * rows * self.buffers[tensor_range][0].row_bytes
 
     def release_buffer(self, tensor_range: range) -> None:
-        self.nbytes -= sum(
-            buffer.num_rows * buffer.row_bytes for buffer in self.buffers.pop(tensor_range)
-        )
+        self.nbytes -= sum(b.num_rows * b.row_bytes for b in self.buffers.pop(tensor_range))
 
     @cached_property
     def addresses(self) -> list[list[int]]:
@@ -183,14 +170,13 @@ class RowLocation(NamedTuple):
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
         """Return the location of one cache tensor's rows, starting at `position`.
 
-        Several tensors can share a buffer. `tensor_range` is the range of tensor indices in that buffer,
-        and `index` is the wanted tensor's offset within the range.
+        `tensor_range` has the indices of the tensors that share a buffer, and `index` is the wanted
+        tensor's offset within that range.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
-        return StridedRows(
-            block.buffers[tensor_range][self.arena], first + position - self.start, self.pitch
-        )
+        buffer = block.buffers[tensor_range][self.arena]
+        return StridedRows(buffer, first + position - self.start, self.pitch)
 
     @property
     def has_even_pitch(self) -> bool:
@@ -204,9 +190,9 @@ class RowLocation(NamedTuple):
 def copy_positions(
     memory: Memory, source: RowLocation, destination: RowLocation, end: int, tensor_range: range
 ) -> None:
-    """Copy the cache rows for positions `destination.start` to `end - 1` from `source` to `destination`.
+    """Copy the cache rows for positions `destination.start` to `end - 1`.
 
-    Only one buffer is copied. `tensor_range` is the range of indices of the tensors in that buffer.
+    Only one buffer is copied: the one that holds the tensors with indices in `tensor_range`.
     """
     if (count := end - destination.start) <= 0:
         return
@@ -216,8 +202,6 @@ def copy_positions(
     runs = together * source.block.spec.tensors[tensor_range.start].heads
     for index in range(0, len(tensor_range), together):
         for position in range(destination.start, end, piece):
-            sides = (
-                source.tensor_rows(tensor_range, index, position),
-                destination.tensor_rows(tensor_range, index, position),
-            )
-            memory.copy(*sides, min(piece, end - position), runs)
+            read = source.tensor_rows(tensor_range, index, position)
+            written = destination.tensor_rows(tensor_range, index, position)
+            memory.copy(read, written, min(piece, end - position), runs)

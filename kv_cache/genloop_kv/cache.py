@@ -56,7 +56,7 @@ class SequenceCache(CacheStorage):
     def __init__(self, pool: BlockPool) -> None:
         super().__init__(pool)
         self.checkpoints: list[CacheCheckpoint] = []
-        # Set while the cache is only a stored prefix. The pool may then empty it, oldest first.
+        # Set while this is only a prefix cache entry. The pool may then empty it, oldest first.
         self.idle_since: int | None = None
         self._is_undoable = False  # Of the step that was last reserved.
         # The cache before an undoable step. It lies in the working blocks, so it lasts only
@@ -65,11 +65,9 @@ class SequenceCache(CacheStorage):
         pool.caches.add(self)
 
     def stats(self) -> CacheStats:
+        blocks = [location.block for location in list(self.locations.values())]
         return CacheStats(
-            sum(
-                location.block.nbytes // location.block.num_slots
-                for location in list(self.locations.values())
-            ),
+            sum(block.nbytes // block.num_slots for block in blocks),
             self._allocations,
             self._moved_bytes,
             sum(checkpoint.nbytes for checkpoint in self.checkpoints),
@@ -80,16 +78,14 @@ class SequenceCache(CacheStorage):
     def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
         """Make room for `num_new` tokens, in buffers that no other sequence shares.
 
-        `num_upcoming` is the number of prompt tokens that later steps will add. `undoable` matters only
-        for recurrent layers. It makes the step write their state to a second buffer, so that the
-        step can be undone with no checkpoint and no copying.
+        `num_upcoming` is the number of prompt tokens that later steps will add. `undoable` matters
+        only for recurrent layers. It makes the step write their state to a second buffer, so that
+        the step can be undone with no checkpoint and no copying.
         """
         self._undo_checkpoint, self._is_undoable = None, undoable
         needed = self.length + num_new
-        if num_new > 1 and (
-            wide := self.pool.bytes_to_allocate(needed, num_new)
-            - self.pool.bytes_to_allocate(needed)
-        ):
+        size = self.pool.bytes_to_allocate
+        if num_new > 1 and (wide := size(needed, num_new) - size(needed)):
             # A long step must leave room for the rest of the prompt, and for narrowing again.
             wanted = wide + bytes_needed(self.pool.groups, needed + num_upcoming)
             self.pool.ensure_free(wanted - self.stats().nbytes)
@@ -105,49 +101,37 @@ class SequenceCache(CacheStorage):
         """Shrink the sliding-window buffers after a long prefill step has enlarged them.
 
         If shrinking drops rows, the old buffers are kept as a checkpoint for later rewinds, memory
-        permitting. `byte_limit` caps the total size of the checkpoints. `likely_lengths` lists the lengths
-        that rewinds are expected to ask for, and checkpoints for those lengths have priority.
+        permitting. `byte_limit` and `likely_lengths` are as in `checkpoint`.
         """
         wide = {
-            group: location
-            for group, location in self.locations.items()
-            if location.block.capacity > location.block.spec.max_rows()
-            and self._is_sole_user(location.block)
+            group: at
+            for group, at in self.locations.items()
+            if at.block.capacity > at.block.spec.max_rows() and self._is_sole_user(at.block)
         }
-        if any(
-            self.start_before_step(group, 1) > location.start for group, location in wide.items()
-        ):
+        if any(self.start_before_step(group, 1) > at.start for group, at in wide.items()):
             self._take_checkpoint(byte_limit, likely_lengths, wide)
         for group in wide:
             self._ensure_room(group, self.length, 1)
 
     def views(self, num_new: int) -> tuple[GroupView, ...]:
-        """Return the buffers to bind for a step of `num_new` tokens.
-
-        There is one `GroupView` for each group of layers, such as the sliding-window layers.
-        """
+        """Return the buffers to bind for a step of `num_new` tokens, for each group of layers."""
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.locations[group]
             present_rows = pitch + num_new if spec.exact_rows else pitch
-            views.append(
-                GroupView(block, arena, arena ^ self._swaps_arenas(block), pitch, present_rows)
-            )
+            present_arena = arena ^ self._swaps_arenas(block)
+            views.append(GroupView(block, arena, present_arena, pitch, present_rows))
         return tuple(views)
 
     def advance(self, num_new: int) -> None:
-        """Extend the cache's length by the `num_new` positions that a successful forward call wrote."""
+        """Extend the cache by the `num_new` positions that a successful forward call wrote."""
         length, locations = self.length + num_new, {}
         for group, (block, slot, arena, start, pitch) in self.locations.items():
             spec = block.spec
             start = spec.retention.start_after_step(start, length)
-            locations[group] = RowLocation(
-                block,
-                slot,
-                arena ^ self._swaps_arenas(block),
-                start,
-                pitch + num_new * spec.exact_rows,
-            )
+            arena ^= self._swaps_arenas(block)
+            pitch += num_new * spec.exact_rows
+            locations[group] = RowLocation(block, slot, arena, start, pitch)
         before = None
         if self._is_undoable and not self.is_batched:
             state = {g: p for g, p in self.locations.items() if p.block.spec.is_recurrent}
@@ -166,10 +150,7 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether the current step uses double buffering for this block of cache tensors.
-
-        Such a step reads one copy of the buffers and writes the other copy.
-        """
+        """Return whether this step reads one copy of the block's buffers and writes the other."""
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
 
     # Rewinding
@@ -181,8 +162,8 @@ class SequenceCache(CacheStorage):
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
         """Return whether a step would evict rows that are needed to rewind to any of `lengths`.
 
-        The step computes `num_new` tokens from position `start`. Taking a checkpoint before the step
-        prevents the loss.
+        The step computes `num_new` tokens from position `start`. Taking a checkpoint before the
+        step prevents the loss.
         """
         if not lengths:
             return False
@@ -190,9 +171,8 @@ class SequenceCache(CacheStorage):
         for location in held.values():
             retention = location.block.spec.retention
             before = retention.start_before_step(location.start, start, num_new)
-            if (
-                after := retention.start_after_step(before, start + num_new)
-            ) != location.start and any(
+            after = retention.start_after_step(before, start + num_new)
+            if after != location.start and any(
                 retention.can_resume(location.start, length)
                 and not retention.can_resume(after, length)
                 and self.last_checkpoint_length(length) < length <= start
@@ -221,18 +201,15 @@ class SequenceCache(CacheStorage):
 
     def _restore(self, source_cache: "SequenceCache", checkpoint: CacheCheckpoint) -> None:
         locations = {**source_cache.locations, **checkpoint.locations}
-        kept = {
-            c.length: c
-            for old in source_cache.checkpoints
-            if (c := old.truncated(checkpoint.length))
-        }
+        truncated = (old.truncated(checkpoint.length) for old in source_cache.checkpoints)
+        kept = {c.length: c for c in truncated if c}
         with self.clear_on_error():
             self.length, self._undo_checkpoint = checkpoint.length, None
             self.checkpoints = [c for c in kept.values() if c.length]
             for group, location in locations.items():
                 start = location.start if self.length else 0
-                is_parked = location.block.is_compact and location is self.locations.get(group)
-                if is_parked and self.length:
+                is_own_compact = location.block.is_compact and location is self.locations.get(group)
+                if is_own_compact and self.length:
                     continue  # Its next step moves it.
                 if source_cache is not self or location.block.is_compact:
                     self._copy_in(group, location, start)
@@ -244,9 +221,9 @@ class SequenceCache(CacheStorage):
     def checkpoint(self, byte_limit: int, likely_lengths: Collection[int] = ()) -> None:
         """Snapshot the sliding windows and recurrent state, for a later rewind to this length.
 
-        Older checkpoints are dropped to keep the total size within `byte_limit`. `likely_lengths` lists the
-        lengths that rewinds are expected to ask for. A checkpoint for a likely length is never
-        dropped to make room for a checkpoint at an unlikely length.
+        Older checkpoints are dropped to keep the total size within `byte_limit`. Rewinds are
+        expected to ask for `likely_lengths`, so a checkpoint that serves one of those is never
+        dropped for a checkpoint that does not.
         """
         if self.last_checkpoint_length(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely_lengths, {})
@@ -256,11 +233,9 @@ class SequenceCache(CacheStorage):
     ) -> None:
         """Add a checkpoint at the current length, so that a later rewind can resume there.
 
-        Nothing is added if the checkpoint exceeds the free memory or `byte_limit`. Checkpoints for
-        the `likely_lengths` rewind lengths have priority over other checkpoints.
-
-        `adopted` maps layer groups to buffers that the checkpoint takes over instead of copying. The
-        caller must then move those groups to new buffers.
+        Nothing is added if the checkpoint exceeds the free memory or `byte_limit`. `adopted` maps
+        layer groups to buffers that the checkpoint takes over instead of copying. The caller must
+        then move those groups to new buffers.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -271,18 +246,16 @@ class SequenceCache(CacheStorage):
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
-        spared = needed_checkpoint_lengths(
-            [*kept, CacheCheckpoint(self.length, {})], likely_lengths
-        )
+        with_new = [*kept, CacheCheckpoint(self.length, {})]
+        spared = needed_checkpoint_lengths(with_new, likely_lengths)
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
             dropped = checkpoint_to_evict(kept, spared).length
             if dropped in spared and self.length not in spared:
                 return
             kept = [c for c in kept if c.length != dropped]
         self.checkpoints = kept
-        if not self.pool.has_room(
-            copied + sum(specs[g].bytes_to_allocate(self.length) for g in adopted)
-        ):
+        replacements = sum(specs[g].bytes_to_allocate(self.length) for g in adopted)
+        if not self.pool.has_room(copied + replacements):
             return
         locations = {
             g: adopted.get(g)
@@ -295,25 +268,19 @@ class SequenceCache(CacheStorage):
         self.checkpoints = [*kept, CacheCheckpoint(self.length, locations)]
 
     def prune_checkpoints(self, likely_lengths: Collection[int]) -> bool:
-        """Drop the checkpoints that are not needed to rewind to any of the `likely_lengths` lengths.
+        """Drop the checkpoints that are not needed to rewind to any of `likely_lengths`.
 
         Return whether any checkpoint was dropped.
         """
-        spared, count = (
-            needed_checkpoint_lengths(self.checkpoints, likely_lengths),
-            len(self.checkpoints),
-        )
+        spared = needed_checkpoint_lengths(self.checkpoints, likely_lengths)
+        count = len(self.checkpoints)
         self.checkpoints = [c for c in self.checkpoints if c.length in spared]
         return len(self.checkpoints) < count
 
     def last_checkpoint_length(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that a checkpoint can restore.
-
-        Return 0 if no checkpoint is usable.
-        """
-        return max(
-            (c.length for old in self.checkpoints if (c := old.truncated(length))), default=0
-        )
+        """Return the greatest length, at most `length`, that a checkpoint can restore, or 0."""
+        usable = (checkpoint.truncated(length) for checkpoint in self.checkpoints)
+        return max((c.length for c in usable if c), default=0)
 
     def _rewind_source(self, length: int) -> CacheCheckpoint:
         """Return the cache state from which a rewind to `length` should resume.
@@ -350,9 +317,8 @@ class SequenceCache(CacheStorage):
         for group, (block, _, _, start, _) in list(self.locations.items()):
             rows = self.length - start
             is_tight = 2 * block.num_slots * block.capacity * block.num_arenas <= 3 * rows
-            if not block.is_compact and (
-                block.keep_as_spare or block.num_slots > 1 or not is_tight
-            ):
+            is_worth_moving = block.keep_as_spare or block.num_slots > 1 or not is_tight
+            if is_worth_moving and not block.is_compact:
                 self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
@@ -408,6 +374,6 @@ class SequenceCache(CacheStorage):
         self.checkpoints, self._undo_checkpoint = [], None
         super().clear(poisoned)
 
-    def _set_location(self, group_index: int, location: RowLocation) -> None:
+    def _set_location(self, group: int, location: RowLocation) -> None:
         self._undo_checkpoint = None
-        super()._set_location(group_index, location)
+        super()._set_location(group, location)

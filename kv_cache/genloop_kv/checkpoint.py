@@ -54,15 +54,14 @@ def checkpoint_to_evict(
 
     Removing a checkpoint leaves a gap between its neighbours. The choice minimises that gap,
     divided by the checkpoint's distance from the newest checkpoint. Recent checkpoints therefore
-    stay closer together, because most rewinds are short. Checkpoints whose lengths are in `protected_lengths`
-    are chosen last.
+    stay closer together, because most rewinds are short. Checkpoints at `protected_lengths` are
+    chosen last.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 
     def loss(index: int) -> tuple[bool, float]:
         before, own, *after = lengths[index : index + 3]
-        return own in protected_lengths, (after[0] - before) / (
-            lengths[-1] - own + 1
-        ) if after else math.inf
+        relative_gap = (after[0] - before) / (lengths[-1] - own + 1) if after else math.inf
+        return own in protected_lengths, relative_gap
 
     return checkpoints[min(range(len(checkpoints)), key=loss)]

@@ -55,7 +55,7 @@ class Memory(Protocol):
     ) -> None:
         """Do a strided copy of `num_runs` ranges, each of `rows_per_run` contiguous rows.
 
-        The source and the target must not overlap.
+        The source and the destination must not overlap.
         """
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
@@ -86,13 +86,10 @@ class HostMemory:
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
         for run in range(num_runs):
-            read, written = (
-                source.first + run * source.pitch,
-                destination.first + run * destination.pitch,
-            )
-            destination.buffer.handle[written : written + rows_per_run] = source.buffer.handle[
-                read : read + rows_per_run
-            ]
+            read = source.first + run * source.pitch
+            written = destination.first + run * destination.pitch
+            rows = source.buffer.handle[read : read + rows_per_run]
+            destination.buffer.handle[written : written + rows_per_run] = rows
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         return np.array(buffer.handle)

@@ -8,15 +8,14 @@ from genloop_kv.memory import StridedRows
 from genloop_kv.pool import BlockPool, bytes_needed
 from genloop_kv.storing import copy_to_compact_block, transfer_peak_bytes, transfer_rows
 
-_MAX_COPIES_PER_MOVE = (
-    32  # Of a move within a block. One that needs more goes to a new block instead.
-)
+_MAX_COPIES_PER_MOVE = 32  # Within a block. A move that needs more goes to a new block instead.
 
 
 class CacheStorage:
-    """Tracks a sequence's length and the location of its KV cache rows, as a base for `Cache`.
+    """Tracks a sequence's length and where its KV cache rows lie, as the base of `SequenceCache`.
 
-    `locations` has one location for each group of layers, such as the sliding-window layers.
+    `locations` has one entry for each group of layers, such as the sliding-window layers. Methods
+    take a layer group by its index.
     """
 
     def __init__(self, pool: BlockPool) -> None:
@@ -29,9 +28,9 @@ class CacheStorage:
     def is_batched(self) -> bool:
         return any(location.block.num_slots > 1 for location in self.locations.values())
 
-    def num_rows(self, group_index: int) -> int:
-        """Return how many cache rows are in use in the layer group with index `group_index`."""
-        return self.length - self.locations[group_index].start
+    def num_rows(self, group: int) -> int:
+        """Return how many cache rows are in use in the layer group with index `group`."""
+        return self.length - self.locations[group].start
 
     def clear(self, poisoned: bool = False) -> None:
         """Empty the cache, and return the cache's buffers to the pool.
@@ -49,25 +48,17 @@ class CacheStorage:
 
     @contextmanager
     def clear_on_error(self) -> Iterator[None]:
-        """Empty the cache if the `with` block raises an exception.
-
-        This ensures that a partly applied change is never read.
-        """
+        """Empty the cache if the `with` block raises, so that a partial change is never read."""
         try:
             yield
         except BaseException:
             self.clear()
             raise
 
-    def start_before_step(self, group_index: int, num_new: int) -> int:
-        """Return the oldest position that remains after making room for `num_new` tokens.
-
-        `group_index` is the index of a group of layers, such as the sliding-window layers.
-        """
-        start = self.locations[group_index].start if group_index in self.locations else 0
-        return self.pool.groups[group_index].retention.start_before_step(
-            start, self.length, num_new
-        )
+    def start_before_step(self, group: int, num_new: int) -> int:
+        """Return the oldest position that a layer group keeps when it makes room for a step."""
+        start = self.locations[group].start if group in self.locations else 0
+        return self.pool.groups[group].retention.start_before_step(start, self.length, num_new)
 
     @staticmethod
     def is_right_size(block: Block, num_sequences: int, length: int, num_new: int = 1) -> bool:
@@ -84,13 +75,13 @@ class CacheStorage:
             and num_sequences <= block.num_slots <= num_sequences + num_sequences // 2
         )
 
-    def acquire_block(self, group_index: int, num_slots: int, capacity: int) -> Block:
-        """Get a block of cache buffers for the layer group with index `group_index`.
+    def acquire_block(self, group: int, num_slots: int, capacity: int) -> Block:
+        """Get a block of cache buffers for the layer group with index `group`.
 
-        The block holds `num_slots` sequences of `capacity` rows each. A spare block from the pool is
-        reused if one matches. Otherwise a new block is allocated.
+        The block holds `num_slots` sequences of `capacity` rows each. It is one of the pool's
+        spares if one matches, and is otherwise newly allocated.
         """
-        spec = self.pool.groups[group_index]
+        spec = self.pool.groups[group]
         if not (block := self.pool.take_spare(spec, num_slots, capacity)):
             block = self.pool.allocate_block(spec, num_slots, capacity)
             self._allocations += len(spec.tensors) * block.num_arenas
@@ -98,7 +89,7 @@ class CacheStorage:
 
     def move_rows(
         self,
-        group_index: int,
+        group: int,
         block: Block,
         slot: int,
         start: int,
@@ -110,13 +101,10 @@ class CacheStorage:
         Positions before `start` are dropped. The rows are read from `source`, which defaults to
         their current location. `arena` selects the copy to write if `block` is double-buffered.
         """
-        current = self.locations.get(group_index)
+        current = self.locations.get(group)
         if arena is None:
-            arena = (
-                current.arena ^ block.spec.is_double_buffered
-                if current and current.block is block
-                else 0
-            )
+            swaps = block.spec.is_double_buffered
+            arena = current.arena ^ swaps if current and current.block is block else 0
         destination = self._location_in(block, slot, arena, start)
         with self.clear_on_error():
             if start < 0:
@@ -125,63 +113,53 @@ class CacheStorage:
                 for tensor_range in block.spec.tensor_ranges:
                     copy_positions(self.pool.memory, source, destination, self.length, tensor_range)
                 self._moved_bytes += (self.length - start) * block.spec.row_bytes
-            self._set_location(group_index, destination)
+            self._set_location(group, destination)
 
     def _ensure_room(
-        self, group_index: int, length: int, num_new: int, is_decode_next: bool = True
+        self, group: int, length: int, num_new: int, is_decode_next: bool = True
     ) -> None:
         """Ensure that a layer group has unshared cache buffers large enough for a step.
 
-        The step adds `num_new` tokens and ends at `length`. If `is_decode_next` is true, decoding
-        follows the step, so any new buffers may get extra rows for the completion.
+        The step adds `num_new` tokens and ends at `length`. If decoding follows the step, any new
+        buffers may get extra rows for the completion.
         """
-        location, start = (
-            self.locations.get(group_index),
-            self.start_before_step(group_index, num_new),
-        )
+        location, start = self.locations.get(group), self.start_before_step(group, num_new)
         if location and self.is_right_size(location.block, 1, length, num_new):
             if start == location.start:
                 return
             is_quick = self.length - start <= _MAX_COPIES_PER_MOVE * abs(start - location.start)
             if is_quick or location.block.spec.is_double_buffered:
-                self.move_rows(group_index, location.block, 0, start)
+                self.move_rows(group, location.block, 0, start)
                 return
-        self._relocate(
-            group_index, self._rows_to_allocate(group_index, length, num_new, is_decode_next), start
-        )
+        self._relocate(group, self._rows_to_allocate(group, length, num_new, is_decode_next), start)
 
     def _rows_to_allocate(
-        self, group_index: int, length: int, num_new: int = 1, is_decode_next: bool = True
+        self, group: int, length: int, num_new: int = 1, is_decode_next: bool = True
     ) -> int:
         """Return how many cache rows to allocate for a layer group.
 
-        The rows suffice for a step that adds `num_new` tokens and ends at `length`. If `is_decode_next`
-        is true, decoding follows the step. Extra rows are then included for the completion, memory
-        permitting.
+        The rows suffice for a step that adds `num_new` tokens and ends at `length`. If decoding
+        follows the step, extra rows are included for the completion, memory permitting.
         """
-        spec = self.pool.groups[group_index]
-        least, ample = (
-            spec.retention.capacity(length, 0, num_new),
-            spec.rows_to_allocate(length, num_new),
-        )
+        spec = self.pool.groups[group]
+        least = spec.retention.capacity(length, 0, num_new)
+        ample = spec.rows_to_allocate(length, num_new)
         if least == ample or not is_decode_next:
             return least
         room = self.pool.max_bytes_for([self])
         needed = bytes_needed(self.pool.groups, length + spec.lookahead_rows)
         return ample if room is None or needed <= room else least
 
-    def _relocate(
-        self, group_index: int, capacity: int, start: int, is_compact: bool = False
-    ) -> None:
+    def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
         """Move a layer group's cache rows to different buffers, with room for `capacity` rows.
 
         Positions before `start` are dropped. `is_compact` asks for storage-only buffers, which no
         step can use. If nothing else needs the old buffers, each old buffer is freed as soon as it
         is copied.
         """
-        spec, source = self.pool.groups[group_index], self.locations.get(group_index)
+        spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):
-            self.move_rows(group_index, spare, 0, start)
+            self.move_rows(group, spare, 0, start)
             return
         block = self.pool.new_unallocated_block(spec, 1, capacity, is_compact)
         whole = spec.row_bytes * capacity * block.num_arenas
@@ -191,22 +169,17 @@ class CacheStorage:
             with self.clear_on_error():
                 destination = self._location_in(block, 0, 0, start)
                 transfer_rows(self.pool, source, destination, self.length)
-                self._set_location(group_index, destination)
+                self._set_location(group, destination)
             if not is_compact:
                 self._allocations += len(spec.tensors) * block.num_arenas
                 self._moved_bytes += (self.length - start) * spec.row_bytes
         elif source and is_compact:
-            self._set_location(
-                group_index, copy_to_compact_block(self.pool, source, start, self.length)
-            )
+            self._set_location(group, copy_to_compact_block(self.pool, source, start, self.length))
         else:
-            self.move_rows(group_index, self.acquire_block(group_index, 1, capacity), 0, start)
+            self.move_rows(group, self.acquire_block(group, 1, capacity), 0, start)
 
     def _is_sole_user(self, block: Block) -> bool:
-        """Return whether this sequence is the only user of a block of cache buffers.
-
-        A checkpoint counts as another user.
-        """
+        """Return whether no other sequence, and no checkpoint, uses this block of cache buffers."""
         return not block.is_checkpoint and len(block.users) == 1
 
     def _location_in(self, block: Block, slot: int, arena: int, start: int) -> RowLocation:
@@ -215,31 +188,28 @@ class CacheStorage:
 
     def _zero_state(self, location: RowLocation) -> None:
         for tensor_range in location.block.spec.tensor_ranges:
-            zeros = StridedRows(
-                self.pool.zero_row(location.block.spec.tensors[tensor_range.start]), 0, 1
-            )
+            tensor = location.block.spec.tensors[tensor_range.start]
+            zeros = StridedRows(self.pool.zero_row(tensor), 0, 1)
             for index in range(len(tensor_range)):
                 self.pool.memory.copy(zeros, location.tensor_rows(tensor_range, index, -1), 1, 1)
 
-    def _copy_in(self, group_index: int, source: RowLocation, start: int) -> None:
+    def _copy_in(self, group: int, source: RowLocation, start: int) -> None:
         """Copy a layer group's rows into this cache, from another cache or a checkpoint.
 
         Copying begins at position `start`. Rows that are too old for the group's buffers to hold
         are skipped.
         """
-        spec, current = source.block.spec, self.locations.get(group_index)
+        spec, current = source.block.spec, self.locations.get(group)
         start = max(start, self.length - spec.max_rows())
         if current and self.is_right_size(current.block, 1, self.length):
             block = current.block
         else:
-            block = self.acquire_block(
-                group_index, 1, self._rows_to_allocate(group_index, self.length)
-            )
-        self.move_rows(group_index, block, 0, start, source)
+            block = self.acquire_block(group, 1, self._rows_to_allocate(group, self.length))
+        self.move_rows(group, block, 0, start, source)
 
-    def _set_location(self, group_index: int, location: RowLocation) -> None:
-        previous = self.locations.get(group_index)
+    def _set_location(self, group: int, location: RowLocation) -> None:
+        previous = self.locations.get(group)
         location.block.users.add(self)
-        self.locations[group_index] = location
+        self.locations[group] = location
         if previous and previous.block is not location.block:
             self.pool.release_block(previous.block, self)

@@ -19,9 +19,7 @@ class CacheTooLargeError(MemoryError):
     __module__ = "genloop_kv"  # The name under which tracebacks show it.
 
     def __init__(self, needed_bytes: int, free_bytes: int) -> None:
-        super().__init__(
-            needed_bytes, free_bytes
-        )  # Unpickling calls the class with these arguments.
+        super().__init__(needed_bytes, free_bytes)  # Unpickling calls the class with these.
         self.needed_bytes, self.free_bytes = needed_bytes, free_bytes
 
     def __str__(self) -> str:
@@ -60,8 +58,8 @@ class BlockPool:
     ) -> None:
         """Create a pool of KV cache buffers.
 
-        `max_bytes` caps the total bytes of all buffers. `max_spare_bytes` caps the bytes of the unused
-        buffers that are kept for reuse.
+        `max_bytes` caps the total bytes of all buffers. `max_spare_bytes` caps the bytes of the
+        unused buffers that are kept for reuse.
         """
         self.groups, self.memory = tuple(groups), memory
         self.max_spare_bytes, self.max_bytes = max_spare_bytes, max_bytes
@@ -72,11 +70,7 @@ class BlockPool:
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
     def share_limit_with(self, draft_pool: "BlockPool") -> None:
-        """Count another pool's memory against this pool's limit.
-
-        `draft_pool` is typically a draft model's pool. This pool may empty the guest's caches to make
-        room.
-        """
+        """Count a draft model's pool against this pool's limit, and let this pool evict from it."""
         draft_pool.max_bytes, draft_pool._blocks = self.max_bytes, self._blocks
         self._draft_pools.append(draft_pool)
 
@@ -115,7 +109,7 @@ class BlockPool:
         return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
     def ensure_free(self, nbytes: int) -> None:
-        """Evict cached data until `bytes_to_allocate` bytes are free, or raise CacheTooLargeError.
+        """Evict cached data until `nbytes` bytes are free, or raise CacheTooLargeError.
 
         Call this before allocating. If the device has unified memory, an allocation that is too
         large does not fail cleanly.
@@ -128,8 +122,7 @@ class BlockPool:
         """Evict one item to free memory.
 
         Items go in order of how cheap they are to lose: spare buffers, checkpoints, idle caches,
-        and then the caches of guest pools, such as a draft model's pool. Return False if nothing is
-        left to evict.
+        and then the caches of draft models. Return False if nothing is left to evict.
         """
         if self._spares:
             del self._spares[0]
@@ -139,10 +132,10 @@ class BlockPool:
             cache.checkpoints = [kept for kept in cache.checkpoints if kept is not dropped]
         elif idle := [c for c in self.caches if c.idle_since is not None and c.locations]:
             min(idle, key=lambda cache: cache.idle_since or 0).clear()
-        elif drafting := [c for guest in self._draft_pools for c in guest.caches if c.locations]:
+        elif drafting := [c for pool in self._draft_pools for c in pool.caches if c.locations]:
             drafting[0].clear()
         else:
-            return any(guest.evict_one() for guest in self._draft_pools)
+            return any(pool.evict_one() for pool in self._draft_pools)
         return True
 
     def evict_all(self) -> None:
@@ -166,8 +159,7 @@ class BlockPool:
     ) -> Block:
         """Allocate a block of cache buffers for `num_slots` sequences of `capacity` rows each.
 
-        Other cached data is evicted if memory is short. A `is_compact` block is only for storage, and
-        no step can use it.
+        Cached data is evicted if memory is short. A compact block is only for storage, not steps.
         """
         block = self.new_unallocated_block(spec, num_slots, capacity, is_compact)
         self.ensure_free(spec.row_bytes * num_slots * capacity * block.num_arenas)
@@ -180,8 +172,7 @@ class BlockPool:
     ) -> Block:
         """Create a cache `Block` without allocating its buffers.
 
-        The block is sized for `num_slots` sequences of `capacity` rows each. A `is_compact` block is only
-        for storage. The caller must call `ensure_free` to make room before allocating the buffers.
+        The arguments are as for `allocate_block`. Call `ensure_free` before allocating the buffers.
         """
         self._blocks.add(block := Block(spec, num_slots, capacity, is_compact))
         return block
@@ -196,9 +187,9 @@ class BlockPool:
         return self._zeros[key]
 
     def release_block(self, block: Block, cache: object) -> None:
-        """Record that the cache `cache` no longer uses a block of buffers.
+        """Record that `cache` no longer uses a block of buffers.
 
-        A block with no users left is kept for reuse if its `worth_keeping` flag is set.
+        A block with no users left is kept for reuse if its `keep_as_spare` flag is set.
         """
         if cache not in block.users:
             return

@@ -4,8 +4,8 @@ A buffer holds positions `start` to `length - 1`, in order, from row 0. Every cl
 
 - `keeps_all_rows`: true if no row is ever evicted, so that rewinding needs no cache checkpoints.
 - `steps_overwrite_rows`: true if a step overwrites earlier rows, and so cannot be undone.
-- `capacity`: how many rows to allocate when a step adds `new` tokens, making `length` in all. A
-  buffer that can grow gets room for `ahead` future tokens too.
+- `capacity`: how many rows to allocate when a step adds `num_new` tokens, making `length` in all. A
+  buffer that can grow gets `lookahead_rows` more rows, for future tokens.
 - `start_before_step`, `start_after_step`: the value of `start` before and after a step.
 - `can_resume`: whether a buffer that begins at `start` can be rewound to `length`.
 """
@@ -30,7 +30,7 @@ class FullRetention:
     is_fixed_size: bool = False  # The graph's shape is `max_rows` rows, whatever is in use.
 
     def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
-        """Return the rows to allocate for `length` positions, plus `lookahead_rows` rows for future tokens.
+        """Return the rows to allocate for `length` positions, plus `lookahead_rows` for later ones.
 
         The count is rounded up in steps that grow with the buffer, so rounding wastes at most an
         eighth of a large buffer. `num_new`, the step's number of tokens, has no effect here.

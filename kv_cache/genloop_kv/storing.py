@@ -20,29 +20,25 @@ def copy_to_compact_block(
 
     Return the location of the copy.
     """
-    destination = RowLocation(
-        pool.allocate_block(source.block.spec, 1, end - start, True), 0, 0, start, end - start
-    )
+    block = pool.allocate_block(source.block.spec, 1, end - start, is_compact=True)
+    destination = RowLocation(block, 0, 0, start, end - start)
     for tensor_range in source.block.spec.tensor_ranges:
         copy_positions(pool.memory, source, destination, end, tensor_range)
     return destination
 
 
 def transfer_peak_bytes(source: Block, destination: Block) -> int:
-    """Return the peak extra bytes that `transfer_rows` needs to move cache rows between two blocks."""
-    old, new = (
-        block.num_slots * block.capacity * block.num_arenas for block in (source, destination)
-    )
-    return (
-        max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.max_buffer_row_bytes
-    )
+    """Return the peak extra bytes that `transfer_rows` needs to move rows between two blocks."""
+    old, new = (b.num_slots * b.capacity * b.num_arenas for b in (source, destination))
+    spec = source.spec
+    return max(new - old, 0) * spec.row_bytes + min(old, new) * spec.max_buffer_row_bytes
 
 
 def transfer_rows(pool: BlockPool, source: RowLocation, destination: RowLocation, end: int) -> None:
-    """Move the cache rows before position `end` from `source` to `destination`, one buffer at a time.
+    """Move the cache rows before position `end` to `destination`, one buffer at a time.
 
-    The target's buffers must not be allocated yet. Each source buffer is freed as soon as it is
-    copied, to keep peak memory low.
+    The destination's buffers must not be allocated yet. Each source buffer is freed as soon as it
+    is copied, to keep peak memory low.
     """
     source.block.keep_as_spare = False
     for tensor_range in source.block.spec.tensor_ranges:
@@ -59,9 +55,8 @@ def read_rows(
     Yield `(name, first position, rows)` for each cache tensor.
     """
     spec, count = source.block.spec, length - source.start
-    destination = RowLocation(
-        pool.new_unallocated_block(spec, 1, count, is_compact=True), 0, 0, source.start, count
-    )
+    block = pool.new_unallocated_block(spec, 1, count, is_compact=True)
+    destination = RowLocation(block, 0, 0, source.start, count)
     for tensor_range in spec.tensor_ranges:
         pool.ensure_free(count * spec.max_buffer_row_bytes)
         destination.block.allocate_buffer(pool.memory, tensor_range)
@@ -90,7 +85,7 @@ def first_position_to_load(spec: GroupSpec, saved: SavedRows, length: int) -> in
 def write_rows(pool: BlockPool, spec: GroupSpec, saved: SavedRows, length: int) -> RowLocation:
     """Load saved cache rows into new storage-only buffers, and return their location.
 
-    The caller must first check with `first_position_to_load` that `saved` has the rows for `length` tokens.
+    First check with `first_position_to_load` that `saved` has the rows for `length` tokens.
     """
     start = first_position_to_load(spec, saved, length)
     assert start is not None
