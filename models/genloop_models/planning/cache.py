@@ -18,10 +18,7 @@ T = TypeVar("T")
 
 
 def prepare_model(package: Package, options: PlanOptions) -> PreparedModel:
-    """Return a package's rewritten graphs, with the `Plan` that describes how to run them.
-
-    The result comes from the disk cache if possible.
-    """
+    """Return a package's rewritten graphs and their `Plan`, from the disk cache if possible."""
 
     def build(scratch: Path | None) -> PreparedModel:
         from genloop_models.planning.planner import make_plan
@@ -40,9 +37,8 @@ def prepare_draft_step(
 ) -> DraftStep:
     """Return the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    The result comes from the disk cache if possible. `draft_folder` holds the converted draft model, and
-    `target_package` is the target model. `target_tensors` lists the target model's tensors that the draft model
-    reads. `error_prefix` starts the message of any ArgumentError.
+    The result comes from the disk cache if possible. `draft_folder` holds the converted draft
+    model. `error_prefix` starts the ArgumentError raised if the two models do not fit.
     """
 
     def build(scratch: Path | None) -> DraftStep:
@@ -51,13 +47,8 @@ def prepare_draft_step(
         return make_draft_step(draft_folder, target_package, target_tensors, options, error_prefix)
 
     files = sorted(path.resolve() for path in draft_folder.iterdir() if path.is_file())
-    return load_or_build(
-        target_package,
-        options,
-        DraftStep,
-        build,
-        extra_key=(file_fingerprint(files), target_tensors),
-    )
+    key = file_fingerprint(files), target_tensors
+    return load_or_build(target_package, options, DraftStep, build, extra_key=key)
 
 
 def load_or_build(
@@ -69,9 +60,9 @@ def load_or_build(
 ) -> T:
     """Return the result of `build`, using a disk cache.
 
-    A cached result is reused while the package, the options and `extra_key` are unchanged. So `extra_key` must
-    cover anything else that the result depends on. `result_type` is the result's type. `build` is passed a
-    folder for any new weight files, or None if the cache is not writable.
+    A cached result is reused while the package, the options and `extra_key` are unchanged. So
+    `extra_key` must cover anything else that the result depends on. `build` is passed a folder for
+    any new weight files, or None if the cache is not writable.
     """
 
     def list_inputs() -> list[str]:
@@ -88,8 +79,6 @@ def load_or_build(
         name: sorted(value) if isinstance(value, frozenset) else value
         for name, value in vars(options.capabilities).items()
     }
-    whole_key = package.graphs, vars(options) | {"capabilities": capabilities}, extra_key
+    key = package.graphs, vars(options) | {"capabilities": capabilities}, extra_key
     settings = package.model_type, package.io_names, package.head_size, package.kv_heads
-    return graphs.load_or_build(
-        package.folder, whole_key, settings, list_inputs, result_type, build
-    )
+    return graphs.load_or_build(package.folder, key, settings, list_inputs, result_type, build)

@@ -30,12 +30,8 @@ def is_compiled(folder: Path) -> bool:
 
 def write_plan_file(folder: Path, plan: Plan, provider: str, graph_names: dict[str, str]) -> None:
     """Write genloop_plan.json. `graph_names` gives the file name of each kind of graph."""
-    stored = {
-        "version": VERSION,
-        "provider": provider,
-        "graphs": graph_names,
-        "plan": encode_plan(plan),
-    }
+    header = {"version": VERSION, "provider": provider, "graphs": graph_names}
+    stored = {**header, "plan": encode_plan(plan)}
     (folder / PLAN_FILE).write_text(json.dumps(stored, indent=1), "utf-8")
 
 
@@ -114,14 +110,11 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
 
 
 def _read_plan_file(folder: Path) -> Section:
-    """Read a compiled package's genloop_plan.json.
-
-    Raise ModelError if a newer version of genloop wrote the file in a newer format.
-    """
+    """Read genloop_plan.json. Raise ModelError if its format is too new for this genloop."""
     stored = Section.read(folder, PLAN_FILE)
     if (version := stored.optional_count("version") or 0) > VERSION:
         raise ModelError(
-            f"{folder / PLAN_FILE} has format version {version}, from a newer genloop; this one reads "
-            f"up to version {VERSION}. Upgrade genloop."
+            f"{folder / PLAN_FILE} has format version {version}, from a newer genloop; this one "
+            f"reads up to version {VERSION}. Upgrade genloop."
         )
     return stored

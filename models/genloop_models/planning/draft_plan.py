@@ -42,10 +42,7 @@ class TargetCache:
 
 @dataclass(frozen=True)
 class TargetTensors:
-    """The target model's tensors that Gemma's assistant draft model reads.
-
-    These are the final hidden state and some of the KV cache.
-    """
+    """The target model's final hidden state and KV caches, which Gemma's assistant reads."""
 
     hidden: GraphOutput
     caches: tuple[TargetCache, ...]
@@ -68,10 +65,9 @@ class DraftStep:
 def match_target(
     assistant: AssistantArchitecture, target_plan: Plan, error_prefix: str
 ) -> TargetTensors:
-    """Check that Gemma's assistant draft model matches the target model that `target_plan` describes.
+    """Check that Gemma's assistant draft model fits the target model, and return what it reads.
 
-    Return the target model's tensors that the draft model reads. On a mismatch, raise an
-    ArgumentError whose message starts with `error_prefix`.
+    On a mismatch, raise an ArgumentError whose message starts with `error_prefix`.
     """
 
     def require_equal(what: str, wanted: object, found: object) -> None:
@@ -81,12 +77,7 @@ def match_target(
                 "Each size of Gemma 4 has its own assistant."
             )
 
-    hidden = [
-        o
-        for program in target_plan.programs.values()
-        for o in program.outputs
-        if o.role == "hidden"
-    ]
+    hidden = [o for p in target_plan.programs.values() for o in p.outputs if o.role == "hidden"]
     if len(hidden) < len(target_plan.programs):
         reason = next(filter(None, (layer.reason for layer in target_plan.layers)), "")
         raise ArgumentError(
@@ -111,21 +102,20 @@ def _find_target_cache(
 ) -> TargetCache:
     """Find the target model's KV cache that the draft model's `layer` attends to.
 
-    `layer_type` is the layer's type, sliding-window or full. The cache belongs to the target model's last
-    layer of that type. KV-shared layers are skipped, because they have no cache of their own.
-    `error_prefix` starts the message of any ArgumentError.
+    The cache belongs to the target model's last layer of the same `layer_type`, sliding-window or
+    full. KV-shared layers are skipped, because they have no cache of their own.
     """
     owners = [owner for owner in target_plan.layers if owner.donor is None]
     if unknown := next((owner for owner in owners if not owner.heads), None):
         raise ArgumentError(
-            f"{error_prefix}: the cache of the model's layer {unknown.index} cannot be reached, because "
-            f"{unknown.reason}. Use the model's checkpoint."
+            f"{error_prefix}: the cache of the model's layer {unknown.index} cannot be reached, "
+            f"because {unknown.reason}. Use the model's checkpoint."
         )
     alike = [owner for owner in owners if bool(owner.window) == bool(layer.window)]
     if not alike:
         raise ArgumentError(
-            f"{error_prefix}: it reads a {layer_type} attention layer's cache, and the model's graph has no "
-            "such layer. Use the model's checkpoint."
+            f"{error_prefix}: it reads a {layer_type} attention layer's cache, and the model's "
+            "graph has no such layer. Use the model's checkpoint."
         )
     owner = alike[-1]
     index = 2 * [other for other in owners if other.group == owner.group].index(owner)

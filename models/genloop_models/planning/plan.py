@@ -74,10 +74,7 @@ ROUTING_MARGIN_NOTE = "the routers' least margin follows the logits"
 
 @dataclass(frozen=True)
 class Feed:
-    """A graph input other than a cache tensor.
-
-    `role` tells the runtime what data to put in the input.
-    """
+    """A graph input other than a cache tensor. `role` says what the runtime must put in it."""
 
     name: str
     role: InputRole
@@ -93,10 +90,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class GraphOutput:
-    """A graph output other than a cache tensor.
-
-    `role` says what the output holds, such as the logits.
-    """
+    """A graph output other than a cache tensor, such as the logits."""
 
     name: str
     role: OutputRole
@@ -127,7 +121,7 @@ class CacheTensor:
         return self.float_dtype or self.dtype
 
     def shape(self, batch_size: int, num_rows: int) -> list[int]:
-        """Return the tensor's shape for `batch_size` sequences, with room for `num_rows` tokens in each."""
+        """Return the shape for `batch_size` sequences, each with room for `num_rows` tokens."""
         if self.combined:
             return [2, batch_size, self.heads // 2, num_rows, self.head_size]
         if self.state_shape:
@@ -174,8 +168,7 @@ class LayerPlan:
 class Program:
     """The inputs and outputs with which to call one decoder graph.
 
-    A model may have several decoder graphs, such as a separate graph for prefill. All those graphs
-    use the same KV cache.
+    A model may have several decoder graphs, such as one for prefill. They share one KV cache.
     """
 
     feeds: tuple[Feed, ...]

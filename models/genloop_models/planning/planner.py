@@ -33,7 +33,7 @@ _COPIED_WEIGHTS_WARNING = (
     "rewrites on, they are read where they lie."
 )
 
-_GraphFiles = dict[str, GraphFile]  # By kind of graph, as in `Prepared.graphs`.
+_GraphFiles = dict[str, GraphFile]  # By kind of graph, as in `PreparedModel.graphs`.
 
 
 def make_plan(
@@ -44,51 +44,38 @@ def make_plan(
 ) -> PreparedModel:
     """Analyse and rewrite a package's graphs.
 
-    If `has_weights` is false, the weight files need not exist, and the graphs cannot be run. `weights_folder`
-    is a folder for new weight files. If `weights_folder` is None, the rewrites that make new weights are
-    skipped.
+    If `has_weights` is false, the weight files need not exist, and the graphs cannot be run.
+    Rewrites that make new weights write them to `weights_folder`, and are skipped if it is None.
     """
-    capabilities, decoder = (
-        options.capabilities,
-        DecoderGraph(package, package.graphs.decoder, options, has_weights),
-    )
+    capabilities, paths = options.capabilities, package.graphs
+    decoder = DecoderGraph(package, paths.decoder, options, has_weights)
     decoder.check()
     plan = _start_plan(decoder)
-    merged_weights = weights_folder and weights_folder / "decoder.weights"
-    program, rewrites, lowering = rewrite_decoder(
-        decoder, merged_weights, options.for_fused_kernels
-    )
-    graph_files, programs = {"decoder": decoder.graph_file}, {"decoder": program}
-    if package.graphs.prefill:
-        prefill = DecoderGraph(package, package.graphs.prefill, options, has_weights)
+    merged_path = weights_folder and weights_folder / "decoder.weights"
+    program, rewrites, lowering = rewrite_decoder(decoder, merged_path, options.for_fused_kernels)
+    files, programs = {"decoder": decoder.graph_file}, {"decoder": program}
+    if paths.prefill:
+        prefill = DecoderGraph(package, paths.prefill, options, has_weights)
         if (prefill.groups, prefill.rope_thresholds) != (plan.groups, plan.rope_thresholds):
             raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
-        graph_files["prefill"], programs["prefill"] = (
-            prefill.graph_file,
-            exported_program(prefill.interface),
-        )
+        files["prefill"] = prefill.graph_file
+        programs["prefill"] = exported_program(prefill.interface)
     if decoder.needs_image_variant:
-        variant = DecoderGraph(
-            package, package.graphs.decoder, options, has_weights, for_images=True
-        )
-        graph_files["images"] = variant.graph_file
+        variant = DecoderGraph(package, paths.decoder, options, has_weights, for_images=True)
+        files["images"] = variant.graph_file
         programs["images"] = rewrite_decoder(variant, prefill_only=bool(lowering.program)).program
     for kind in ("embedding", *ENCODER_FIELDS.values()):
-        if name := getattr(package.graphs, kind):
-            graph_files[kind] = load_for_provider(package.folder, name, options, has_weights)[0]
-    data_files = {data for graph_file in graph_files.values() for data in graph_file.data_files}
+        if name := getattr(paths, kind):
+            files[kind] = load_for_provider(package.folder, name, options, has_weights)[0]
+    data_files = {data for graph_file in files.values() for data in graph_file.data_files}
     if not any(feed.role in EMBEDDING_ROLES for p in programs.values() for feed in p.feeds):
-        graph_files.pop("embedding", None)
+        files.pop("embedding", None)
 
-    if sum(pad_narrow_matrices(graph_file, capabilities) for graph_file in graph_files.values()):
+    if sum(pad_narrow_matrices(graph_file, capabilities) for graph_file in files.values()):
         rewrites.append("narrow 4-bit matrices padded")
     if lowering.program:
         held = lowering.program.weights()
-        shared = (
-            w
-            for kind in programs
-            for w in share_weights(kind, graph_files[kind], held, capabilities)
-        )
+        shared = (w for k in programs for w in share_weights(k, files[k], held, capabilities))
         lowering = replace(lowering, shared=tuple(shared))
         uncaptured = "the fused kernels take its short steps"
         programs = {
@@ -103,30 +90,23 @@ def make_plan(
             rewrites.append(
                 f"slower quantised matmuls, as {odd[0]} inputs is no multiple of {tile}"
             )
-        programs = {
-            kind: replace(program, tuned_matmuls=bool(sizes) and not odd)
-            for kind, program in programs.items()
-        }
+        is_tuned = bool(sizes) and not odd
+        programs = {kind: replace(p, tuned_matmuls=is_tuned) for kind, p in programs.items()}
     if decoder.has_flat_positions:
         rewrites.append("three rows of positions made one")
     if decoder.reports_ties:
         rewrites.append(ROUTING_MARGIN_NOTE)
 
     plan = replace(plan, programs=programs, rewrites=tuple(rewrites))
-    plan = _finish_plan(plan, decoder, graph_files)
-    graphs, lowering = _serialise(graph_files, plan, lowering, capabilities)
-    return PreparedModel(
-        plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)), lowering
-    )
+    plan = _finish_plan(plan, decoder, files)
+    graphs, lowering = _serialise(files, plan, lowering, capabilities)
+    return PreparedModel(plan, graphs, tuple(sorted(data_files, key=lambda f: f.name)), lowering)
 
 
 def _start_plan(decoder: DecoderGraph) -> Plan:
     """Create a partial `Plan` from the facts that must be read before the graph is rewritten."""
-    graph, interface, capabilities = (
-        decoder.graph_file.model.graph,
-        decoder.interface,
-        decoder.options.capabilities,
-    )
+    graph, interface = decoder.graph_file.model.graph, decoder.interface
+    capabilities = decoder.options.capabilities
     return Plan(
         groups=decoder.groups,
         layers=(),
@@ -140,27 +120,20 @@ def _start_plan(decoder: DecoderGraph) -> Plan:
         or not any(tensor.flat for group in decoder.groups for tensor in group.tensors),
         rewrites=(),
         warnings=(),
-        problems=tuple(
-            filter(None, (int8_problem(choice, capabilities) for choice in decoder.choices))
-        ),
+        problems=tuple(filter(None, (int8_problem(c, capabilities) for c in decoder.choices))),
         rope_thresholds=decoder.rope_thresholds,
     )
 
 
-def _finish_plan(plan: Plan, decoder: DecoderGraph, graph_files: _GraphFiles) -> Plan:
-    """Return `plan` completed with facts about the rewritten graphs.
-
-    Those facts include any nodes that the provider cannot run.
-    """
+def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
+    """Complete `plan` with facts about the rewritten graphs, such as nodes that cannot run."""
     graph, capabilities = decoder.graph_file.model.graph, decoder.options.capabilities
 
     def width_of(kind: str, name: str) -> int | None:
-        return (
-            facts.input_width(graph_files[kind].model.graph, name) if kind in graph_files else None
-        )
+        return facts.input_width(files[kind].model.graph, name) if kind in files else None
 
     def problems_in(*kinds: str) -> tuple[str, ...]:
-        models = (graph_files[kind].model for kind in kinds if kind in graph_files)
+        models = (files[kind].model for kind in kinds if kind in files)
         return tuple(problem for model in models for problem in find_problems(model, capabilities))
 
     # A graph that still reads one sequence's length cannot batch sequences of different lengths.
@@ -168,10 +141,8 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, graph_files: _GraphFiles) ->
         feed.role in ("attention_mask", "tokens_to_come") for feed in plan.programs["decoder"].feeds
     )
     in_place = all(choice.is_rewritten_in_place for choice in decoder.choices)
-    copied, vision = (
-        transposed_copy_bytes(graph) if capabilities.uses_transposed_gemm else 0,
-        graph_files.get("vision"),
-    )
+    copied = transposed_copy_bytes(graph) if capabilities.uses_transposed_gemm else 0
+    vision = files.get("vision")
     return replace(
         plan,
         layers=decoder.describe_layers(),
@@ -189,25 +160,21 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, graph_files: _GraphFiles) ->
 
 
 def _serialise(
-    graph_files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
+    files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the rewritten graphs.
+    """Serialise the graphs, adding a decoder that only writes the KV cache if that speeds prefill.
 
-    If it would speed up prefill, also add a copy of the decoder that only writes the KV cache.
-
-    Return the graphs and `lowering`, the decoder's translation for the fused kernels. If the copy
-    was added, `lowering` also lists the weights that it shares with those kernels.
+    Also return `lowering`, the decoder's translation for the fused kernels, extended with any
+    weights that the added graph shares with those kernels.
     """
-    graphs = {kind: graph_file.serialise() for kind, graph_file in graph_files.items()}
-    if (
-        capabilities.weights_as_inputs
-    ):  # Such weights are not initializers, but they still take memory.
+    graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
+    if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.
         for own in lowering.shared:
             total = graphs[own.graph].weight_bytes + own.weight.nbytes
             graphs[own.graph] = replace(graphs[own.graph], weight_bytes=total)
     has_donors = any(layer.donor is not None for layer in plan.layers)
     # On a provider that compiles whole graphs, a second graph would double the time and memory.
     if lowering.program and has_donors and capabilities.supported_operators is None:
-        lowering = prune_to_cache_writes(graph_files["decoder"], plan, lowering)
-        graphs[CACHE_ONLY_GRAPH] = graph_files["decoder"].serialise()
+        lowering = prune_to_cache_writes(files["decoder"], plan, lowering)
+        graphs[CACHE_ONLY_GRAPH] = files["decoder"].serialise()
     return graphs, lowering

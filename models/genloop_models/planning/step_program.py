@@ -79,10 +79,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Input(Node):
-    """An input of the fused kernels: the token's id, its position, or a hidden state.
-
-    Only a draft model takes a hidden state.
-    """
+    """An input of the fused kernels: the token's id, its position, or a drafter's hidden state."""
 
     name: Literal["id", "position", "hidden"]
 
@@ -105,10 +102,7 @@ class Constant(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """Gathers rows of `table` and concatenates them.
-
-    `index` is the index of the earlier node whose result holds the row numbers.
-    """
+    """Gathers and concatenates the rows of `table` whose numbers the node `index` outputs."""
 
     index: int
     table: Matrix
@@ -162,10 +156,10 @@ class Norm(Node):
 
 @dataclass(frozen=True)
 class Routing:
-    """The MoE routing of a matmul.
+    """How a matmul chooses among MoE experts.
 
-    Each token uses the `chosen` experts with the highest scores. The experts' outputs are weighted
-    by the softmax of those scores.
+    Each token uses the `chosen` best of the `experts` experts, by the scores that the node `scores`
+    outputs. The experts' outputs are weighted by the softmax of the chosen scores.
     """
 
     scores: int
@@ -213,9 +207,7 @@ class Attention(Node):
     """
 
     queries: Heads
-    new_rows: tuple[
-        Heads, ...
-    ]  # The token's keys and values. Empty if the node only reads a cache.
+    new_rows: tuple[Heads, ...]  # Empty if the node only reads a cache.
     group: int  # An index into `Plan.groups`.
     key_index: int  # The keys' index among that group's tensors. The values come next.
     dtype: str  # The cache's element type.
@@ -268,16 +260,14 @@ class StepProgram:
         return sorted(found)
 
     def weights(self) -> list[Weight]:
-        return list(
-            dict.fromkeys(w for index in self.used_indices() for w in self.nodes[index].weights)
-        )
+        return list(dict.fromkeys(w for i in self.used_indices() for w in self.nodes[i].weights))
 
 
 @dataclass(frozen=True)
 class SharedWeight:
     """A weight whose device memory an onnxruntime session shares with genloop's fused kernels."""
 
-    graph: str  # A key of `Prepared.graphs`.
+    graph: str  # A key of `PreparedModel.graphs`.
     name: str
     weight: Weight
 

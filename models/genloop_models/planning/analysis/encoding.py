@@ -3,7 +3,7 @@
 A key or value is stored as `round(x @ rotation / scale)`. A graph that was exported with an int8
 cache has its own scales, and no rotation. For `kv_precision="int8"`, a Hadamard rotation gives
 every channel of a head about the same magnitude. One scale for each head is then enough, and
-spread.py estimates that scale from the weights.
+magnitudes.py estimates that scale from the weights.
 
 This module also checks whether a provider can run such a cache.
 """
@@ -56,9 +56,9 @@ class Int8Encoding:
 
     def scales(self) -> tuple[Floats, Floats]:
         """Return the scales of the keys and of the values, each shaped [kv_heads, head_size]."""
-        shape, sources = (self.kv_heads, self.head_size), self.scale_readers or (_ones, _ones)
+        shape, readers = (self.kv_heads, self.head_size), self.scale_readers or (_ones, _ones)
         with _reading_weights():
-            keys, values = (read() for read in sources)
+            keys, values = (read() for read in readers)
         return np.resize(keys, shape), np.resize(values, shape)
 
 
@@ -78,69 +78,63 @@ def _ones() -> Floats:
 
 
 def exported_encoding(
-    writer_site: AttentionSite, graph_file: GraphFile, has_weights: bool
+    writer: AttentionSite, graph_file: GraphFile, has_weights: bool
 ) -> Int8Encoding:
-    """Return the int8 scales of a KV cache that was exported as int8, as an `Int8Encoding`.
+    """Return the scales of a KV cache that was exported as int8.
 
-    The scales are inputs of `writer_site`, the attention node that writes the cache. `has_weights` is
-    false when planning without the weight files.
+    They are inputs of `writer`, the attention node that writes the cache. If `has_weights` is
+    false, they are not read.
     """
-    keys, values = (weight_reader(scale, graph_file) for scale in writer_site.int8_scales)
-    sizes = {math.prod(dims(scale) or ()) for scale in writer_site.int8_scales}
-    if not (keys and values and sizes <= {1, writer_site.kv_heads * writer_site.head_size}):
+    keys, values = (weight_reader(scale, graph_file) for scale in writer.int8_scales)
+    sizes = {math.prod(dims(scale) or ()) for scale in writer.int8_scales}
+    if not (keys and values and sizes <= {1, writer.kv_heads * writer.head_size}):
         raise PatternMismatchError("its int8 scales are not constants for each tensor or channel")
-    sources = (keys, values) if has_weights else None
-    return Int8Encoding(EXPORTED, writer_site.kv_heads, writer_site.head_size, sources)
+    readers = (keys, values) if has_weights else None
+    return Int8Encoding(EXPORTED, writer.kv_heads, writer.head_size, readers)
 
 
 def hadamard_encoding(
-    writer_site: AttentionSite, graph_file: GraphFile, has_weights: bool
+    writer: AttentionSite, graph_file: GraphFile, has_weights: bool
 ) -> Int8Encoding:
     """Choose how to store a float KV cache as int8: a Hadamard rotation, and a scale per head.
 
-    `writer_site` is the attention node that writes the cache. Raise UnprovedError unless the weights show
-    that one scale is enough for each head. If `has_weights` is false, the weight files are not read
-    and no scales are computed.
+    `writer` is the attention node that writes the cache. Raise PatternMismatchError unless the
+    weights show that one scale is enough for each head. If `has_weights` is false, the weight files
+    are not read and no scales are computed.
     """
-    width = writer_site.kv_heads * writer_site.head_size
-    if writer_site.key is None:
-        first = writer_site.heads * writer_site.head_size
-        keys = values = estimate_magnitudes(writer_site.query, graph_file)
+    width = writer.kv_heads * writer.head_size
+    if writer.key is None:
+        first = writer.heads * writer.head_size
+        keys = values = estimate_magnitudes(writer.query, graph_file)
         starts = first, first + width
     else:
-        keys, values, starts = (
-            estimate_magnitudes(writer_site.key, graph_file),
-            estimate_magnitudes(writer_site.value, graph_file),
-            (0, 0),
-        )
+        keys = estimate_magnitudes(writer.key, graph_file)
+        values, starts = estimate_magnitudes(writer.value, graph_file), (0, 0)
 
-    def scales(
-        kind: str, magnitudes: ChannelMagnitudes, start: int, projected_clip: int
-    ) -> LazyFloats:
+    def scales(kind: str, sizes: ChannelMagnitudes, start: int, projected_clip: int) -> LazyFloats:
         with _reading_weights():
-            squares = np.resize(magnitudes.mean_squares(), start + width)[start:].reshape(
-                writer_site.kv_heads, -1
-            )
+            squares = np.resize(sizes.mean_squares(), start + width)[start:]
+            squares = squares.reshape(writer.kv_heads, -1)
         by_head, typical = np.sqrt(squares.mean(axis=1)), np.sqrt(np.median(squares, axis=1))
         require(
             not np.any(by_head > _MAX_RMS_TO_MEDIAN * typical),
             f"a few channels of its {kind} are far larger than the rest, which 8 bits would lose",
         )
-        clip = projected_clip if magnitudes.is_estimate else _NORMED_CLIP
+        clip = projected_clip if sizes.is_estimate else _NORMED_CLIP
         steps: Floats = np.maximum(by_head * clip / 127, _MIN_SCALE)
-        return lambda: steps.repeat(writer_site.head_size)
+        return lambda: steps.repeat(writer.head_size)
 
-    sources = None
+    readers = None
     if has_weights:
         key_scales = scales("keys", keys, starts[0], _PROJECTED_KEY_CLIP)
-        sources = key_scales, scales("values", values, starts[1], _PROJECTED_VALUE_CLIP)
-    return Int8Encoding(HADAMARD, writer_site.kv_heads, writer_site.head_size, sources)
+        readers = key_scales, scales("values", values, starts[1], _PROJECTED_VALUE_CLIP)
+    return Int8Encoding(HADAMARD, writer.kv_heads, writer.head_size, readers)
 
 
 def require_int8_kernel(
     tensor: CacheTensor, sites: list[AttentionSite], capabilities: Capabilities
 ) -> None:
-    """Raise UnprovedError, with the reason, unless the provider can keep this cache in int8."""
+    """Raise PatternMismatchError, saying why, unless the provider can keep this cache in int8."""
     limits, name, dtype = capabilities.int8_cache, capabilities.name, tensor.activation_dtype
     size = sites[0].head_size if sites else tensor.head_size
     if limits is None:

@@ -39,10 +39,7 @@ def precision(graph: ir.Graph, interface: DecoderInterface, was_bfloat16: bool) 
 
 
 def input_width(graph: ir.Graph, name: str) -> int | None:
-    """Return the size of the named input's last axis.
-
-    Return None if that axis is dynamic or the input does not exist.
-    """
+    """Return the size of the named input's last axis, or None if it is dynamic or absent."""
     size = last_dim(next((value for value in graph.inputs if value.name == name), None))
     return size if size > 0 else None
 

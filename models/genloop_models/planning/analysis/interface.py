@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -36,9 +35,7 @@ _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "target_hidden",
     "tokens_to_come",
 )
-_LOGIT_COUNT_NAME = re.compile(
-    r"onnx::Neg_\d+"
-)  # What PyTorch calls an unnamed num_logits_to_keep.
+_LOGIT_COUNT_NAME = re.compile(r"onnx::Neg_\d+")  # An unnamed num_logits_to_keep, in PyTorch.
 _STATIC_CACHE_NAMES = (
     "key_cache.%d",
     "value_cache.%d",
@@ -70,9 +67,7 @@ class StateTensor:
 
     tensor: CacheTensor
     present: ir.Value
-    update_operator: (
-        str | None
-    )  # The operator that makes the present, if no other node reads the past.
+    update_operator: str | None  # What computes `present`, if no other node reads the past.
 
 
 @dataclass(frozen=True)
@@ -90,7 +85,7 @@ class DecoderInterface:
 
 
 def read_interface(graph: ir.Graph, package: Package, graph_name: str) -> DecoderInterface:
-    """Identify the inputs and outputs of the package's graph `graph_name`, or raise a ModelError."""
+    """Identify the inputs and outputs of `graph`, whose file is `graph_name`. Raises ModelError."""
     path = package.folder / graph_name
     inputs = {str(v.name): v for v in graph.inputs if not v.is_initializer()}
     outputs = {str(value.name): value for value in graph.outputs}
@@ -119,10 +114,7 @@ def read_interface(graph: ir.Graph, package: Package, graph_name: str) -> Decode
         raise unsupported_model_error(
             f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}."
         )
-    feeds = [
-        Feed(name, roles[name], dtype_name(value), dims(value) or ())
-        for name, value in inputs.items()
-    ]
+    feeds = [Feed(name, roles[name], dtype_name(v), dims(v) or ()) for name, v in inputs.items()]
     by_role = {roles[name]: value for name, value in inputs.items()}
     tokens = dims(by_role.get("input_ids")) or dims(by_role.get("inputs_embeds")) or ()
     logits_shape = dims(logits) or ()
@@ -156,7 +148,7 @@ def is_self_evicting(layer: CacheLayer) -> bool:
 
 
 def _is_slice_start(num_logits: ir.Value) -> bool:
-    """Return whether some Slice's start is computed from `num_logits`, the number of logits to keep."""
+    """Return whether some Slice's start is computed from `num_logits`."""
     pending, seen = [num_logits], {num_logits}
     for value in pending:
         for node, position in value.uses():
@@ -186,10 +178,8 @@ def _cache_layers(
             read = _combined_tensor if patterns is combined else _separate_tensor
             tensors = tuple(read(*pair, package) for pair in zip(past, present, strict=True))
             if tensors[0].dtype == "int8":
-                floats = _attention_dtype(present[0], outputs)
-                tensors = tuple(
-                    replace(t, float_dtype=floats, encoding="exported") for t in tensors
-                )
+                dtype = _attention_dtype(present[0], outputs)
+                tensors = tuple(replace(t, float_dtype=dtype, encoding="exported") for t in tensors)
             rows = (dims(past[0]) or ())[-2]
             layers.append(CacheLayer(int(match[1]), past, present, tensors, max(rows, 0) or None))
     return sorted(layers, key=lambda layer: layer.index)
@@ -202,12 +192,8 @@ def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
     float type, the type comes from the graph's `outputs`.
     """
     node = match_producer(present, GQA)
-    values = [
-        *(node.inputs[:3] if node else ()),
-        *(node.outputs if node else ()),
-        *outputs.values(),
-    ]
-    names = (dtype_name(value) for value in values if value)
+    own = (*node.inputs[:3], *node.outputs) if node else ()
+    names = (dtype_name(value) for value in (*own, *outputs.values()) if value)
     return next((name for name in names if "float" in name), "float32")
 
 
@@ -246,9 +232,7 @@ def _separate_tensor(past: ir.Value, present: ir.Value, package: Package) -> Cac
     )
 
 
-def _find_states(
-    inputs: Mapping[str, ir.Value], outputs: Mapping[str, ir.Value]
-) -> list[StateTensor]:
+def _find_states(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> list[StateTensor]:
     """Return the inputs that are recurrent state. Raise ValueError if one cannot be cached."""
     states = []
     for name, past in inputs.items():
@@ -262,16 +246,14 @@ def _find_states(
             )
         writer = present.producer()
         is_private = writer is not None and list(past.consumers()) == [writer]
-        tensor = CacheTensor(
-            name, str(present.name), 1, math.prod(shape[1:]), dtype, state_shape=shape[1:]
-        )
-        states.append(
-            StateTensor(tensor, present, operator(writer) if writer and is_private else None)
-        )
+        size = math.prod(shape[1:])
+        tensor = CacheTensor(name, str(present.name), 1, size, dtype, state_shape=shape[1:])
+        update = operator(writer) if writer and is_private else None
+        states.append(StateTensor(tensor, present, update))
     return states
 
 
-def _find_state_output(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
+def _find_state_output(past: ir.Value, outputs: dict[str, ir.Value]) -> ir.Value | None:
     """Return the graph output that holds the updated value of the recurrent state input `past`.
 
     Return None if `past` is not recurrent state. An input is state if a stateful operator reads the

@@ -30,7 +30,7 @@ from genloop_models.graph.patterns import (
 )
 from genloop_models.graph.weights import Floats, LazyFloats, matmul_weight_reader, weight_reader
 
-# A rotation moves energy only within a head, and a Reshape keeps the order of channels.
+# RoPE moves energy only within a head, and a Reshape keeps the order of channels.
 _PASS_THROUGH_OPS = (
     "Cast",
     "CastLike",
@@ -63,15 +63,13 @@ def estimate_magnitudes(
 ) -> ChannelMagnitudes:
     """Estimate the mean square of each of a value's channels, from the weights that produce it.
 
-    Raise UnprovedError if the value cannot be followed back to a norm.
+    Raise PatternMismatchError if the value cannot be followed back to a norm.
     """
     value = trace_through(value, *_PASS_THROUGH_OPS)
     node = value.producer() if value is not None else None
-    found = (
-        _estimate_node_output(node, value, graph_file, depth + 1)
-        if node and depth < _MAX_DEPTH
-        else None
-    )
+    found = None
+    if node and depth < _MAX_DEPTH:
+        found = _estimate_node_output(node, value, graph_file, depth + 1)
     if found is None:
         where = f"{operator(node)} node {node.name!r}" if node else "an input of the graph"
         raise PatternMismatchError(
@@ -89,17 +87,13 @@ def _estimate_node_output(
         return ChannelMagnitudes(lambda: np.ones(1, np.float32), False)
     if read_matrix := matmul_weight_reader(node, graph_file):
         source = estimate_magnitudes(node.inputs[0], graph_file, depth)
-        projected = ChannelMagnitudes(
-            cache(lambda: _project_mean_squares(source.mean_squares(), read_matrix())), True
-        )
-        return _add_bias(projected, input_of(node, 5), graph_file)
+        projected = cache(lambda: _project_mean_squares(source.mean_squares(), read_matrix()))
+        return _add_bias(ChannelMagnitudes(projected, True), input_of(node, 5), graph_file)
     if node.op_type in ("Add", "Mul"):
-        return _estimate_add_or_mul(node, graph_file, depth)
+        return _estimate_add_mul(node, graph_file, depth)
     if (kept := _kept_channels(node, output)) is not None:
-        whole = estimate_magnitudes(node.inputs[0], graph_file, depth)
-        return whole._replace(
-            mean_squares=lambda: np.resize(whole.mean_squares(), kept.stop)[kept.start :]
-        )
+        squares, is_estimate = estimate_magnitudes(node.inputs[0], graph_file, depth)
+        return ChannelMagnitudes(lambda: np.resize(squares(), kept.stop)[kept.start :], is_estimate)
     return None
 
 
@@ -120,17 +114,12 @@ def _add_bias(
 ) -> ChannelMagnitudes | None:
     if bias is None:
         return magnitudes
-    read = weight_reader(bias, graph_file)
-    return (
-        magnitudes._replace(mean_squares=lambda: magnitudes.mean_squares() + read().ravel() ** 2)
-        if read
-        else None
-    )
+    if (read := weight_reader(bias, graph_file)) is None:
+        return None
+    return magnitudes._replace(mean_squares=lambda: magnitudes.mean_squares() + read().ravel() ** 2)
 
 
-def _estimate_add_or_mul(
-    node: ir.Node, graph_file: GraphFile, depth: int
-) -> ChannelMagnitudes | None:
+def _estimate_add_mul(node: ir.Node, graph_file: GraphFile, depth: int) -> ChannelMagnitudes | None:
     for activation, other in (node.inputs, node.inputs[::-1]):
         if node.op_type == "Add" and weight_reader(other, graph_file):
             return _add_bias(estimate_magnitudes(activation, graph_file, depth), other, graph_file)
@@ -140,9 +129,8 @@ def _estimate_add_or_mul(
         return None
     # This is a sum of two activations, such as a projection and its LoRA. Each sum counts as a long
     # path, because following deeply nested sums would take exponential time.
-    first, second = (
-        estimate_magnitudes(x, graph_file, depth + _MAX_DEPTH // 4) for x in node.inputs
-    )
+    depth += _MAX_DEPTH // 4
+    first, second = (estimate_magnitudes(x, graph_file, depth) for x in node.inputs)
     return ChannelMagnitudes(lambda: first.mean_squares() + second.mean_squares(), True)
 
 
@@ -162,11 +150,8 @@ def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
     any other form is returned unchanged.
     """
     both = match_producer(scale, "Mul")
-    return (
-        both.inputs[1]
-        if both and match_producer(both.inputs[0], "DynamicQuantizeLinear")
-        else scale
-    )
+    is_dynamic = match_producer(input_of(both, 0), "DynamicQuantizeLinear")
+    return input_of(both, 1) if is_dynamic else scale
 
 
 def _is_decomposed_norm(node: ir.Node) -> bool:
@@ -179,9 +164,8 @@ def _is_decomposed_norm(node: ir.Node) -> bool:
         inverse = match_producer(divisor, "Reciprocal", "Div")
         divisor = inverse.inputs[-1] if inverse else None
     shift = match_producer(input_of(match_producer(divisor, "Sqrt"), 0), "Add")
-    square = match_producer(
-        input_of(match_producer(input_of(shift, 0), "ReduceMean"), 0), "Mul", "Pow"
-    )
+    mean = match_producer(input_of(shift, 0), "ReduceMean")
+    square = match_producer(input_of(mean, 0), "Mul", "Pow")
     return square is not None and square.inputs[0] is node.inputs[0]
 
 

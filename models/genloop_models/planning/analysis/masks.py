@@ -35,15 +35,12 @@ class Visibility:
 def read_visibility(bias: ir.Value, interface: DecoderInterface) -> Visibility:
     """Return which keys are visible under a bias of the form `Where(condition, 0, very negative)`.
 
-    Raise UnprovedError for any other bias, and for a condition that is not recognised.
+    Raise PatternMismatchError for any other bias, and for a condition that is not recognised.
     """
-    where = match_producer(
-        trace_through(_unsqueeze_input(trace_through(bias, "Cast"), 1), "Cast"), "Where"
-    )
-    blocked = scalar(input_of(where, 2))
-    require(
-        scalar(input_of(where, 1)) == 0 and blocked is not None and blocked <= -1e4, _UNKNOWN_MASK
-    )
+    unsqueezed = _unsqueeze_input(trace_through(bias, "Cast"), 1)
+    where = match_producer(trace_through(unsqueezed, "Cast"), "Where")
+    allowed, blocked = scalar(input_of(where, 1)), scalar(input_of(where, 2))
+    require(allowed == 0 and blocked is not None and blocked <= -1e4, _UNKNOWN_MASK)
     return _read_condition(input_of(where, 0), interface)
 
 
@@ -62,18 +59,11 @@ def is_last_position(value: ir.Value | None, interface: DecoderInterface) -> boo
 def _read_condition(value: ir.Value | None, interface: DecoderInterface) -> Visibility:
     if _is_attention_mask(_unsqueeze_input(trace_through(value, "Cast"), 1), interface):
         return Visibility()
-    if (node := match_producer(value, "GreaterOrEqual")) and _has_query_and_key_positions(
-        node, interface
-    ):
+    if (node := match_producer(value, "GreaterOrEqual")) and _compares_positions(node, interface):
         return Visibility(causal=True)
     if node := match_producer(value, "Less"):
         distance, window = match_producer(node.inputs[0], "Sub"), scalar(node.inputs[1])
-        if (
-            distance
-            and window
-            and window >= 1
-            and _has_query_and_key_positions(distance, interface)
-        ):
+        if distance and window and window >= 1 and _compares_positions(distance, interface):
             return Visibility(window=int(window))
     if node := match_producer(value, "And"):
         return _intersect(*(_read_condition(operand, interface) for operand in node.inputs))
@@ -100,9 +90,8 @@ def _unsqueeze_input(value: ir.Value | None, axis: int) -> ir.Value | None:
 
 
 def _is_attention_mask(value: ir.Value | None, interface: DecoderInterface) -> bool:
-    return value is not None and trace_through(value, "Cast") is interface.inputs.get(
-        "attention_mask"
-    )
+    mask = interface.inputs.get("attention_mask")
+    return value is not None and trace_through(value, "Cast") is mask
 
 
 def _is_key_positions(value: ir.Value | None, interface: DecoderInterface) -> bool:
@@ -123,16 +112,13 @@ def _match_length_source(value: ir.Value | None) -> ir.Value | None:
     return input_of(node, 0) if is_second else None
 
 
-def _has_query_and_key_positions(node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether the node's two inputs are the query positions and the key positions.
+def _compares_positions(node: ir.Node, interface: DecoderInterface) -> bool:
+    """Return whether the node's inputs are the query positions and then the key positions.
 
-    The query positions must form a column and the key positions a row, so that they broadcast to a
-    mask.
+    The first must be a column and the second a row, so that they broadcast to a mask.
     """
-    keys, last = (
-        _unsqueeze_input(node.inputs[1], 1),
-        match_producer(_unsqueeze_input(node.inputs[0], 2), "Slice"),
-    )
+    keys = _unsqueeze_input(node.inputs[1], 1)
+    last = match_producer(_unsqueeze_input(node.inputs[0], 2), "Slice")
     start = match_producer(input_of(last, 1), "Sub")
     step = _match_length_source(input_of(start, 1))
     return (
@@ -153,10 +139,8 @@ def _is_same_image(value: ir.Value | None, interface: DecoderInterface) -> bool:
     Exporters give each token its image's number, or -1 for text, and compare those numbers.
     """
     both = match_producer(value, "And")
-    equal, valid = (
-        match_producer(input_of(both, 0), "Equal"),
-        match_producer(input_of(both, 1), "GreaterOrEqual"),
-    )
+    equal = match_producer(input_of(both, 0), "Equal")
+    valid = match_producer(input_of(both, 1), "GreaterOrEqual")
     queries = input_of(equal, 0)
     blocks = _unsqueeze_input(queries, 2)
     padded = match_producer(_unsqueeze_input(input_of(equal, 1), 1), "Pad")

@@ -42,7 +42,7 @@ class RopeLengthCheck:
     """
 
     node: ir.Node
-    constant_index: int  # Which of the node's inputs is the constant.
+    constant_index: int  # Among the node's inputs.
     threshold: int  # The longest sequence that still takes the angles for short sequences.
 
     @property
@@ -70,29 +70,26 @@ _REDUCTIONS = {
 def find_rope_length_checks(graph: ir.Graph, interface: DecoderInterface) -> list[RopeLengthCheck]:
     """Return the nodes that choose RoPE angles by comparing the sequence length with a constant.
 
-    LongRoPE graphs have such nodes, and most other graphs have none. Raise UnprovedError, naming
-    the node, if the angles depend on the length in any other way.
+    LongRoPE graphs have such nodes, and most other graphs have none. Raise PatternMismatchError,
+    naming the node, if the angles depend on the length in any other way.
     """
     deciding, checks = upstream_nodes(_angle_inputs(graph, interface)), []
-    length_exprs: _LengthExprs = {}
+    exprs: _LengthExprs = {}
     for node in (node for node in graph.all_nodes() if node in deciding):
-        if node.op_type in _CHANGES_ABOVE and (check := _match_length_check(node, length_exprs)):
+        if node.op_type in _CHANGES_ABOVE and (check := _match_length_check(node, exprs)):
             checks.append(check)
-        elif _is_length_dependent(node, length_exprs):
+        elif _is_length_dependent(node, exprs):
             raise PatternMismatchError(
                 f"its rotary angles depend on the sequence's total length, at {operator(node)} "
                 f"node {node.name!r}, as with dynamic NTK scaling"
             )
-        elif count := _infer_length_expr(node, length_exprs, interface):
-            length_exprs[node.outputs[0]] = count
+        elif count := _infer_length_expr(node, exprs, interface):
+            exprs[node.outputs[0]] = count
     return checks
 
 
 def declare_rope_table_shapes(graph: ir.Graph) -> None:
-    """Declare the shape of each RoPE table that an `If` node outputs.
-
-    Later rewrites need the table's width.
-    """
+    """Declare the shape of each RoPE table that an `If` outputs, for later rewrites to read."""
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
@@ -117,28 +114,27 @@ def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value
 
 
 def _infer_length_expr(
-    node: ir.Node, length_exprs: _LengthExprs, interface: DecoderInterface
+    node: ir.Node, exprs: _LengthExprs, interface: DecoderInterface
 ) -> _LengthExpr | None:
     """Express a node's output as a linear function of the numbers of cached and new tokens.
 
-    `length_exprs` holds such a function for each value that has been analysed so far. Return None if the
+    `exprs` holds such a function for each value that has been analysed so far. Return None if the
     output does not depend on those numbers in a recognised way.
     """
     first = input_of(node, 0)
-    if node.op_type in ("Add", "Sub") and any(value in length_exprs for value in node.inputs):
-        left, right = (length_exprs.get(value) or _constant_expr(value) for value in node.inputs)
+    if node.op_type in ("Add", "Sub") and any(value in exprs for value in node.inputs):
+        left, right = (exprs.get(value) or _constant_expr(value) for value in node.inputs)
         sign = 1 if node.op_type == "Add" else -1
         if left is None or right is None:
             return None
         past, new = left.past + sign * right.past, left.new + sign * right.new
         return _LengthExpr(past, new, left.offset + sign * right.offset)
-    if node.op_type in _SCALING_OPS and any(
-        length_exprs[x][:2] == (1, 1) for x in node.inputs if x in length_exprs
-    ):
-        are_scalars = all(x is None or x in length_exprs or _constant_expr(x) for x in node.inputs)
+    has_total = any(exprs[x][:2] == (1, 1) for x in node.inputs if x in exprs)
+    if node.op_type in _SCALING_OPS and has_total:
+        are_scalars = all(x is None or x in exprs or _constant_expr(x) for x in node.inputs)
         return _FUNCTION_OF_TOTAL if are_scalars else None
-    if first in length_exprs and node.op_type in (*_PASS_THROUGH_OPS, "ReduceMax", "Gather"):
-        return length_exprs[first]
+    if first in exprs and node.op_type in (*_PASS_THROUGH_OPS, "ReduceMax", "Gather"):
+        return exprs[first]
     roles = {value: role for role, value in interface.inputs.items()}
     source = trace_through(first, *_PASS_THROUGH_OPS)
     if source in roles and (found := _REDUCTIONS.get((node.op_type, roles[source]))):
@@ -159,9 +155,8 @@ def _axis_length(node: ir.Node, interface: DecoderInterface) -> _LengthExpr | No
     The count is of the cached tokens, the new tokens, or both. Return None if the node reads no
     such count.
     """
-    whole = (
-        match_producer(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
-    )
+    is_part = node.op_type in ("Gather", "Slice")
+    whole = match_producer(input_of(node, 0), "Shape") if is_part else node
     if whole is None or whole.op_type != "Shape":
         return None
     source, shape = whole.inputs[0], dims(whole.inputs[0]) or ()
@@ -180,36 +175,29 @@ def _axis_length(node: ir.Node, interface: DecoderInterface) -> _LengthExpr | No
     return _LengthExpr(1, 0) if is_past and axes[0] == len(shape) - 2 else None
 
 
-def _match_length_check(node: ir.Node, length_exprs: _LengthExprs) -> RopeLengthCheck | None:
+def _match_length_check(node: ir.Node, exprs: _LengthExprs) -> RopeLengthCheck | None:
     for constant_index in (1, 0):
-        count, limit = (
-            length_exprs.get(node.inputs[1 - constant_index]),
-            scalar(node.inputs[constant_index]),
-        )
+        count = exprs.get(node.inputs[1 - constant_index])
+        limit = scalar(node.inputs[constant_index])
         if count and limit is not None and count[:2] == (1, 1) and not math.isnan(count.offset):
             changes_above = _CHANGES_ABOVE[node.op_type] == (constant_index == 1)
             edge = min(max(limit - count.offset, 0), 1 << 62)
-            return RopeLengthCheck(
-                node, constant_index, math.floor(edge) if changes_above else math.ceil(edge) - 1
-            )
+            threshold = math.floor(edge) if changes_above else math.ceil(edge) - 1
+            return RopeLengthCheck(node, constant_index, threshold)
     return None
 
 
-def _is_length_dependent(node: ir.Node, length_exprs: _LengthExprs) -> bool:
+def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
     """Return whether a node could make the RoPE angles depend on the sequence's total length.
 
     Such a node compares the length with a scalar, or scales positions or frequencies by the length.
-    Arithmetic on tensor sizes is ignored. `length_exprs` holds the values that are known functions of the
+    Arithmetic on tensor sizes is ignored. `exprs` holds the values that are known functions of the
     token counts.
     """
-    totals = [
-        value
-        for value in node.inputs
-        if value in length_exprs and length_exprs[value][:2] == (1, 1)
-    ]
+    totals = [value for value in node.inputs if value in exprs and exprs[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:
         # A comparison with each token's position makes a mask, which is the same for any length.
-        return bool(totals) and all(x in length_exprs or scalar(x) is not None for x in node.inputs)
+        return bool(totals) and all(x in exprs or scalar(x) is not None for x in node.inputs)
     # The length scales positions or frequencies. Sizes are only ever multiplied by other sizes.
     if node.op_type in _SCALING_OPS and totals and not all(map(_is_size, node.inputs)):
         return True

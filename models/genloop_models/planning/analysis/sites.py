@@ -1,7 +1,4 @@
-"""Finds the attention nodes that use each KV cache.
-
-This module also checks that no other node uses the cache.
-"""
+"""Finds the attention nodes that use each KV cache, and checks that no other node uses it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -50,8 +47,7 @@ _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_
 class AttentionSite:
     """One attention node of the exported graph, with its head counts, scale and mask.
 
-    The node that writes a KV cache is called the cache's *owner*. Any other node that reads the
-    same cache belongs to a KV-shared layer.
+    One site writes each KV cache. The cache's other sites belong to KV-shared layers.
     """
 
     node: ir.Node
@@ -82,10 +78,7 @@ class AttentionSite:
 
     @property
     def int8_scales(self) -> list[ir.Value | None]:
-        """The node's `k_scale` and `v_scale` inputs, for an int8 KV cache.
-
-        Both are None if the cache holds floats.
-        """
+        """The node's `k_scale` and `v_scale` inputs. Both are None unless the KV cache is int8."""
         return [input_of(self.node, position) for position in GQA_SCALES]
 
     @property
@@ -96,15 +89,13 @@ class AttentionSite:
 def find_attention_sites(layer: CacheLayer, interface: DecoderInterface) -> list[AttentionSite]:
     """Return the attention nodes that use a layer's KV cache.
 
-    The node that writes the cache comes first. Raise UnprovedError if the layer's past or present
-    tensors have any use that is not recognised.
+    The node that writes the cache comes first. Raise PatternMismatchError if the layer's past or
+    present tensors have any use that is not recognised.
     """
     require(not layer.tensors[0].combined, "its keys and values are one tensor")
     is_int8 = "int8" in {tensor.dtype for tensor in layer.tensors}
-    require(
-        match_producer(layer.present[0], GQA) or not is_int8,
-        "it quantises its cache by other nodes",
-    )
+    gqa = match_producer(layer.present[0], GQA)
+    require(gqa or not is_int8, "it quantises its cache by other nodes")
     if match_producer(layer.present[0], "TensorScatter"):
         return [_static_site(layer, interface)]
     writer = match_producer(layer.present[0], GQA, "Attention")
@@ -134,7 +125,7 @@ def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
     """Return the nodes that read the KV cache output `present` through a Transpose and a Reshape.
 
     Those two nodes flatten the heads, giving [batch, tokens, heads * head_size]. Raise
-    UnprovedError if `present` has any other consumer.
+    PatternMismatchError if `present` has any other consumer.
     """
     consumers: list[ir.Node] = []
     for transpose in present.consumers():
@@ -192,10 +183,8 @@ def _gqa_site(
     if writes_cache:
         return replace(site, key=node.inputs[1], value=node.inputs[2])
     require(tuple(node.inputs[3:5]) == layer.present, "it reads two caches")
-    owner = layer.present[0].producer()
-    require(
-        site.int8_scales == [input_of(owner, i) for i in GQA_SCALES], "its readers' scales differ"
-    )
+    writer_scales = [input_of(layer.present[0].producer(), i) for i in GQA_SCALES]
+    require(site.int8_scales == writer_scales, "its readers' scales differ")
     require(all(map(has_no_tokens, node.inputs[1:3])), "a second node appends to it")
     require(not any(output.uses() for output in node.outputs[1:]), "a reader's present is used")
     return site
@@ -226,15 +215,12 @@ def _static_site(layer: CacheLayer, interface: DecoderInterface) -> AttentionSit
     for write, past in zip(writes, layer.past, strict=True):
         require(write and list(past.consumers()) == [write], "its past is also read elsewhere")
         assert write is not None
-        appends = attribute(write, "mode", "linear") == "linear" and attribute(
-            write, "axis", -2
-        ) in (1, -2)
+        mode, axis = attribute(write, "mode", "linear"), attribute(write, "axis", -2)
+        appends = mode == "linear" and axis in (1, -2)
         index = input_of(write, 2)
         require(appends and layer.tensors[0].flat, "it is not written row after row")
-        require(
-            index is not None and index is interface.inputs.get("write_indices"),
-            "its write index is not the usual input",
-        )
+        is_usual = index is not None and index is interface.inputs.get("write_indices")
+        require(is_usual, "its write index is not the usual input")
     readers = _kv_shared_nodes(layer, [list(present.consumers()) for present in layer.present])
     require(len(readers) == 1 and operator(readers[0]) == "Attention", "it has several readers")
     node, length = readers[0], interface.inputs.get("nonpad_kv_seqlen")

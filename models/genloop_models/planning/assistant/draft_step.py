@@ -42,15 +42,13 @@ def rewrite_as_draft_step(
     capabilities: Capabilities,
     for_fused_kernels: bool,
 ) -> Lowering:
-    """Rewrite the graph of Gemma's assistant draft model so that one run drafts one token.
+    """Rewrite Gemma's assistant draft model in place, so that one run drafts one token.
 
-    `draft_graph` is that graph, and is changed in place. `embedding_graph` is the main model's embedding graph, and
-    `target_tensors` lists the main model's tensors that the draft model reads. `encodings` describes each int8
-    KV cache, by the name of the draft model's key input. `capabilities` has the execution provider's
-    capabilities.
+    `embedding_graph` is the target model's graph that embeds tokens. `encodings` describes each
+    int8 KV cache, by the name of the draft model's key input.
 
-    If `for_fused_kernels` is true, return the graph's translation for the fused kernels, or the reason why
-    that failed. Otherwise return `NOT_ASKED`.
+    Return the graph's translation for the fused kernels, or the reason why there is none.
+    Translation is tried only if `for_fused_kernels` is true.
     """
     hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
     editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
@@ -65,11 +63,9 @@ def rewrite_as_draft_step(
     row = copy_embedding_lookup(editor, draft_graph, embedding_graph, token, inputs["embedding"])
     inputs["embedding"].replace_all_uses_with(row)
     graph.sort()
-    lowering = (
-        _lower_draft_step(draft_graph, token, outputs, target_tensors)
-        if for_fused_kernels
-        else NO_LOWERING
-    )
+    lowering = NO_LOWERING
+    if for_fused_kernels:
+        lowering = _lower_draft_step(draft_graph, token, outputs, target_tensors)
     state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
     inputs["hidden"].type = tensor_type(state_dtype)
     state = builder.cast(inputs["hidden"], own_dtype)
@@ -77,12 +73,9 @@ def rewrite_as_draft_step(
         node.replace_input_with(position, state)
     for node in [node for node in graph if node.op_type == "Attention"]:
         encoding = encodings.get(str(node.inputs[1] and node.inputs[1].name))
-        editor.replace(
-            node.outputs[0], _build_attention(builder, node, cache_dtype, encoding, capabilities)
-        )
-    for node in [
-        node for node in graph if node.op_type == "TopK" and capabilities.has_serial_top_k
-    ]:
+        mixed = _build_attention(builder, node, cache_dtype, encoding, capabilities)
+        editor.replace(node.outputs[0], mixed)
+    for node in [n for n in graph if n.op_type == "TopK" and capabilities.has_serial_top_k]:
         _replace_top_k(builder, node)
 
     best = _build_argmax(builder, outputs["scores"], capabilities)
@@ -90,9 +83,7 @@ def rewrite_as_draft_step(
         next_token = builder.op("Gather", outputs["candidates"], best, axis=0)
     else:
         next_token = builder.cast(best, np.int32)
-    drafts = _prepend_draft(
-        builder, _add_input(graph, "drafts", 1, MAX_DRAFTS), next_token, MAX_DRAFTS
-    )
+    drafts = _prepend_draft(builder, _add_input(graph, "drafts", 1, MAX_DRAFTS), next_token)
     outputs["next_hidden"].name = "projected"
     next_hidden = builder.cast(outputs["next_hidden"], state_dtype)
     _add_output(graph, "next_token", next_token, (1, 1))
@@ -112,24 +103,19 @@ def rewrite_as_draft_step(
 
 
 def _lower_draft_step(
-    graph_file: GraphFile,
-    token: ir.Value,
-    outputs: Mapping[str, ir.Value],
-    target_tensors: TargetTensors,
+    graph_file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], target: TargetTensors
 ) -> Lowering:
-    """Translate the draft model's graph into a `StepProgram` for genloop's fused kernels.
+    """Translate the draft model's graph for genloop's fused kernels, or say why that fails.
 
-    The result holds the program, or the reason why translation failed. The graph must already embed
-    `token` with the target model's embedding table. `target_tensors` lists the target model's tensors that the
-    draft model reads.
+    The graph must already embed `token` with the target model's embedding table.
     """
-    graph, attention_specs = graph_file.model.graph, {}
+    graph, specs = graph_file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
-    for read in target_tensors.caches:
+    for read in target.caches:
         tensor = read.tensor
         for node in inputs[f"{read.layer_type}.key"].consumers():
             heads = math.prod(dims(node.inputs[0]) or (0,)) // tensor.head_size
-            attention_specs[node] = AttentionSpec(
+            specs[node] = AttentionSpec(
                 node.inputs[0],
                 (),
                 read.group,
@@ -142,13 +128,12 @@ def _lower_draft_step(
                 window=read.window or 0,
                 sees_itself=False,
             )
-    tracer = make_tracer(graph_file, attention_specs)
+    tracer = make_tracer(graph_file, specs)
     tracer.values[token] = TracedValue(tracer.add(Input(1, "id")), (1, 1), 0)
-    width, position = target_tensors.hidden.width, tracer.add(Input(1, "position"))
-    tracer.values[inputs["hidden"]] = TracedValue(
-        tracer.add(Input(width, "hidden")), (1, 1, width), 0
-    )
-    for read in target_tensors.caches:
+    width, position = target.hidden.width, tracer.add(Input(1, "position"))
+    hidden = tracer.add(Input(width, "hidden"))
+    tracer.values[inputs["hidden"]] = TracedValue(hidden, (1, 1, width), 0)
+    for read in target.caches:
         turns = (np.asarray(read.rope.frequencies) / math.tau).astype(np.float32)
         rates = Weight("", 0, "float32", turns.shape, content=turns.tobytes().hex())
         angles = tracer.apply("multiply", position, tracer.add(Constant(len(turns), rates)))
@@ -201,15 +186,11 @@ def _rotate(builder: GraphBuilder, x: ir.Value, rotation: Floats | None) -> ir.V
 
 
 def _build_argmax(builder: GraphBuilder, scores: ir.Value, capabilities: Capabilities) -> ir.Value:
-    """Add nodes that compute the argmax of `scores`.
-
-    `scores` is shaped [1, 1, count], and the result is shaped [1, 1].
-    """
+    """Add nodes for the argmax of `scores`, shaped [1, 1, count]. The result is shaped [1, 1]."""
     assert scores.shape is not None
     count, scores = int(scores.shape.numpy()[-1]), builder.cast(scores, np.float32)
-    if (
-        capabilities.num_candidates
-    ):  # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
+    if capabilities.num_candidates:
+        # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
         best = builder.op("ArgMax", builder.reshape(scores, 1, count), axis=-1)
         best.type = tensor_type(np.int64)
         return best
@@ -234,32 +215,27 @@ def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
     count = math.prod(dims(scores) or (0,))
     if not 0 < chosen <= count <= _MAX_RANKED_SCORES:
         return
-    is_below = builder.op(
-        "Less", builder.reshape(scores, count, 1), builder.reshape(scores, 1, count)
-    )
+    column = builder.reshape(scores, count, 1)
+    is_below = builder.op("Less", column, builder.reshape(scores, 1, count))
     # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.
     ranks = builder.op("ReduceSum", builder.cast(is_below, np.float16), [1])
     places = builder.constant(np.arange(chosen)[:, None], np.int32)
-    has_place = builder.op(
-        "Equal", builder.reshape(builder.cast(ranks, np.int32), 1, count), places
-    )
+    rank_row = builder.reshape(builder.cast(ranks, np.int32), 1, count)
+    has_place = builder.op("Equal", rank_row, places)
     every_index = builder.constant([np.arange(count)], np.int32)
     indices = builder.op("Where", has_place, every_index, builder.constant(0, np.int32))
     best = builder.reshape(builder.op("ReduceMax", indices, [1]), chosen)
     node.outputs[1].replace_all_uses_with(best)
 
 
-def _prepend_draft(
-    builder: GraphBuilder, drafts: ir.Value, token: ir.Value, num_drafts: int
-) -> ir.Value:
-    """Add nodes that prepend `token` to the `num_drafts` tokens in `drafts`, dropping the oldest token.
+def _prepend_draft(builder: GraphBuilder, drafts: ir.Value, token: ir.Value) -> ir.Value:
+    """Add nodes that prepend `token` to `drafts`, and drop the oldest token to keep the length.
 
     The nodes are a Gather and a Where, because a Concat would prevent graph capture.
     """
-    places = np.arange(num_drafts)
-    older = builder.op(
-        "Gather", drafts, builder.constant(np.maximum(places - 1, 0), np.int32), axis=1
-    )
+    places = np.arange(MAX_DRAFTS)
+    previous = builder.constant(np.maximum(places - 1, 0), np.int32)
+    older = builder.op("Gather", drafts, previous, axis=1)
     return builder.op("Where", builder.constant([places == 0], np.bool_), token, older)
 
 

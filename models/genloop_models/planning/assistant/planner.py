@@ -27,49 +27,40 @@ def make_draft_step(
 ) -> DraftStep:
     """Build the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    `draft_folder` holds the converted draft model, and `target_package` is the target model. `target_tensors` lists the
-    target model's tensors that the draft model reads. If the two models cannot be joined, raise an
-    ArgumentError whose message starts with `error_prefix`.
+    `draft_folder` holds the converted draft model. If it cannot be joined to the target model,
+    raise an ArgumentError whose message starts with `error_prefix`.
     """
     capabilities, graphs = options.capabilities, target_package.graphs
-    draft_graph = load_for_provider(draft_folder, stored.GRAPH, options, has_weights=True)[0]
-    _check_format(draft_folder, draft_graph, target_tensors)
-    embedding_graph = load_for_provider(
-        target_package.folder, graphs.embedding or graphs.decoder, options, True
-    )[0]
-    if (
-        len({path.anchor for f in (draft_graph, embedding_graph) for path in f.real_paths.values()})
-        > 1
-    ):
+    draft = load_for_provider(draft_folder, stored.GRAPH, options, has_weights=True)[0]
+    _check_format(draft_folder, draft, target_tensors)
+    embedding_name = graphs.embedding or graphs.decoder
+    embedding = load_for_provider(target_package.folder, embedding_name, options, True)[0]
+    if len({path.anchor for f in (draft, embedding) for path in f.real_paths.values()}) > 1:
         raise ArgumentError(
             f"{error_prefix}: onnxruntime needs the weights of both on one drive, and they are in "
-            f"{draft_folder} and {target_package.folder}. GENLOOP_CACHE moves the folder of conversions."
+            f"{draft_folder} and {target_package.folder}. GENLOOP_CACHE moves the folder of "
+            "conversions."
         )
-    graph = draft_graph.model.graph
+    graph = draft.model.graph
     angles = next(value for value in graph.inputs if str(value.name).endswith(".cos"))
     int8 = _read_int8_encodings(target_package, target_tensors, options, error_prefix)
     try:
         lowering = rewrite_as_draft_step(
-            draft_graph,
-            embedding_graph,
-            target_tensors,
-            int8,
-            capabilities,
-            options.for_fused_kernels,
+            draft, embedding, target_tensors, int8, capabilities, options.for_fused_kernels
         )
     except PatternMismatchError as reason:
         raise ArgumentError(
-            f"{error_prefix}: the model's embedding table cannot be reached, because {reason}. Use the "
-            "model's checkpoint."
+            f"{error_prefix}: the model's embedding table cannot be reached, because {reason}. "
+            "Use the model's checkpoint."
         ) from None
     sizes, tile = quantised_input_sizes(graph), capabilities.tuned_matmul_tile
     assert angles.dtype is not None
     return DraftStep(
-        graph=draft_graph.serialise(),
+        graph=draft.serialise(),
         angle_dtype=DTYPE_NAMES[angles.dtype],
         why_uncaptured=why_not_capturable(graph, capabilities),
         tuned_matmuls=bool(tile and sizes and not any(size % tile for size in sizes)),
-        problems=tuple(find_problems(draft_graph.model, capabilities)),
+        problems=tuple(find_problems(draft.model, capabilities)),
         lowering=lowering,
     )
 
@@ -77,10 +68,9 @@ def make_draft_step(
 def _read_int8_encodings(
     target_package: Package, target_tensors: TargetTensors, options: PlanOptions, error_prefix: str
 ) -> dict[str, Int8Encoding]:
-    """Return the scales and rotation of each int8 KV cache that the draft model reads.
+    """Return the scales and rotation of the target model's int8 caches that the draft model reads.
 
-    The caches belong to the target model, `target_package`, and are listed in `target_tensors`. The result is keyed
-    by the name of the draft model's key input. `error_prefix` starts the message of any ArgumentError.
+    The result is keyed by the name of the draft model's key input.
     """
     reads = [read for read in target_tensors.caches if read.tensor.dtype == "int8"]
     if not reads:
@@ -90,14 +80,12 @@ def _read_int8_encodings(
             f"{error_prefix}: on {options.capabilities.name}, it cannot read an int8 cache. Leave "
             "kv_precision or the drafter out."
         )
-    choices = DecoderGraph(
-        target_package, target_package.graphs.decoder, options, has_weights=True
-    ).choices
-    found = {choice.layer.tensors[0].past: choice.encoding for choice in choices if choice.encoding}
+    target = DecoderGraph(target_package, target_package.graphs.decoder, options, has_weights=True)
+    found = {c.layer.tensors[0].past: c.encoding for c in target.choices if c.encoding}
     if any(read.tensor.past not in found for read in reads):
         raise ArgumentError(
-            f"{error_prefix}: the scales of the model's int8 cache cannot be reached. Use the model's "
-            "checkpoint."
+            f"{error_prefix}: the scales of the model's int8 cache cannot be reached. Use the "
+            "model's checkpoint."
         )
     return {f"{read.layer_type}.key": found[read.tensor.past] for read in reads}
 

@@ -30,27 +30,22 @@ def copy_embedding_lookup(
     token: ir.Value,
     embedding_input: ir.Value,
 ) -> ir.Value:
-    """Copy the target model's embedding lookup into the draft model's graph, `draft_graph`.
+    """Copy the target model's token lookup from `embedding_graph` into `draft_graph`.
 
-    Return the unscaled embedding of `token`, with the type and shape of `embedding_input`. The new nodes read
-    the target model's own weight file. `editor` must be an editor of `draft_graph`. Raise UnprovedError if
-    the lookup in `embedding_graph` is not recognised.
+    `editor` must edit `draft_graph`. Return the unscaled embedding of `token`, with the type and
+    shape of `embedding_input`. The new nodes read the target model's own weight file. Raise
+    PatternMismatchError if the lookup is not recognised.
     """
-    lookup, factor = (
-        _find_token_lookup(embedding_graph.model.graph),
-        read_folded_scale(embedding_graph.model, TABLE_FACTOR_KEY),
-    )
+    lookup = _find_token_lookup(embedding_graph.model.graph)
+    factor = read_folded_scale(embedding_graph.model, TABLE_FACTOR_KEY)
     require(factor != 1 or _is_result_scaled(lookup), "its embeddings are scaled in an unknown way")
-    draft_graph.real_paths.update(
-        {_PREFIX + at: path for at, path in embedding_graph.real_paths.items()}
-    )
+    draft_graph.real_paths.update({_PREFIX + k: v for k, v in embedding_graph.real_paths.items()})
     assert lookup.inputs[1] is not None
     row = _copy_with_ancestors(editor, _lookup_result(lookup), {lookup.inputs[1]: token})
     # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
     row = editor.reshape(row, *dims(embedding_input) or ())
-    row = editor.op(
-        "Cast", row, to=int(embedding_input.dtype or 0)
-    )  # onnxruntime drops a needless one.
+    # onnxruntime drops this Cast if it is needless.
+    row = editor.op("Cast", row, to=int(embedding_input.dtype or 0))
     transposes.fuse_transposes_into_gemm(editor)
     if factor == 1:
         return row
@@ -60,7 +55,7 @@ def copy_embedding_lookup(
 def _find_token_lookup(graph: ir.Graph) -> ir.Node:
     """Return the node that reads the graph's token embedding table.
 
-    Gemma's per-layer table is ignored. Raise UnprovedError unless exactly one lookup remains.
+    Gemma's per-layer table is ignored. Raise PatternMismatchError unless one lookup remains.
     """
     lookups = [
         node
@@ -70,9 +65,7 @@ def _find_token_lookup(graph: ir.Graph) -> ir.Node:
         and "per_layer"
         not in str(getattr(trace_through(node.inputs[0], "Cast", "Reshape"), "name", ""))
     ]
-    offsets = [
-        found.offset_sums for node in lookups if (found := find_offsets(_lookup_result(node)))
-    ]
+    offsets = [found.offset_sums for n in lookups if (found := find_offsets(_lookup_result(n)))]
     lookups = [node for node in lookups if node.inputs[0] not in offsets]
     require(len(lookups) == 1, f"it looks tokens up in {len(lookups)} tables")
     is_by_column = attribute(lookups[0], "axis", 0) == 1
@@ -95,7 +88,6 @@ def _are_token_ids(value: ir.Value | None) -> bool:
 
 
 def _is_result_scaled(lookup: ir.Node) -> bool:
-    """Return whether a Mul node scales the result of this embedding lookup."""
     nodes = list(_lookup_result(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())
@@ -115,9 +107,7 @@ def _copy_with_ancestors(
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
         copy = editor.import_constant(tensor, value.name, _PREFIX)
     elif (node := value.producer()) and len(node.outputs) == 1:
-        inputs = [
-            operand and _copy_with_ancestors(editor, operand, copies) for operand in node.inputs
-        ]
+        inputs = [x and _copy_with_ancestors(editor, x, copies) for x in node.inputs]
         copy = editor.op(operator(node), *inputs, **node.attributes)
     else:
         raise PatternMismatchError("its embedding table is not a constant")

@@ -41,14 +41,11 @@ class AttentionSpec(NamedTuple):
 
 
 def lower_attention(
-    attention_specs: dict[ir.Node, AttentionSpec], tracer: Tracer, node: ir.Node
+    specs: dict[ir.Node, AttentionSpec], tracer: Tracer, node: ir.Node
 ) -> list[TracedValue | None]:
-    """Translate an ONNX attention node into an `Attention` operation for the fused kernels.
-
-    `attention_specs` gives the inputs, sizes and KV cache of each attention node, and must include `node`.
-    """
-    require(node in attention_specs, "what it attends to is not proved")
-    spec, is_gqa = attention_specs[node], operator(node) == GQA
+    """Translate an attention node for the fused kernels, from its description in `specs`."""
+    require(node in specs, "what it attends to is not proved")
+    spec, is_gqa = specs[node], operator(node) == GQA
     size, query = spec.head_size, tracer.resolve(spec.query)
     require(spec.dtype in ("float16", "bfloat16"), f"its cache is in {spec.dtype}")
     require(size in _HEAD_SIZES, f"its heads have {size} elements")
@@ -57,9 +54,7 @@ def lower_attention(
     widths = [spec.heads * size, *[spec.kv_heads * size] * len(spec.new_kv)]
     if None in spec.new_kv:
         starts = 0, widths[0], widths[0] + widths[1]
-        parts = [
-            tracer.slice(query.node_index, *bounds) for bounds in zip(starts, widths, strict=True)
-        ]
+        parts = [tracer.slice(query.node_index, *cut) for cut in zip(starts, widths, strict=True)]
     else:
         parts = [query.node_index, *(tracer.resolve(value).node_index for value in spec.new_kv)]
     require(list(map(tracer.width, parts)) == widths, "its inputs do not match its heads")
@@ -91,16 +86,12 @@ def lower_attention(
 def _describe_heads(tracer: Tracer, source: int, head_size: int) -> Heads:
     """Describe attention's Q, K or V input for the fused attention kernel.
 
-    `source` is the index of the traced operation that computes the input, and `head_size` is the head
-    size. If the input comes from RoPE or a per-head RMS norm, the returned `Heads` tells the
-    attention kernel to apply those operations itself.
+    `source` is the input's index in `tracer.nodes`. If the input comes from RoPE or a per-head RMS
+    norm, the returned `Heads` tells the attention kernel to apply those operations itself.
     """
     angles: tuple[int, ...] = ()
-    if (
-        isinstance(rotation := tracer.nodes[source], UnfusedRope)
-        and rotation.head_size == head_size
-    ):
-        source, angles = rotation.source, rotation.angles
+    if isinstance(rope := tracer.nodes[source], UnfusedRope) and rope.head_size == head_size:
+        source, angles = rope.source, rope.angles
     weighted = tracer.nodes[source]
     if isinstance(weighted, Apply) and weighted.function == "multiply":
         norm, gain = (tracer.nodes[argument] for argument in weighted.arguments)

@@ -11,12 +11,7 @@ from genloop_models.planning.lowering import matrices, vectors
 from genloop_models.planning.lowering.attention import AttentionSpec, lower_attention
 from genloop_models.planning.lowering.tracer import TracedValue, Tracer
 from genloop_models.planning.plan import Feed
-from genloop_models.planning.step_program import (
-    Attention,
-    Input,
-    Lowering,
-    StepProgram,
-)
+from genloop_models.planning.step_program import Attention, Input, Lowering, StepProgram
 
 _MAX_VOCAB_SIZE = 1 << 24  # Token ids are held in float32, which is exact up to this.
 
@@ -24,19 +19,17 @@ _MAX_VOCAB_SIZE = 1 << 24  # Token ids are held in float32, which is exact up to
 def lower_decoder(
     graph_file: GraphFile,
     feeds: Sequence[Feed],
-    attention_specs: dict[ir.Node, AttentionSpec],
+    specs: dict[ir.Node, AttentionSpec],
     logits: ir.Value,
     hidden: ir.Value | None,
 ) -> Lowering:
     """Translate a decoder graph into a `StepProgram` for genloop's fused kernels.
 
     The program handles text tokens only. The result holds the program, or the reason why
-    translation failed. `attention_specs` gives the inputs, sizes and KV cache of every attention node.
+    translation failed. `specs` must describe every attention node.
     """
-    tracer, inputs = (
-        make_tracer(graph_file, attention_specs),
-        {value.name: value for value in graph_file.model.graph.inputs},
-    )
+    tracer = make_tracer(graph_file, specs)
+    inputs = {value.name: value for value in graph_file.model.graph.inputs}
     zero = tracer.number(0)
     known = {
         "input_ids": TracedValue(tracer.add(Input(1, "id")), (), 2),
@@ -49,20 +42,18 @@ def lower_decoder(
             tracer.values[inputs[feed.name]] = known[feed.role]
     try:
         program = trace_program(tracer, logits, hidden, None)
-        _require_every_cache_written(program, attention_specs)
+        _require_every_cache_written(program, specs)
     except PatternMismatchError as reason:
         return Lowering(why_not=str(reason))
     return Lowering(program)
 
 
-def make_tracer(graph_file: GraphFile, attention_specs: dict[ir.Node, AttentionSpec]) -> Tracer:
-    """Create a `Tracer` that translates all the ONNX operators that the fused kernels support.
+def make_tracer(graph_file: GraphFile, specs: dict[ir.Node, AttentionSpec]) -> Tracer:
+    """Create a `Tracer` for the ONNX operators that the fused kernels support.
 
-    `attention_specs` gives the inputs, sizes and KV cache of each attention node.
+    It translates an attention node only if `specs` describes that node.
     """
-    attention = {
-        operator(node): partial(lower_attention, attention_specs) for node in attention_specs
-    }
+    attention = {operator(node): partial(lower_attention, specs) for node in specs}
     return Tracer(graph_file, vectors.RULES | matrices.RULES | attention)
 
 
@@ -71,24 +62,21 @@ def trace_program(
 ) -> StepProgram:
     """Translate the ONNX nodes that compute these outputs into a program for the fused kernels.
 
-    `logit_ids` gives the token of each logit, for a graph that scores only part of the vocabulary. Raise
-    UnprovedError if a node cannot be translated.
+    `logit_ids` gives the token of each logit, for a graph that scores only part of the vocabulary.
+    Raise PatternMismatchError if a node cannot be translated.
     """
     tracer.trace([value for value in (logits, hidden, logit_ids) if value is not None])
     scores = tracer.resolve(logits).node_index
-    require(
-        2 <= tracer.width(scores) <= _MAX_VOCAB_SIZE, "its vocabulary is too small or too large"
-    )
+    width = tracer.width(scores)
+    require(2 <= width <= _MAX_VOCAB_SIZE, "its vocabulary is too small or too large")
     state, tokens = (
         None if value is None else tracer.resolve(value).node_index for value in (hidden, logit_ids)
     )
     return tracer.build_program(scores, state, tokens)
 
 
-def _require_every_cache_written(
-    program: StepProgram, attention_specs: dict[ir.Node, AttentionSpec]
-) -> None:
+def _require_every_cache_written(program: StepProgram, specs: dict[ir.Node, AttentionSpec]) -> None:
     nodes = (program.nodes[index] for index in program.used_indices())
     writers = sum(isinstance(node, Attention) and bool(node.new_rows) for node in nodes)
-    owners = sum(bool(use.new_kv) for use in attention_specs.values())
+    owners = sum(bool(spec.new_kv) for spec in specs.values())
     require(writers == owners, "the logits do not depend on every layer's cache")

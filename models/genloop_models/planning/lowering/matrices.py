@@ -66,11 +66,8 @@ def _lower_matmul(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
         require(column[1:] == ((x.shape[1], 1), 0), "it multiplies two computed matrices")
         result = tracer.add(Matmul(x.shape[0], column.node_index, rows.table, row_ids=rows.index))
         return [TracedValue(result, (x.shape[0], 1), x.num_token_axes)]
-    return [
-        _emit_matmul(
-            tracer, x, unquantised_matrix(node.inputs[1], tracer.graph_file, outputs_first=False)
-        )
-    ]
+    matrix = unquantised_matrix(node.inputs[1], tracer.graph_file, outputs_first=False)
+    return [_emit_matmul(tracer, x, matrix)]
 
 
 def _lower_matmul_nbits(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
@@ -82,10 +79,8 @@ def _lower_matmul_nbits(tracer: Tracer, node: ir.Node) -> list[TracedValue | Non
         float_weight(node.inputs[2], tracer.graph_file),
         *(attribute(node, name, 4) for name in ("N", "K", "bits", "block_size")),
     )
-    result, bias = (
-        _emit_matmul(tracer, x, _with_zero_points(tracer, node, matrix)),
-        input_of(node, 5),
-    )
+    result = _emit_matmul(tracer, x, _with_zero_points(tracer, node, matrix))
+    bias = input_of(node, 5)
     return [emit_elementwise(tracer, "add", result, tracer.resolve(bias)) if bias else result]
 
 
@@ -154,19 +149,14 @@ def _lower_moe(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _stack_experts(tracer: Tracer, node: ir.Node, input_index: int, num_experts: int) -> Matrix:
-    """Return the weights of an MoE or QMoE node's `num_experts` experts, stacked as one matrix.
-
-    `input_index` is the index of the node's input that holds the weights.
-    """
+    """Return the experts' weights in input `input_index` of an MoE or QMoE node, as one matrix."""
     values = stored_weight(node.inputs[input_index], tracer.graph_file)
-    require(
-        len(values.shape) == 3 and values.shape[0] == num_experts, "its weights are not stacked"
-    )
+    is_stacked = len(values.shape) == 3 and values.shape[0] == num_experts
+    require(is_stacked, "its weights are not stacked")
     _, rows, columns = values.shape
     if node.op_type == "MoE":
-        return Matrix(
-            float_weight(node.inputs[input_index], tracer.graph_file), num_experts * rows, columns
-        )
+        floats = float_weight(node.inputs[input_index], tracer.graph_file)
+        return Matrix(floats, num_experts * rows, columns)
     # CUDA, which alone has GELU experts, reads codes in its own layout unless it is told not to.
     is_for_cuda = attribute(node, "activation_type") == "geglu"
     require(not attribute(node, "weights_prepacked", is_for_cuda), "its weights are prepacked")
@@ -189,15 +179,13 @@ def _emit_lookup(
 def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
     source, index, axis = node.inputs[0], tracer.resolve(node.inputs[1]), attribute(node, "axis", 0)
     if source in tracer.values:
-        return [_gather_activation(tracer, tracer.values[source], index, axis)]
+        return [_gather_computed(tracer, tracer.values[source], index, axis)]
     require(axis == 0, "it reads a table's columns")
     table = unquantised_matrix(source, tracer.graph_file, outputs_first=True)
     return [_emit_lookup(tracer, index, table, table.values.shape[1:])]
 
 
-def _gather_activation(
-    tracer: Tracer, x: TracedValue, index: TracedValue, axis: int
-) -> TracedValue:
+def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
     """Translate a Gather from the activation `x` for the fused kernels.
 
     Two cases are supported. A Gather of image or audio features gives zeros, since the fused
@@ -210,9 +198,8 @@ def _gather_activation(
     if not (isinstance(row, Number) and len(x.shape) == 2 and axis == x.num_token_axes):
         raise PatternMismatchError("it picks from a computed value")
     width = x.shape[1]
-    return TracedValue(
-        tracer.slice(x.node_index, int(row.value) * width, width), (width,), x.num_token_axes
-    )
+    part = tracer.slice(x.node_index, int(row.value) * width, width)
+    return TracedValue(part, (width,), x.num_token_axes)
 
 
 def _lower_transpose(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
@@ -234,10 +221,8 @@ def _lower_quantised_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue |
     axes = attribute(node, "gather_axis", 0), attribute(node, "quantize_axis", 1) % 2
     require(axes == (0, 1) and len(codes.shape) == 2, "its table is not quantised along rows")
     sizes = codes.shape[0], codes.shape[1] * 8 // max(bits, 1)
-    scales, block = (
-        float_weight(node.inputs[2], tracer.graph_file),
-        attribute(node, "block_size", 128),
-    )
+    scales = float_weight(node.inputs[2], tracer.graph_file)
+    block = attribute(node, "block_size", 128)
     table = _with_zero_points(tracer, node, quantised_matrix(codes, scales, *sizes, bits, block))
     return [_emit_lookup(tracer, tracer.resolve(node.inputs[1]), table, (table.columns,))]
 

@@ -33,24 +33,18 @@ _MAX_EXACT_INTEGER = 1 << 24
 
 
 class TracedValue(NamedTuple):
-    """An ONNX value after translation for the fused kernels.
-
-    `node_index` is the index of the `StepProgram` operation that computes the value. `shape` is the
-    value's shape for one token.
-    """
+    """An ONNX value: the `StepProgram` operation that computes it, and its shape for one token."""
 
     node_index: int
     shape: tuple[int, ...]  # Without the axes that count tokens.
-    num_token_axes: (
-        int  # 2 for [batch, tokens, ...], 1 if those are flattened, 0 if there are none.
-    )
+    num_token_axes: int  # 2 for [batch, tokens, ...], 1 if those are flattened, otherwise 0.
 
 
 @dataclass(frozen=True)
 class UnfusedRope(Node):
     """A RoPE operation that has not yet been fused into an attention operation.
 
-    No kernel runs RoPE alone, so a finished `StepProgram` must not contain a `UnfusedRope`.
+    No kernel runs RoPE alone, so a finished `StepProgram` must not contain an `UnfusedRope`.
     """
 
     source: int
@@ -77,10 +71,7 @@ class Tracer:
         self._failures: dict[ir.Value, str] = {}
 
     def add(self, node: Node) -> int:
-        """Append an operation to the `StepProgram` being built, and return the operation's index.
-
-        If an equal operation was added earlier, that operation is reused.
-        """
+        """Append an operation, unless an equal one exists, and return its index in `self.nodes`."""
         if node not in self._node_indices:
             self._node_indices[node] = len(self.nodes)
             self.nodes.append(node)
@@ -89,8 +80,7 @@ class Tracer:
     def trace(self, outputs: list[ir.Value]) -> None:
         """Translate the ONNX nodes that these outputs depend on into fused-kernel operations.
 
-        If a node cannot be translated, the error is saved. `Tracer.of` raises that error later,
-        when asked for the node's output.
+        If a node cannot be translated, `resolve` raises the error later, when asked for its output.
         """
         needed = upstream_nodes(outputs)
         for node in (node for node in self.graph_file.model.graph if node in needed):
@@ -106,7 +96,7 @@ class Tracer:
         """Return the fused-kernel operation that computes an ONNX value, as a `TracedValue`.
 
         The value is either the output of a translated node, or a constant scalar or vector. If the
-        value could not be translated, raise an UnprovedError that names the node at fault.
+        value could not be translated, raise a PatternMismatchError that names the node at fault.
         """
         if value in self.values:
             return self.values[value]
@@ -162,21 +152,20 @@ class Tracer:
     ) -> StepProgram:
         """Return the traced operations as a finished `StepProgram` for the fused kernels.
 
-        The arguments are the indices of the operations that compute the outputs. `logit_ids` gives the
-        token of each logit, if only part of the vocabulary is scored. Raise UnprovedError if the
-        kernels cannot run some RoPE or norm operation.
+        The arguments are the indices of the operations that compute the outputs. `logit_ids` gives
+        the token of each logit, if only part of the vocabulary is scored. Raise
+        PatternMismatchError if the kernels cannot run some RoPE or norm operation.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):
-            require(
-                not isinstance(node, UnfusedRope), "a rotary embedding is not read by attention"
-            )
+            is_rope = isinstance(node, UnfusedRope)
+            require(not is_rope, "a rotary embedding is not read by attention")
             if isinstance(node, Norm):
                 is_whole = node.size == node.width <= _MAX_NORM_SIZE
                 is_group = _MAX_GROUP_NORM_SIZE % node.size == 0
                 is_covered = (is_whole or is_group) and node.size % VECTOR_MULTIPLE == 0
                 require(is_covered, f"a norm covers groups of {node.size} elements")
-        # Unused nodes are blanked, because one may be a `UnfusedRope`, which cannot be serialised.
+        # Unused nodes are blanked, because an `UnfusedRope` among them could not be serialised.
         nodes = (node if index in used else Number(1, 0) for index, node in enumerate(self.nodes))
         return StepProgram(tuple(nodes), logits, hidden, logit_ids)
 

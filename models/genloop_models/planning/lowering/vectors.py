@@ -37,18 +37,15 @@ _FUNCTIONS = {
 
 
 def _lower_elementwise(function: str, tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
-    return [
-        emit_elementwise(
-            tracer, function, *(tracer.resolve(x) for x in node.inputs if x is not None)
-        )
-    ]
+    operands = (tracer.resolve(x) for x in node.inputs if x is not None)
+    return [emit_elementwise(tracer, function, *operands)]
 
 
 def emit_elementwise(tracer: Tracer, function: str, *operands: TracedValue) -> TracedValue:
     """Add a fused-kernel operation that applies the named elementwise function to `operands`.
 
-    The operands broadcast as in ONNX. Raise UnprovedError if broadcasting would mix tokens, or
-    would repeat a vector that is not a constant.
+    The operands broadcast as in ONNX. Raise PatternMismatchError if broadcasting would mix tokens,
+    or would repeat a vector that is not a constant.
     """
     live = [operand for operand in operands if operand.num_token_axes]
     rank = max(len(operand.shape) for operand in operands)
@@ -76,10 +73,8 @@ def _lower_gelu(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _lower_quick_gelu(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
-    x = tracer.resolve(node.inputs[0])
-    return [
-        x._replace(node_index=emit_swish(tracer, x.node_index, attribute(node, "alpha", 1.702)))
-    ]
+    x, slope = tracer.resolve(node.inputs[0]), attribute(node, "alpha", 1.702)
+    return [x._replace(node_index=emit_swish(tracer, x.node_index, slope))]
 
 
 def emit_swish(tracer: Tracer, x: int, slope: float) -> int:
@@ -90,7 +85,7 @@ def emit_swish(tracer: Tracer, x: int, slope: float) -> int:
 def _lower_cast(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
     """Translate a Cast as a no-op, since the fused kernels compute everything in float32.
 
-    Raise UnprovedError for a Cast that could truncate, such as from float to integer.
+    Raise PatternMismatchError for a Cast that could truncate, such as from float to integer.
     """
     source, to = node.inputs[0], ir.DataType(attribute(node, "to"))
     was_integer = source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
@@ -151,9 +146,8 @@ def _is_last_axis(axis: int, x: TracedValue) -> bool:
 def _emit_slice(tracer: Tracer, x: TracedValue, axis: int, start: int, width: int) -> TracedValue:
     is_flat = _is_last_axis(axis, x) and x.shape[-1] == prod(x.shape)
     require(is_flat, "it cuts an axis other than a vector's")
-    return x._replace(
-        node_index=tracer.slice(x.node_index, start, width), shape=(*x.shape[:-1], width)
-    )
+    part = tracer.slice(x.node_index, start, width)
+    return x._replace(node_index=part, shape=(*x.shape[:-1], width))
 
 
 def _lower_slice(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
@@ -167,9 +161,8 @@ def _lower_slice(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 def _lower_split(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
     x, count = tracer.resolve(node.inputs[0]), len(node.outputs)
-    widths = (
-        constant_list(node.inputs[1]) if input_of(node, 1) else [prod(x.shape) // count] * count
-    )
+    even = [prod(x.shape) // count] * count
+    widths = constant_list(node.inputs[1]) if input_of(node, 1) else even
     if widths is None or sum(widths) != prod(x.shape):
         raise PatternMismatchError("its sizes are computed or uneven")
     starts, axis = accumulate(widths, initial=0), attribute(node, "axis", 0)
@@ -204,9 +197,7 @@ def _lower_rope(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
     else:
         position = tracer.resolve(positions)
         require(position[1:] == ((), 2), "its tokens have no positions of their own")
-        angles = [
-            emit_rope_lookup(tracer, table, position.node_index) for table in (cosines, sines)
-        ]
+        angles = [emit_rope_lookup(tracer, t, position.node_index) for t in (cosines, sines)]
     return [x._replace(node_index=emit_rope(tracer, x.node_index, size, *angles))]
 
 

@@ -20,7 +20,7 @@ _TYPE_NAMES = DTYPE_NAMES | {ir.DataType.UINT8: "uint8"}
 _CODES_PER_LOAD = 32  # The kernels multiply this many codes at a time, with one or two scales.
 # With larger blocks, the codes that a kernel reads together would not have a whole byte of 4-bit
 # zero points.
-_LARGEST_PACKED_BLOCK = 128
+_MAX_PACKED_BLOCK = 128
 _FLOATS_PER_LOAD = 8
 _INTERLEAVED: dict[int, Layout] = {4: "interleaved4", 8: "interleaved8"}
 _INTERLEAVED_TILE = 64
@@ -59,13 +59,11 @@ def unquantised_matrix(
 ) -> Matrix:
     """Describe an unquantised weight as a `Matrix` for the fused kernels.
 
-    The value is shaped [outputs, inputs] if `outputs_first` is true, and otherwise [inputs, outputs]. The
-    number of inputs must be 1 or divisible by `input_multiple`.
+    If `outputs_first` is true, the value is shaped [outputs, inputs], and otherwise the reverse.
+    The number of inputs must be 1 or divisible by `input_multiple`.
     """
-    if (swap := match_producer(value, "Transpose")) and tuple(attribute(swap, "perm", (1, 0))) == (
-        1,
-        0,
-    ):
+    swap = match_producer(value, "Transpose")
+    if swap and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
         value, outputs_first = swap.inputs[0], not outputs_first
     weight = stored_weight(value, graph_file)
     require(len(weight.shape) in (2 - outputs_first, 2), "its weights are not a matrix")
@@ -73,9 +71,7 @@ def unquantised_matrix(
         require("float" in weight.dtype, "its weights are not floats")
         weight = replace(weight, shape=weight.shape[::-1], layout="transposed")
     rows, columns = weight.shape[0], prod(weight.shape[1:])
-    require(
-        columns == 1 or columns % input_multiple == 0, _bad_size_message(columns, input_multiple)
-    )
+    require(columns == 1 or columns % input_multiple == 0, _size_error(columns, input_multiple))
     return Matrix(weight, rows, columns)
 
 
@@ -86,27 +82,21 @@ def quantised_matrix(
     is_covered = 2 * block_size >= _CODES_PER_LOAD and block_size.bit_count() == 1
     require(is_covered, f"its scales cover {block_size} weights each")
     multiple = max(block_size, _CODES_PER_LOAD)
-    require(num_columns % multiple == 0, _bad_size_message(num_columns, multiple))
+    require(num_columns % multiple == 0, _size_error(num_columns, multiple))
     sizes = prod(codes.shape) * 8 // bits, prod(scales.shape) * block_size
-    require(
-        sizes == (num_rows * num_columns,) * 2, "its weights do not have the size that it declares"
-    )
+    declared = num_rows * num_columns
+    require(sizes == (declared, declared), "its weights do not have the size that it declares")
     return Matrix(codes, num_rows, num_columns, bits, scales, block_size)
 
 
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """Return a copy of a quantised matrix with `offsets` attached.
-
-    `offsets` holds either uint8 zero points or a float offset for each block.
-    """
+    """Return a quantised matrix with `offsets`: a uint8 zero point or a float for each block."""
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
     block, blocks = matrix.block, matrix.columns // matrix.block
     if offsets.dtype == "uint8":
         is_whole = prod(offsets.shape) == matrix.rows * -(-blocks * matrix.bits // 8)
-        require(
-            matrix.bits == 8 or block <= _LARGEST_PACKED_BLOCK, f"its blocks have {block} codes"
-        )
+        require(matrix.bits == 8 or block <= _MAX_PACKED_BLOCK, f"its blocks have {block} codes")
     else:
         is_whole = offsets.shape == (matrix.rows, blocks)
         require(offsets.dtype == matrix.scales.dtype, "its offsets are not of its scales' type")
@@ -116,16 +106,15 @@ def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def mark_interleaved(matrix: Matrix, rows_per_expert: int) -> Matrix:
-    """Mark a matrix of MoE experts to be loaded in the interleaved layout of CUDA's QMoE kernel.
+    """Return the MoE experts' `matrix`, marked to load in the layout of CUDA's QMoE kernel.
 
-    onnxruntime can then share the loaded weights without copying them. `rows_per_expert` is the number of
-    rows of one expert. Return the marked matrix, and leave `matrix` unchanged.
+    onnxruntime can then share the loaded weights without copying them.
     """
     require(matrix.block >= _CODES_PER_LOAD, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_per_expert):
-        require(size % _INTERLEAVED_TILE == 0, _bad_size_message(size, _INTERLEAVED_TILE))
+        require(size % _INTERLEAVED_TILE == 0, _size_error(size, _INTERLEAVED_TILE))
     return replace(matrix, values=replace(matrix.values, layout=_INTERLEAVED[matrix.bits]))
 
 
-def _bad_size_message(size: int, multiple: int) -> str:
+def _size_error(size: int, multiple: int) -> str:
     return f"its size of {size} is no multiple of {multiple}"

@@ -1,7 +1,4 @@
-"""Loads one decoder graph, and chooses how to rewrite each layer.
-
-A graph that cannot run correctly is refused.
-"""
+"""Loads one decoder graph, refuses it if it cannot run correctly, and chooses its rewrites."""
 
 from dataclasses import replace
 
@@ -40,9 +37,9 @@ _REMEDY = "Load the model's checkpoint instead, which genloop converts, or expor
 class DecoderGraph:
     """One loaded decoder graph, with the choice of how to rewrite each layer's attention.
 
-    `name` is the graph's file in the package. If `weights` is false, the weight files need not
-    exist. `for_images` selects the variant of the graph in which an image's tokens attend to each
-    other bidirectionally.
+    `graph_name` is the graph's file in the package. If `has_weights` is false, the weight files
+    need not exist. `for_images` selects the variant of the graph in which an image's tokens attend
+    to each other bidirectionally.
     """
 
     def __init__(
@@ -59,54 +56,43 @@ class DecoderGraph:
         )
         model, capabilities = self.graph_file.model, options.capabilities
         self.interface = read_interface(model.graph, package, graph_name)
-        self._rope_length_checks = self._patch_rope_length_checks(graph_name)
-        self.rope_thresholds = tuple(
-            sorted({found.threshold for found in self._rope_length_checks})
-        )
+        self._rope_checks = self._patch_rope_checks(graph_name)
+        self.rope_thresholds = tuple(sorted({check.threshold for check in self._rope_checks}))
         self.reports_ties = (
             options.reports_ties
             and self.interface.logit_rows == "all"
             and append_routing_margin(model, self.interface.logits)
         )
-        why_no_rewrites = self._why_no_rewrites()
+        why_not = self._why_no_rewrites()
         lacks_rotation = not capabilities.fused_gates and inputs.has_mrope(model)
-        self.has_flat_positions = (
-            not why_no_rewrites or lacks_rotation
-        ) and inputs.flatten_positions(model, package.io_names.get("position_ids", "position_ids"))
-        lost_count = not why_no_rewrites and inputs.remove_logit_slices(
-            model, self.interface, capabilities
+        self.has_flat_positions = (not why_not or lacks_rotation) and inputs.flatten_positions(
+            model, package.io_names.get("position_ids", "position_ids")
         )
+        lost_count = not why_not and inputs.remove_logit_slices(model, self.interface, capabilities)
         if self.reports_ties or self.rope_thresholds or self.has_flat_positions or lost_count:
             self.interface = read_interface(model.graph, package, graph_name)
         self.choices: list[AttentionChoice] = []
         self.needs_image_variant = False
         for layer in self.interface.layers:
             choice = choose_attention(
-                layer, self.interface, capabilities, options.cache_mode, why_no_rewrites
+                layer, self.interface, capabilities, options.cache_mode, why_not
             )
-            choice = choose_int8_encoding(
-                choice, options, self.graph_file, has_weights, why_no_rewrites
-            )
+            choice = choose_int8_encoding(choice, options, self.graph_file, has_weights, why_not)
             if package.graphs.vision and choice.has_bidirectional_images and choice.form == "gqa":
                 # Text takes the GQA form and images the masked form. Both use the same buffers,
                 # so those must suit the masked form.
                 self.needs_image_variant = True
-                style = replace(choice.cache_settings, read_whole=True)
+                settings = replace(choice.cache_settings, read_whole=True)
                 choice = replace(
-                    choice, cache_settings=style, form="masked" if for_images else "gqa"
+                    choice, cache_settings=settings, form="masked" if for_images else "gqa"
                 )
             self.choices.append(choice)
         self.groups = self._cache_groups()
-        self._kv_shared_indices = (
-            self._number_kv_shared_layers()
-        )  # The rewrites replace these nodes.
+        self._kv_shared_indices = self._number_kv_shared_layers()  # Before rewrites replace nodes.
 
     @property
     def hidden_role(self) -> OutputRole | None:
-        """The kind of hidden-state output that the graph must add for speculative decoding.
-
-        This is None if no such output is needed.
-        """
+        """The kind of hidden-state output that speculative decoding needs, or None if none."""
         if self.package.graphs.mtp:
             return "every_hidden"
         return "hidden" if self.options.exposes_hidden else None
@@ -129,22 +115,18 @@ class DecoderGraph:
         The graph must have exactly one length threshold, and every layer's attention must be
         rewritten.
         """
-        if len(self._rope_length_checks) == 1 and all(
-            choice.is_rewritten for choice in self.choices
-        ):
-            feeds = concat_rope_tables(
-                self.graph_file.model, self.interface, self._rope_length_checks[0]
-            )
+        if len(self._rope_checks) == 1 and all(choice.is_rewritten for choice in self.choices):
+            feeds = concat_rope_tables(self.graph_file.model, self.interface, self._rope_checks[0])
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
 
     def describe_layers(self) -> tuple[LayerPlan, ...]:
         """Describe each attention layer, including the rewrites applied to the layer so far."""
-        layers, numbers, styles = [], self._kv_shared_indices, distinct_cache_settings(self.choices)
+        layers, numbers, groups = [], self._kv_shared_indices, distinct_cache_settings(self.choices)
         for choice in self.choices:
             tensor = choice.tensors[0]
             owner = LayerPlan(
                 index=choice.layer.index,
-                group=styles.index(choice.cache_settings),
+                group=groups.index(choice.cache_settings),
                 kv_heads=tensor.heads // 2 if tensor.combined else tensor.heads,
                 head_size=tensor.head_size,
                 window=choice.cache_settings.window,
@@ -169,18 +151,17 @@ class DecoderGraph:
             ] or [owner]
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
-    def _patch_rope_length_checks(self, graph_name: str) -> list[RopeLengthCheck]:
-        """Make the graph's LongRoPE length checks use the whole prompt's length.
+    def _patch_rope_checks(self, graph_name: str) -> list[RopeLengthCheck]:
+        """Make the graph's LongRoPE length checks use the whole prompt's length, and return them.
 
-        Otherwise, in a chunked prefill, the checks would miss the chunks still to come. Return the
-        checks. `graph_name` is the graph's file name, for error messages.
+        Otherwise, in a chunked prefill, the checks would miss the chunks still to come.
         """
         try:
             found = find_rope_length_checks(self.graph_file.model.graph, self.interface)
         except PatternMismatchError as reason:
             raise ModelError(
-                f"{self.package.folder / graph_name} cannot be run with a KV cache: {reason}. Cached "
-                "keys would be wrong. Export it with fixed rotary tables."
+                f"{self.package.folder / graph_name} cannot be run with a KV cache: {reason}. "
+                "Cached keys would be wrong. Export it with fixed rotary tables."
             ) from None
         if found:
             declare_rope_table_shapes(self.graph_file.model.graph)
@@ -200,12 +181,12 @@ class DecoderGraph:
     def _cache_groups(self) -> tuple[CacheGroup, ...]:
         attention = tuple(
             replace(
-                style,
+                settings,
                 tensors=tuple(
-                    t for c in self.choices if c.cache_settings == style for t in c.tensors
+                    t for c in self.choices if c.cache_settings == settings for t in c.tensors
                 ),
             )
-            for style in distinct_cache_settings(self.choices)
+            for settings in distinct_cache_settings(self.choices)
         )
         swaps = self.options.cache_mode == "swap"
         in_place = frozenset() if swaps else self.options.capabilities.in_place_state_operators
@@ -225,10 +206,8 @@ class DecoderGraph:
             if node in owners:
                 number = owners[node]
             elif node in readers:
-                number = next(
-                    n for n in range(number + 1, number + len(taken) + 2) if n not in taken
-                )
-                numbers[node] = number
+                later = range(number + 1, number + len(taken) + 2)
+                number = numbers[node] = next(n for n in later if n not in taken)
         return numbers
 
 
@@ -239,10 +218,8 @@ def _state_groups(
 
     `in_place_operators` names the operators that may be given one buffer as both past and present.
     """
-    shared = tuple(state.tensor for state in states if state.update_operator in in_place_operators)
-    swapped = tuple(
-        state.tensor for state in states if state.update_operator not in in_place_operators
-    )
+    shared = tuple(s.tensor for s in states if s.update_operator in in_place_operators)
+    swapped = tuple(s.tensor for s in states if s.update_operator not in in_place_operators)
     groups = (
         CacheGroup("inplace", "state", tensors=shared),
         CacheGroup("swap", "state", tensors=swapped),
@@ -287,13 +264,15 @@ def _require_cache_mode(
         if group.retention == "state" and group.update != "inplace":
             raise ArgumentError(
                 f"cache_mode='inplace' is impossible for the state {group.tensors[0].past}, which "
-                f"{options.capabilities.name} cannot safely update in one buffer. Use 'auto' or 'swap'."
+                f"{options.capabilities.name} cannot safely update in one buffer. Use 'auto' or "
+                "'swap'."
             )
     for choice in choices:
         if choice.cache_settings.update != "inplace":
             raise ArgumentError(
                 f"cache_mode='inplace' is impossible for layer {choice.layer.index}, whose present "
-                f"is its past plus the new rows, and {choice.why_not_in_place}. Use 'auto' or 'swap'."
+                f"is its past plus the new rows, and {choice.why_not_in_place}. Use 'auto' or "
+                "'swap'."
             )
 
 

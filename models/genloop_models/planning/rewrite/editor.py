@@ -15,12 +15,12 @@ from genloop_models.planning.plan import Feed
 
 
 class Editor(GraphBuilder):
-    """A `Builder` that edits an existing ONNX graph.
+    """A `GraphBuilder` that edits an existing ONNX graph.
 
     `feeds` records what the runtime must put in each graph input.
 
-    A rewrite appends new nodes and calls `replace`. Until `sort_and_prune` is called, the replaced nodes stay
-    in the graph and the new nodes are not in topological order.
+    A rewrite appends new nodes and calls `replace`. Until `sort_and_prune` is called, the replaced
+    nodes stay in the graph and the new nodes are not in topological order.
     """
 
     def __init__(

@@ -45,9 +45,8 @@ def add_hidden_output(
         return []
     editor.graph.outputs.append(hidden)
     assert hidden.dtype is not None
-    return [
-        GraphOutput(str(hidden.name), role, DTYPE_NAMES[hidden.dtype], (dims(hidden) or ())[-1])
-    ]
+    width = (dims(hidden) or ())[-1]
+    return [GraphOutput(str(hidden.name), role, DTYPE_NAMES[hidden.dtype], width)]
 
 
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
@@ -86,8 +85,7 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
     """Return a scale factor that checkpoint conversion folded into the weights.
 
-    `metadata_key` names the entry in the model's metadata that records the factor. The factor is 1 if there
-    is no such entry.
+    The model's metadata records the factor under `metadata_key`. Without that key it is 1.
     """
     text = model.metadata_props.get(metadata_key, "1")
     try:
@@ -139,9 +137,7 @@ def append_routing_margin(model: ir.Model, logits: ir.Value) -> bool:
     if not routers or model.opset_imports.get("", 0) < 18:
         return False
     editor = Editor(model, prefix="genloop/ties/")
-    least = editor.op(
-        "Min", *(_build_routing_margin(editor, scores, routed) for scores, routed in routers)
-    )
+    least = editor.op("Min", *(_build_routing_margin(editor, scores, k) for scores, k in routers))
     shape = editor.op("Concat", editor.op("Shape", logits, end=2), editor.constant([1]), axis=0)
     column = editor.op("Cast", editor.op("Reshape", least, shape), to=int(logits.dtype or _FLOAT))
     wider = editor.op("Concat", logits, column, axis=2)
@@ -167,19 +163,16 @@ def _match_router(node: ir.Node) -> tuple[ir.Value, int] | None:
     return (scores, routed[0]) if scores and routed else None
 
 
-def _build_routing_margin(editor: Editor, scores: ir.Value, experts_per_token: int) -> ir.Value:
+def _build_routing_margin(editor: Editor, scores: ir.Value, k: int) -> ir.Value:
     """Add nodes that measure how near each token's MoE routing came to a tie.
 
-    The router chooses the `experts_per_token` best experts. The margin is the lowest chosen score minus the
-    highest rejected score, divided by the root mean square of all the token's scores.
+    The router chooses the top `k` experts. The margin is the lowest chosen score minus the highest
+    rejected score, divided by the root mean square of all the token's scores.
     """
     scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
-    best = editor.node(
-        "TopK", scores, editor.constant([experts_per_token + 1]), num_outputs=2
-    ).outputs[0]
+    best = editor.node("TopK", scores, editor.constant([k + 1]), num_outputs=2).outputs[0]
     chosen, passed_over = (
-        editor.op("Gather", best, editor.constant([rank]), axis=-1)
-        for rank in (experts_per_token - 1, experts_per_token)
+        editor.op("Gather", best, editor.constant([rank]), axis=-1) for rank in (k - 1, k)
     )
     size = editor.op("Sqrt", editor.op("ReduceMean", editor.op("Mul", scores, scores), last_axis))
     size = editor.op("Max", size, editor.constant(1e-30, "float32"))

@@ -71,23 +71,18 @@ def rewrite_decoder(
 ) -> RewriteResult:
     """Apply all the rewrites to a decoder graph, in place.
 
-    `merged_weights_path` is the file to write merged projection weights to. If no file is given,
-    projections are not merged.
+    Projections are merged only if there is a `merged_weights_path` to write their weights to.
 
-    If `for_fused_kernels` is true, the graph is also translated into a `StepProgram` for genloop's fused
-    kernels. `prefill_only` is true if those kernels will run decode, leaving this graph only
+    If `for_fused_kernels` is true, the graph is also translated into a `StepProgram` for genloop's
+    fused kernels. `prefill_only` is true if those kernels will run decode, leaving this graph only
     prefill.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")
         return RewriteResult(exported_program(decoder.interface), [], lowering)
     decoder.merge_rope_tables()
-    graph_file, interface, capabilities = (
-        decoder.graph_file,
-        decoder.interface,
-        decoder.options.capabilities,
-    )
-    hidden_role = decoder.hidden_role
+    graph_file, interface = decoder.graph_file, decoder.interface
+    capabilities, hidden_role = decoder.options.capabilities, decoder.hidden_role
     editor, program = Editor(graph_file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
     presents += [state.present for state in interface.states]
@@ -112,9 +107,7 @@ def rewrite_decoder(
     # Lowering comes here, because the later rewrites only suit the graph to onnxruntime's kernels.
     lowering = NO_LOWERING
     if for_fused_kernels:
-        lowering = _lower_rewritten_graph(
-            editor, graph_file, interface, attention, logits, hidden_role
-        )
+        lowering = _lower_graph(editor, graph_file, interface, attention, logits, hidden_role)
     if capabilities.gqa_fuses_norm_and_rope:
         fuse_qk_norm_rope(editor, attention)
     if capabilities.prefers_skip_norm:
@@ -136,9 +129,8 @@ def rewrite_decoder(
     if capabilities.pads_steps:
         rows.end_gqa_at_last_logit_row(editor, attention.kv_shared_nodes & trimmed)
     prefill_only |= lowering.program is not None
-    score_heads = expand_placeholders(
-        editor, attention.placeholders, trimmed, capabilities, prefill_only
-    )
+    placeholders = attention.placeholders
+    score_heads = expand_placeholders(editor, placeholders, trimmed, capabilities, prefill_only)
     if hidden_role == "hidden":
         hidden = add_hidden_output(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
@@ -148,14 +140,11 @@ def rewrite_decoder(
             counts["projections merged"] = merge_projections(
                 editor, graph_file, merged_weights_path, capabilities.max_merged_projection_bytes
             )
+    uncopied = "weights read without a transposed copy"
     if capabilities.has_fast_transposed_matmul:
-        counts["weights read without a transposed copy"] = transposes.fuse_transposes_into_matmul(
-            editor
-        )
+        counts[uncopied] = transposes.fuse_transposes_into_matmul(editor)
     if capabilities.uses_transposed_gemm:
-        counts["weights read without a transposed copy"] = transposes.fuse_transposes_into_gemm(
-            editor
-        )
+        counts[uncopied] = transposes.fuse_transposes_into_gemm(editor)
     if capabilities.saves_launches:
         fusions.feed_float_positions(editor)
         counts["layers' heads normalised and rotated together"] = heads.merge_qkv_norm_rope(editor)
@@ -163,10 +152,8 @@ def rewrite_decoder(
         counts["norms on the quicker kernel"] = fusions.convert_to_skip_norms(editor)
     if capabilities.capturable_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
-    if capabilities.max_split_outputs:
-        counts["slices joined into splits"] = fusions.merge_slices(
-            editor, capabilities.max_split_outputs
-        )
+    if max_outputs := capabilities.max_split_outputs:
+        counts["slices joined into splits"] = fusions.merge_slices(editor, max_outputs)
     outputs = [replace(exported, dtype="float32"), *hidden]
     if capabilities.num_candidates:
         outputs += add_top_k_outputs(editor, logits, capabilities.num_candidates)
@@ -188,7 +175,7 @@ def rewrite_decoder(
     return RewriteResult(program, notes, lowering)
 
 
-def _lower_rewritten_graph(
+def _lower_graph(
     editor: Editor,
     graph_file: GraphFile,
     interface: DecoderInterface,
@@ -196,12 +183,11 @@ def _lower_rewritten_graph(
     logits: ir.Value,
     hidden_role: OutputRole | None,
 ) -> Lowering:
-    """Translate the decoder graph into a `StepProgram` for genloop's fused kernels.
+    """Translate the decoder graph for genloop's fused kernels, or say why that fails.
 
-    The result holds the program, or the reason why translation failed. `hidden_role` is the kind of
-    hidden-state output that a draft model needs, if any.
+    `hidden_role` is the kind of hidden-state output that a draft model needs, if any.
     """
-    attention_specs, keys_in_group = {}, Counter[int]()
+    specs, keys_in_group = {}, Counter[int]()
     try:
         require(not interface.states, "the model has recurrent state")
         require(hidden_role != "every_hidden", "the model has an MTP head")
@@ -209,14 +195,11 @@ def _lower_rewritten_graph(
         for choice, group, nodes in attention.layers:
             require(choice.cache_settings.update == "inplace", "the cache is not updated in place")
             require(not choice.encoding, "the cache is in int8")
-            is_gqa, (_, keys, values, *_) = choice.form == "gqa", nodes[0].inputs
-            written = (
-                (keys, values)
-                if is_gqa
-                else (find_scatter_update(keys), find_scatter_update(values))
-            )
+            written = tuple(nodes[0].inputs[1:3])
+            if choice.form != "gqa":
+                written = tuple(map(find_scatter_update, written))
             for site, node in zip(choice.sites, nodes, strict=True):
-                attention_specs[node] = AttentionSpec(
+                specs[node] = AttentionSpec(
                     node.inputs[0],
                     written if node is nodes[0] else (),
                     group,
@@ -234,7 +217,7 @@ def _lower_rewritten_graph(
         return Lowering(why_not=str(reason))
     hidden = find_hidden(editor, logits) if hidden_role else None
     editor.graph.sort()
-    return lower_decoder(graph_file, editor.feeds, attention_specs, logits, hidden)
+    return lower_decoder(graph_file, editor.feeds, specs, logits, hidden)
 
 
 def _why_uncaptured(

@@ -25,10 +25,9 @@ def share_weights(
     device_weights: Iterable[Weight],
     capabilities: Capabilities,
 ) -> list[SharedWeight]:
-    """Make an ONNX graph reuse the weights that the fused kernels already hold on the device.
+    """Make an ONNX graph reuse `device_weights`, which the fused kernels hold on the device.
 
-    `device_weights` lists those weights, and `graph_kind` names the graph, such as "decoder". Return the weights
-    that are now shared.
+    `graph_kind` names the graph, such as "decoder". Return the weights that are now shared.
 
     Nodes are rewritten to read each weight in the fused kernels' layout. If some node cannot read
     that layout, onnxruntime loads its own copy of the weight.
@@ -53,9 +52,7 @@ def share_weights(
         # A session makes a transposed copy of constant QMoE scales, a ninth of the experts' size.
         # That pays only for the decoder. As inputs, the scales are transposed in each run instead.
         nodes = (node for node in editor.graph if node.op_type == "QMoE")
-        editor.graph.inputs.extend(
-            {scales: None for n in nodes for scales in n.inputs[3:7:3] if scales}
-        )
+        editor.graph.inputs.extend({x: None for node in nodes for x in node.inputs[3:7:3] if x})
     return shared
 
 
@@ -120,18 +117,11 @@ def _adapt_to_layout(
     assert isinstance(tensor, ir.ExternalTensor)
     # The graph declares the new shape. onnxruntime never reads these bytes of the file.
     value.shape = ir.Shape(weight.shape)
-    value.const_value = ir.ExternalTensor(
-        tensor.location,
-        tensor.offset,
-        tensor.length,
-        tensor.dtype,
-        shape=value.shape,
-        name=tensor.name,
-    )
+    stored = tensor.location, tensor.offset, tensor.length, tensor.dtype
+    value.const_value = ir.ExternalTensor(*stored, shape=value.shape, name=tensor.name)
     for node, _ in uses:
-        if (
-            node.op_type == "MatMul" and capabilities.uses_transposed_gemm
-        ):  # A Gemm replaces this later.
+        if node.op_type == "MatMul" and capabilities.uses_transposed_gemm:
+            # A Gemm replaces this later.
             result = editor.op("MatMul", node.inputs[0], editor.op("Transpose", value, perm=[1, 0]))
         elif node.op_type == "MatMul":
             result = editor.op(_FUSED_MATMUL, node.inputs[0], value, transB=1)

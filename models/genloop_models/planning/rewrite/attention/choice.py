@@ -38,8 +38,7 @@ class AttentionChoice:
     `form` is one of:
 
     - "exported": the attention nodes are unchanged.
-    - "sliced": each node's mask is cut to the sliding window, so the cache holds only that
-      window.
+    - "sliced": each node's mask is cut to the sliding window, so the cache holds only that window.
     - "gqa": each node becomes a GroupQueryAttention node (gqa.py).
     - "masked": each node becomes two MatMuls and a mask (masked.py).
     """
@@ -48,7 +47,7 @@ class AttentionChoice:
     sites: list[AttentionSite]  # Empty where attention is not recognised.
     form: Literal["exported", "sliced", "gqa", "masked"]
     cache_settings: CacheGroup  # The group that the cache belongs in, without any tensors yet.
-    why_not_in_place: str = ""  # Why it is not rewritten to update in place.
+    why_not_in_place: str = ""
     encoding: Int8Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
     why_not_int8: str = ""  # Why the cache stays in floats, if int8 was asked for.
 
@@ -95,36 +94,31 @@ def choose_attention(
 ) -> AttentionChoice:
     """Choose how to implement a layer's attention.
 
-    `why_no_rewrites` is the reason why the graph must not be rewritten, or "" if rewrites are allowed.
+    `why_no_rewrites` is "" unless the graph must run as it was exported.
     """
-    exported = _exported_cache_settings(layer, cache_mode, capabilities)
+    exported = _exported_settings(layer, cache_mode, capabilities)
     try:
         sites = find_attention_sites(layer, interface)
-    except PatternMismatchError as unproved:
-        return AttentionChoice(layer, [], "exported", exported, why_no_rewrites or str(unproved))
+    except PatternMismatchError as mismatch:
+        return AttentionChoice(layer, [], "exported", exported, why_no_rewrites or str(mismatch))
     if why_no_rewrites:
         return AttentionChoice(layer, sites, "exported", exported, why_no_rewrites)
-    style = _rewritten_cache_settings(sites, cache_mode)
-    window = style.window
+    settings = _rewritten_settings(sites, cache_mode)
+    window, swaps = settings.window, cache_mode == "swap"
     suits_gqa = sites[0].is_gqa or sites[0].head_size % _GQA_HEAD_MULTIPLE == 0
-    runs_as_is = exported.exact_rows and not any(
-        find_node_problems(site.node, capabilities) for site in sites
-    )
-    if not (cache_mode == "swap" and runs_as_is):
+    problems = (find_node_problems(site.node, capabilities) for site in sites)
+    runs_as_is = exported.exact_rows and not any(problems)
+    if not (swaps and runs_as_is):
         if _prefers_masked(sites, layer.tensors[0].dtype, capabilities, cache_mode, suits_gqa):
-            return AttentionChoice(layer, sites, "masked", replace(style, read_whole=True))
+            return AttentionChoice(layer, sites, "masked", replace(settings, read_whole=True))
         if suits_gqa:
-            return AttentionChoice(layer, sites, "gqa", style)
-    reason = (
-        "" if cache_mode == "swap" else f"its head size is not a multiple of {_GQA_HEAD_MULTIPLE}"
-    )
+            return AttentionChoice(layer, sites, "gqa", settings)
+    reason = "" if swaps else f"its head size is not a multiple of {_GQA_HEAD_MULTIPLE}"
     if window and exported.exact_rows:
-        return AttentionChoice(
-            layer, sites, "sliced", replace(style, update="swap", exact_rows=True), reason
-        )
-    return AttentionChoice(
-        layer, sites, "exported", exported, reason or "it already swaps two buffers"
-    )
+        sliced = replace(settings, update="swap", exact_rows=True)
+        return AttentionChoice(layer, sites, "sliced", sliced, reason)
+    reason = reason or "it already swaps two buffers"
+    return AttentionChoice(layer, sites, "exported", exported, reason)
 
 
 def choose_int8_encoding(
@@ -137,8 +131,8 @@ def choose_int8_encoding(
     """Return `choice`, updated to store the layer's KV cache as int8 where that applies.
 
     Int8 applies if the cache was exported as int8, or if `options` asks for int8. `has_weights` is
-    false when planning without the weight files. `why_no_rewrites` is the reason why the graph must not
-    be rewritten, or "" if rewrites are allowed.
+    false when planning without the weight files. `why_no_rewrites` is "" unless the graph must run
+    as it was exported.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
@@ -152,13 +146,13 @@ def choose_int8_encoding(
         else:
             require_int8_kernel(tensor, sites, options.capabilities)
             encoding = hadamard_encoding(sites[0], graph_file, has_weights)
-    except PatternMismatchError as unproved:
+    except PatternMismatchError as mismatch:
         if not is_int8:
-            return replace(choice, why_not_int8=str(unproved))
-        style = _exported_cache_settings(choice.layer, options.cache_mode, options.capabilities)
-        return AttentionChoice(choice.layer, sites, "exported", style, str(unproved))
-    style = _rewritten_cache_settings(sites, options.cache_mode)
-    return AttentionChoice(choice.layer, sites, "gqa", style, encoding=encoding)
+            return replace(choice, why_not_int8=str(mismatch))
+        settings = _exported_settings(choice.layer, options.cache_mode, options.capabilities)
+        return AttentionChoice(choice.layer, sites, "exported", settings, str(mismatch))
+    settings = _rewritten_settings(sites, options.cache_mode)
+    return AttentionChoice(choice.layer, sites, "gqa", settings, encoding=encoding)
 
 
 def int8_problem(choice: AttentionChoice, capabilities: Capabilities) -> str:
@@ -170,12 +164,12 @@ def int8_problem(choice: AttentionChoice, capabilities: Capabilities) -> str:
     try:
         if tensor.dtype == "int8" and match_producer(choice.layer.present[0], GQA):
             require_int8_kernel(tensor, choice.sites, capabilities)
-    except PatternMismatchError as unproved:
-        return f"layer {choice.layer.index} has an int8 cache, and {unproved}"
+    except PatternMismatchError as mismatch:
+        return f"layer {choice.layer.index} has an int8 cache, and {mismatch}"
     return ""
 
 
-def _rewritten_cache_settings(sites: list[AttentionSite], cache_mode: CacheMode) -> CacheGroup:
+def _rewritten_settings(sites: list[AttentionSite], cache_mode: CacheMode) -> CacheGroup:
     windows = [site.visibility.window for site in sites]
     window = max(filter(None, windows)) if all(windows) else None
     return CacheGroup(
@@ -190,9 +184,8 @@ def _prefers_masked(
     cache_mode: CacheMode,
     suits_gqa: bool,
 ) -> bool:
-    if dtype not in capabilities.masked_attention_dtypes or not all(
-        site.has_plain_softmax for site in sites
-    ):
+    is_plain = all(site.has_plain_softmax for site in sites)
+    if dtype not in capabilities.masked_attention_dtypes or not is_plain:
         return False
     site = sites[0]
     lacks_softcap = any(
@@ -207,27 +200,23 @@ def _prefers_masked(
     )
 
 
-def _exported_cache_settings(
+def _exported_settings(
     layer: CacheLayer, cache_mode: CacheMode, capabilities: Capabilities
 ) -> CacheGroup:
-    """Choose the KV cache settings for a layer whose attention is not rewritten.
-
-    The settings say whether the cache is updated in place, and which tokens are kept. They are
-    returned as a `CacheGroup` with no tensors.
-    """
+    """Return the `CacheGroup`, with no tensors, for a layer whose attention is not rewritten."""
     writer = match_producer(layer.present[0], GQA, "TensorScatter")
-    style = CacheGroup(
+    settings = CacheGroup(
         "swap" if cache_mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows
     )
     if writer is None or layer.tensors[0].combined:
-        return replace(style, update="swap", exact_rows=layer.fixed_rows is None)
+        return replace(settings, update="swap", exact_rows=layer.fixed_rows is None)
     if is_self_evicting(layer):
         window = attribute(writer, "local_window_size")
         rows = layer.fixed_rows or window + capabilities.extra_window_rows
-        return replace(style, retention="graph", window=window, fixed_rows=rows)
+        return replace(settings, retention="graph", window=window, fixed_rows=rows)
     # GroupQueryAttention is told how many rows are in use. Any other node that reads these tensors
     # would mistake the unused rows for tokens.
     readers = (node for value in (*layer.past, *layer.present) for node in value.consumers())
     if layer.fixed_rows or all(operator(node) == GQA for node in readers):
-        return style
-    return replace(style, update="swap", exact_rows=True)
+        return settings
+    return replace(settings, update="swap", exact_rows=True)

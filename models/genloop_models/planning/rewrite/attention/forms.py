@@ -28,9 +28,7 @@ class RewrittenAttention:
     """A record of the nodes and outputs that the attention rewrite added, for later rewrites."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
-    placeholders: list[AttentionPlaceholder] = field(
-        default_factory=list
-    )  # The masked form's stand-ins.
+    placeholders: list[AttentionPlaceholder] = field(default_factory=list)
     # The attention nodes of KV-shared layers, in every form but the masked one.
     kv_shared_nodes: set[ir.Node] = field(default_factory=set)
     # For each cache in the GQA or masked form: its choice, its group's number and its new nodes.
@@ -43,50 +41,41 @@ def rewrite_attention(
     done = RewrittenAttention()
     sliced_masks: dict[tuple[ir.Value | None, int], ir.Value] = {}
     rotations: RotationMatrices = {}
-    styles = distinct_cache_settings(choices)
+    groups = distinct_cache_settings(choices)
     for choice in choices:
-        layer, sites, group_index = choice.layer, choice.sites, styles.index(choice.cache_settings)
+        layer, sites, group = choice.layer, choice.sites, groups.index(choice.cache_settings)
         if choice.form == "sliced":
-            _slice_masks(editor, layer, sites, group_index, sliced_masks)
+            _slice_masks(editor, layer, sites, group, sliced_masks)
         if choice.form in ("exported", "sliced"):
             done.kv_shared_nodes |= {site.node for site in sites[1:] if not site.is_gqa}
             continue
-        writer_site, encoding = sites[0], choice.encoding
+        writer, encoding = sites[0], choice.encoding
         is_rotated = encoding is not None and encoding.rotation is not None
         for past in layer.past:
-            past.shape = ir.Shape(
-                ["batch", writer_site.kv_heads, f"rows_{group_index}", writer_site.head_size]
-            )
+            past.shape = ir.Shape(["batch", writer.kv_heads, f"rows_{group}", writer.head_size])
             past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
         # With no window and no sharing, cache rows are positions, so GQA can still apply RoPE.
         is_simple = choice.form == "gqa" and len(sites) == 1 and not choice.cache_settings.window
         # But a Hadamard rotation must come after RoPE, and a RoPE threshold shifts the positions.
         is_simple &= not any(feed.rope_threshold for feed in editor.feeds)
-        keeps_rotary = (
-            is_simple
-            and writer_site.has_rotary
-            and not (is_rotated or find_node_problems(writer_site.node, capabilities))
-        )
+        is_simple &= writer.has_rotary and not is_rotated
+        keeps_rotary = is_simple and not find_node_problems(writer.node, capabilities)
         if not keeps_rotary:
             for site in sites:
-                hoist_rotary(editor, site, writes_cache=site is writer_site)
+                hoist_rotary(editor, site, writes_cache=site is writer)
         int8 = None
         if encoding:
             int8 = KvQuantiser(editor, encoding, layer.tensors[0].activation_dtype, rotations)
             int8.rotate_inputs(sites)
         if choice.form == "gqa":
-            nodes, aliased_outputs = rewrite_as_gqa(
-                editor, layer, sites, group_index, keeps_rotary, int8
-            )
-            done.aliased_outputs += aliased_outputs
+            nodes, aliases = rewrite_as_gqa(editor, layer, sites, group, keeps_rotary, int8)
+            done.aliased_outputs += aliases
             done.kv_shared_nodes |= set(nodes[1:])
         else:
-            placeholders = rewrite_as_masked(
-                editor, layer, sites, group_index, capabilities.cache_writer, int8
-            )
-            done.placeholders += placeholders
-            nodes = [read.node for read in placeholders]
-        done.layers.append((choice, group_index, nodes))
+            added = rewrite_as_masked(editor, layer, sites, group, capabilities.cache_writer, int8)
+            done.placeholders += added
+            nodes = [placeholder.node for placeholder in added]
+        done.layers.append((choice, group, nodes))
         if choice.cache_settings.window:
             for site in sites:
                 site.rewrite_notes.append("window owned by the runtime")
@@ -97,11 +86,7 @@ def fuse_qk_norm_rope(editor: Editor, attention: RewrittenAttention) -> None:
     """Fuse the norms and RoPE of Q and K into GroupQueryAttention nodes, where possible."""
     fuser = QkNormRopeFuser(editor)
     for choice, group_index, nodes in attention.layers:
-        if (
-            choice.form == "gqa"
-            and choice.cache_settings.update == "inplace"
-            and not choice.encoding
-        ):
+        if choice.form == "gqa" and choice.is_rewritten_in_place and not choice.encoding:
             for site, node in zip(choice.sites, nodes, strict=True):
                 if absorbed := fuser.fuse(node, site.head_size, group_index):
                     kept = [done for done in site.rewrite_notes if done != ROPE_HOISTED_NOTE]
@@ -127,17 +112,14 @@ def _slice_masks(
             new = editor.op("Shape", bias, start=2, end=3)
             columns = editor.op("Shape", bias, start=3, end=4)
             first = editor.op("Sub", columns, editor.op("Add", rows, new))
-            sliced_masks[bias, group_index] = editor.op(
-                "Slice", bias, first, columns, editor.constant([3])
-            )
-            sliced_masks[bias, group_index].type = bias.type if bias else None
+            sliced = editor.op("Slice", bias, first, columns, editor.constant([3]))
+            sliced.type = bias.type if bias else None
+            sliced_masks[bias, group_index] = sliced
         site.node.replace_input_with(3, sliced_masks[bias, group_index])
         site.rewrite_notes.append("mask sliced to the window")
     # The declared sizes would tie these tensors to the full layers' lengths.
     changed = [*layer.past, *layer.present]
-    for value in changed:
-        changed += [
-            n.outputs[0] for n in value.consumers() if n.op_type in ("Transpose", "Reshape")
-        ]
-        if value.shape is not None:
-            value.shape = ir.Shape([d if isinstance(d, int) else None for d in value.shape])
+    for x in changed:
+        changed += [n.outputs[0] for n in x.consumers() if n.op_type in ("Transpose", "Reshape")]
+        if x.shape is not None:
+            x.shape = ir.Shape([d if isinstance(d, int) else None for d in x.shape])

@@ -30,8 +30,8 @@ def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> Non
     The attention node would derive positions from the number of cached tokens. That number is wrong
     once a sliding window has dropped earlier tokens.
 
-    `writes_cache` is true if the node writes the KV cache. Such a node's packed QKV input is also split
-    into Q, K and V.
+    `writes_cache` is true if the node writes the KV cache. Such a node's packed QKV input is also
+    split into Q, K and V.
     """
     if writes_cache and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -61,7 +61,7 @@ def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> Non
 def length_inputs(editor: Editor, group_index: int) -> tuple[ir.Value, ir.Value]:
     """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`.
 
-    `group_index` is the KV cache's index in `Plan.groups`. The inputs are added if the graph lacks them.
+    `group_index` is the KV cache's index in `Plan.groups`. Missing inputs are added.
     """
     last_row = editor.get_or_add_input(Feed("", "last_row", "int32", (-1,), group_index))
     return last_row, editor.get_or_add_input(Feed("", "row_count", "int32", (1,), group_index))
@@ -84,7 +84,7 @@ def rewrite_as_gqa(
     Return the new nodes, and pairs of output names that must be bound to one buffer (see
     `Program.aliased_outputs`).
     """
-    writer_site, past, nodes, aliased_outputs = sites[0], layer.past, [], []
+    writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []
     for site in sites:
         attributes: dict[str, object] = {
@@ -102,13 +102,7 @@ def rewrite_as_gqa(
         attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
         tables = [input_of(site.node, i) if keeps_rotary else None for i in GQA_ROPE_TABLES]
         # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
-        inputs = [
-            site.query,
-            writer_site.key,
-            writer_site.value,
-            *past,
-            *length_inputs(editor, group_index),
-        ]
+        inputs = [site.query, writer.key, writer.value, *past, *length_inputs(editor, group_index)]
         inputs += [*tables, None, None, site.head_sink, *scales]
         attributes |= GQA_INT8_ATTRIBUTES if quantiser else {}
         while inputs[-1] is None:
@@ -116,20 +110,17 @@ def rewrite_as_gqa(
         node = editor.node(GQA, *inputs, num_outputs=3, **attributes)
         node.name = site.node.name or node.name
         nodes.append(node)
-        mixed = (
-            quantiser.unrotate_output(node.outputs[0], site.heads) if quantiser else node.outputs[0]
-        )
+        mixed, *presents = node.outputs
+        mixed = quantiser.unrotate_output(mixed, site.heads) if quantiser else mixed
         editor.replace(site.node.outputs[0], mixed)
-        for present, old, tensor in zip(
-            node.outputs[1:], layer.present, layer.tensors, strict=True
-        ):
-            if site is writer_site:
+        for present, old, tensor in zip(presents, layer.present, layer.tensors, strict=True):
+            if site is writer:
                 editor.replace(old, present)
             else:
                 editor.graph.outputs.append(present)
                 aliased_outputs.append((str(present.name), tensor.present))
             present.type, present.shape = layer.past[0].type, layer.past[0].shape
-        if site is writer_site:
+        if site is writer:
             past = node.outputs[1], node.outputs[2]
         site.rewrite_notes.insert(0, "GroupQueryAttention on the runtime's lengths")
     return nodes, aliased_outputs

@@ -25,30 +25,22 @@ GQA_INT8_ATTRIBUTES = {
     "kv_cache_bit_width": 8,
 }
 
-RotationMatrices = dict[
-    tuple[int, str, bool], ir.Value
-]  # The matrices that a graph's layers share.
+# The matrices that a graph's layers share, by head size, dtype and whether they are inverses.
+RotationMatrices = dict[tuple[int, str, bool], ir.Value]
 
 
 class KvQuantiser:
     """Adds the nodes that rotate, quantise and dequantise one layer's keys and values.
 
-    Its methods take and return values shaped [batch, tokens, heads * head_size].
+    Activations are shaped [batch, tokens, heads * head_size], and `dtype` is their float type.
+    `rotations` memoises the rotation matrices, so that layers share them.
     """
 
     def __init__(
-        self,
-        editor: Editor,
-        encoding: Int8Encoding,
-        dtype: str,
-        rotation_matrices: RotationMatrices,
+        self, editor: Editor, encoding: Int8Encoding, dtype: str, rotations: RotationMatrices
     ) -> None:
-        self._editor, self._encoding, self._dtype, self._rotation_matrices = (
-            editor,
-            encoding,
-            dtype,
-            rotation_matrices,
-        )
+        self._editor, self._encoding = editor, encoding
+        self._dtype, self._rotations = dtype, rotations
         self._key_scales, self._value_scales = encoding.scales()
 
     def rotate_inputs(self, sites: list[AttentionSite]) -> None:
@@ -69,9 +61,9 @@ class KvQuantiser:
 
     # Only the masked form uses the next four methods.
 
-    def quantise_new_kv(self, writer_site: AttentionSite) -> None:
-        writer_site.key = self._quantise(writer_site.key, self._key_scales)
-        writer_site.value = self._quantise(writer_site.value, self._value_scales)
+    def quantise_new_kv(self, writer: AttentionSite) -> None:
+        writer.key = self._quantise(writer.key, self._key_scales)
+        writer.value = self._quantise(writer.value, self._value_scales)
 
     def as_floats(self, cache: ir.Value) -> ir.Value:
         return self._editor.op("Cast", cache, to=int(DTYPES[self._dtype]))
@@ -92,26 +84,23 @@ class KvQuantiser:
     def _scale(self, x: ir.Value, scales: NDArray[Any], heads: int) -> ir.Value:
         by_head = scales.repeat(heads // len(scales), axis=0).ravel()
         product = self._editor.op("Mul", x, self._editor.constant(by_head, self._dtype))
-        return self._declare_type_and_shape(product, len(by_head))
+        return self._declare_shape(product, len(by_head))
 
     def _rotate(self, x: ir.Value, heads: int, inverse: bool = False) -> ir.Value:
         editor, rotation, size = self._editor, self._encoding.rotation, self._encoding.head_size
         if rotation is None:
             return x
-        if (key := (size, self._dtype, inverse)) not in self._rotation_matrices:
+        if (key := (size, self._dtype, inverse)) not in self._rotations:
             rows = np.ascontiguousarray(rotation.T) if inverse else rotation
-            self._rotation_matrices[key] = editor.constant(rows, self._dtype)
+            self._rotations[key] = editor.constant(rows, self._dtype)
         if x.shape is None:
-            self._declare_type_and_shape(x, heads * size)
-        by_head = self._declare_type_and_shape(editor.reshape(x, 0, 0, heads, size), heads, size)
-        turned = self._declare_type_and_shape(
-            editor.op("MatMul", by_head, self._rotation_matrices[key]), heads, size
-        )
-        return self._declare_type_and_shape(
-            editor.reshape(turned, 0, 0, heads * size), heads * size
-        )
+            self._declare_shape(x, heads * size)
+        by_head = self._declare_shape(editor.reshape(x, 0, 0, heads, size), heads, size)
+        turned = editor.op("MatMul", by_head, self._rotations[key])
+        self._declare_shape(turned, heads, size)
+        return self._declare_shape(editor.reshape(turned, 0, 0, heads * size), heads * size)
 
-    def _declare_type_and_shape(self, x: ir.Value, *sizes: int) -> ir.Value:
+    def _declare_shape(self, x: ir.Value, *sizes: int) -> ir.Value:
         """Declare `x` to have attention's float type and the shape [batch, tokens, *sizes].
 
         speed/rows.py needs that shape to drop unwanted tokens. Return `x`.

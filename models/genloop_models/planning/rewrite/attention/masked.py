@@ -5,7 +5,7 @@ query heads that share a KV head are stacked, so each KV head is read only once.
 no limit on head size, and can let an image's tokens attend to each other bidirectionally.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -37,7 +37,7 @@ class AttentionPlaceholder:
     """A temporary node that stands in for one layer's attention over the KV cache.
 
     While attention is a single node, speed/rows.py can drop the queries whose logits are not
-    needed. `expand_placeholders` later replaces the stand-in with MatMuls and a mask.
+    needed. `expand_placeholders` later replaces the placeholder with MatMuls and a mask.
     """
 
     node: ir.Node
@@ -56,9 +56,9 @@ def rewrite_as_masked(
 ) -> list[AttentionPlaceholder]:
     """Rewrite one layer's attention as a KV cache write followed by placeholder attention nodes.
 
-    `sites` describes the attention nodes to replace, and `write_operator` names the operator that writes
-    the cache. `group_index` is the KV cache's index in `Plan.groups`. Return the placeholders.
-    `expand_placeholders` later replaces each placeholder with MatMuls and a mask.
+    `sites` describes the attention nodes to replace. `group_index` is the KV cache's index in
+    `Plan.groups`. Return the placeholders, for `expand_placeholders` to turn into MatMuls and a
+    mask.
     """
     if quantiser:
         quantiser.quantise_new_kv(sites[0])
@@ -68,18 +68,13 @@ def rewrite_as_masked(
         present.type, present.shape = past.type, past.shape
     floats = [quantiser.as_floats(present) for present in presents] if quantiser else presents
     for site in sites:
-        node = editor.node(
-            PLACEHOLDER_OP, quantiser.scaled_query(site) if quantiser else site.query, *floats
-        )
-        mixed = (
-            quantiser.dequantise_output(node.outputs[0], site.heads)
-            if quantiser
-            else node.outputs[0]
-        )
+        query = quantiser.scaled_query(site) if quantiser else site.query
+        node = editor.node(PLACEHOLDER_OP, query, *floats)
+        mixed = node.outputs[0]
+        mixed = quantiser.dequantise_output(mixed, site.heads) if quantiser else mixed
         editor.replace(site.node.outputs[0], mixed)
-        placeholders.append(
-            AttentionPlaceholder(node, site, group_index, layer.tensors[0].activation_dtype)
-        )
+        dtype = layer.tensors[0].activation_dtype
+        placeholders.append(AttentionPlaceholder(node, site, group_index, dtype))
         site.rewrite_notes.insert(0, "grouped MatMuls under a mask")
     return placeholders
 
@@ -99,65 +94,46 @@ def find_scatter_update(present: ir.Value | None) -> ir.Value | None:
 
 
 def _write_with_scatter_nd(
-    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
+    editor: Editor, layer: CacheLayer, writer: AttentionSite, group_index: int
 ) -> list[ir.Value]:
-    cells = editor.get_or_add_input(
-        Feed("", "new_cells", "int64", (-1, -1, writer_site.kv_heads, 3), group_index)
-    )
+    heads, size = writer.kv_heads, writer.head_size
+    cells = editor.get_or_add_input(Feed("", "new_cells", "int64", (-1, -1, heads, 3), group_index))
     return [
-        editor.op(
-            "ScatterND",
-            past,
-            cells,
-            editor.reshape(new, 0, 0, writer_site.kv_heads, writer_site.head_size),
-        )
-        for past, new in zip(layer.past, (writer_site.key, writer_site.value), strict=True)
+        editor.op("ScatterND", past, cells, editor.reshape(new, 0, 0, heads, size))
+        for past, new in zip(layer.past, (writer.key, writer.value), strict=True)
     ]
 
 
 def _write_with_tensor_scatter(
-    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
+    editor: Editor, layer: CacheLayer, writer: AttentionSite, group_index: int
 ) -> list[ir.Value]:
     if editor.opset < _TENSOR_SCATTER_OPSET:
-        return _write_with_scatter_nd(editor, layer, writer_site, group_index)
+        return _write_with_scatter_nd(editor, layer, writer, group_index)
     first = editor.get_or_add_input(Feed("", "first_new_row", "int64", (-1,), group_index))
-    news = (
-        _split_heads(editor, new, writer_site.kv_heads, writer_site.head_size)
-        for new in (writer_site.key, writer_site.value)
-    )
-    return [
-        editor.op("TensorScatter", past, new, first)
-        for past, new in zip(layer.past, news, strict=True)
-    ]
+    heads, size = writer.kv_heads, writer.head_size
+    news = (_split_heads(editor, new, heads, size) for new in (writer.key, writer.value))
+    pairs = zip(layer.past, news, strict=True)
+    return [editor.op("TensorScatter", past, new, first) for past, new in pairs]
 
 
 def _split_heads(editor: Editor, x: ir.Value | None, heads: int, head_size: int) -> ir.Value:
-    """Turn [batch, tokens, heads * size] into [batch, heads, tokens, size]."""
+    """Turn [batch, tokens, heads * head_size] into [batch, heads, tokens, head_size]."""
     if heads == 1:  # With one head no data moves, so a Reshape does without a Transpose.
         return editor.reshape(x, 0, 1, -1, head_size)
     return editor.op("Transpose", editor.reshape(x, 0, 0, heads, head_size), perm=[0, 2, 1, 3])
 
 
 def _write_with_gqa(
-    editor: Editor, layer: CacheLayer, writer_site: AttentionSite, group_index: int
+    editor: Editor, layer: CacheLayer, writer: AttentionSite, group_index: int
 ) -> list[ir.Value]:
-    """Append the new keys and values to the KV cache with a GroupQueryAttention node.
+    """Append `writer`'s keys and values to the KV cache with a GroupQueryAttention node.
 
     The node's attention output is ignored. This is for a provider on which no other operator writes
-    in place. `writer_site` is the original attention node that wrote the cache. `group_index` is the KV cache's
-    index in `Plan.groups`. Return the updated key and value tensors.
+    in place. Return the updated key and value tensors.
     """
-    inputs = (
-        writer_site.key,
-        writer_site.key,
-        writer_site.value,
-        *layer.past,
-        *length_inputs(editor, group_index),
-    )
-    heads = {"num_heads": writer_site.kv_heads, "kv_num_heads": writer_site.kv_heads}
-    unused, *presents = editor.node(
-        GQA, *inputs, num_outputs=3, local_window_size=1, **heads
-    ).outputs
+    inputs = writer.key, writer.key, writer.value, *layer.past, *length_inputs(editor, group_index)
+    heads = {"num_heads": writer.kv_heads, "kv_num_heads": writer.kv_heads}
+    unused, *presents = editor.multi_output_op(3, GQA, *inputs, local_window_size=1, **heads)
     # HIP's compiler crashes on a result that nothing reads, so this becomes a graph output.
     unused.type = layer.past[0].type
     editor.graph.outputs.append(unused)
@@ -178,10 +154,10 @@ def expand_placeholders(
     capabilities: Capabilities,
     prefill_only: bool,
 ) -> int:
-    """Replace each `AttentionPlaceholder` placeholder node with MatMuls and a mask.
+    """Replace each placeholder node with MatMuls and a mask.
 
-    Layers with equal masks share one mask. `trimmed_nodes` holds the nodes that run only on the tokens
-    whose logits are needed.
+    Layers with equal masks share one mask. `trimmed_nodes` holds the nodes that run only on the
+    tokens whose logits are needed.
 
     `prefill_only` is true if the graph will run only prefill. The query heads that share a KV head
     then run one after another, using more kernel launches but less memory.
@@ -193,19 +169,12 @@ def expand_placeholders(
     for placeholder in placeholders:
         site = placeholder.site
         repeats = site.heads // site.kv_heads if capabilities.reshapes_only_last_axes else 1
-        kind = (
-            placeholder.group_index,
-            site.visibility,
-            placeholder.dtype,
-            placeholder.node in trimmed_nodes,
-            repeats,
-        )
+        is_trimmed = placeholder.node in trimmed_nodes
+        kind = placeholder.group_index, site.visibility, placeholder.dtype, is_trimmed, repeats
         if kind not in biases:
             biases[kind] = _build_mask(editor, *kind)
-        attend, heads = (
-            _attend_token_major if capabilities.reshapes_only_last_axes else _attend_head_major,
-            site.heads,
-        )
+        attend = _attend_token_major if capabilities.reshapes_only_last_axes else _attend_head_major
+        heads = site.heads
         if prefill_only and not capabilities.reshapes_only_last_axes:
             attend, heads = _attend_sequentially, site.kv_heads
         score_heads = max(score_heads, 0 if site.visibility.window else heads)
@@ -220,14 +189,10 @@ def _attend_sequentially(
 ) -> ir.Value:
     """Build attention that handles a few query heads at a time, to hold fewer scores in memory.
 
-    Each round takes one query head for each KV head. `bias` is the additive mask. `has_fused_matmul` is
-    true if the provider has FusedMatMul, which can read the keys transposed.
+    Each round takes one query head for each KV head. `bias` is the additive mask.
     """
-    heads, kv_heads, size = (
-        placeholder.site.heads,
-        placeholder.site.kv_heads,
-        placeholder.site.head_size,
-    )
+    site = placeholder.site
+    heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
     stacked, turns = editor.reshape(by_head, 0, kv_heads, -1, size), heads // kv_heads
     sizes = {"num_outputs": turns} if editor.opset >= _SPLIT_NUM_OUTPUTS_OPSET else {}
@@ -245,18 +210,13 @@ def _attend_head_major(
 ) -> ir.Value:
     """Build attention with each KV head's queries stacked head-major: by head, then by token.
 
-    The mask, `bias`, is broadcast over the heads. `has_fused_matmul` is true if the provider has
-    FusedMatMul, which can read the keys transposed.
+    The additive mask, `bias`, is broadcast over the heads.
     """
-    heads, kv_heads, size = (
-        placeholder.site.heads,
-        placeholder.site.kv_heads,
-        placeholder.site.head_size,
-    )
+    site = placeholder.site
+    heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
-    scores = _scores(
-        editor, placeholder, editor.reshape(by_head, 0, kv_heads, -1, size), has_fused_matmul
-    )
+    stacked = editor.reshape(by_head, 0, kv_heads, -1, size)
+    scores = _scores(editor, placeholder, stacked, has_fused_matmul)
     masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
     masked = editor.reshape(masked, 0, kv_heads, -1, 0)
     mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), placeholder.node.inputs[2])
@@ -270,13 +230,9 @@ def _attend_token_major(
     """Build attention with each KV head's queries stacked token-major: by token, then by head.
 
     The mask, `bias`, must repeat each token's row for every query head that shares a KV head.
-    `has_fused_matmul` is true if the provider has FusedMatMul, which can read the keys transposed.
     """
-    heads, kv_heads, size = (
-        placeholder.site.heads,
-        placeholder.site.kv_heads,
-        placeholder.site.head_size,
-    )
+    site = placeholder.site
+    heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     width = heads // kv_heads * size
     grouped = editor.reshape(_scaled_query(editor, placeholder), 0, 0, kv_heads, width)
     stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
@@ -288,13 +244,9 @@ def _attend_token_major(
 
 def _scaled_query(editor: Editor, placeholder: AttentionPlaceholder) -> ir.Value | None:
     """Apply attention's scale to the queries, since unscaled scores could overflow float16."""
-    query, scale = (
-        placeholder.node.inputs[0],
-        placeholder.site.scale / (placeholder.site.softcap or 1),
-    )
-    return (
-        query if scale == 1 else editor.op("Mul", query, editor.constant(scale, placeholder.dtype))
-    )
+    query, site, dtype = placeholder.node.inputs[0], placeholder.site, placeholder.dtype
+    scale = site.scale / (site.softcap or 1)
+    return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, dtype))
 
 
 def attention_scores(
@@ -302,8 +254,7 @@ def attention_scores(
 ) -> ir.Value:
     """Add nodes that compute `queries @ keys.T` without making a transposed copy of the keys.
 
-    `has_fused_matmul` is true if the provider has FusedMatMul. Otherwise the queries and the
-    result are transposed instead of the keys.
+    Unless the provider has FusedMatMul, the queries and the result are transposed instead.
     """
     if has_fused_matmul:
         return builder.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
@@ -331,8 +282,8 @@ def _build_mask(
 ) -> ir.Value:
     """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache rows].
 
-    `group_index` is the KV cache's index in `Plan.groups`. If `is_trimmed` is true, the queries are only the
-    tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
+    `group_index` is the KV cache's index in `Plan.groups`. If `is_trimmed` is true, the queries are
+    only the tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
 
     The mask compares cache row indices as floats, since every provider can compare floats.
     """
@@ -340,16 +291,11 @@ def _build_mask(
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
     bias = editor.constant(0, "float32")
     last = Feed("", "last_visible", "float32", (-1, -1, 1), group_index, None, visibility.images)
-    first = Feed(
-        "", "first_visible", "float32", (-1, -1, 1), group_index, visibility.window, last.images
-    )
+    first = replace(last, role="first_visible", window=visibility.window)
     edges = {"Greater": last, "Less": first} if visibility.window else {"Greater": last}
     for outside, feed in edges.items():
-        edge = (
-            gather_logit_rows(editor, editor.get_or_add_input(feed))
-            if is_trimmed
-            else editor.get_or_add_input(feed)
-        )
+        edge = editor.get_or_add_input(feed)
+        edge = gather_logit_rows(editor, edge) if is_trimmed else edge
         if repeats > 1:
             repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))
             edge = editor.reshape(repeated, 0, -1, 1)

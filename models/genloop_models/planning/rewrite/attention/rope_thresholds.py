@@ -59,9 +59,8 @@ def concat_rope_tables(
         return None
     branches = [attribute(if_node, name).outputs for name in ("else_branch", "then_branch")]
     short, long = branches if check.is_true_if_long else branches[::-1]
-    if not (
-        _is_used_only_by_rope(if_node, interface) and _are_rope_tables(short, long, check.threshold)
-    ):
+    is_private = _is_used_only_by_rope(if_node, interface)
+    if not (is_private and _are_rope_tables(short, long, check.threshold)):
         return None
     editor = Editor(model, interface.feeds, prefix="genloop/tables/")
     for old, *tables in zip(if_node.outputs, short, long, strict=True):
@@ -96,22 +95,16 @@ def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool
         if given is not positions and not (operator(node) == GQA and given is None):
             return False
     rotating = (node for node in if_node.graph or () if attribute(node, "do_rotary", 0))
-    has_one_table = all(
-        input_of(node, GQA_ROPE_TABLES[0]) is if_node.outputs[0] for node in rotating
-    )
+    has_one_table = all(input_of(n, GQA_ROPE_TABLES[0]) is if_node.outputs[0] for n in rotating)
     return has_one_table and (positions is None or dims(positions) == (-1, -1))
 
 
-def _are_rope_tables(
-    short: Sequence[ir.Value], long: Sequence[ir.Value], num_short_rows: int
-) -> bool:
+def _are_rope_tables(short: Sequence[ir.Value], long: Sequence[ir.Value], short_rows: int) -> bool:
     are_constant = all(ir.convenience.get_const_tensor(x) is not None for x in (*short, *long))
     shapes = [dims(table) or () for table in (*short, *long)]
     are_alike = {shape[1:] for shape in shapes} == {shapes[0][1:]} and len(shapes[0]) == 2
     return (
-        are_constant
-        and are_alike
-        and all(shape[0] == num_short_rows for shape in shapes[: len(short)])
+        are_constant and are_alike and all(shape[0] == short_rows for shape in shapes[: len(short)])
     )
 
 

@@ -43,11 +43,9 @@ def flatten_positions(model: ir.Model, input_name: str) -> bool:
     editor.graph.inputs.append(flat)
     for node in list(editor.graph):
         if operator(node) == MULTIMODAL_ROTARY and node.inputs[1] is stacked:
-            settings = {
-                key: node.attributes[key] for key in _KEPT_ATTRIBUTES if key in node.attributes
-            }
+            kept = {key: node.attributes[key] for key in _KEPT_ATTRIBUTES if key in node.attributes}
             plain = editor.op(
-                "com.microsoft.RotaryEmbedding", node.inputs[0], flat, *node.inputs[2:], **settings
+                "com.microsoft.RotaryEmbedding", node.inputs[0], flat, *node.inputs[2:], **kept
             )
             editor.replace(node.outputs[0], plain)
         elif _is_mrope_component(node.outputs[0], stacked):
@@ -62,8 +60,8 @@ def flatten_positions(model: ir.Model, input_name: str) -> bool:
     return True
 
 
-def _is_mrope_component(value: ir.Value, mrope_positions: ir.Value) -> bool:
-    """Return whether the value is `mrope_positions[i]`: one of M-RoPE's three sets of position ids."""
+def _is_mrope_component(value: ir.Value, positions: ir.Value) -> bool:
+    """Return whether the value is `positions[i]`: one of M-RoPE's three sets of position ids."""
     squeeze = match_producer(value, "Squeeze")
     gather = match_producer(input_of(squeeze, 0) or value, "Gather")
     if not gather or attribute(gather, "axis", 0) != 0 or value.is_graph_output():
@@ -72,11 +70,9 @@ def _is_mrope_component(value: ir.Value, mrope_positions: ir.Value) -> bool:
         return False
     source = gather.inputs[0]
     # Exporters broadcast the positions to the shape that they already have.
-    is_stacked = (
-        trace_through(source, "Reshape", "Expand", "Unsqueeze", "Identity") is mrope_positions
-    )
+    is_stacked = trace_through(source, "Reshape", "Expand", "Unsqueeze", "Identity") is positions
     takes_one = dims(gather.inputs[1]) == ((1,) if squeeze else ())
-    return bool(source and is_stacked and source.shape == mrope_positions.shape and takes_one)
+    return bool(source and is_stacked and source.shape == positions.shape and takes_one)
 
 
 def _match_redundant_where(where: ir.Node, positions: ir.Value) -> ir.Value | None:
@@ -104,11 +100,8 @@ def remove_logit_slices(
     count = interface.inputs.get("num_logits_to_keep")
     if count is None or (dims(interface.logits) or ())[1] > 0:
         return False
-    cuts = [
-        node
-        for node in model.graph
-        if _is_last_tokens_slice(node, count) and find_node_problems(node, capabilities)
-    ]
+    slices = (node for node in model.graph if _is_last_tokens_slice(node, count))
+    cuts = [node for node in slices if find_node_problems(node, capabilities)]
     editor = Editor(model, prefix="genloop/count/")
     for cut in cuts:
         assert cut.inputs[0] is not None
@@ -119,7 +112,7 @@ def remove_logit_slices(
 
 
 def _is_last_tokens_slice(node: ir.Node, num_tokens: ir.Value) -> bool:
-    """Return whether the node is `x[:, -count:]`."""
+    """Return whether the node is `x[:, -num_tokens:]`."""
     if node.op_type != "Slice":
         return False
     negation = match_producer(trace_through(input_of(node, 1), *_PASS_THROUGH_OPS), "Neg")

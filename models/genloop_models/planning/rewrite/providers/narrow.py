@@ -1,7 +1,7 @@
 """Pads the small 4-bit matrices that a provider may miscompute.
 
-`is_narrow` says which matrices those are. The padding has quantisation scales of zero. A node that
-cannot be padded is left unchanged, and graph/preflight.py then reports that node.
+`has_narrow_matrix` says which matrices those are. The padding has quantisation scales of zero. A
+node that cannot be padded is left unchanged, and graph/preflight.py then reports that node.
 """
 
 from collections.abc import Mapping
@@ -34,9 +34,7 @@ def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> in
     if not any(rule.condition == NARROW_MATRIX for rule in capabilities.operator_rules):
         return 0
     editor, done = Editor(graph_file.model, prefix="genloop/narrow/"), 0
-    for node in [
-        node for node in editor.graph if node.op_type in _PADDERS and has_narrow_matrix(node)
-    ]:
+    for node in [n for n in editor.graph if n.op_type in _PADDERS and has_narrow_matrix(n)]:
         with suppress(PatternMismatchError):
             _PADDERS[node.op_type](editor, graph_file, node)
             done += 1
@@ -48,10 +46,7 @@ def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> in
 
 
 def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
-    """Pad a MatMulNBits node's weights with extra output channels.
-
-    A Slice after the node removes the extra channels from the result.
-    """
+    """Pad a MatMulNBits node with extra output channels, and slice them off its result."""
     rows, padded_rows = attribute(node, "N"), NARROW_MAX_OUTPUTS + _BLOCK
     require(rows, "it has no outputs")
     inputs = list(node.inputs)
@@ -59,9 +54,8 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
         if value := input_of(node, position):
             shape = dims(value) or (0,)
             require(shape[0] % rows == 0, "its weights do not have a row for each output")
-            inputs[position] = _pad_constant(
-                editor, graph_file, value, {0: shape[0] // rows * padded_rows}
-            )
+            sizes = {0: shape[0] // rows * padded_rows}
+            inputs[position] = _pad_constant(editor, graph_file, value, sizes)
     attributes = {**node.attributes, "N": padded_rows}
     wide = editor.op(MATMUL_NBITS, *inputs, **attributes)
     editor.replace(node.outputs[0], editor.op("Slice", wide, [0], [rows], [-1]))
@@ -71,7 +65,7 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
 def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
 
-    The padded size avoids the HIP kernel bug that `is_narrow` describes.
+    The padded size avoids the HIP kernel bug that `has_narrow_matrix` describes.
     """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
@@ -79,9 +73,7 @@ def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     require(attribute(node, "swiglu_fusion") == 1, "its gate and up rows do not alternate")
     size = 2 * (dims(node.inputs[5]) or (0,))[-1] + _BLOCK
     sizes = {2: {1: 2 * size}, 3: {1: 2 * size}, 5: {2: size // 2}, 6: {2: size // _BLOCK}}
-    padded = {
-        at: _pad_constant(editor, graph_file, node.inputs[at], own) for at, own in sizes.items()
-    }
+    padded = {i: _pad_constant(editor, graph_file, node.inputs[i], own) for i, own in sizes.items()}
     for position, value in padded.items():
         node.replace_input_with(position, value)
 
@@ -89,21 +81,15 @@ def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
 def _pad_constant(
     editor: Editor, graph_file: GraphFile, value: ir.Value | None, padded_sizes: Mapping[int, int]
 ) -> ir.Value:
-    """Return a zero-padded copy of a constant.
-
-    `padded_sizes` maps each axis that needs padding to the new size of that axis.
-    """
+    """Return a zero-padded copy of a constant. `padded_sizes` maps axes to their new sizes."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise PatternMismatchError("its weights are computed")
     shape = tensor.shape.numpy()
     new_shape = [padded_sizes.get(axis, size) for axis, size in enumerate(shape)]
-    require(
-        max(padded_sizes) < len(shape) and prod(new_shape) >= prod(shape), "its weights do not fit"
-    )
-    require(
-        prod(new_shape) * tensor.dtype.itemsize <= _MAX_PADDED_BYTES, "its weights are too large"
-    )
+    count = prod(new_shape)
+    require(max(padded_sizes) < len(shape) and count >= prod(shape), "its weights do not fit")
+    require(count * tensor.dtype.itemsize <= _MAX_PADDED_BYTES, "its weights are too large")
     padded = np.zeros(new_shape, tensor.dtype.numpy())
     # A graph can be planned without its weights, though it cannot then be run.
     if graph_file.real_paths or not isinstance(tensor, ir.ExternalTensor):

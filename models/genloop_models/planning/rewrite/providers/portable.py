@@ -40,8 +40,8 @@ def load_for_provider(
 ) -> tuple[GraphFile, bool]:
     """Load a graph, and replace the operators and types that the provider lacks.
 
-    If `has_weights` is false, the weight files need not exist. Return the graph, and whether the graph
-    was converted from bfloat16 to float32.
+    If `has_weights` is false, the weight files need not exist. Return the graph, and whether the
+    graph was converted from bfloat16 to float32.
     """
     graph_file, capabilities = load_graph(folder, graph_name, has_weights), options.capabilities
     if capabilities.expert_kernel == "grouped":
@@ -89,9 +89,7 @@ def _is_plain_geglu(node: ir.Node) -> bool:
         return False
     expected = _PLAIN_GEGLU | ({"weights_prepacked": 0} if node.op_type == "QMoE" else {})
     settings = {name: attribute(node, name) for name in node.attributes.keys() - _SIZE_ATTRIBUTES}
-    given = {
-        position: value for position, value in enumerate(node.inputs) if value and position > 1
-    }
+    given = {index: value for index, value in enumerate(node.inputs) if value and index > 1}
     return (
         settings == expected
         and given.keys() == {position for pair in _PROJECTIONS[node.op_type] for position in pair}
@@ -113,9 +111,8 @@ def _expert_matmul(builder: GraphBuilder, node: ir.Node, weights: list[Value]) -
         return builder.initializer(ir.ExternalTensor(*stored, shape=ir.Shape(shape), name=name))
 
     def in_floats(rows: Value, expert: int) -> Value:
-        return builder.op(
-            "Gemm", rows, expert_weight(weights[0], expert, outputs, columns), transB=1
-        )
+        weight = expert_weight(weights[0], expert, outputs, columns)
+        return builder.op("Gemm", rows, weight, transB=1)
 
     def quantised(rows: Value, expert: int) -> Value:
         inputs = columns * 8 // bits

@@ -27,8 +27,8 @@ def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
     The exporter's ONNX function definitions for those operators are removed. Each node also keeps
     only its latest state, with no history.
 
-    `has_fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise those
-    operators are replaced with standard operators.
+    `has_fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise
+    those operators are replaced with standard operators.
     """
     if not any(operator(node) in STATE_INPUT_INDEX for node in model.graph):
         return
@@ -82,7 +82,5 @@ def _decompose_gated_norm(editor: Editor, node: ir.Node) -> None:
     editor.replace(node.outputs[0], _cast(editor, y, _FLOAT, dtype))
 
 
-def _cast(
-    editor: Editor, value: ir.Value, from_dtype: ir.DataType, to_dtype: ir.DataType
-) -> ir.Value:
-    return value if from_dtype == to_dtype else editor.op("Cast", value, to=int(to_dtype))
+def _cast(editor: Editor, value: ir.Value, current: ir.DataType, wanted: ir.DataType) -> ir.Value:
+    return value if current == wanted else editor.op("Cast", value, to=int(wanted))

@@ -18,13 +18,8 @@ from genloop_models.planning.rewrite.editor import Editor
 
 
 def slice_uneven_splits(editor: Editor) -> int:
-    """Replace each Split that would prevent graph capture with Slice nodes.
-
-    Return the number of Splits that were replaced.
-    """
-    splits = [
-        node for node in editor.graph if _is_uneven_split(node) and constant_list(node.inputs[1])
-    ]
+    """Replace each Split that would prevent graph capture with Slices, and return how many."""
+    splits = [n for n in editor.graph if _is_uneven_split(n) and constant_list(n.inputs[1])]
     for split in splits:
         axes, start = editor.constant([attribute(split, "axis", 0)]), 0
         for part, size in zip(split.outputs, constant_list(split.inputs[1]) or [], strict=True):

@@ -48,58 +48,47 @@ def merge_embedding(
 ) -> None:
     """Copy the embedding graph into the decoder, to compute inputs such as `inputs_embeds`.
 
-    If this raises UnprovedError, the decoder is unchanged. `embedding_graph` is changed in either case.
+    If this raises PatternMismatchError, the decoder is unchanged. `embedding_graph` may be changed
+    in either case.
     """
     wanted = [feed for feed in editor.feeds if feed.role in EMBEDDING_ROLES]
-    embedding_editor = Editor(
-        embedding_graph.model, prefix="by_row/"
-    )  # The prefix keeps new names unique.
-    outputs = {str(value.name): value for value in embedding_editor.graph.outputs}
-    require(embedding_editor.opset == editor.opset, "its operator set is not the decoder's")
+    embedder = Editor(embedding_graph.model, prefix="by_row/")  # For unique new names.
+    outputs = {str(value.name): value for value in embedder.graph.outputs}
+    require(embedder.opset == editor.opset, "its operator set is not the decoder's")
     require(not embedding_graph.model.functions, "it has functions")
     require(wanted and all(feed.role in outputs for feed in wanted), "it lacks an output")
-    ids = next(
-        (value for value in embedding_editor.graph.inputs if value.name == "input_ids"), None
-    )
+    ids = next((value for value in embedder.graph.inputs if value.name == "input_ids"), None)
     if ids is None or ids.dtype != ir.DataType.INT64:
         raise PatternMismatchError("it does not take input_ids as int64")
-    _gather_features_by_row(embedding_editor, ids, package)
-    embedding_editor.sort_and_prune()
-    require(
-        len(embedding_editor.graph.inputs) == 1 + len(embedding_editor.feeds),
-        "it uses features in another way",
-    )
-    require(not any(embedding_editor.graph.subgraphs()), "it has subgraphs")
+    _gather_features_by_row(embedder, ids, package)
+    embedder.sort_and_prune()
+    num_inputs = len(embedder.graph.inputs)
+    require(num_inputs == 1 + len(embedder.feeds), "it uses features in another way")
+    require(not any(embedder.graph.subgraphs()), "it has subgraphs")
     pad_narrow_matrices(embedding_graph, capabilities)
     require(not find_problems(embedding_graph.model, capabilities), "the provider cannot run it")
-    computed = {operator(node) for node in embedding_editor.graph if not is_weight(node.outputs[0])}
+    computed = {operator(node) for node in embedder.graph if not is_weight(node.outputs[0])}
     replayed = capabilities.capturable_operators
     require(not replayed or computed <= replayed, "it would keep steps from being captured")
 
     declared = next((feed for feed in editor.feeds if feed.role == "input_ids"), None)
     require(not declared or declared.dtype == "int64", "the decoder's ids are of another type")
     copies = {ids: editor.get_or_add_input(declared or Feed("", "input_ids", "int64", (-1, -1)))}
-    copies |= {
-        embedding_editor.get_or_add_input(feed): editor.get_or_add_input(feed)
-        for feed in embedding_editor.feeds
-    }
+    copies |= {embedder.get_or_add_input(f): editor.get_or_add_input(f) for f in embedder.feeds}
     copies |= _import_weights(editor, decoder_graph, embedding_graph)
-    _copy_nodes(editor, embedding_editor, copies)
-    results = {str(value.name): copies[value] for value in embedding_editor.graph.outputs}
+    _copy_nodes(editor, embedder, copies)
+    results = {str(value.name): copies[value] for value in embedder.graph.outputs}
     for feed in wanted:
-        editor.get_or_add_input(feed).replace_all_uses_with(
-            _cast_and_reshape(editor, results[feed.role], feed)
-        )
+        old = editor.get_or_add_input(feed)
+        old.replace_all_uses_with(_cast_and_reshape(editor, results[feed.role], feed))
 
 
-def _gather_features_by_row(embedding_editor: Editor, ids: ir.Value, package: Package) -> None:
+def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
     """Make the embedding graph gather media features at the indices in the `feature_rows` input.
 
-    This replaces the graph's own counting of placeholder tokens.
+    This replaces the graph's own counting of placeholder tokens. `editor` edits that graph.
     """
-    features = {
-        str(value.name): value for value in embedding_editor.graph.inputs if value is not ids
-    }
+    features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
     tokens = {
         FEATURE_INPUTS[kind]: package.media_tokens[kind].placeholder
@@ -108,46 +97,36 @@ def _gather_features_by_row(embedding_editor: Editor, ids: ir.Value, package: Pa
     }
     require(not features or tokens.keys() <= features.keys(), "it takes only some kinds of media")
     looked_up = None
-    for where in [node for node in embedding_editor.graph if node.op_type == "Where"]:
+    for where in [node for node in editor.graph if node.op_type == "Where"]:
         table = match_producer(input_of(match_producer(where.inputs[1], "Gather"), 0), "Concat")
         name = next((n for n, value in features.items() if table and value in table.inputs), None)
         if name is None:
             continue
         is_placeholder = _find_placeholder_equal(where.inputs[0], ids)
-        where.replace_input_with(
-            0,
-            embedding_editor.op(
-                "Unsqueeze", is_placeholder.outputs[0], embedding_editor.constant([2])
-            ),
-        )
+        condition = editor.op("Unsqueeze", is_placeholder.outputs[0], editor.constant([2]))
+        where.replace_input_with(0, condition)
         if name in tokens:
             require(scalar(is_placeholder.inputs[1]) == tokens[name], "its placeholder is another")
-            looked_up = looked_up or _gather_media_features(embedding_editor, features[name])
+            looked_up = looked_up or _gather_media_features(editor, features[name])
             where.replace_input_with(1, looked_up)
         else:  # With no encoder, this kind never has any features.
-            where.replace_input_with(1, embedding_editor.constant([0], _float_type(features[name])))
-    embeddings = next(
-        (v for v in embedding_editor.graph.outputs if v.name == "inputs_embeds"), None
-    )
+            where.replace_input_with(1, editor.constant([0], _float_type(features[name])))
+    embeddings = next((v for v in editor.graph.outputs if v.name == "inputs_embeds"), None)
     if tokens and embeddings and not features:
         # The graph embeds every token as text, and leaves it to the runtime to put media in.
-        is_text = embedding_editor.op(
-            "Equal", _feature_rows(embedding_editor), embedding_editor.constant(0, "int32")
-        )
-        is_text = embedding_editor.op("Unsqueeze", is_text, embedding_editor.constant([2]))
-        mixed = embedding_editor.op(
-            "Where", is_text, embeddings, _gather_media_features(embedding_editor, embeddings)
-        )
+        is_text = editor.op("Equal", _feature_rows(editor), editor.constant(0, "int32"))
+        is_text = editor.op("Unsqueeze", is_text, editor.constant([2]))
+        mixed = editor.op("Where", is_text, embeddings, _gather_media_features(editor, embeddings))
         mixed.type, mixed.shape = embeddings.type, embeddings.shape
-        embedding_editor.graph.outputs[embedding_editor.graph.outputs.index(embeddings)] = mixed
-        mixed.name, embeddings.name = embeddings.name, embedding_editor.new_name("text")
+        editor.graph.outputs[editor.graph.outputs.index(embeddings)] = mixed
+        mixed.name, embeddings.name = embeddings.name, editor.new_name("text")
 
 
 def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
     """Return the `Equal(input_ids, placeholder)` node behind a Where's `condition`.
 
-    The Where chooses between a media token's features and a text embedding. Raise UnprovedError if
-    the condition has any other form.
+    The Where chooses between a media token's features and a text embedding. Raise
+    PatternMismatchError if the condition has any other form.
     """
     unsqueeze = match_producer(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
@@ -155,31 +134,25 @@ def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Nod
     if (both := match_producer(test, "And")) and match_producer(both.inputs[1], "Less"):
         test = both.inputs[0]
     equal = match_producer(test, "Equal")
-    if (
-        not equal
-        or equal.inputs[0] is not ids
-        or constant_list(input_of(unsqueeze, 1)) not in ([2], [-1])
-    ):
+    axes = constant_list(input_of(unsqueeze, 1))
+    if not equal or equal.inputs[0] is not ids or axes not in ([2], [-1]):
         raise PatternMismatchError("it places features in a way that genloop cannot follow")
     return equal
 
 
-def _feature_rows(embedding_editor: Editor) -> ir.Value:
-    return embedding_editor.get_or_add_input(Feed("", "feature_rows", "int32", (-1, -1)))
+def _feature_rows(editor: Editor) -> ir.Value:
+    return editor.get_or_add_input(Feed("", "feature_rows", "int32", (-1, -1)))
 
 
-def _gather_media_features(embedding_editor: Editor, template: ir.Value) -> ir.Value:
-    """Add a Gather that looks up each token's image or audio features.
+def _gather_media_features(editor: Editor, template: ir.Value) -> ir.Value:
+    """Add a Gather to the embedding graph that looks up each token's image or audio features.
 
-    Text tokens get zeros. The result has the type and width of `template`. `embedding_editor` edits the embedding
-    graph.
+    Text tokens get zeros. The result has the type and width of `template`.
     """
     width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")
-    features = embedding_editor.get_or_add_input(
-        Feed("", "image_features", _float_type(template), (-1, width))
-    )
-    return embedding_editor.op("Gather", features, _feature_rows(embedding_editor), axis=0)
+    feed = Feed("", "image_features", _float_type(template), (-1, width))
+    return editor.op("Gather", editor.get_or_add_input(feed), _feature_rows(editor), axis=0)
 
 
 def _float_type(value: ir.Value) -> str:
@@ -207,28 +180,23 @@ def _import_weights(
         for value in editor.graph.initializers.values()
         if isinstance(value.const_value, ir.ExternalTensor)
     }
-    decoder_graph.real_paths.update(
-        {_PREFIX + at: path for at, path in embedding_graph.real_paths.items()}
-    )
+    decoder_graph.real_paths.update({_PREFIX + k: v for k, v in embedding_graph.real_paths.items()})
     adopted = {}
     for value in embedding_graph.model.graph.initializers.values():
         tensor = value.const_value
         assert tensor is not None
-        same = (
-            held.get(storage_key(embedding_graph, tensor))
-            if isinstance(tensor, ir.ExternalTensor)
-            else None
-        )
+        same = None
+        if isinstance(tensor, ir.ExternalTensor):
+            same = held.get(storage_key(embedding_graph, tensor))
         adopted[value] = same or editor.import_constant(tensor, value.name, _PREFIX)
     return adopted
 
 
-def _copy_nodes(editor: Editor, embedding_editor: Editor, copies: dict[ir.Value, ir.Value]) -> None:
-    for node in embedding_editor.graph:
+def _copy_nodes(editor: Editor, embedder: Editor, copies: dict[ir.Value, ir.Value]) -> None:
+    for node in embedder.graph:
         inputs = (value and copies[value] for value in node.inputs)
-        copy = editor.node(
-            operator(node), *inputs, num_outputs=len(node.outputs), **node.attributes
-        )
+        count = len(node.outputs)
+        copy = editor.node(operator(node), *inputs, num_outputs=count, **node.attributes)
         copy.name = f"{_PREFIX}{node.name or copy.name}"
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             # The two graphs may use one name for different lengths.

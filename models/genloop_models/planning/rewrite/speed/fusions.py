@@ -70,10 +70,8 @@ def fuse_l2_norms(editor: Editor) -> int:
         if (x := _match_l2_norm(node)) is None or x.dtype not in DTYPE_NAMES:
             continue
         if (size := last_dim(x)) > 0:
-            weight = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
-            norm = editor.op(
-                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_L2_EPSILON
-            )
+            gain = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
+            norm = editor.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=_L2_EPSILON)
             editor.replace(node.outputs[0], norm)
             fused += 1
     return fused
@@ -83,9 +81,8 @@ def _match_l2_norm(node: ir.Node) -> ir.Value | None:
     x = input_of(node, 0)
     if operator(node) == "LpNormalization":
         return x if (attribute(node, "p", 2), attribute(node, "axis", -1)) == (2, -1) else None
-    squares = match_producer(
-        input_of(match_producer(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare"
-    )
+    root = match_producer(input_of(node, 1), "Sqrt")
+    squares = match_producer(input_of(root, 0), "ReduceSumSquare")
     if node.op_type != "Div" or not squares or squares.inputs[0] is not x:
         return None
     return x if reduces_last_axis(squares) else None
@@ -106,18 +103,11 @@ def fuse_residual_norms(editor: Editor) -> int:
             continue
         shapes = {activation_shape(value) for value in (*add.inputs, add.outputs[0])}
         weight, (shape, *others) = norm.inputs[1], shapes
-        if (
-            others
-            or len(shape) != 3
-            or dims(weight) != shape[2:]
-            or not weight
-            or weight.dtype != add.outputs[0].dtype
-        ):
+        weight_fits = weight and dims(weight) == shape[2:] and weight.dtype == add.outputs[0].dtype
+        if others or len(shape) != 3 or not weight_fits:
             continue
-        epsilon = attribute(norm, "epsilon", 1e-5) / scale**2
-        skip = editor.node(
-            SKIP_NORMS[1], *add.inputs, weight, num_outputs=4, epsilon=float(epsilon)
-        )
+        epsilon = float(attribute(norm, "epsilon", 1e-5) / scale**2)
+        skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, num_outputs=4, epsilon=epsilon)
         skip.outputs[1].name = skip.outputs[2].name = ""
         editor.replace(norm.outputs[0], skip.outputs[0])
         editor.replace(add.outputs[0], skip.outputs[3])
@@ -160,25 +150,19 @@ def convert_to_skip_norms(editor: Editor) -> int:
 
 
 def feed_float_positions(editor: Editor) -> None:
-    """Replace each `Cast(position_ids)` to float32 with a float32 graph input.
-
-    This saves a kernel launch.
-    """
+    """Replace each `Cast(position_ids)` to float32 with a graph input, saving a kernel launch."""
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
         for node in editor.get_or_add_input(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
-                node.outputs[0].replace_all_uses_with(
-                    editor.get_or_add_input(replace(feed, dtype="float32"))
-                )
+                floats = editor.get_or_add_input(replace(feed, dtype="float32"))
+                node.outputs[0].replace_all_uses_with(floats)
 
 
 def merge_slices(editor: Editor, max_outputs: int) -> int:
     """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
 
-    A Split has at most `max_outputs` outputs. Return the number of Slices that were replaced.
-
-    Gemma 4 has such Slices for its per-layer inputs, and they cost one kernel launch for each
-    layer.
+    A Split has at most `max_outputs` outputs. Return the number of Slices that were replaced. In
+    Gemma 4, such Slices of the per-layer inputs cost one kernel launch for each layer.
     """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:
@@ -192,9 +176,8 @@ def merge_slices(editor: Editor, max_outputs: int) -> int:
         for starts in _contiguous_runs(sorted(nodes), size, max_outputs):
             if len(starts) >= _MIN_SLICES:
                 whole = editor.op("Slice", source, [starts[0]], [starts[-1] + size], [-1])
-                parts = editor.multi_output_op(
-                    len(starts), "Split", whole, [size] * len(starts), axis=-1
-                )
+                sizes = [size] * len(starts)
+                parts = editor.multi_output_op(len(starts), "Split", whole, sizes, axis=-1)
                 for start, part in zip(starts, parts, strict=True):
                     editor.replace(nodes[start].outputs[0], part)
                 joined += len(starts)
@@ -202,10 +185,7 @@ def merge_slices(editor: Editor, max_outputs: int) -> int:
 
 
 def _contiguous_runs(starts: list[int], slice_size: int, max_slices: int) -> list[list[int]]:
-    """Group slices of length `slice_size`, given by their sorted starts, into contiguous runs.
-
-    A run has at most `max_slices` slices.
-    """
+    """Group slices, given by their sorted starts, into runs of at most `max_slices` neighbours."""
     runs: list[list[int]] = []
     for start in starts:
         if runs and runs[-1][-1] + slice_size == start and len(runs[-1]) < max_slices:

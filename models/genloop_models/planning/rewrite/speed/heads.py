@@ -34,14 +34,9 @@ _Tables = dict[tuple[RopeInputs, int, int], list[ir.Value]]
 
 
 def merge_qkv_norm_rope(editor: Editor) -> int:
-    """Give each layer one norm and one RoPE node for all of Q, K and V.
-
-    Return the number of layers that changed.
-    """
+    """Give each layer one norm and one RoPE node for Q, K and V. Return how many layers changed."""
     tables: _Tables = {}
-    return sum(
-        _merge_layer(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA
-    )
+    return sum(_merge_layer(editor, n, tables) for n in list(editor.graph) if operator(n) == GQA)
 
 
 def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
@@ -57,11 +52,7 @@ def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     if not angles or angles != key_angles or angles.positions or len(norms) < 3:
         return False
     parts = [part for norm in norms if (part := _match_last_axis_slice(norm.source))]
-    if (
-        len(parts) < 3
-        or len({part[0] for part in parts}) > 1
-        or len({n.epsilon for n in norms}) > 1
-    ):
+    if len(parts) < 3 or len({x for x, _ in parts}) > 1 or len({n.epsilon for n in norms}) > 1:
         return False
     projected, dtype = parts[0][0], DTYPE_NAMES[ir.DataType(norms[0].weight.dtype or 0)]
     width = last_dim(projected)
@@ -112,9 +103,9 @@ def _compute_angles_per_head(
 ) -> list[ir.Value] | None:
     """Compute each head's RoPE cosines and sines directly from the positions and frequencies.
 
-    `is_rotated` says whether to rotate each head. The result is the same as from `_repeat_angles_per_head`, but
-    takes two fewer kernel launches. Return None if the graph reads its angles from a table instead
-    of computing them.
+    `is_rotated` says whether to rotate each head. The result is the same as from
+    `_repeat_angles_per_head`, but takes two fewer kernel launches. Return None if the graph reads
+    its angles from a table instead of computing them.
     """
     cosine, sine = (
         match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)
@@ -129,10 +120,8 @@ def _compute_angles_per_head(
     mask = editor.constant(is_rotated, DTYPE_NAMES[ir.DataType(frequencies.dtype or 0)])
     by_token = editor.op("Unsqueeze", positions, editor.constant([2]))
     radians = editor.op("Mul", by_token, editor.op("Mul", frequencies, mask))
-    return [
-        editor.op("Cast", editor.op(function, radians), to=int(DTYPES[dtype]))
-        for function in ("Cos", "Sin")
-    ]
+    results = (editor.op(function, radians) for function in ("Cos", "Sin"))
+    return [editor.op("Cast", result, to=int(DTYPES[dtype])) for result in results]
 
 
 def _match_last_axis_slice(value: ir.Value) -> tuple[ir.Value, range] | None:
@@ -149,7 +138,7 @@ def _match_last_axis_slice(value: ir.Value) -> tuple[ir.Value, range] | None:
 
 
 def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, head_size: int) -> ir.Value:
-    """Reshape [batch, tokens, heads, size] to [batch, tokens * heads, size].
+    """Reshape [batch, tokens, heads, head_size] to [batch, tokens * heads, head_size].
 
     This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `head_size`.
     """

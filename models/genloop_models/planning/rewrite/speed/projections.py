@@ -65,15 +65,8 @@ def merge_projections(
     with atomic_path(weights_path) as scratch, scratch.open("wb") as output:
         weights = [
             [
-                _write_concatenated(
-                    [p.tensors[part] for p in group],
-                    group[0].axis,
-                    graph_file,
-                    output,
-                    location,
-                    editor,
-                )
-                for part in range(len(group[0].tensors))
+                _write_concatenated(parts, group[0].axis, graph_file, output, location, editor)
+                for parts in ([p.tensors[i] for p in group] for i in range(len(group[0].tensors)))
             ]
             for group in groups
         ]
@@ -84,11 +77,8 @@ def merge_projections(
 
 
 def _match_projection(node: ir.Node) -> _Projection | None:
-    if (
-        operator(node) == MATMUL_NBITS
-        and not any(node.inputs[4:])
-        and not attribute(node, "weight_prepacked")
-    ):
+    is_plain = not any(node.inputs[4:]) and not attribute(node, "weight_prepacked")
+    if operator(node) == MATMUL_NBITS and is_plain:
         values, axis, width = [v for v in node.inputs[1:] if v], 0, attribute(node, "N")
     elif operator(node) == "MatMul" and node.inputs[1]:
         stored = transposed_weight(node.inputs[1])

@@ -55,27 +55,19 @@ class QkNormRopeFuser:
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
         """Fuse the RoPE of Q and K into a GroupQueryAttention node.
 
-        The norms of Q and K are fused too, if they are recognised. `group_index` is the KV cache's index
-        in `Plan.groups`. Return a description of what was fused, or None if nothing was.
+        The norms of Q and K are fused too, if they are recognised. `group_index` is the KV cache's
+        index in `Plan.groups`. Return a description of what was fused, or None if nothing was.
         """
         rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
         angles, key_angles = (read_rope_inputs(rotation, head_size) for rotation in rotations)
         if not angles or angles != key_angles or head_size % _ROTATED_MULTIPLE:
             return None
         query, key = (input_of(rotation, 0) for rotation in rotations)
-        inputs = {
-            0: query,
-            1: key,
-            GQA_ROPE_TABLES[0]: self._step_rope_table(
-                angles.cosine, angles.positions, head_size, group_index
-            ),
-            GQA_ROPE_TABLES[1]: self._step_rope_table(
-                angles.sine, angles.positions, head_size, group_index
-            ),
-            GQA_POSITIONS: self._editor.get_or_add_input(
-                Feed("", "token_numbers", "int64", (-1, -1))
-            ),
-        }
+        inputs = {0: query, 1: key}
+        for position, table in zip(GQA_ROPE_TABLES, (angles.cosine, angles.sine), strict=True):
+            inputs[position] = self._step_table(table, angles.positions, head_size, group_index)
+        numbers = Feed("", "token_numbers", "int64", (-1, -1))
+        inputs[GQA_POSITIONS] = self._editor.get_or_add_input(numbers)
         settings = [ir.AttrInt64("do_rotary", 1)]
         settings += [ir.AttrInt64("rotary_interleaved", angles.interleaved)]
         done = "rotation"
@@ -92,7 +84,7 @@ class QkNormRopeFuser:
             node.attributes[setting.name] = setting
         return f"{done} inside it"
 
-    def _step_rope_table(
+    def _step_table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group_index: int
     ) -> ir.Value:
         """Build a RoPE table with one row for each token of the current step.
@@ -104,9 +96,8 @@ class QkNormRopeFuser:
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
             rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
-            order = editor.get_or_add_input(
-                Feed("", "repeated_tokens", "int32", (-1,), group_index)
-            )
+            feed = Feed("", "repeated_tokens", "int32", (-1,), group_index)
+            order = editor.get_or_add_input(feed)
             flat = editor.reshape(rows, -1, head_size // 2)
             self._tables[key] = editor.op("Gather", flat, order, axis=0)
         return self._tables[key]

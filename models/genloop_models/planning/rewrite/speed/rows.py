@@ -35,7 +35,7 @@ from genloop_models.graph.patterns import (
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
-PLACEHOLDER_OP = "genloop.ReadCache"  # The operator of the stand-in nodes in attention/masked.py.
+PLACEHOLDER_OP = "genloop.ReadCache"  # The operator of the placeholders in attention/masked.py.
 
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
@@ -59,25 +59,21 @@ def trim_to_logit_rows(
 ) -> set[ir.Node]:
     """Make the graph drop the tokens whose logits are not needed, as early as is safe.
 
-    Return the nodes that now run only on the remaining tokens.
-
-    `kv_shared_nodes` are the attention nodes of KV-shared layers. Other attention nodes must see every
-    token, to cache its key and value. `kv_shared_nodes` write no cache, so they can skip tokens.
+    Return the nodes that now run only on the remaining tokens. `kv_shared_nodes` are the attention
+    nodes of KV-shared layers, which write no cache and so can skip tokens. Other attention nodes
+    must see every token, to cache its key and value.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
     for node in reversed(list(editor.graph)):
         results = node.outputs[:1] if node in kv_shared_nodes else node.outputs
         used = [output for output in results if is_used(output)]
-        if not used or not all(
-            _has_only_trimmed_consumers(x, logits, trimmed) and x in ranks for x in used
-        ):
+        if not used or not all(_is_trimmable(x, logits, trimmed) and x in ranks for x in used):
             continue
-        operands = (
-            _attention_inputs_to_trim(node)
-            if node in kv_shared_nodes
-            else _inputs_to_trim(node, ranks[used[0]])
-        )
+        if node in kv_shared_nodes:
+            operands = _attention_inputs_to_trim(node)
+        else:
+            operands = _inputs_to_trim(node, ranks[used[0]])
         if operands:
             trimmed.add(node)
             for position, rank in operands.items():
@@ -96,9 +92,7 @@ def trim_to_logit_rows(
     for value, rank in ranks.items():
         if value.producer() in trimmed and value.shape is not None:
             value.shape = _with_dynamic_axis(value.shape, 0 if rank == _FLATTENED else 1)
-    for value in (
-        x for node in trimmed - {*kv_shared_nodes} for x in node.outputs if x not in ranks
-    ):
+    for value in (x for n in trimmed - {*kv_shared_nodes} for x in n.outputs if x not in ranks):
         value.shape = None
     return trimmed
 
@@ -106,13 +100,11 @@ def trim_to_logit_rows(
 def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
     """Make GroupQueryAttention treat the last token that needs logits as the sequence's end.
 
-    Only the nodes in `kv_shared_nodes` are changed. GroupQueryAttention assumes that its queries are the
-    sequence's last tokens. That is false when a step is padded and only the tokens that need logits
-    are kept as queries.
+    Only the nodes in `kv_shared_nodes` are changed. GroupQueryAttention assumes that its queries
+    are the sequence's last tokens. That is false when a step is padded and only the tokens that
+    need logits are kept as queries.
     """
-    for node in (
-        node for node in editor.graph if node in kv_shared_nodes and operator(node) == GQA
-    ):
+    for node in (n for n in editor.graph if n in kv_shared_nodes and operator(n) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
         wanted = editor.get_or_add_input(replace(feed, role="last_wanted_row"))
@@ -123,7 +115,7 @@ def _with_dynamic_axis(shape: ir.Shape, axis: int) -> ir.Shape:
     return ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
 
 
-def _has_only_trimmed_consumers(value: ir.Value, logits: ir.Value, trimmed: set[ir.Node]) -> bool:
+def _is_trimmable(value: ir.Value, logits: ir.Value, trimmed: set[ir.Node]) -> bool:
     is_other_output = value.is_graph_output() and value is not logits
     return not is_other_output and all(node in trimmed for node in value.consumers())
 
@@ -137,8 +129,8 @@ def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
 def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
     """Return the inputs to trim so that `node` runs on only a subset of the tokens.
 
-    `output_rank` is the rank of the node's output. The result maps each input's index to that input's
-    rank. The result is empty unless the node treats each token independently.
+    The result maps each input's index to that input's rank. It is empty unless the node treats each
+    token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
@@ -157,9 +149,7 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
         return {0: 3, 1: _FLATTENED} if _is_flattened(node.inputs[1]) else {}
     if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
         shapes = [activation_shape(node.inputs[position]) for position in live]
-        alike = len(live) == 1 or all(
-            len(shape) == output_rank and shape[1] < 0 for shape in shapes
-        )
+        alike = len(live) == 1 or all(len(s) == output_rank and s[1] < 0 for s in shapes)
         return dict.fromkeys(live, output_rank) if alike else {}
     if live != [0]:
         return {}
@@ -181,10 +171,7 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Return whether `scores` is a Reshape of [batch, tokens, experts] to 2-D.
-
-    Return False unless `scores` has exactly one use.
-    """
+    """Return whether `scores` is a Reshape of [batch, tokens, experts] to 2-D, with one use."""
     reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False
