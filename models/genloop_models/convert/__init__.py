@@ -1,6 +1,8 @@
 """Converts safetensors checkpoints and GGUF files to ONNX packages, without PyTorch.
 
-A `checkpoint` argument is the path of either a safetensors folder or a GGUF file.
+A package is a folder of ONNX graphs with their weights, configuration and tokenizer. A `checkpoint`
+argument is the path of either a safetensors folder or a GGUF file. `capabilities` describes the
+execution provider, and `device_bytes` is the device's total memory.
 
 Finding a cached conversion must be quick, so the ONNX graph libraries are imported only when a
 conversion runs.
@@ -77,9 +79,9 @@ def choose_precision(
 ) -> PrecisionDecision:
     """Choose the precision for a conversion.
 
-    `requested` is the user's choice, and always wins. Otherwise a GGUF file keeps its own quantisation,
-    and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter. Any other
-    checkpoint gets the best precision that fits `device_bytes`, the device's total in bytes.
+    `requested` is the user's choice, and always wins. Otherwise a GGUF file keeps its own
+    quantisation, and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter.
+    Any other checkpoint gets the best precision that fits the device.
     """
     if not requested and checkpoint.is_file():
         return PrecisionDecision(AS_STORED)
@@ -101,10 +103,9 @@ def convert(
     adapter: Adapter | None = None,
     device_bytes: int | None = None,
 ) -> Path:
-    """Convert a checkpoint to an ONNX package in the folder `output`.
+    """Convert a checkpoint to an ONNX model in the folder `output`.
 
-    `output` must be absent or empty, and a failure leaves it unchanged. `capabilities` describes the
-    execution provider, and `device_bytes` is the device's total in bytes.
+    `output` must be absent or empty, and a failure leaves it unchanged.
     """
     job = ConversionJob(checkpoint, precision, capabilities, adapter, device_bytes)
     with staging.explain_write_errors(output):
@@ -121,11 +122,7 @@ def get_or_convert(
     adapter: Adapter | None = None,
     device_bytes: int | None = None,
 ) -> Path:
-    """Return the folder of a checkpoint's cached ONNX package.
-
-    The checkpoint is converted first if the cache has no up-to-date package. `capabilities` describes the
-    execution provider, and `device_bytes` is the device's total in bytes.
-    """
+    """Return the folder of a checkpoint's cached ONNX model, converting it if absent or stale."""
     job = ConversionJob(checkpoint, precision, capabilities, adapter, device_bytes)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_cache_identity(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
@@ -152,7 +149,7 @@ def get_or_convert(
 
 @contextmanager
 def skip_weights(folder: Path) -> Iterator[None]:
-    """Make the function `get_or_convert()` skip writing weights, inside a `with` block.
+    """Make `get_or_convert()` skip writing weights, inside a `with` block.
 
     If a model has no cached conversion, its ONNX graphs and settings are written to `folder`.
     """
@@ -164,10 +161,7 @@ def skip_weights(folder: Path) -> Iterator[None]:
 
 
 def conversion_note(package: Path) -> str:
-    """Return the note that says which GGUF weights lost their quantisation in a converted model.
-
-    Return an empty string if the converter left no note.
-    """
+    """Return the converter's note on which GGUF weights lost their quantisation, or else ""."""
     return str(files.read_json(package, "config.json").get(NOTE_KEY, ""))
 
 
@@ -208,10 +202,7 @@ def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = N
 
 
 def _run_job(job: ConversionJob, progress: ProgressCallback | None, output: Path) -> None:
-    """Run a conversion, and write the result to `output` atomically.
-
-    The files go to a scratch folder, which is renamed to `output` when the conversion succeeds.
-    """
+    """Run a conversion in a scratch folder, and rename that to `output` if it succeeds."""
     fingerprint = _fingerprint(job.checkpoint, job.adapter)
     with staging.staged_folder(output) as scratch:
         job.write(scratch, progress or (lambda done, total: None))
@@ -231,9 +222,7 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
         names += shard_names(checkpoint)
     names += [SHARD_INDEX] if files.has_file(checkpoint, SHARD_INDEX) else []
     unused = staging.LEGACY_VOCAB_FILES if "tokenizer.json" in names else ()
-    return {
-        name: files.resolve_package_file(checkpoint, name) for name in names if name not in unused
-    }
+    return {n: files.resolve_package_file(checkpoint, n) for n in names if n not in unused}
 
 
 def _real_path(checkpoint: Path) -> Path:
@@ -275,10 +264,7 @@ def _adapter_fingerprint(folder: Path) -> str:
 
 
 def _files_fingerprint(paths: dict[str, Path]) -> str:
-    """Return a short hash of the files' names, sizes and timestamps.
-
-    The names are the keys of `paths`. The files' folders and inodes are left out of the hash.
-    """
+    """Hash the files' names (the keys of `paths`), sizes and timestamps, but not their location."""
     return file_fingerprint(paths, with_inodes=False)[:_DIGEST_LENGTH]
 
 

@@ -1,4 +1,4 @@
-"""Checks whether converting again would change a stored package, without a full conversion.
+"""Checks whether converting again would change a converted model, without a full conversion.
 
 Every file but the weight file is compared whole. The graphs fix each tensor's type, shape and
 offset, so only the arithmetic that fills the tensors can still differ. That arithmetic is the same
@@ -22,10 +22,10 @@ _SAMPLE_WEIGHTS = 1 << 18  # Weights compared at each end of a tensor.
 def is_same_package(
     old_folder: Path, new_folder: Path, weight_file: WeightFile, checkpoint: Checkpoint
 ) -> bool:
-    """Return whether a new conversion would match the package in the folder `old_folder`.
+    """Return whether a new conversion would match the converted model in `old_folder`.
 
-    The folder `new_folder` holds all the new conversion's files except its weight file. `weight_file` is
-    that file's layout, and `checkpoint` is the checkpoint that would fill it.
+    `new_folder` holds all the new conversion's files except its weight file. `weight_file` is that
+    file's layout, and `checkpoint` would fill it.
     """
     old, new = manifest_files(old_folder), manifest_files(new_folder)
     if old.keys() != {*new, WEIGHT_FILE}:
@@ -53,10 +53,8 @@ def _sample_row_ranges(weight_file: WeightFile) -> Iterator[tuple[MatrixLayout, 
         kinds.setdefault((re.sub(r"\d+", "", tensor.matrix.name), sizes), []).append(tensor)
     for alike in kinds.values():
         for tensor in (alike[0], *alike[1:][-1:]):
-            rows, count = (
-                tensor.matrix.num_rows,
-                max(_SAMPLE_WEIGHTS // tensor.matrix.num_columns, 1),
-            )
+            rows = tensor.matrix.num_rows
+            count = max(_SAMPLE_WEIGHTS // tensor.matrix.num_columns, 1)
             yield tensor, 0, min(count, rows)
             if rows > count:
                 yield tensor, rows - count, rows

@@ -25,9 +25,9 @@ def default_precision(
 ) -> PrecisionChoice:
     """Return the most accurate precision at which the model's weights fit on the device.
 
-    `device_bytes` is the device's total in bytes. The total is used rather than the free memory, so that
-    every load makes the same choice. For a mixture of experts, prefer the precisions at which the
-    provider runs only each token's chosen experts.
+    `device_bytes` is the total memory rather than the free memory, so that every load makes the
+    same choice. For a mixture of experts, prefer the precisions at which the provider runs only
+    each token's chosen experts.
     """
     usual = capabilities.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:
@@ -36,20 +36,14 @@ def default_precision(
     if usual == "fp16" and capabilities.converts_to_bfloat16 and model.sandwich_norms:
         usual = "bf16"
     options: list[Precision] = [usual, "int8", "int4"]
-    routed = [
-        p
-        for p in options
-        if Recipe.choose(p, capabilities).for_model(model).expert_kernel != "dense"
-    ]
+    kernels = {p: Recipe.choose(p, capabilities).for_model(model).expert_kernel for p in options}
+    routed = [p for p in options if kernels[p] != "dense"]
 
     def size(precision: Precision) -> float:
         return model.weight_count * _BYTES_PER_WEIGHT[precision]
 
-    fitting = (
-        p
-        for p in routed or options
-        if not device_bytes or size(p) <= device_bytes * _WEIGHT_MEMORY_FRACTION
-    )
+    budget = (device_bytes or 0) * _WEIGHT_MEMORY_FRACTION
+    fitting = (p for p in routed or options if not budget or size(p) <= budget)
     chosen: Precision = next(fitting, "int4")
     if chosen == usual:
         return PrecisionChoice(chosen)
@@ -58,6 +52,5 @@ def default_precision(
     else:
         room = format_bytes(device_bytes or 0)
         why = f"the weights would take {format_bytes(size(usual))} of the device's {room}"
-    return PrecisionChoice(
-        chosen, f"Using {chosen}: in {usual}, {why}. Give a precision to choose another."
-    )
+    reason = f"Using {chosen}: in {usual}, {why}. Give a precision to choose another."
+    return PrecisionChoice(chosen, reason)

@@ -29,7 +29,7 @@ _PER_LAYER_TABLE = "embed_tokens_per_layer"
 
 
 class WeightSizes(NamedTuple):
-    """The size of a converted package's weights, in bytes."""
+    """The size of a converted model's weights."""
 
     total_bytes: int
     resident_bytes: int  # The part that the device must hold to generate text.
@@ -68,18 +68,10 @@ class ConversionEstimate:
             recipe = replace(recipe, expert_kernel="dense")  # The same weights, in far fewer nodes.
         weights = self._build(recipe)[1]
         # The CPU memory-maps its weights, so it reads only the table rows that it looks up.
-        spared = (
-            *_ENCODER_PREFIXES,
-            *([_PER_LAYER_TABLE] if self._capabilities.name == "cpu" else []),
-        )
-        held = (
-            stored
-            for stored in weights.layouts.values()
-            if not stored.matrix.name.startswith(spared)
-        )
-        return WeightSizes(
-            weights.nbytes, sum(region.nbytes for stored in held for region in stored.regions)
-        )
+        mapped = [_PER_LAYER_TABLE] if self._capabilities.name == "cpu" else []
+        spared = (*_ENCODER_PREFIXES, *mapped)
+        held = (m for m in weights.layouts.values() if not m.matrix.name.startswith(spared))
+        return WeightSizes(weights.nbytes, sum(region.nbytes for m in held for region in m.regions))
 
     def write_graphs(self, output: Path) -> None:
         """Write every file of the converted model to `output`, except the weight file."""
@@ -94,10 +86,9 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Mark the decoder layers' weights as already quantised to 4 bits.
+    """Return a copy of `recipe` that marks the decoder layers' weights as already in 4 bits.
 
-    Return an updated copy of `recipe`, the conversion settings. This is for compressed-tensors
-    checkpoints, which quantise only the decoder layers.
+    This is for compressed-tensors checkpoints, which quantise only the decoder layers.
     """
     names = build_graphs(model, replace(recipe, expert_kernel="dense"))[1].required_shapes
     packed = frozenset(name for name in names if name.startswith("layers."))

@@ -1,4 +1,4 @@
-"""Builds a package's JSON files, which tell genloop or onnxruntime-genai how to run its graphs."""
+"""Builds the JSON files that tell genloop or onnxruntime-genai how to run a converted model."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -106,10 +106,9 @@ def _add_state_names(decoder: dict[str, Any], model: Architecture) -> None:
 
 
 def _graph_entry(role: str, model: ir.Model) -> dict[str, Any]:
-    """Return one ONNX graph's entry in genai_config.json.
+    """Return the genai_config.json entry of the ONNX graph with a role such as "decoder".
 
-    `role` is the graph's role, such as "decoder" or "vision". The entry omits the inputs and
-    outputs for the KV cache and the recurrent state.
+    The entry omits the inputs and outputs for the KV cache and the recurrent state.
     """
     inputs, outputs = (
         {value.name: value.name for value in values if value.name and "." not in value.name}

@@ -47,12 +47,12 @@ def write_gguf_skeleton(
     device_bytes: int | None,
     note_key: str,
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write every file of a GGUF model's package except the weight file.
+    """Convert a GGUF model into the folder `output`, writing every file except the weight file.
 
     Return the weight file's layout, and the checkpoint to fill it from.
 
     With no `precision`, the GGUF file's own quantisation is kept where possible, and config.json
-    notes the exceptions under `note_key`. `device_bytes` is the device's total, in bytes.
+    notes the exceptions under `note_key`.
     """
 
     def start(model: GgufModel) -> tuple[WeightFile, Checkpoint]:
@@ -98,23 +98,17 @@ def _plan_conversion(
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOAT_FORM for weight in matrices.values()):
         exact: Precision = "fp32" if capabilities.activation_dtype == "float32" else "fp16"
-        chosen = default_precision(
-            model.config, replace(capabilities, default_precision=exact), device_bytes
-        )
-        return (
-            Recipe.choose(chosen.precision, capabilities),
-            {},
-            [chosen.reason] * bool(chosen.reason),
-        )
+        preferring_exact = replace(capabilities, default_precision=exact)
+        chosen = default_precision(model.config, preferring_exact, device_bytes)
+        notes = [chosen.reason] if chosen.reason else []
+        return Recipe.choose(chosen.precision, capabilities), {}, notes
 
     forms = {name: _choose_form(name, matrices, capabilities) for name in matrices}
     experts = [name for name in matrices if _EXPERTS.match(name)]
     recipe = Recipe.choose("int4", capabilities)
-    kernel = (
-        recipe.for_model(families.read_architecture(model.config)).expert_kernel
-        if experts
-        else None
-    )
+    kernel = None
+    if experts:
+        kernel = recipe.for_model(families.read_architecture(model.config)).expert_kernel
     if kernel == "geglu":
         forms |= _fused_expert_overrides({name: forms[name] for name in experts})
     unrouted = [name for name in experts if kernel == "swiglu_int4" and forms[name] != Q4_0]
@@ -125,21 +119,19 @@ def _plan_conversion(
 
     notes = []
     if unrouted:
-        layers, expert_layers = (
-            {name.rpartition(".")[0] for name in own} for own in (unrouted, experts)
-        )
+        layers = {name.rpartition(".")[0] for name in unrouted}
+        expert_layers = {name.rpartition(".")[0] for name in experts}
         recipe = Recipe.choose("int8", capabilities) if layers == expert_layers else recipe
         notes.append(
             f"{capabilities.name} routes only Q4_0 experts, and this file has "
-            f"{_ggml_type_names(matrices, unrouted)}. So in {len(layers)} of {len(expert_layers)} layers every "
-            f"expert runs for every token, which is exact but several times slower. {_REMEDY}"
+            f"{_type_names(matrices, unrouted)}. So in {len(layers)} of {len(expert_layers)} "
+            "layers every expert runs for every token, which is exact but several times slower. "
+            f"{_REMEDY}"
         )
     if rounded:
-        needed = sum(
-            _nbytes(matrices[name].shape, form, capabilities) for name, form in forms.items()
-        )
+        needed = sum(_nbytes(matrices[n].shape, form, capabilities) for n, form in forms.items())
         cause = f"{capabilities.name} has no quick form for {len(rounded)} of this file's tensors"
-        cause += f" ({_ggml_type_names(matrices, rounded)})"
+        cause += f" ({_type_names(matrices, rounded)})"
         if device_bytes and needed > device_bytes * _MAX_WEIGHT_MEMORY_FRACTION:
             raise ModelError(
                 f"{cause}. With those in 8 bits, {model.header.path.name} would take "
@@ -153,10 +145,7 @@ def _plan_conversion(
 
 
 def _stored_precision(matrices: Weights) -> str | None:
-    """Return the precision that matches most of a GGUF file's decoder weights.
-
-    Q4_0 matches "int4", and Q8_0 matches "int8". Return None for any other format.
-    """
+    """Return "int4" if a GGUF file's layers are mostly Q4_0, "int8" if Q8_0, or else None."""
     sizes = Counter[StorageForm | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
@@ -165,19 +154,13 @@ def _stored_precision(matrices: Weights) -> str | None:
 
 
 def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> StorageForm:
-    """Return the storage format for a GGUF matrix.
-
-    The matrix keeps the file's format if the provider can run it well, and is otherwise requantised
-    to 8 bits.
-    """
+    """Return a GGUF matrix's own format if the provider runs that well, or else an 8-bit one."""
     form = matrices[name].form
     if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):
         return REQUANTISED
-    # Such a provider gets small blocks of 4 bits wrong, and is slow on those of 8 in a prefill.
-    if any(
-        rule.condition == "a block of under 32 weights of 4 bits"
-        for rule in capabilities.operator_rules
-    ):
+    # A provider with this rule gets small 4-bit blocks wrong, and prefills slowly with 8-bit ones.
+    conditions = {rule.condition for rule in capabilities.operator_rules}
+    if "a block of under 32 weights of 4 bits" in conditions:
         is_hindered = form.bits == 4 or name.startswith("layers.")
         return REQUANTISED if form.block_size == 16 and is_hindered else form
     return form
@@ -199,7 +182,7 @@ def _fused_expert_overrides(forms: dict[str, StorageForm]) -> dict[str, StorageF
     return changed
 
 
-def _ggml_type_names(matrices: Weights, names: list[str]) -> str:
+def _type_names(matrices: Weights, names: list[str]) -> str:
     return ", ".join(sorted({matrices[name].tensor.ggml_type.name for name in names}))
 
 
@@ -207,6 +190,5 @@ def _nbytes(shape: tuple[int, ...], form: StorageForm, capabilities: Capabilitie
     float_bytes = 4 if capabilities.activation_dtype == "float32" else 2
     if not form.bits:
         return math.prod(shape) * float_bytes
-    return math.prod(shape) * (
-        form.bits / 8 + (1 + form.has_offsets) * float_bytes / form.block_size
-    )
+    overhead = (1 + form.has_offsets) * float_bytes / form.block_size
+    return math.prod(shape) * (form.bits / 8 + overhead)

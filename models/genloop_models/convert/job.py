@@ -36,13 +36,12 @@ class ConversionJob:
     precision: PrecisionOrStored
     capabilities: Capabilities
     adapter: Adapter | None
-    device_bytes: int | None  # The device's total memory, in bytes.
+    device_bytes: int | None  # The device's total memory.
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.choose(
-            "int4" if self.precision == AS_STORED else self.precision, self.capabilities
-        )
+        precision: Precision = "int4" if self.precision == AS_STORED else self.precision
+        return Recipe.choose(precision, self.capabilities)
 
     def write(self, output: Path, progress: ProgressCallback) -> None:
         from genloop_models.convert.graphs.graph import WEIGHT_FILE
@@ -67,7 +66,7 @@ class ConversionJob:
             return not started or is_same_package(package, Path(scratch), *started)
 
     def write_skeleton(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
-        """Write every file of the package except the weight file.
+        """Write every file of the converted model except the weight file.
 
         Return the weight file's layout, and the checkpoint to fill it from. For a model that needs
         onnxruntime-genai's builder, write nothing and return None.
@@ -92,15 +91,13 @@ class ConversionJob:
             from genloop_models.convert.package import write_assistant_skeleton
 
             exported = OnnxCheckpoint(path, EXPORTED_GRAPH) if is_onnx_export(path) else None
-            return write_assistant_skeleton(
-                path, exported or CompressedCheckpoint(path), output, recipe
-            )
+            checkpoint = exported or CompressedCheckpoint(path)
+            return write_assistant_skeleton(path, checkpoint, output, recipe)
         if config["model_type"] in families.FAMILIES:
             from genloop_models.convert.package import write_package_skeleton
 
-            return write_package_skeleton(
-                path, CompressedCheckpoint(path), output, recipe, self.adapter
-            )
+            checkpoint = CompressedCheckpoint(path)
+            return write_package_skeleton(path, checkpoint, output, recipe, self.adapter)
         return None
 
 

@@ -24,8 +24,8 @@ class LazyMatrix:
     num_rows: int
     num_columns: int
     read: Callable[[Checkpoint, int, int], Floats]
-    # Whether the matrix is on a 4-bit grid that must be kept. Its rows may then be moved or
-    # multiplied, but its columns only moved in whole groups.
+    # Whether the weights already fit 4 bits exactly (quantize/grid.py). To keep that, rows may be
+    # moved or multiplied, but columns only moved in whole quantisation blocks.
     on_grid: bool = False
     form: StorageForm | None = None  # How a GGUF import stores it. None leaves that to the recipe.
     # The codes, scales and any offsets, if they are copied from a GGUF file. They are stored in
@@ -34,22 +34,18 @@ class LazyMatrix:
 
     def row_chunks(self) -> list[tuple[int, int]]:
         """Split the rows into (start, stop) ranges that are small enough to hold in memory."""
-        step = max(CHUNK_ELEMENTS // self.num_columns, 1)
-        return [
-            (start, min(start + step, self.num_rows)) for start in range(0, self.num_rows, step)
-        ]
+        rows, step = self.num_rows, max(CHUNK_ELEMENTS // self.num_columns, 1)
+        return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def rearranged(self, transform: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
-        """Return a copy of this matrix, rearranged by the function `transform`.
+        """Return a copy of this matrix, rearranged by `transform`.
 
-        If the matrix keeps a GGUF file's quantisation, `transform` is also applied to the arrays of
-        quantised integers, scales and offsets. So `transform` may only reorder, select or add whole rows
-        and whole quantisation blocks.
+        `transform` may only reorder, select or add whole rows and whole quantisation blocks. That
+        is because it is also applied to any quantised integers, scales and offsets from a GGUF
+        file.
         """
-        return replace(
-            transform(replace(self, components=())),
-            components=tuple(map(transform, self.components)),
-        )
+        moved = transform(replace(self, components=()))
+        return replace(moved, components=tuple(map(transform, self.components)))
 
     def slice_rows(self, start: int, num_rows: int) -> "LazyMatrix":
         def cut(whole: LazyMatrix) -> LazyMatrix:
@@ -69,23 +65,15 @@ class LazyMatrix:
         `factors(checkpoint, start, stop)` gives the factors for rows `start` to `stop`, as either a
         single number or a column vector.
         """
-        planes = (
-            *self.components[:1],
-            *(plane.multiply_rows(factors) for plane in self.components[1:]),
-        )
-        return replace(
-            self, read=lambda *rows: self.read(*rows) * factors(*rows), components=planes
-        )
+        parts = (*self.components[:1], *(c.multiply_rows(factors) for c in self.components[1:]))
+        return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), components=parts)
 
     def plus(self, offset: float) -> "LazyMatrix":
         return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
 
 
 def stack_rows(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
-    """Stack matrices vertically into one matrix.
-
-    All the `parts` must have the same storage format.
-    """
+    """Stack matrices vertically into one matrix. They must all have the same storage format."""
 
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
         pieces = []
@@ -97,9 +85,7 @@ def stack_rows(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
 
     rows = sum(part.num_rows for part in parts)
     (form,) = {part.form for part in parts}
-    planes = tuple(
-        stack_rows(name, each) for each in zip(*(p.components for p in parts), strict=True)
-    )
-    return LazyMatrix(
-        name, rows, parts[0].num_columns, read, all(p.on_grid for p in parts), form, planes
-    )
+    alike = zip(*(part.components for part in parts), strict=True)
+    components = tuple(stack_rows(name, each) for each in alike)
+    on_grid = all(part.on_grid for part in parts)
+    return LazyMatrix(name, rows, parts[0].num_columns, read, on_grid, form, components)

@@ -33,9 +33,7 @@ def write_package(source: Path, output: Path, recipe: Recipe) -> None:
     precision and the float type.
     """
     Checkpoint(source)  # This requires valid safetensors, so that the builder unpickles nothing.
-    companions = {
-        name: files.resolve_package_file(source, name) for name in companion_files(source)
-    }
+    companions = {n: files.resolve_package_file(source, n) for n in companion_files(source)}
     # The builder takes the type of its activations from the provider that it is told of.
     provider = "cpu" if recipe.dtype == "float32" else "cuda"
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:

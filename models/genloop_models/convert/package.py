@@ -59,32 +59,24 @@ def build_graphs(
     if not forms or recipe.bits == 4:
         warn_about_moe_fallback(model, recipe)
     recipe = recipe.for_model(model).with_head_precision(model)
-    graphs = {
-        "decoder": TransformerBuilder(
-            "decoder", weights, recipe, model.norm_epsilon, model.norm_offset
-        )
-    }
+    epsilon, offset = model.norm_epsilon, model.norm_offset
+    graphs = {"decoder": TransformerBuilder("decoder", weights, recipe, epsilon, offset)}
     # The MTP head is built first, so that it is the decoder's norm that guides the rounding of
     # their shared LM head.
     if model.mtp_layer:
-        graphs["mtp"] = TransformerBuilder(
-            "mtp", weights, recipe, model.norm_epsilon, model.norm_offset
-        )
+        graphs["mtp"] = TransformerBuilder("mtp", weights, recipe, epsilon, offset)
         build_mtp(graphs["mtp"], model, model.mtp_layer)
     build_decoder(graphs["decoder"], model)
     if model.placeholder_ids:
-        graphs["embedding"] = TransformerBuilder("embedding", weights, recipe, model.norm_epsilon)
+        graphs["embedding"] = TransformerBuilder("embedding", weights, recipe, epsilon)
         build_embedding(graphs["embedding"], model)
+    recipe = recipe.for_encoder()
     if model.images:
         encoder = model.images.encoder
-        graphs["vision"] = TransformerBuilder(
-            "vision", weights, recipe.for_encoder(), encoder.norm_epsilon
-        )
+        graphs["vision"] = TransformerBuilder("vision", weights, recipe, encoder.norm_epsilon)
         build_vision(graphs["vision"], model, encoder)
     if audio := model.audio:
-        graphs["audio"] = TransformerBuilder(
-            "audio", weights, recipe.for_encoder(), audio.encoder.norm_epsilon
-        )
+        graphs["audio"] = TransformerBuilder("audio", weights, recipe, audio.encoder.norm_epsilon)
         build_audio(graphs["audio"], model, audio.encoder)
     return {part: graph.to_model() for part, graph in graphs.items()}, weights
 
@@ -96,10 +88,10 @@ def write_package_skeleton(
     recipe: Recipe,
     adapter: Adapter | None = None,
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write every file of a package except the weight file.
+    """Write every file of a converted model to `output`, except the weight file.
 
-    Return the weight file's layout, and the checkpoint to fill it from. `config_folder` is the folder with
-    config.json and the tokenizer. `base_checkpoint` has the weights, into which any adapter is merged.
+    Return the weight file's layout, and the checkpoint to fill it from: `base_checkpoint` with any
+    adapter merged in. `config_folder` holds config.json and the tokenizer.
     """
     model, merged = families.read_architecture(files.read_json(config_folder, "config.json")), None
     if adapter:
@@ -116,8 +108,8 @@ def write_package_skeleton(
         model = replace(model, mtp_layer=None)
     elif not model.mtp_layer:
         warn(
-            f"The MTP head of {config_folder} is not converted, so it will not draft. genloop takes only "
-            "Qwen3.5's head of one layer that shares the model's embeddings."
+            f"The MTP head of {config_folder} is not converted, so it will not draft. genloop "
+            "takes only Qwen3.5's head of one layer that shares the model's embeddings."
         )
     recipe = with_residual_scales(recipe, model, checkpoint)
     graphs, weights = build_graphs(model, recipe, checkpoint.forms)
@@ -133,10 +125,9 @@ def write_package_skeleton(
 def write_assistant_skeleton(
     config_folder: Path, checkpoint: Checkpoint, output: Path, recipe: Recipe
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write the config.json and ONNX graph of Gemma 4's assistant draft model.
+    """Write the config.json and ONNX graph of Gemma 4's assistant draft model, but no weights.
 
-    The weights are not written yet. Return the weight file's layout, and the checkpoint that will
-    supply the weights. `config_folder` is the folder with the draft model's config.json.
+    Return the weight file's layout, and the checkpoint to fill it from.
     """
     assistant = read_assistant(files.read_json(config_folder, "config.json"))
     if isinstance(checkpoint, OnnxCheckpoint) or checkpoint.matrices_differ(LM_HEAD, TOKEN_TABLE):
@@ -174,32 +165,26 @@ def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Arc
 def write_graphs_and_configs(
     config_folder: Path, output: Path, model: Architecture, graphs: dict[str, ir.Model]
 ) -> None:
-    """Write the graphs, the settings and the tokenizer: every file of a package but its weights."""
+    """Write a converted model's ONNX graphs, configuration and tokenizer to `output`."""
     config = files.read_json(config_folder, "config.json")
     copy_files(config_folder, companion_files(config_folder), output)
     generation = files.read_json(config_folder, "generation_config.json")
     description = genai_config.genai_config(model, graphs, config, generation)
     _write_json(output / "genai_config.json", description)
     if model.images:
-        processor = genai_config.image_processor_config(
-            _image_settings(config_folder, model.images)
-        )
+        settings = _image_settings(config_folder, model.images)
+        processor = genai_config.image_processor_config(settings)
         _write_json(output / genai_config.IMAGE_PROCESSOR_FILE, processor)
     if model.audio:
         extractor = genai_config.audio_extractor_config(_audio_settings(config_folder, model.audio))
         _write_json(output / AUDIO_SETTINGS_FILE, extractor)
     for part, graph in graphs.items():
-        (output / genai_config.GRAPH_FILES[part]).write_bytes(
-            ir.to_proto(graph).SerializeToString()
-        )
+        path = output / genai_config.GRAPH_FILES[part]
+        path.write_bytes(ir.to_proto(graph).SerializeToString())
 
 
 def _image_settings(config_folder: Path, images: VisionConfig) -> ImageSettings:
-    """Return the image preprocessing settings for the checkpoint in `config_folder`.
-
-    The token limit comes from the image processor's configuration. The patch size and pooling size
-    come from the vision encoder.
-    """
+    """Read the image processor's settings, taking the patch and pooling sizes from the encoder."""
     encoder = images.encoder
     return replace(
         ImageSettings.read(config_folder),
@@ -218,8 +203,8 @@ def _audio_settings(config_folder: Path, audio: AudioConfig) -> LogMel | RawFram
     settings = read_audio_settings(config_folder, expected)
     if type(settings) is not type(expected):
         raise ModelError(
-            f"The audio feature extractor that {config_folder} names is not for the audio encoder in its "
-            "config.json. Take processor_config.json from the same model."
+            f"The audio feature extractor that {config_folder} names is not for the audio encoder "
+            "in its config.json. Take processor_config.json from the same model."
         )
     return replace(settings, feature_size=audio.encoder.feature_size)
 

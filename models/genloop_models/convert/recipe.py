@@ -36,7 +36,7 @@ class LayerRescale(NamedTuple):
     and multiplying the stored residual by `factor`.
     """
 
-    factor: float  # The stored residual is multiplied by this, which is usually 1.
+    factor: float  # Usually 1.
     next_scale: float
 
 
@@ -58,7 +58,7 @@ class Recipe:
     precision: Precision
     dtype: FloatType  # The type of activations, and of the weights that are not quantised.
     expert_kernel: ExpertKernel
-    has_attention_op: bool  # Whether the provider runs ONNX's `Attention`.
+    has_attention_op: bool  # ONNX's standard `Attention`.
     has_bfloat16: bool
     int8_blocks: tuple[int, ...]
     saves_launches: bool = False
@@ -81,7 +81,8 @@ class Recipe:
         `choose` sets.
         """
         return (
-            f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, experts={self.expert_kernel!r}, "
+            f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, "
+            f"experts={self.expert_kernel!r}, "
             f"has_attention={self.has_attention_op}, has_bfloat16={self.has_bfloat16}, "
             f"int8_blocks={self.int8_blocks}, saves_launches={self.saves_launches}, "
             f"stream_scale={self.residual_scale}, fused_gates={self.fused_gates}, "
@@ -95,11 +96,8 @@ class Recipe:
         The result does not depend on the model. `for_model` adapts the result to a model.
         """
         dtype = _FLOAT_TYPES.get(parse_precision(precision), capabilities.activation_dtype)
-        if not (
-            capabilities.converts_to_bfloat16
-            if dtype == "bfloat16"
-            else dtype in capabilities.dtypes
-        ):
+        has_bfloat16 = capabilities.converts_to_bfloat16
+        if not (has_bfloat16 if dtype == "bfloat16" else dtype in capabilities.dtypes):
             raise ArgumentError(
                 f"The {capabilities.name} provider cannot compute in {dtype} here. Choose another "
                 f"precision, such as {capabilities.default_precision}."
@@ -109,7 +107,7 @@ class Recipe:
             dtype,
             capabilities.expert_kernel,
             _supports_operator(capabilities, "Attention"),
-            capabilities.converts_to_bfloat16,
+            has_bfloat16,
             capabilities.int8_block_sizes,
             capabilities.saves_launches,
             _MIN_RESIDUAL_SCALE if capabilities.saves_launches and dtype == "float16" else None,
@@ -123,17 +121,16 @@ class Recipe:
     def form_for(self, num_columns: int, on_grid: bool, tensor_name: str = "") -> StorageForm:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        `num_columns` is the matrix's width. If no block size divides it, the matrix stays in floats.
-        `on_grid` means that the matrix fits 4 bits exactly, as after quantisation-aware training.
+        If no block size divides `num_columns`, the matrix stays in floats. `on_grid` means that the
+        matrix fits 4 bits exactly, as after quantisation-aware training.
 
-        In an int4 conversion, a matrix that is not `on_grid` gets 8 bits if most of the model was
-        trained for 4 bits and this matrix was left out, or if `tensor_name` is that of a large LM head.
+        An int4 conversion uses 8 bits for a large LM head, which is recognised by `tensor_name`,
+        and for any matrix that was left out when most of the model was trained for 4 bits.
         """
         if not self.bits:
             return FLOAT_FORM
-        if on_grid or (
-            self.bits == 4 and not self.is_mostly_on_grid and tensor_name != self.int8_head_name
-        ):
+        needs_int8 = self.is_mostly_on_grid or tensor_name == self.int8_head_name
+        if on_grid or (self.bits == 4 and not needs_int8):
             options = [Q4_0]
         else:
             options = [StorageForm(8, block) for block in self.int8_blocks]
@@ -142,8 +139,8 @@ class Recipe:
     def should_balance(self, num_columns: int, on_grid: bool) -> bool:
         """Return whether a matrix's columns should be rescaled to reduce quantisation error.
 
-        Only 4-bit matrices are rescaled. `num_columns` is the matrix's width. `on_grid` means that the
-        weights already fit 4 bits exactly, and such weights are never rescaled.
+        Only 4-bit matrices are rescaled, and never those that are `on_grid`: their weights already
+        fit 4 bits exactly.
         """
         return self.form_for(num_columns, on_grid).bits == 4 and not on_grid
 
@@ -153,8 +150,7 @@ class Recipe:
         The model affects the float type, the mixture-of-experts kernel, and whether the residual
         stream is scaled.
         """
-        # Gemma's residual overflows float16, and keeping it in float32 costs a cast at every
-        # branch.
+        # Gemma's residual overflows float16, and float32 would cost a cast at every branch.
         is_wide = self.bits and self.has_bfloat16 and model.sandwich_norms
         return replace(
             self,
@@ -198,9 +194,6 @@ class Recipe:
 
 
 def _supports_operator(capabilities: Capabilities, operator: str) -> bool:
-    banned = {
-        rule.operator for rule in capabilities.operator_rules if rule.condition == "being used"
-    }
-    return operator not in banned and (
-        capabilities.supported_operators is None or operator in capabilities.supported_operators
-    )
+    banned = {r.operator for r in capabilities.operator_rules if r.condition == "being used"}
+    supported = capabilities.supported_operators
+    return operator not in banned and (supported is None or operator in supported)

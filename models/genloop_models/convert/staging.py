@@ -31,7 +31,7 @@ _OTHER_FOLDER_HINT = "choose another folder (GENLOOP_CACHE moves the cache)"
 
 
 def companion_files(checkpoint: Path) -> list[str]:
-    """List the checkpoint's configuration and tokenizer files that are copied into a package."""
+    """List the checkpoint's configuration and tokenizer files that a conversion copies."""
     return [name for name in _COMPANION_FILES if files.has_file(checkpoint, name)]
 
 
@@ -42,7 +42,7 @@ def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
 
 
 def require_space(folder: Path, nbytes: int) -> None:
-    """Raise GenloopError if the disk of this scratch folder has less than `nbytes` free."""
+    """Raise GenloopError if the disk that holds `folder` has less than `nbytes` free."""
     free = shutil.disk_usage(folder).free
     if free < nbytes:
         raise GenloopError(
@@ -85,10 +85,7 @@ def require_vacant(output: Path) -> None:
 
 @contextmanager
 def staged_folder(output: Path) -> Iterator[Path]:
-    """Yield a scratch folder in which to write the contents of `output`.
-
-    If the `with` block succeeds, the scratch folder is renamed to `output`.
-    """
+    """Yield a scratch folder that is renamed to `output` if the `with` block succeeds."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with files.scratch_folder(output) as package:
         yield package

@@ -41,24 +41,16 @@ class Region:
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """One matrix in the weight file.
-
-    `regions` gives the matrix's byte ranges in the file. `encode` turns float rows into the data
-    for those ranges.
-    """
+    """One matrix's byte ranges in the weight file, and the function that encodes rows for them."""
 
     matrix: LazyMatrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
-    # Turns some rows, given with the index of the first, into writes to the file.
+    # The int is the index of the first row.
     encode: Callable[[Checkpoint, Floats, int], _Writes]
 
 
 class WeightFile:
-    """A converted model's weight file.
-
-    The ONNX graph builders reserve a region of the file for each tensor. `write` later fills those
-    regions.
-    """
+    """A converted model's weight file. Graph builders reserve regions, and `write` fills them."""
 
     def __init__(
         self, on_grid: Collection[str] = (), forms: Mapping[str, StorageForm] | None = None
@@ -81,9 +73,7 @@ class WeightFile:
         rows, columns, form = math.prod(shape[:-1]), shape[-1] if shape else 1, self.forms.get(name)
 
         def component(index: int, width: int) -> LazyMatrix:
-            return LazyMatrix(
-                name, rows, width, lambda own, *span: own.component_rows(name, index, *span)
-            )
+            return LazyMatrix(name, rows, width, lambda c, *at: c.component_rows(name, index, *at))
 
         return LazyMatrix(
             name,
@@ -128,13 +118,11 @@ class WeightFile:
     ) -> tuple[Region, ...]:
         """Reserve two regions of the file for a quantised matrix: the integers and the scales.
 
-        Each integer has `bits` bits, and every `block_size` weights share a scale. `dtype` is the
-        scales' type.
+        Every `block_size` weights share a scale. `dtype` is the scales' type.
         """
         if matrix.components:
-            return self._reserve_component(matrix, 0, np.uint8), self._reserve_component(
-                matrix, 1, dtype
-            )
+            codes = self._reserve_component(matrix, 0, np.uint8)
+            return codes, self._reserve_component(matrix, 1, dtype)
         key = (matrix.name, np.dtype(dtype), bits, block_size)
         if key in self.layouts:
             return self.layouts[key].regions
@@ -145,9 +133,8 @@ class WeightFile:
 
         def encode(checkpoint: Checkpoint, rows: Floats, start: int) -> _Writes:
             if matrix.on_grid and not matrix.form:
-                arrays = quantize_on_grid(
-                    rows, dtype, _stored_scales(matrix, checkpoint, start, len(rows))
-                )
+                known = _stored_scales(matrix, checkpoint, start, len(rows))
+                arrays = quantize_on_grid(rows, dtype, known)
             else:
                 gains = self.input_norm_weights.get(matrix.name)
                 hint = gains.read(checkpoint, 0, 1) if gains else None
@@ -161,10 +148,7 @@ class WeightFile:
         return regions
 
     def reserve_offsets(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool) -> Region:
-        """Reserve a region of the file for a quantised matrix's offsets.
-
-        Some GGUF types have one additive offset per quantisation block, in addition to the scale.
-        """
+        """Reserve a region for the per-block offsets that some GGUF quantisation types have."""
         return self._reserve_component(matrix, 2, dtype, transposed)
 
     def _reserve_component(
@@ -228,10 +212,10 @@ class _ScalesAsWeights(Checkpoint):
 def _stored_scales(
     matrix: LazyMatrix, checkpoint: Checkpoint, start: int, num_rows: int
 ) -> Floats | None:
-    """Return the quantisation scales that a 4-bit checkpoint stores for some rows of `matrix`.
+    """Return the scales that a 4-bit checkpoint stores for `num_rows` rows of `matrix`.
 
-    `start` is the first row, and `num_rows` is the row count. If `matrix` rearranges the checkpoint's
-    weights, the scales are rearranged to match. Return None for a checkpoint that stores floats.
+    If `matrix` rearranges the checkpoint's weights, the scales are rearranged to match. Return None
+    for a checkpoint that stores floats.
     """
     if not checkpoint.int4_names:
         return None
@@ -257,11 +241,7 @@ def encode_rows(layout: MatrixLayout, checkpoint: Checkpoint, start: int, stop: 
 
 
 def _transposed(rows: Floats, dtype: DTypeLike) -> NDArray[Any]:
-    """Return the transpose of `rows`, cast to `dtype`.
-
-    The copy is made in strips that fit the CPU's cache, which is several times faster than a single
-    copy.
-    """
+    """Transpose and cast `rows` in strips that fit the CPU's cache, for several times the speed."""
     columns = np.empty(rows.shape[::-1], dtype)
     for start in range(0, len(rows), 64):
         columns[:, start : start + 64] = rows[start : start + 64].T

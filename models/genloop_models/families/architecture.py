@@ -41,7 +41,6 @@ class DeltaNet:
 
     @property
     def qkv_widths(self) -> list[int]:
-        """Return the total widths of the queries, the keys and the values."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
@@ -65,7 +64,7 @@ class MoEConfig:
 
     num_experts: int
     top_k: int  # How many experts each token is sent to.
-    mlp_size: int  # The intermediate size of one expert.
+    mlp_size: int  # One expert's.
 
 
 @dataclass(frozen=True)
@@ -137,9 +136,7 @@ class Conformer:
     activation: Activation
     kernel_size: int
     residual_weight: float  # A factor on each feed-forward block's result.
-    left_context: (
-        int  # A row attends to itself, to this many before it, and to `right_context` after.
-    )
+    left_context: int  # A row attends to itself, this many before it, and `right_context` after.
     right_context: int
     distance_offset: int  # Added to the distance between two rows, before that is encoded.
     score_cap: float
@@ -183,10 +180,10 @@ class Architecture:
     qk_norm: bool = False
     value_norm: bool = False
     output_gate: bool = False  # The Q projection also gives a gate for each head's output.
-    mtp_layer: DecoderLayer | None = None  # The one layer of a multi-token prediction (MTP) head.
+    mtp_layer: DecoderLayer | None = None  # The one layer of a multi-token prediction head.
     norm_offset: float = 0.0  # Added to every stored norm weight.
-    # Each branch is normalised again before it joins the residual, as in Gemma. The weights of
-    # those norms are large enough to overflow a float16 residual.
+    # Attention's and the MLP's outputs are normalised before they join the residual, as in Gemma.
+    # The weights of those norms are large enough to overflow a float16 residual.
     sandwich_norms: bool = False
     has_layer_scalars: bool = False  # Each layer's output is multiplied by a stored number.
     embedding_scale: float = 1.0
@@ -196,9 +193,7 @@ class Architecture:
     images: VisionConfig | None = None
     audio: AudioConfig | None = None
     pad_token_id: int = 0  # The token that is embedded in place of an image or audio placeholder.
-    omitted_part: str | None = (
-        None  # A part of the checkpoint that is not converted, for a warning.
-    )
+    omitted_part: str | None = None  # What is not converted, as named in a warning.
 
     @property
     def placeholder_ids(self) -> dict[MediaKind, int]:
@@ -232,10 +227,7 @@ class Architecture:
         return count
 
     def _count_layer_weights(self, num_experts: int) -> int:
-        """Count the weights in the matrices of all the decoder layers.
-
-        `num_experts` is the number of experts to count in each mixture-of-experts layer.
-        """
+        """Count the weights in all the decoder layers' matrices, with `num_experts` in each MoE."""
         rows = 0
         for layer in self.layers:
             kv_heads = layer.kv_heads if layer.donor is None else 0

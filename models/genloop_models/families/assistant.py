@@ -21,11 +21,11 @@ from genloop_models.package.section import Section
 class CentroidHead:
     """The settings of an LM head that computes logits for only part of the vocabulary.
 
-    The vocabulary is split into `num_centroids` clusters. Only the clusters whose centroids best match the
-    hidden state get logits, and `top_k` is the number of those clusters.
+    The vocabulary is split into `num_centroids` clusters of equal size. Only the `top_k` clusters
+    whose centroids best match the hidden state get logits.
     """
 
-    num_centroids: int  # The vocabulary is split into this many clusters of equal size.
+    num_centroids: int
     top_k: int
 
 
@@ -34,7 +34,7 @@ class AssistantArchitecture:
     """The structure and sizes of a Gemma 4 assistant, the small model that drafts tokens."""
 
     model: Architecture  # Its own layers.
-    target_hidden_size: int  # The hidden size of its target.
+    target_hidden_size: int
     centroids: CentroidHead | None
 
     @property
@@ -63,13 +63,11 @@ def read_assistant(config_json: dict[str, Any]) -> AssistantArchitecture:
     text.require_if_set("enable_moe_block", False)
     # Its config counts every layer as KV-shared, which Gemma 4's reader would refuse.
     layers = text.values | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
-    model = gemma4.read_architecture(
-        Section({"model_type": kind, "text_config": layers}, "config.json")
-    )
+    config = Section({"model_type": kind, "text_config": layers}, "config.json")
+    model = gemma4.read_architecture(config)
     model = replace(model, tied_head=root.flag("tie_word_embeddings", True))
-    assistant = AssistantArchitecture(
-        model, root.integer("backbone_hidden_size"), _centroids(root, model)
-    )
+    target_hidden_size = root.integer("backbone_hidden_size")
+    assistant = AssistantArchitecture(model, target_hidden_size, _centroids(root, model))
     if any(layer != assistant.layers_by_type[layer_type(layer)] for layer in model.layers):
         raise ModelError("config.json gives layers of one type different heads.")
     return assistant

@@ -37,7 +37,7 @@ def read_layer_types(
     """Return each layer's type, from config.json's `layer_types`.
 
     `default` is used if that key is absent. Raise ModelError unless the list is as long as
-    `default`, and every entry is either "full_attention" or the type named by `other_type`.
+    `default`, and every entry is either "full_attention" or `other_type`.
     """
     types = list(config.list_of("layer_types", str, []) or default)
     if len(types) != len(default) or not set(types) <= {other_type, FULL}:
@@ -46,8 +46,5 @@ def read_layer_types(
 
 
 def every_nth_full(period: int, num_layers: int, other_type: str = SLIDING) -> list[str]:
-    """Return a list of layer types in which every `period`th layer has full attention.
-
-    `num_layers` is the layer count, and `other_type` is the type of the remaining layers.
-    """
+    """Return each layer's type: full attention for every `period`th, and else `other_type`."""
     return [other_type if number % period else FULL for number in range(1, num_layers + 1)]

@@ -42,9 +42,8 @@ def read_architecture(root: Section) -> Architecture:
         )
 
     config.section("rope_parameters").allow_only((SLIDING, FULL))
-    pattern = every_nth_full(
-        config.integer("sliding_window_pattern", 6), read_layer_count(config, 26)
-    )
+    period = config.integer("sliding_window_pattern", 6)
+    pattern = every_nth_full(period, read_layer_count(config, 26))
     return Architecture(
         model_type="gemma3_text",
         vocab_size=config.integer("vocab_size", 262208),

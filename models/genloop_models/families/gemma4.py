@@ -30,10 +30,7 @@ from genloop_models.families.config import (
 from genloop_models.families.rope import base_frequencies, read_rope
 from genloop_models.package.section import Section
 
-_DEFAULT_ROPES = {
-    SLIDING: {},
-    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
-}
+_DEFAULT_ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 _MAX_EXPERTS = 4096
 _MAX_AUDIO_CONTEXT = 1024
 
@@ -75,9 +72,8 @@ def read_architecture(root: Section) -> Architecture:
 def _layers(config: Section, context_length: int, default_window: int) -> tuple[DecoderLayer, ...]:
     types = read_layer_types(config, every_nth_full(6, read_layer_count(config)))
     types[-1] = FULL  # transformers also overrides the list in this way.
-    num_unshared = len(types) - config.integer(
-        "num_kv_shared_layers", 0, low=0, high=len(types) - 1
-    )
+    num_shared = config.integer("num_kv_shared_layers", 0, low=0, high=len(types) - 1)
+    num_unshared = len(types) - num_shared
     donors = {kind: index for index, kind in enumerate(types[:num_unshared])}
     if set(donors) != set(types):
         raise config.error("num_kv_shared_layers", "a layer of each type to keep its own cache")
@@ -141,9 +137,8 @@ def _experts(config: Section) -> MoEConfig | None:
 
 
 def _read_vision_config(root: Section, text_config: Section, unified: bool) -> VisionConfig | None:
-    bidirectional = text_config.values.get(
-        "use_bidirectional_attention", "vision" if unified else None
-    )
+    default = "vision" if unified else None
+    bidirectional = text_config.values.get("use_bidirectional_attention", default)
     if bidirectional not in (None, "vision"):
         raise text_config.error("use_bidirectional_attention", '"vision" or null')
     if not root.has("vision_config"):
@@ -210,10 +205,8 @@ def _conformer(config: Section) -> Conformer:
     channels = config.list_of("subsampling_conv_channels", int, [128, 32])
     if len(channels) != 2 or channels[0] < 4 or channels[1] < 1:
         raise config.error("subsampling_conv_channels", "two sizes, the first at least 4")
-    hidden_size, heads = (
-        config.integer("hidden_size", 1024),
-        config.integer("num_attention_heads", 8),
-    )
+    hidden_size = config.integer("hidden_size", 1024)
+    heads = config.integer("num_attention_heads", 8)
     if hidden_size % heads or hidden_size % 2:
         raise config.error("hidden_size", f"an even multiple of its {heads} attention heads")
     chunk = config.integer("attention_chunk_size", 12)

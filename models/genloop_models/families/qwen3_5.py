@@ -34,6 +34,7 @@ def read_architecture(root: Section) -> Architecture:
     period, count = config.integer("full_attention_interval", 4), read_layer_count(config)
     types = read_layer_types(config, every_nth_full(period, count, _LINEAR), _LINEAR)
     has_mtp = config.get("mtp_num_hidden_layers", int) in (None, 1)
+    has_mtp = has_mtp and not config.flag("mtp_use_dedicated_embeddings")
     return Architecture(
         model_type="qwen3_5_text",
         vocab_size=config.integer("vocab_size"),
@@ -49,9 +50,7 @@ def read_architecture(root: Section) -> Architecture:
         output_bias=biased,
         qk_norm=True,
         output_gate=True,
-        mtp_layer=attending
-        if has_mtp and not config.flag("mtp_use_dedicated_embeddings")
-        else None,
+        mtp_layer=attending if has_mtp else None,
         norm_offset=1.0,
         omitted_part="Qwen3.5's vision encoder" if root.has("vision_config") else None,
     )

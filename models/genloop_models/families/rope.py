@@ -19,24 +19,20 @@ def rope_settings(config: Section) -> Section:
 def read_rope(settings: Section, default_theta: float, head_size: int, context_length: int) -> Rope:
     """Return the RoPE that a `rope_parameters` or `rope_scaling` object describes.
 
-    `default_theta` is the RoPE base to use if the object gives none. As in transformers, keys that do not
-    apply to the chosen scaling type are ignored.
+    As in transformers, keys that do not apply to the chosen scaling type are ignored.
     """
-    kind = settings.choice(
-        "rope_type" if settings.has("rope_type") else "type", _SCALINGS, "default"
-    )
+    type_key = "rope_type" if settings.has("rope_type") else "type"
+    kind = settings.choice(type_key, _SCALINGS, "default")
     for key, value in settings.values.items():
         # Settings for each type of layer, which this family does not have.
         if isinstance(value, dict):
             settings.require_if_set(key, None)
     if kind != "proportional":
         settings.require_if_set("partial_rotary_factor", 1)
-    default_theta = settings.positive_number("rope_theta", default_theta)
-    if default_theta <= 1:
+    theta = settings.positive_number("rope_theta", default_theta)
+    if theta <= 1:
         raise settings.error("rope_theta", "a base above 1")
-    return _SCALINGS[kind](
-        settings, base_frequencies(default_theta, head_size), default_theta, context_length
-    )
+    return _SCALINGS[kind](settings, base_frequencies(theta, head_size), theta, context_length)
 
 
 def base_frequencies(theta: float, size: int) -> list[float]:
@@ -80,12 +76,8 @@ def _scale_by_divisors(
     return Rope(tuple(f / divisor for f, divisor in zip(frequencies, divisors, strict=True)))
 
 
-def _interpolate_frequency(frequency: float, factor: float, weight: float) -> float:
-    """Interpolate linearly from `frequency` to `frequency / factor`.
-
-    `weight` is the interpolation weight, clamped to [0, 1]. A weight of 0 leaves the frequency
-    unchanged.
-    """
+def _interpolate(frequency: float, factor: float, weight: float) -> float:
+    """Interpolate from `frequency` to `frequency / factor`, by `weight` clamped to [0, 1]."""
     return frequency * (1 + min(max(weight, 0), 1) * (1 / factor - 1))
 
 
@@ -93,43 +85,29 @@ def _llama3(settings: Section, frequencies: list[float], theta: float, context_l
     """Apply Llama 3's RoPE scaling.
 
     Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
-    frequencies in between are interpolated. `context_length` is the model's context length.
+    frequencies in between are interpolated.
     """
-    factor, original = (
-        settings.positive_number("factor"),
-        settings.positive_number(_ORIGINAL_LENGTH_KEY, context_length),
-    )
-    few, many = (
-        settings.positive_number("low_freq_factor"),
-        settings.positive_number("high_freq_factor"),
-    )
+    factor = settings.positive_number("factor")
+    original = settings.positive_number(_ORIGINAL_LENGTH_KEY, context_length)
+    few = settings.positive_number("low_freq_factor")
+    many = settings.positive_number("high_freq_factor")
     if many <= few:
         raise settings.error("high_freq_factor", "more than low_freq_factor")
-    return Rope(
-        tuple(
-            _interpolate_frequency(f, factor, (many - f * original / math.tau) / (many - few))
-            for f in frequencies
-        )
-    )
+    weights = ((f, (many - f * original / math.tau) / (many - few)) for f in frequencies)
+    return Rope(tuple(_interpolate(f, factor, weight) for f, weight in weights))
 
 
 def _yarn(settings: Section, frequencies: list[float], theta: float, context_length: int) -> Rope:
     """Apply YaRN's RoPE scaling.
 
-    Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
-    frequencies in between are interpolated by their index. The cosines and sines are also scaled
-    up. `theta` is the RoPE base, and `context_length` is the model's context length.
+    Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. Those
+    in between are interpolated by their index. The cosines and sines are also scaled up.
     """
     original = settings.positive_number(_ORIGINAL_LENGTH_KEY, context_length)
     factor = settings.positive_number("factor", context_length / original)
     pairs = len(frequencies)
-    first, last = (
-        pairs * math.log(original / math.tau / turns, theta)
-        for turns in (
-            settings.positive_number("beta_fast", 32),
-            settings.positive_number("beta_slow", 1),
-        )
-    )
+    betas = settings.positive_number("beta_fast", 32), settings.positive_number("beta_slow", 1)
+    first, last = (pairs * math.log(original / math.tau / turns, theta) for turns in betas)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -140,16 +118,10 @@ def _yarn(settings: Section, frequencies: list[float], theta: float, context_len
 
     amplitude = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
-        amplitude = gain(settings.positive_number("mscale")) / gain(
-            settings.positive_number("mscale_all_dim")
-        )
-    return Rope(
-        tuple(
-            _interpolate_frequency(f, factor, (pair - first) / span)
-            for pair, f in enumerate(frequencies)
-        ),
-        settings.positive_number("attention_factor", amplitude),
-    )
+        amplitude = gain(settings.positive_number("mscale"))
+        amplitude /= gain(settings.positive_number("mscale_all_dim"))
+    scaled = (_interpolate(f, factor, (pair - first) / span) for pair, f in enumerate(frequencies))
+    return Rope(tuple(scaled), settings.positive_number("attention_factor", amplitude))
 
 
 _SCALINGS: dict[str, _Scaling] = {

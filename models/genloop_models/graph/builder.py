@@ -33,8 +33,7 @@ class GraphBuilder:
     Each result gets a name and an element type. `prefix` starts each new name, to avoid clashes
     with the graph's existing names.
 
-    The checkpoint converter's subclass, `Graph`, builds a whole new graph. The rewrites' subclass,
-    `Editor`, changes an exported graph.
+    Of the subclasses, `NewGraphBuilder` builds a whole graph, and `Editor` changes an exported one.
     """
 
     def __init__(self, graph: ir.Graph, prefix: str = "") -> None:
@@ -72,7 +71,6 @@ class GraphBuilder:
     def multi_output_op(
         self, num_outputs: int, operator: str, *operands: Operand, **attributes: Any
     ) -> list[Value]:
-        """Append a node with `num_outputs` outputs, and return those outputs."""
         return list(self.node(operator, *operands, num_outputs=num_outputs, **attributes).outputs)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
@@ -119,15 +117,13 @@ class GraphBuilder:
 
     def split(self, value: Value, sizes: Sequence[int]) -> list[Value]:
         """Cut the last axis into parts of these sizes."""
-        # No provider can capture a step that has a Split into two unequal parts.
+        # Graph capture fails, on every provider, at a Split into two unequal parts.
         if len(sizes) == 2 and sizes[0] != sizes[1]:
             bounds = (0, sizes[0]), (sizes[0], sum(sizes))
             return [self.op("Slice", value, [start], [end], [-1]) for start, end in bounds]
-        return (
-            self.multi_output_op(len(sizes), "Split", value, sizes, axis=-1)
-            if sizes[1:]
-            else [value]
-        )
+        if not sizes[1:]:
+            return [value]
+        return self.multi_output_op(len(sizes), "Split", value, sizes, axis=-1)
 
     def scaled(self, value: Value, factor: float) -> Value:
         if factor == 1:

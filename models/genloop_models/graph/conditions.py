@@ -1,8 +1,8 @@
 """Tests whether a node uses its operator in a way that a provider rejects or miscomputes.
 
 Each such use is a `Condition`. Most of the tests model bugs in the HIP provider's compiler and
-kernels, so that preflight.py can name a node that would trigger one. An axis is static (*fixed*, in
-the code) if its size is known at load, and otherwise dynamic (*varying*).
+kernels, so that preflight.py can name a node that would trigger one. An axis is static if its size
+is known at load, and otherwise dynamic. A condition's text says "fixed" and "varies" instead.
 """
 
 import math
@@ -51,10 +51,7 @@ def _has_small_blocks(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
-    """Return the bit width and the matrix sizes of a MatMulNBits or QMoE node's weights.
-
-    Each matrix's size is given as (outputs, inputs).
-    """
+    """Return a MatMulNBits or QMoE node's weight bits, and each matrix's (outputs, inputs)."""
     if node.op_type == "QMoE":
         bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
         shapes = (shape for shape in stacks if shape and len(shape) == 3)
@@ -68,9 +65,7 @@ def has_narrow_matrix(node: ir.Node) -> bool:
     Such a *narrow* matrix has at most 64 outputs, and its input size is an odd multiple of 32.
     """
     bits, matrices = _quantised_matrices(node)
-    return bits == 4 and any(
-        rows <= NARROW_MAX_OUTPUTS and size % 64 == 32 for rows, size in matrices
-    )
+    return bits == 4 and any(n <= NARROW_MAX_OUTPUTS and k % 64 == 32 for n, k in matrices)
 
 
 def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
@@ -142,10 +137,7 @@ def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _requested_sizes(shape: ir.Value | None, shapes: InferredShapes) -> list[int | None]:
-    """Return the sizes that the shape input of a Reshape or Expand asks for.
-
-    A size that is computed at run time is given as None.
-    """
+    """Return the sizes in a Reshape's or Expand's shape input, with None for a computed one."""
     if (whole := constant_list(shape)) is not None:
         return whole
     sizes: list[int | None] = []
@@ -194,25 +186,22 @@ def _static_sizes(shape: InferredShape) -> _StaticSizes:
 
 
 def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
-    """Work out which axes a Reshape merges to turn the shape `longer` into the shorter shape `shorter`.
+    """Work out which axes a Reshape merges to turn the shape `longer` into `shorter`.
 
     For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if the grouping is ambiguous.
     """
-    forward, backward = (
-        _match_axis_runs(longer, shorter),
-        _match_axis_runs(longer[::-1], shorter[::-1]),
-    )
+    forward = _match_axis_runs(longer, shorter)
+    backward = _match_axis_runs(longer[::-1], shorter[::-1])
     if forward is None or backward is None:
         return None
     return forward if forward == [run[::-1] for run in reversed(backward)] else None
 
 
 def _match_axis_runs(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
-    """Split the shape `longer` into one run of consecutive sizes for each size in the shape `shorter`.
+    """Split the shape `longer` into runs of sizes whose products are the sizes in `shorter`.
 
-    A run's product must equal the matching size in `shorter`. Return None if there is no such split. As
-    in MLIR, matching starts at the left, and each size in `shorter` takes the first run that fits. Axes
-    of size 1 are left out of the runs.
+    Return None if there is no such split. As in MLIR, matching starts at the left, and each size in
+    `shorter` takes the first run that fits. Axes of size 1 are left out of the runs.
     """
     runs: list[_StaticSizes] = []
     for index, size in enumerate(shorter):
@@ -220,7 +209,7 @@ def _match_axis_runs(longer: _StaticSizes, shorter: _StaticSizes) -> list[_Stati
         start, end = next(((a, b) for a, b in spans if _product(longer[a:b]) == size), (0, 0))
         if not end or (start and (not index or shorter[index - 1] is not None)):
             return None
-        if start:  # Skipped axes join the previous run, whose size varies.
+        if start:  # Skipped axes join the previous run, whose size is dynamic.
             runs[-1] += longer[:start]
         end = len(longer) if size is None and index == len(shorter) - 1 else end
         runs, longer = [*runs, longer[start:end]], longer[end:]
@@ -249,9 +238,9 @@ def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
 
 
 def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
-    """Return the axes that a node reduces, as non-negative indices.
+    """Return the non-negative axes that a node reduces, given its input's `rank`.
 
-    `rank` is the rank of the node's input. The set is empty if the axes are computed at run time.
+    The set is empty if the axes are computed at run time.
     """
     axes: list[int] | None
     if node.op_type == "LpNormalization":
@@ -344,10 +333,8 @@ def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: i
     if _is_constant(bound, shapes):
         return True
     if node := match_producer(bound, "Gather"):
-        return (
-            bool(match_producer(node.inputs[0], "Shape"))
-            and len(constant_list(node.inputs[1]) or ()) == 1
-        )
+        reads_shape = match_producer(node.inputs[0], "Shape") is not None
+        return reads_shape and len(constant_list(node.inputs[1]) or ()) == 1
     if node := match_producer(bound, "Add", "Sub", "Mul"):
         return all(_is_inferable_bound(value, shapes, depth + 1) for value in node.inputs)
     if (node := match_producer(bound, "Identity", "Cast")) and (source := node.inputs[0]):

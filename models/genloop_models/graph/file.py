@@ -1,4 +1,4 @@
-"""Loads a package's graph for editing, and serialises it again with its weights left on disk."""
+"""Loads an ONNX graph for editing, and serialises it again with its weights left on disk."""
 
 import errno
 import math
@@ -18,7 +18,7 @@ from genloop_models.graph.wire import read_without_weights
 from genloop_models.package.weights import ExternalDataFile, SerialisedGraph
 
 # Exporters may store small constants, such as shapes and window sizes, in the weight file.
-# Tensors up to this size are read into the graph, because proofs need their values.
+# Tensors up to this size are read into the graph, because pattern matching needs their values.
 _CONSTANT_BYTES = 64
 
 
@@ -26,7 +26,7 @@ _CONSTANT_BYTES = 64
 class GraphFile:
     """An ONNX graph that is loaded for editing. Its weights stay on disk."""
 
-    name: str  # Relative to the package's folder.
+    name: str  # Relative to the model's folder.
     model: ir.Model
     data_files: tuple[ExternalDataFile, ...]
     # The file behind each `location` that a tensor names. Empty if loaded without its weights.
@@ -68,15 +68,14 @@ def data_files(folder: Path, name: str) -> list[ExternalDataFile]:
 
 
 def load_graph(folder: Path, name: str, require_weights: bool = True) -> GraphFile:
-    """Load a package's graph. If `require_weights` is false, its weight files need not exist."""
+    """Load the ONNX file `name`. If `require_weights` is false, its weight files need not exist."""
     proto, files = _parse_graph(folder, name)
     try:
-        present = {
-            at: f
-            for at, f in files.items()
-            if require_weights or safe_join(folder, f.name).exists()
+        paths = {
+            location: file.check(folder)
+            for location, file in files.items()
+            if require_weights or safe_join(folder, file.name).exists()
         }
-        paths = {location: file.check(folder) for location, file in present.items()}
         for tensor in list(_external_tensors(proto)):
             _inline_if_tiny(tensor, paths)
         model = ir.from_proto(proto)
@@ -88,8 +87,7 @@ def load_graph(folder: Path, name: str, require_weights: bool = True) -> GraphFi
 def _parse_graph(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, ExternalDataFile]]:
     """Parse the ONNX file `name`, without reading the weights.
 
-    Return the model and the model's external data files. The files are keyed by their ONNX
-    `location` strings.
+    Return the model and its external data files, keyed by their ONNX `location` strings.
     """
     try:
         proto = read_without_weights(resolve_package_file(folder, name), posixpath.basename(name))
@@ -99,9 +97,8 @@ def _parse_graph(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, Ex
     if not proto.graph.output or not proto.opset_import:
         raise _damaged_error(folder / name, "it has no outputs or no operator set")
     parent = posixpath.dirname(name)
-    return proto, {
-        at: ExternalDataFile(posixpath.join(parent, at), size) for at, size in sizes.items()
-    }
+    files = {at: ExternalDataFile(posixpath.join(parent, at), size) for at, size in sizes.items()}
+    return proto, files
 
 
 def _damaged_error(path: Path, cause: object) -> ModelError:
@@ -159,13 +156,11 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield every tensor with external data, including those in attributes and subgraphs.
 
-    A tensor that was missed would skip the check that its file is inside the package.
+    A tensor that was missed would skip the check that its file is inside the model's folder.
     """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]
-    attributes += [
-        attribute for function in proto.functions for attribute in function.attribute_proto
-    ]
+    attributes += [a for function in proto.functions for a in function.attribute_proto]
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
     sparse += [tensor for a in attributes for tensor in a.sparse_tensors]

@@ -29,10 +29,8 @@ AxisSize = int | str | None  # A number, a graph input's name for the axis, or N
 InferredShape = tuple[AxisSize, ...]
 
 # The shape-preserving operators that ONNX does not know. One of them is in the standard domain.
-_SHAPE_PRESERVING_CONTRIB_OPS = {
-    name for name in SHAPE_PRESERVING_OPS if name.startswith("com.microsoft.")
-}
-_SHAPE_PRESERVING_CONTRIB_OPS |= {"SimplifiedLayerNormalization"}
+_SHAPE_PRESERVING_CONTRIB = {op for op in SHAPE_PRESERVING_OPS if op.startswith("com.microsoft.")}
+_SHAPE_PRESERVING_CONTRIB |= {"SimplifiedLayerNormalization"}
 _MAX_SHAPE_ELEMENTS = 64  # A constant with more elements is no shape, so its values are left out.
 
 
@@ -57,9 +55,8 @@ class InferredShapes:
             return None
         inferred = self._inferred.get(str(value.name))
         if inferred is not None and inferred.HasField("shape"):
-            sizes = (
-                s.dim_value if s.HasField("dim_value") else s.dim_param for s in inferred.shape.dim
-            )
+            axes = inferred.shape.dim
+            sizes = (s.dim_value if s.HasField("dim_value") else s.dim_param for s in axes)
             return tuple(s if isinstance(s, int) or s in self._names else None for s in sizes)
         declared = dims(value)
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
@@ -121,9 +118,8 @@ def _infer(model: ir.Model) -> dict[str, onnx.TypeProto.Tensor]:
         graph.value_info.extend(map(ir.serde.serialize_value, typed))
     opsets = [helper.make_opsetid(*opset) for opset in model.opset_imports.items()]
     try:
-        graph = onnx.shape_inference.infer_shapes(
-            helper.make_model(graph, opset_imports=opsets)
-        ).graph
+        proto = helper.make_model(graph, opset_imports=opsets)
+        graph = onnx.shape_inference.infer_shapes(proto).graph
     except onnx.shape_inference.InferenceError:
         return {}  # onnxruntime will say what is wrong with the graph.
     return {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info)}
@@ -152,7 +148,7 @@ def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.Node
         return graph.input[-1].name
 
     first, second = (getattr(input_of(node, position), "name", "") for position in (0, 1))
-    if name in _SHAPE_PRESERVING_CONTRIB_OPS:
+    if name in _SHAPE_PRESERVING_CONTRIB:
         yield from same_shape(0, 0)
     elif name in SKIP_NORMS:
         yield from (*same_shape(0, 0), *same_shape(3, 0))

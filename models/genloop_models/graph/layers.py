@@ -49,19 +49,17 @@ def gated_activation(
 def route_tokens(
     graph: GraphBuilder, router_logits: Value, experts: MoEConfig
 ) -> tuple[Value, Value]:
-    """Add MoE routing nodes that pick each token's best experts from the router's `router_logits`.
+    """Add MoE routing nodes that pick each token's best experts.
 
-    Return the softmax weights and the indices of the chosen experts. Both are shaped [tokens,
-    experts.routed].
+    Return the chosen experts' softmax weights and indices. Both are shaped [tokens, top_k].
     """
     best, chosen = graph.top_k(graph.cast(router_logits, np.float32), [experts.top_k])
     return graph.op("Softmax", best, axis=-1), chosen
 
 
 def one_hot(graph: GraphBuilder, expert_ids: Value, experts: MoEConfig) -> Value:
-    return graph.op(
-        "Equal", graph.op("Unsqueeze", expert_ids, [-1]), list(range(experts.num_experts))
-    )
+    column = graph.op("Unsqueeze", expert_ids, [-1])
+    return graph.op("Equal", column, list(range(experts.num_experts)))
 
 
 def grouped_experts(
@@ -75,9 +73,8 @@ def grouped_experts(
 ) -> Value:
     """Add nodes for an MoE layer that runs each expert once, on the tokens routed to that expert.
 
-    `x` has one row for each token, and `router_logits` holds the router's logits. `gate_up` and `down`
-    build one expert's projections. An expert that no token chose gets no rows, so that expert's
-    weights are not read.
+    `x` has one row for each token. `gate_up` and `down` build one expert's projections. An expert
+    that no token chose gets no rows, so its weights are not read.
     """
 
     def argsort(numbers: Value) -> Value:
@@ -101,9 +98,8 @@ def grouped_experts(
     inner = gated_activation(graph, multiply_groups(rows, gate_up), experts.mlp_size, activation)
     inverse_order = graph.op("Reshape", argsort(order), [-1, experts.top_k])
     by_token = graph.op("Gather", multiply_groups(inner, down), inverse_order, axis=0)
-    return graph.op(
-        "MatMul", graph.op("Unsqueeze", graph.cast(routing_weights, dtype_of(x)), [1]), by_token
-    )
+    routing_weights = graph.op("Unsqueeze", graph.cast(routing_weights, dtype_of(x)), [1])
+    return graph.op("MatMul", routing_weights, by_token)
 
 
 def decay_gate(graph: GraphBuilder, x: Value, bias: Value, scale: Value) -> Value:
@@ -119,14 +115,13 @@ def rms_norm(graph: GraphBuilder, x: Value, weight: Value, epsilon: float) -> Va
 
     The node is a SimplifiedLayerNormalization, which more providers support than RMSNormalization.
     """
-    return graph.op(
-        "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
-    )
+    attributes = {"axis": -1, "epsilon": epsilon, "stash_type": 1}
+    return graph.op("SimplifiedLayerNormalization", x, weight, **attributes)
 
 
 def norm_heads(
     graph: GraphBuilder, x: Value, weight: Value, num_heads: int, head_size: int, epsilon: float
 ) -> Value:
-    """Apply an RMS norm to each head of `x`, which is shaped [batch, tokens, heads * size]."""
+    """Apply an RMS norm to each head of `x`, which is [batch, tokens, num_heads * head_size]."""
     normed = rms_norm(graph, graph.reshape(x, 0, 0, num_heads, head_size), weight, epsilon)
     return graph.reshape(normed, 0, 0, num_heads * head_size)

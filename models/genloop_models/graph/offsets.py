@@ -1,14 +1,14 @@
 """Builds and recognises the ONNX nodes for asymmetrically quantised weights.
 
-Such a weight is `(code - middle) * scale + total / block`. `code` is the stored integer, `middle`
-is the midpoint of the codes' range, and `block` is the quantisation block size. Each block has an
-offset, and `total` is that offset summed over the block.
+Such a weight is `(code - middle) * scale + offset`. `code` is the stored integer, and `middle` is
+the midpoint of the codes' range. Each quantisation block has one scale and one offset. The graph
+stores `offset_sums`, which holds each offset times the block size.
 
 MatMulNBits could take the offset as a float zero point, but providers are then slow or wrong, or
 refuse the node. So the offsets are added as a separate term, after the node for symmetric weights:
 
-    a matmul    MatMulNBits(x) + block_means(x) @ totals
-    a lookup    GatherBlockQuantized(ids) + repeat(totals[ids] / block)
+    a matmul    MatMulNBits(x) + block_means(x) @ offset_sums
+    a lookup    GatherBlockQuantized(ids) + repeat(offset_sums[ids] / block_size)
 
 The input's blocks are averaged, and not summed, because sums could overflow float16.
 """
@@ -40,16 +40,14 @@ class OffsetMatch(NamedTuple):
 
     node: ir.Node
     offset_sums: Value | None
-    is_transposed: (
-        bool  # Whether `offset_sums` is shaped [outputs, blocks], and not [blocks, outputs].
-    )
+    is_transposed: bool  # Whether `offset_sums` is [outputs, blocks], and not [blocks, outputs].
 
 
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
     """Add the weights' quantisation offsets to `matmul`, the result of a MatMulNBits node.
 
-    `matmul` has `rank` axes. `offset_sums` holds each quantisation block's offset times the block size,
-    and is shaped [blocks, outputs].
+    `matmul` has `rank` axes. `offset_sums` is shaped [blocks, outputs], and holds each quantisation
+    block's offset times the block size.
     """
     node = matmul.producer()
     assert node is not None
@@ -72,23 +70,21 @@ def add_lookup_offsets(
 ) -> Value:
     """Add the table's quantisation offsets to `rows`, the result of a GatherBlockQuantized node.
 
-    `rows` is shaped [batch, tokens, columns], and `block_size` is the quantisation block size. `offset_sums`
-    is shaped [batch, tokens, blocks], and holds each block's offset times the block size.
+    `rows` is shaped [batch, tokens, columns]. `offset_sums` is shaped [batch, tokens, blocks], and
+    holds each quantisation block's offset times the block size.
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
-    return graph.op(
-        "Add", rows, graph.op("Gather", graph.scaled(offset_sums, 1 / block_size), blocks, axis=2)
-    )
+    offsets = graph.scaled(offset_sums, 1 / block_size)
+    return graph.op("Add", rows, graph.op("Gather", offsets, blocks, axis=2))
 
 
 def find_offsets(value: Value | None) -> OffsetMatch | None:
     """Match `value` as a quantised matmul or lookup plus a term for its quantisation offsets.
 
-    `add_matmul_offsets` and `add_lookup_offsets` build that pattern. Return None for any other value.
+    Return None unless `value` has the pattern of `add_matmul_offsets` or `add_lookup_offsets`.
     """
-    if (add := match_producer(value, "Add")) and (
-        node := match_producer(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)
-    ):
+    add = match_producer(value, "Add")
+    if add and (node := match_producer(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)):
         find = _match_matmul_offsets if node.op_type == "MatMulNBits" else _match_lookup_offsets
         return find(node, add.inputs[1], attribute(node, "block_size", 128))
     return None
@@ -101,10 +97,8 @@ def _match_matmul_offsets(node: ir.Node, term: Value | None, block_size: int) ->
     blocks = match_producer(input_of(means, 0), "Reshape")
     if not (matmul and flat and means and blocks and blocks.inputs[0] is node.inputs[0]):
         return None
-    count, shape = (
-        attribute(node, "K", 0) // max(block_size, 1),
-        constant_list(flat.inputs[1]) or [],
-    )
+    count = attribute(node, "K", 0) // max(block_size, 1)
+    shape = constant_list(flat.inputs[1]) or []
     is_proved = (
         shape in ([0, count], [0, 0, count])
         and constant_list(blocks.inputs[1]) == [*shape, block_size]

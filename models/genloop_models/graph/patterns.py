@@ -27,10 +27,10 @@ MOE_OPERATORS = ("com.microsoft.MoE", "com.microsoft.QMoE")
 
 # Positions among GroupQueryAttention's inputs. Q, K and V are the first three.
 GQA_PAST_KEYS, GQA_LENGTHS, GQA_POSITIONS, GQA_HEAD_SINK = 3, 5, 9, 11
-GQA_ROPE_TABLES = 7, 8  # The rotary tables of cosines and of sines.
+GQA_ROPE_TABLES = 7, 8  # Cosines, then sines.
 GQA_SCALES = 12, 13  # The scales of int8 keys and values.
 GQA_NORM_WEIGHTS = 14, 15  # The weights of the norms of Q and of K.
-# The inputs at which each rotating operator takes its cosines, its sines and its positions.
+# The inputs at which each RoPE operator takes its cosines, its sines and its positions.
 ROTARY_INPUTS = {
     GQA: (*GQA_ROPE_TABLES, GQA_POSITIONS),
     "RotaryEmbedding": (1, 2, 3),
@@ -59,7 +59,7 @@ class PatternMismatchError(Exception):
 
 
 def require(condition: object, message: str) -> None:
-    """Raise UnprovedError with the message `message` unless the condition holds."""
+    """Raise PatternMismatchError with `message` unless the condition holds."""
     if not condition:
         raise PatternMismatchError(message)
 
@@ -87,10 +87,7 @@ def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
 
 
 def match_producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
-    """Return the node that produces `value`, if that node's operator is among `operators`.
-
-    Otherwise return None.
-    """
+    """Return the node that produces `value` if its operator is among `operators`, or else None."""
     node = value.producer() if value is not None else None
     return node if node is not None and operator(node) in operators else None
 
@@ -147,10 +144,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """Return the value's declared shape, with -1 for a dynamic axis.
-
-    Return None if no shape is declared.
-    """
+    """Return the value's declared shape, with -1 for a dynamic axis, or None if it has none."""
     if value is None:
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -164,10 +158,7 @@ def last_dim(value: ir.Value | None) -> int:
 
 
 def dtype_name(value: ir.Value) -> str:
-    """Return the name of the value's element type, such as "float16".
-
-    Return "" for a type that is not in `DTYPE_NAMES`.
-    """
+    """Return the value's element type, such as "float16", or "" if it is not in `DTYPE_NAMES`."""
     return DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
 
 
@@ -197,13 +188,10 @@ def is_used(value: ir.Value) -> bool:
 
 def has_no_tokens(value: ir.Value | None) -> bool:
     """Return whether the value is known to have the shape [batch, 0, width], with no tokens."""
-    shape = match_producer(
-        input_of(match_producer(trace_through(value, "Cast", "CastLike"), "ConstantOfShape"), 0),
-        "Concat",
-    )
-    tail = [
-        n for part in (shape.inputs[1:] if shape else ()) for n in constant_list(part) or [None]
-    ]
+    fill = match_producer(trace_through(value, "Cast", "CastLike"), "ConstantOfShape")
+    shape = match_producer(input_of(fill, 0), "Concat")
+    parts = shape.inputs[1:] if shape else ()
+    tail = [n for part in parts for n in constant_list(part) or [None]]
     return (len(tail) == 2 and tail[0] == 0) or (dims(value) or ())[1:2] == (0,)
 
 

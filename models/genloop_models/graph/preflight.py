@@ -32,17 +32,13 @@ def find_problems(model: ir.Model, capabilities: Capabilities) -> list[str]:
     for output in model.graph.outputs if capabilities.supported_operators else ():
         if (source := trace_through(output, "Identity")) and source.is_graph_input():
             found.append(f"the output {output.name} only repeats an input, which ends the process")
-    found += (
-        _find_unused_values(model.graph, capabilities, shapes)
-        if capabilities.supported_operators
-        else ()
-    )
+    if capabilities.supported_operators:
+        found += _find_unused_values(model.graph, capabilities, shapes)
     for node in _provider_nodes(model, model.graph, capabilities):
         # Shapes are looked up by name, and a name inside a function may also be used outside it.
         known = shapes if node.graph is model.graph else None
-        found += [
-            f"{_label(node)}: {fault}" for fault in find_node_problems(node, capabilities, known)
-        ]
+        problems = find_node_problems(node, capabilities, known)
+        found += [f"{_label(node)}: {problem}" for problem in problems]
     return sorted(found, key=lambda problem: not problem.endswith(_UNSUPPORTED))
 
 
@@ -50,10 +46,8 @@ def find_node_problems(
     node: ir.Node, capabilities: Capabilities, shapes: InferredShapes | None = None
 ) -> list[str]:
     """Return the reasons why the provider would reject or miscompute this node."""
-    if capabilities.supported_operators is not None and operator(node) not in {
-        *capabilities.supported_operators,
-        "com.microsoft.EPContext",
-    }:
+    supported = capabilities.supported_operators
+    if supported is not None and operator(node) not in {*supported, "com.microsoft.EPContext"}:
         return [_UNSUPPORTED]
     rules = (rule for rule in capabilities.operator_rules if rule.operator == operator(node))
     broken = ((rule, _describe_violation(node, rule, shapes or InferredShapes())) for rule in rules)
@@ -92,13 +86,10 @@ def _provider_nodes(
     ONNX functions are inlined, and nodes that fold to constants are left out. `depth` counts the
     enclosing function calls.
     """
+    supported = capabilities.supported_operators or ()
     for node in graph.all_nodes():
         function = model.functions.get(node.op_identifier())
-        if (
-            function
-            and depth < 8
-            and operator(node) not in (capabilities.supported_operators or ())
-        ):
+        if function and depth < 8 and operator(node) not in supported:
             yield from _provider_nodes(model, function.graph, capabilities, depth + 1)
         elif not all(value is None or is_weight(value) for value in node.inputs):
             yield node
@@ -116,10 +107,8 @@ def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShape
         setting = attribute(node, rule.attribute, rule.default)
         return None if setting in rule.allowed_values else f"{rule.attribute}={setting}"
     if rule.output_index is not None:
-        is_given = any(
-            output.name for output in node.outputs[rule.output_index : rule.output_index + 1]
-        )
-        return f"output {rule.output_index}" if is_given else None
+        outputs = node.outputs[rule.output_index : rule.output_index + 1]
+        return f"output {rule.output_index}" if any(output.name for output in outputs) else None
     value = None if rule.input_index is None else input_of(node, rule.input_index)
     if value is None or (rule.input_types and shapes.type_name(value) not in rule.input_types):
         return None

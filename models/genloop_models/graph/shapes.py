@@ -29,8 +29,7 @@ from genloop_models.graph.patterns import (
     operator,
 )
 
-Dims = tuple[int, ...]  # An axis whose size varies has -1.
-
+Dims = tuple[int, ...]  # A dynamic axis has -1.
 
 SHAPE_PRESERVING_OPS = {*UNARY, *RMS_NORMS, *ROTARY_OPERATORS, *MOE_OPERATORS, "LayerNormalization"}
 

@@ -1,7 +1,7 @@
 """Reads a graph's weights as floats, dequantising them if need be.
 
-`weight_reader` and `matmul_weight_reader` recognise a stored form without opening the weight files, and return a
-function that reads the values. So a package can be planned before its weights are downloaded.
+The `*_reader` functions recognise how a weight is stored without opening the weight files, and
+return a function that reads the values. So a graph can be analysed without those files.
 """
 
 from collections.abc import Callable
@@ -54,10 +54,8 @@ def matmul_weight_reader(node: ir.Node, graph_file: GraphFile) -> LazyFloats | N
     if operator(node) == "MatMul":
         return weight_reader(node.inputs[1], graph_file)
     if operator(node) == "MatMulInteger":
-        codes, zero = (
-            weight_reader(node.inputs[1], graph_file),
-            weight_reader(input_of(node, 3), graph_file),
-        )
+        codes = weight_reader(node.inputs[1], graph_file)
+        zero = weight_reader(input_of(node, 3), graph_file)
         return (lambda: codes() - zero()) if codes and zero else codes
     if operator(node) != MATMUL_NBITS or attribute(node, "weight_prepacked"):
         return None
@@ -66,9 +64,7 @@ def matmul_weight_reader(node: ir.Node, graph_file: GraphFile) -> LazyFloats | N
     is_plain = attribute(node, "bits", 4) in (2, 4, 8) and input_of(node, 4) is None
     if not is_plain or len(tensors) < len(stored):
         return None
-    return lambda: _dequantise_nbits(
-        node, *(stored_values(tensor, graph_file) for tensor in tensors)
-    )
+    return lambda: _dequantise_nbits(node, *(stored_values(t, graph_file) for t in tensors))
 
 
 def _operand_readers(node: ir.Node, graph_file: GraphFile) -> list[LazyFloats] | None:
@@ -118,7 +114,7 @@ def _dequantise_nbits(
     """Dequantise a MatMulNBits node's weights to an [inputs, outputs] matrix.
 
     `packed` holds one row of quantisation blocks for each output. Within a byte, the first weight
-    is in the lowest bits. `zero_points` holds any zero points.
+    is in the lowest bits.
     """
     bits, outputs = attribute(node, "bits", 4), attribute(node, "N")
 
@@ -131,11 +127,8 @@ def _dequantise_nbits(
     if zero_points is None:
         rows -= 1 << (bits - 1)
     else:
-        zero_points = (
-            unpacked(zero_points)
-            if zero_points.dtype == np.uint8
-            else zero_points.reshape(outputs, -1)
-        )
+        is_packed = zero_points.dtype == np.uint8
+        zero_points = unpacked(zero_points) if is_packed else zero_points.reshape(outputs, -1)
         rows -= zero_points[:, : rows.shape[1], None].astype(np.float32)
     rows *= scales.reshape(outputs, -1, 1).astype(np.float32)
     return rows.reshape(outputs, -1)[:, : attribute(node, "K")].T

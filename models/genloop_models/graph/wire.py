@@ -28,9 +28,8 @@ def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
                 continue
             for inner, field, tensor_body, tensor_end in _fields(data, body, end):
                 if inner == _INITIALIZER and tensor_end - tensor_body > _MAX_INLINE_BYTES:
-                    _read_tensor(
-                        model.graph.initializer.add(), data, tensor_body, tensor_end, location
-                    )
+                    tensor = model.graph.initializer.add()
+                    _read_tensor(tensor, data, tensor_body, tensor_end, location)
                 else:
                     model.graph.MergeFromString(data[field:tensor_end])
     return model

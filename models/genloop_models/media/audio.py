@@ -46,7 +46,7 @@ _FIXED_SETTINGS = {
 
 
 class _AudioProcessor:
-    """The `Processor` for audio clips. A subclass computes one kind of features."""
+    """The `MediaProcessor` for audio clips. A subclass computes one kind of features."""
 
     @property
     def max_tokens(self) -> int:
@@ -59,8 +59,8 @@ class _AudioProcessor:
         samples = load_clip(source)
         if not (tokens := self.count_tokens(len(samples))):
             raise ArgumentError(
-                f"The audio clip lasts {1000 * len(samples) / SAMPLE_RATE:.1f} ms, which is too short to "
-                "give one token."
+                f"The audio clip lasts {1000 * len(samples) / SAMPLE_RATE:.1f} ms, which is too "
+                "short to give one token."
             )
         features = self.features(samples)[None]
         mask = np.ones(features.shape[:2], bool)
@@ -133,7 +133,7 @@ def _count_frames(num_samples: int) -> int:
 
 
 def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | RawFrames:
-    """Return the audio settings in a package's or a checkpoint's folder, or else `default`."""
+    """Return the audio feature extractor's settings in a model's folder, or else `default`."""
     if not (found := _extractor_settings(folder)):
         return default
     kind, section = found
@@ -155,18 +155,14 @@ def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | R
 
 
 def _extractor_settings(folder: Path) -> tuple[str, Section] | None:
-    """Return the type and the settings of the audio feature extractor in a model's folder.
-
-    Return None if no file in the folder describes an extractor.
-    """
+    """Return the type and settings of the audio feature extractor in a model's folder, if any."""
     match files.read_json(folder, AUDIO_SETTINGS_FILE):
         case {"feature_extraction": {"sequence": list(steps)}}:
             for step in steps:
                 match step:
                     case {"operation": {"type": str(kind)} as operation} if "Gemma4" in kind:
-                        return kind, Section(operation, folder / AUDIO_SETTINGS_FILE).section(
-                            "attrs"
-                        )
+                        section = Section(operation, folder / AUDIO_SETTINGS_FILE)
+                        return kind, section.section("attrs")
     nested = Section.read(folder, "processor_config.json").section("feature_extractor")
     for section in (nested, Section.read(folder, "preprocessor_config.json")):
         if extractor := section.get("feature_extractor_type", str):

@@ -36,12 +36,10 @@ _DEMUXERS = "wav,flac,mp3,ogg,matroska,aac,amr,aiff,caf"
 _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 # A header may count samples that are never decoded: a codec's warm-up, or the padding of frames.
 _HEADER_SLACK = {"ogg": 3840, "mp3": 2304, "mov": 4224, "matroska": 5760, "caf": 4224}
-_CHUNK_SAMPLES = 1 << 16  # The samples that are processed at a time.
+_CHUNK_SAMPLES = 1 << 16
 _LONGEST_PADDING = 8192  # The samples in Vorbis's longest block.
 _MAX_CHANNELS = 64
-_MAX_AMPLITUDE = (
-    64  # Float samples may overshoot 1. Beyond this they are integers that were not scaled.
-)
+_MAX_AMPLITUDE = 64  # Float samples may overshoot 1. Beyond this they are unscaled integers.
 # FFmpeg's default resampling filter is short, and attenuates everything above 7 kHz. This one
 # passes up to 7.8 kHz.
 _FILTER = "filter_size=256:cutoff=0.995"
@@ -58,35 +56,30 @@ def load_clip(source: object) -> Samples:
     if given := _array_samples(source):
         channels, rate = given
         starts = range(0, len(channels), _CHUNK_SAMPLES)
-        pieces = (
-            channels[at : at + _CHUNK_SAMPLES].mean(axis=1, dtype=np.float32) for at in starts
-        )
-        return _trim_to_duration(
-            _join_and_resample("The audio clip", pieces, rate), len(channels), rate
-        )
+        chunks = (channels[i : i + _CHUNK_SAMPLES].mean(axis=1, dtype=np.float32) for i in starts)
+        samples = _join_and_resample("The audio clip", chunks, rate)
+        return _trim_to_duration(samples, len(channels), rate)
     with _open(source) as file:
         samples = _join_and_resample(file.label, file.decode(), file.rate)
         return _trim_to_duration(samples, file.checked_length(), file.rate)
 
 
 def _join_and_resample(label: str, chunks: Iterable[Samples], sample_rate: int) -> Samples:
-    """Concatenate pieces of mono audio into one 16 kHz clip.
+    """Concatenate chunks of mono audio at `sample_rate` into one 16 kHz clip.
 
-    `sample_rate` is the pieces' sample rate. Resampling from another rate leaves extra silence at the
-    clip's end. Raise ArgumentError if a sample is not finite or is far outside [-1, 1]. `label`
-    names the clip in that error.
+    Resampling leaves extra silence at the clip's end. Raise ArgumentError if a sample is not finite
+    or is far outside [-1, 1]. `label` names the clip in that error.
     """
-    checked = (_check_amplitude(label, piece) for piece in chunks if len(piece))
+    checked = (_check_amplitude(label, chunk) for chunk in chunks if len(chunk))
     if sample_rate == SAMPLE_RATE:
         return np.concatenate([np.zeros(0, np.float32), *checked])
     return _resample(checked, sample_rate)
 
 
 def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
-    """Resample consecutive pieces of mono audio from `sample_rate` to 16 kHz, and join them.
+    """Resample consecutive chunks of mono audio from `sample_rate` to 16 kHz, and join them.
 
-    The pieces are processed one at a time, so the whole input is never in memory. The result ends
-    with some extra silence.
+    The whole input is never in memory at once. The result ends with some extra silence.
     """
     av = _import_av()
     graph = av.filter.Graph()
@@ -96,8 +89,8 @@ def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
     graph.configure()
     # A second of silence on each side keeps the clip clear of the filter's own edges.
     silence, results = np.zeros(sample_rate, np.float32), []
-    for piece in itertools.chain([silence], chunks, [silence]):
-        frame = av.AudioFrame.from_ndarray(piece[None], "flt", "mono")
+    for chunk in itertools.chain([silence], chunks, [silence]):
+        frame = av.AudioFrame.from_ndarray(chunk[None], "flt", "mono")
         frame.sample_rate = sample_rate
         graph.push(frame)
         with suppress(BlockingIOError):  # The filter needs more input.
@@ -107,10 +100,7 @@ def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
 
 
 def _trim_to_duration(samples: Samples, original_length: int, sample_rate: int) -> Samples:
-    """Trim resampled 16 kHz audio to the duration of the original clip.
-
-    `original_length` is the original clip's sample count, and `sample_rate` is the original sample rate.
-    """
+    """Trim 16 kHz audio to last as long as `original_length` samples do at `sample_rate`."""
     return samples[: max(round(original_length * SAMPLE_RATE / sample_rate), 1)]
 
 
@@ -176,13 +166,10 @@ def _array_samples(source: Any) -> tuple[NDArray[Any], int] | None:
     return samples, int(rate)
 
 
-def _check_rate_and_channels(label: str, sample_rate: object, num_channels: int) -> None:
-    if (
-        not isinstance(sample_rate, int | float | np.number)
-        or not MIN_RATE <= sample_rate <= MAX_RATE
-    ):
+def _check_rate_and_channels(label: str, rate: object, num_channels: int) -> None:
+    if not isinstance(rate, int | float | np.number) or not MIN_RATE <= rate <= MAX_RATE:
         raise ArgumentError(
-            f"{label} has a sample rate of {sample_rate!r:.40}; it must be from {MIN_RATE:,} to "
+            f"{label} has a sample rate of {rate!r:.40}; it must be from {MIN_RATE:,} to "
             f"{MAX_RATE:,}."
         )
     if not 0 < num_channels <= _MAX_CHANNELS:
@@ -280,8 +267,8 @@ class _AudioFile:
                 "the length that it declares."
             )
         self._seconds = self._declared_seconds(content, container, first.pos or 0)
-        self._num_decoded = 0  # The number of samples decoded so far.
-        self._end_seconds = 0.0  # The time at which they end, in seconds.
+        self._num_decoded = 0  # In samples.
+        self._end_seconds = 0.0  # The time at which the decoded samples end.
         slack = _HEADER_SLACK.get(self._format, 0)
         self.min_samples = max(round(self._seconds * self.rate) - slack, 0)
         if self.min_samples > MAX_SECONDS * self.rate:
@@ -328,11 +315,7 @@ class _AudioFile:
     def _declared_seconds(
         self, content: bytes, container: InputContainer, first_packet_offset: int
     ) -> float:
-        """Return the duration in seconds that the file's header declares.
-
-        Return 0 if the header has no reliable duration. `first_packet_offset` is the byte offset of the file's
-        first audio packet.
-        """
+        """Return the duration that the file's header declares, or 0 if it has no reliable one."""
         stream = container.streams.audio[0]
         # FFmpeg guesses these from the file's size.
         is_guessed = self._format in ("aac", "amr") or (
@@ -350,10 +333,7 @@ class _AudioFile:
         return float((stream.duration or 0) * (stream.time_base or 0))
 
     def _frames(self) -> Iterator[AudioFrame]:
-        """Yield the decoded audio frames.
-
-        Raise ArgumentError on any sign that part of the audio is missing.
-        """
+        """Yield the decoded frames. Raise ArgumentError on any sign that audio is missing."""
         end = None
         for index, packet in enumerate(self._packets):
             is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")

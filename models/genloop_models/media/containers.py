@@ -69,10 +69,8 @@ def is_whole_ogg(content: bytes) -> bool:
         _, flags, _, stream, number, checksum, segments = _OGG_PAGE.unpack_from(content, start)
         sizes = start + _OGG_PAGE.size
         end = sizes + segments + sum(content[sizes : sizes + segments])
-        if (
-            next_pages.pop(stream, number) != number
-            or _ogg_checksum(content[start:end]) != checksum
-        ):
+        is_in_order = next_pages.pop(stream, number) == number
+        if not is_in_order or _ogg_checksum(content[start:end]) != checksum:
             return False
         if not flags & _OGG_LAST_PAGE:
             next_pages[stream] = number + 1
@@ -92,10 +90,7 @@ def _ogg_checksum(page: bytes) -> int:
 
 
 def is_whole_mp3_frame(frame: bytes, sample_rate: int) -> bool:
-    """Return whether an MP3 frame has all the bytes that its header implies.
-
-    `sample_rate` is the sample rate.
-    """
+    """Return whether an MP3 frame has all the bytes that its header implies."""
     if len(frame) < 4:
         return False
     bitrates, samples = (_MP3_BITRATES, 1152) if sample_rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
@@ -105,8 +100,7 @@ def is_whole_mp3_frame(frame: bytes, sample_rate: int) -> bool:
 def mp3_declares_length(content: bytes, first_frame_offset: int) -> bool:
     """Return whether an MP3 file has a tag that gives its duration.
 
-    `first_frame_offset` is the byte offset of the first audio frame. Most encoders put the tag in a silent
-    frame just before it.
+    Most encoders put the tag in a silent frame just before the first frame of audio.
     """
     before = content[max(first_frame_offset - _LONGEST_MP3_FRAME, 0) : first_frame_offset]
     return any(tag in before for tag in _MP3_LENGTH_TAGS)

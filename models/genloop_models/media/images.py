@@ -51,12 +51,11 @@ class ImageSettings:
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
     max_soft_tokens: int = 280
-    # The most patches along a side that the encoder has positions for.
-    max_patches_per_side: int | None = None
+    max_patches_per_side: int | None = None  # The encoder has no position embeddings for more.
 
     @classmethod
     def read(cls, folder: Path) -> ImageSettings:
-        """Read the image processor's settings from the folder of a package or a checkpoint."""
+        """Read the image processor's settings from a checkpoint's or an ONNX model's folder."""
         name, values = _processor_settings(folder)
         processor = Section(values, folder / name)
         for key, fixed in _FIXED_SETTINGS.items():
@@ -103,10 +102,7 @@ class ImageSettings:
 
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """Find the image processor's settings in a model's folder.
-
-    Return the name of the file that holds the settings, and the settings themselves.
-    """
+    """Return the name of the file with a model's image processor settings, and those settings."""
     name = "image_processor.json"
     match files.read_json(folder, name):
         case {"processor": {"transforms": list(transforms)}}:
@@ -214,9 +210,8 @@ def preprocess(
     side, pooling = settings.patch_size, settings.pooling_kernel_size
     columns, rows = across * pooling, down * pooling
     pixels = np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))
-    patches = (
-        pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(rows * columns, -1)
-    )
+    squares = pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2)
+    patches = squares.reshape(rows * columns, -1)
 
     capacity = settings.max_soft_tokens * pooling**2
     values = np.zeros((1, capacity, patches.shape[1]), np.float32)
@@ -241,11 +236,8 @@ def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, 
         across, down = (length, 1) if width > height else (1, length)
     # Shrink a grid that is longer than the encoder has positions for, where transformers would
     # fail. Published encoders have positions to spare.
-    room = (
-        settings.max_patches_per_side // settings.pooling_kernel_size
-        if settings.max_patches_per_side
-        else budget
-    )
+    limit = settings.max_patches_per_side
+    room = limit // settings.pooling_kernel_size if limit else budget
     longest = max(across, down)
     if longest > room:
         return max(across * room // longest, 1), max(down * room // longest, 1)

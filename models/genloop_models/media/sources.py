@@ -1,4 +1,4 @@
-"""Code shared by images and audio clips: reading a file's bytes, and the `MediaProcessor` interface."""
+"""Code shared by images and audio clips: reading their bytes, and `MediaProcessor`."""
 
 import base64
 import binascii
@@ -21,7 +21,7 @@ class EncoderInputs(NamedTuple):
     """The inputs of an encoder's graph, for one image or audio clip."""
 
     arrays: dict[str, NDArray[Any]]  # By the name of the graph's input. Each is a batch of one.
-    num_tokens: int | None  # How many tokens the encoder should produce, if that is known.
+    num_tokens: int | None  # What the encoder should produce, if that is known.
 
 
 class MediaProcessor(Protocol):
@@ -42,28 +42,26 @@ class MediaProcessor(Protocol):
         """Decode an image or clip, and prepare it for the encoder."""
 
 
-def read_source(source: object, media_noun: str, accepted_inputs: str) -> tuple[str, bytes]:
+def read_source(source: object, noun: str, accepted_inputs: str) -> tuple[str, bytes]:
     """Read the bytes of an image or audio clip from a path, a `data:` URL or a buffer.
 
-    Return a label that names the source in error messages, and the bytes. `media_noun` is the word for
-    the source in those messages, such as "image". `accepted_inputs` lists the input types that the caller
-    accepts, for the message about a wrong type.
+    Return a label that names the source in error messages, and the bytes. `noun` goes in that
+    label, and is "image" or "audio clip". The error for a source of the wrong type quotes
+    `accepted_inputs`, such as "a path or bytes".
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        label, content = f"The {media_noun}", bytes(source)
+        label, content = f"The {noun}", bytes(source)
     elif isinstance(source, str) and source[:5].lower() == "data:":
-        label, content = f"The {media_noun} in the data: URL", _decode_data_url(source, media_noun)
+        label, content = f"The {noun} in the data: URL", _decode_data_url(source, noun)
     elif isinstance(source, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source):
         raise ArgumentError(
-            f"genloop does not fetch {media_noun}s from URLs. Pass a file, or its content as a data: URL."
+            f"genloop does not fetch {noun}s from URLs. Pass a file, or its content as a data: URL."
         )
     elif isinstance(source, str | os.PathLike):
-        label = f"The {media_noun} {str(source)[:200]}"
+        label = f"The {noun} {str(source)[:200]}"
         content = _read_file(Path(os.path.expanduser(source)), label)  # noqa: PTH111
     else:
-        raise ArgumentError(
-            f"An {media_noun} must be {accepted_inputs}, not {type(source).__name__}."
-        )
+        raise ArgumentError(f"An {noun} must be {accepted_inputs}, not {type(source).__name__}.")
     if len(content) > MAX_FILE_BYTES:
         raise ArgumentError(f"{label} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
     return label, content
@@ -79,7 +77,7 @@ def _read_file(path: Path, label: str) -> bytes:
         raise ArgumentError(f"{label} cannot be read: {cause.strerror}.") from None
 
 
-def _decode_data_url(url: str, media_noun: str) -> bytes:
+def _decode_data_url(url: str, noun: str) -> bytes:
     header, _, payload = url.partition(",")
     if header.lower().endswith(";base64"):
         try:
@@ -87,7 +85,5 @@ def _decode_data_url(url: str, media_noun: str) -> bytes:
             return base64.b64decode(payload.translate(_PLAIN_BASE64), validate=True)
         except (binascii.Error, ValueError):
             pass
-    kind = media_noun.split()[0]
-    raise ArgumentError(
-        f"An {media_noun}'s data: URL must read data:{kind}/TYPE;base64,VALID-BASE64."
-    )
+    kind = noun.split()[0]
+    raise ArgumentError(f"An {noun}'s data: URL must read data:{kind}/TYPE;base64,VALID-BASE64.")

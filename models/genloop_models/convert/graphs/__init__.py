@@ -1,1 +1,1 @@
-"""Builds the ONNX graphs of a converted package."""
+"""Builds the ONNX graphs of a converted model."""

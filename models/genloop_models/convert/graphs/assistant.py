@@ -44,9 +44,8 @@ def build_assistant(
     graph = TransformerBuilder("assistant", weights, recipe.for_model(model), model.norm_epsilon)
     graph.metadata[stored.VERSION_KEY] = str(stored.VERSION)
     residual = _start_residual(graph, assistant)
-    inputs = {
-        kind: _cache_inputs(graph, kind, layer) for kind, layer in assistant.layers_by_type.items()
-    }
+    by_type = assistant.layers_by_type
+    inputs = {kind: _cache_inputs(graph, kind, layer) for kind, layer in by_type.items()}
     for index, layer in enumerate(model.layers):
         name = graph.scope = f"layers.{index}"
         normed = residual.norm(f"{name}.input_layernorm")
@@ -78,9 +77,8 @@ def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture)
             def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
                 return np.ascontiguousarray(np.hsplit(both.read(checkpoint, start, stop), 2)[side])
 
-            return replace(
-                both, name=f"{both.name}.{name}", num_columns=both.num_columns // 2, read=read
-            )
+            columns = both.num_columns // 2
+            return replace(both, name=f"{both.name}.{name}", num_columns=columns, read=read)
 
         half = whole.rearranged(cut)
         x, factor = graph.input(name, graph.dtype, [1, 1, width]), factor / graph.residual_scale
@@ -132,12 +130,9 @@ def _build_heads(
         _score_by_centroids(graph, assistant.centroids, hidden, table)
     else:
         graph.output("scores", graph.matmul(hidden, table), [1, 1, model.vocab_size])
-    projection = graph.weight_file.declare_tensor(
-        "post_projection.weight", assistant.target_hidden_size, width
-    )
-    graph.output(
-        "next_hidden", graph.matmul(hidden, projection), [1, 1, assistant.target_hidden_size]
-    )
+    size = assistant.target_hidden_size
+    projection = graph.weight_file.declare_tensor("post_projection.weight", size, width)
+    graph.output("next_hidden", graph.matmul(hidden, projection), [1, 1, size])
 
 
 def _score_by_centroids(
@@ -145,21 +140,18 @@ def _score_by_centroids(
 ) -> None:
     """Build an LM head that computes logits for only a few clusters of the vocabulary.
 
-    The head picks the clusters whose centroids best match the hidden state, `hidden`. `lm_head` is
-    the full LM head matrix. The graph outputs those clusters' token ids as `candidates`, and the
-    tokens' logits as `scores`.
+    The head picks the clusters whose centroids best match the hidden state. The graph outputs those
+    clusters' token ids as `candidates`, and the tokens' logits as `scores`.
     """
-    each, width = lm_head.num_rows // centroids.num_centroids, lm_head.num_columns
+    clusters = centroids.num_centroids
+    each, width = lm_head.num_rows // clusters, lm_head.num_columns
     count = centroids.top_k * each
-    means = graph.weight_file.declare_tensor(
-        "masked_embedding.centroids.weight", centroids.num_centroids, width
-    )
+    means = graph.weight_file.declare_tensor("masked_embedding.centroids.weight", clusters, width)
     # In 16 bits, neighbours among thousands of centroids would often tie.
     closeness = graph.float_matmul(graph.cast(hidden, np.float32), means)
-    chosen = graph.top_k(graph.reshape(closeness, centroids.num_centroids), [centroids.top_k])[1]
-    groups = graph.float_initializer(
-        _token_ordering(graph, lm_head.num_rows), np.int32, centroids.num_centroids, each
-    )
+    chosen = graph.top_k(graph.reshape(closeness, clusters), [centroids.top_k])[1]
+    ordering = _token_ordering(graph, lm_head.num_rows)
+    groups = graph.float_initializer(ordering, np.int32, clusters, each)
     tokens = graph.op("Gather", groups, chosen, axis=0)
     rows = graph.reshape(graph.lookup(tokens, lm_head), count, width)
     scores = graph.op("MatMul", rows, graph.reshape(graph.cast(hidden, graph.dtype), width, 1))

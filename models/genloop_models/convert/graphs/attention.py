@@ -21,9 +21,8 @@ _Pair = tuple[Value, Value]
 class AttentionBuilder:
     """Builds a decoder's attention layers, one layer per call.
 
-    The layers share their masks and RoPE angles. The operator is normally GroupQueryAttention. A
-    model whose image tokens attend bidirectionally gets ONNX's `AttentionBuilder` with an explicit mask
-    instead.
+    The layers share their masks and RoPE angles. The operator is normally GroupQueryAttention. If
+    image tokens attend bidirectionally, it is ONNX's `Attention` with an explicit mask instead.
     """
 
     def __init__(self, graph: TransformerBuilder, model: Architecture, prefix: str = "") -> None:
@@ -74,8 +73,7 @@ class AttentionBuilder:
     ) -> list[Value]:
         """Apply the per-head norms and RoPE to a layer's Q, K and V projections.
 
-        `qkv` holds the projections, and `widths` holds their widths. Return [Q, K, V]. For a layer
-        that shares another layer's KV cache, return only [Q].
+        Return [Q, K, V], or only [Q] for a layer that shares another layer's KV cache.
         """
         graph, model, head = self._graph, self._model, layer.head_size
         turned = 2 * len(layer.rope.frequencies)
@@ -123,12 +121,8 @@ class AttentionBuilder:
             operands = [qkv[0], nothing, nothing, *self._presents[layer.donor], *self._gqa_lengths]
         elif self._packed_qkv:
             tables = self._rotary.full_tables(layer.rope)
-            operands = [
-                *[*qkv, None, None][:3],
-                *self._add_past_inputs(index),
-                *self._gqa_lengths,
-                *tables,
-            ]
+            past = self._add_past_inputs(index)
+            operands = [*[*qkv, None, None][:3], *past, *self._gqa_lengths, *tables]
         else:
             operands = [*qkv, *self._add_past_inputs(index), *self._gqa_lengths]
         mixed, keys, values = graph.multi_output_op(
@@ -147,10 +141,7 @@ class AttentionBuilder:
 
     @cached_property
     def _gqa_lengths(self) -> _Pair:
-        """Return GroupQueryAttention's `seqlens_k` and `total_sequence_length` inputs.
-
-        `seqlens_k` is each sequence's length minus one.
-        """
+        """Return GroupQueryAttention's `seqlens_k` (lengths less 1) and `total_sequence_length`."""
         graph = self._graph
         last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
         total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)
@@ -166,9 +157,8 @@ class AttentionBuilder:
         }
         bias = self._attention_bias(layer.window)
         if layer.donor is None:
-            mixed, *present = graph.multi_output_op(
-                3, "Attention", *qkv, bias, *self._add_past_inputs(index), **attributes
-            )
+            past = self._add_past_inputs(index)
+            mixed, *present = graph.multi_output_op(3, "Attention", *qkv, bias, *past, **attributes)
             self._add_present_outputs(index, *present)
             return mixed
         flat = [0, 0, layer.kv_heads * layer.head_size]

@@ -20,9 +20,7 @@ PROJECTION = "embed_audio.embedding_projection"
 _FIXED_EPSILON = 1e-6  # Most conformer norms use this, whatever the configuration says.
 _LONGEST_PERIOD = 10_000  # The longest period of the relative position encoding's sinusoids.
 _MASKED_SCORE = -1e9
-_DEFAULT_ACTIVATION_LIMIT = (
-    1e10  # The published activation limit. Only a lower one gets a Clip node.
-)
+_DEFAULT_ACTIVATION_LIMIT = 1e10  # As published. Only a lower limit gets a Clip node.
 
 
 def build_audio(
@@ -51,7 +49,7 @@ class _ConformerBuilder:
         self._conformer = conformer
         self._width = conformer.hidden_size
         self._subsampled = self._subsample(frames)
-        # For each row that a row attends to, how many rows earlier it lies.
+        # The query's index less the key's, for each key that a query attends to.
         self._distances = np.arange(conformer.left_context, -conformer.right_context - 1, -1)
         self._neighbours, self._bias = self._neighbours_and_bias()
 
@@ -83,9 +81,8 @@ class _ConformerBuilder:
             x = graph.op("LayerNormalization", x, gain, axis=-1, epsilon=conformer.norm_epsilon)
             x, inputs = graph.op("Relu", x), channels
         size = conformer.feature_size // 4 * inputs
-        weight = graph.weight_file.declare_tensor(
-            f"{name}.input_proj_linear.weight", self._width, size
-        )
+        declare = graph.weight_file.declare_tensor
+        weight = declare(f"{name}.input_proj_linear.weight", self._width, size)
         return graph.float_matmul(graph.reshape(x, 1, -1, size), weight)
 
     def _neighbours_and_bias(self) -> tuple[Value, Value]:
@@ -139,9 +136,8 @@ class _ConformerBuilder:
             softplus = np.logaddexp(0, source.read(checkpoint, start, stop))
             return np.tile(softplus * head**-0.5 / math.log(2), heads).astype(np.float32)
 
-        return graph.float_initializer(
-            LazyMatrix(source.name, 1, self._width, read), np.float32, self._width
-        )
+        matrix = LazyMatrix(source.name, 1, self._width, read)
+        return graph.float_initializer(matrix, np.float32, self._width)
 
     def _relative_position_keys(self, name: str) -> Value:
         """Return the relative position term that is added to each neighbour's key.
@@ -208,6 +204,5 @@ class _ConformerBuilder:
         return rms_norm(graph, x, self._tensor(f"{name}.weight", self._width), epsilon)
 
     def _tensor(self, name: str, *shape: int) -> Value:
-        return self._graph.float_initializer(
-            self._graph.weight_file.declare_tensor(name, *shape), np.float32, *shape
-        )
+        matrix = self._graph.weight_file.declare_tensor(name, *shape)
+        return self._graph.float_initializer(matrix, np.float32, *shape)

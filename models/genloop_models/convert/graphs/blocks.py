@@ -48,7 +48,7 @@ class TransformerBuilder(NewGraphBuilder):
         self.residual_scale = recipe.residual_scale or 1
         self._epsilon = epsilon
         self._norm_offset = norm_offset
-        self._norm_weights: dict[Value, NormWeight] = {}  # Maps each norm's output to its weight.
+        self._norm_weights: dict[Value, NormWeight] = {}  # Keyed by each norm's output.
 
     @property
     def _residual_epsilon(self) -> float:
@@ -59,13 +59,9 @@ class TransformerBuilder(NewGraphBuilder):
         return self.weight(matrix.name, self.weight_file.reserve_floats(matrix, dtype), shape)
 
     def vector_initializer(self, name: str, size: int) -> Value:
-        """Add a 1-D checkpoint tensor to the graph as an initializer.
-
-        The initializer has the dtype of the residual stream.
-        """
-        return self.float_initializer(
-            self.weight_file.declare_tensor(name, size), self.residual_dtype, size
-        )
+        """Add a 1-D checkpoint tensor as an initializer, in the dtype of the residual stream."""
+        vector = self.weight_file.declare_tensor(name, size)
+        return self.float_initializer(vector, self.residual_dtype, size)
 
     def float_matmul(self, x: Value, matrix: LazyMatrix) -> Value:
         return self.op("MatMul", x, self._transposed_initializer(matrix, dtype_of(x)))
@@ -78,27 +74,17 @@ class TransformerBuilder(NewGraphBuilder):
         return matrix.form or self.recipe.form_for(matrix.num_columns, matrix.on_grid, matrix.name)
 
     def offsets_initializer(self, matrix: LazyMatrix, transposed: bool) -> Value:
-        """Add a quantised matrix's offsets to the graph as an initializer.
-
-        Some GGUF types have one additive offset per quantisation block, in addition to the scale.
-        """
-        region, plane = (
-            self.weight_file.reserve_offsets(matrix, self.dtype, transposed),
-            matrix.components[-1],
-        )
-        shape = (
-            [plane.num_columns, plane.num_rows]
-            if transposed
-            else [plane.num_rows, plane.num_columns]
-        )
-        return self.weight(f"{matrix.name}.offsets", region, shape)
+        """Add an initializer for the per-block offsets that some GGUF quantisation types have."""
+        region = self.weight_file.reserve_offsets(matrix, self.dtype, transposed)
+        offsets = matrix.components[-1]
+        shape = [offsets.num_rows, offsets.num_columns]
+        return self.weight(f"{matrix.name}.offsets", region, shape[::-1] if transposed else shape)
 
     def matmul(self, x: Value, matrix: LazyMatrix, rank: int = 3) -> Value:
-        """Multiply `x` by a weight matrix.
+        """Multiply `x` by a weight matrix, which is stored quantised if the `Recipe` says so.
 
-        The matrix is quantised if the conversion settings ask for that and the matrix's width
-        allows it. `rank` is the number of dimensions of `x`. The rank matters only for a GGUF
-        matrix that has per-block offsets.
+        `rank` is the number of dimensions of `x`. It matters only for a GGUF matrix that has
+        per-block offsets.
         """
         if x in self._norm_weights:
             self.weight_file.input_norm_weights[matrix.name] = self._norm_weights[x].matrix
@@ -120,21 +106,18 @@ class TransformerBuilder(NewGraphBuilder):
             accuracy_level=_INT8_ARITHMETIC if self.dtype == np.float32 else 0,
         )
         if has_offsets:
-            return add_matmul_offsets(
-                self, result, self.offsets_initializer(matrix, transposed=True), rank
-            )
+            offsets = self.offsets_initializer(matrix, transposed=True)
+            return add_matmul_offsets(self, result, offsets, rank)
         return result
 
     def group_by_form(self, projections: Mapping[str, int]) -> list[dict[str, int]]:
-        """Group consecutive projections that have the same storage format.
+        """Group consecutive projections that have the same storage format, for `linear` to fuse.
 
-        `linear` can fuse each group into one matmul. `projections` maps each projection's name to its
-        output size. Only a GGUF file can mix formats, so any other checkpoint gives a single group.
+        `projections` maps each projection's name to its output size. Only a GGUF file can mix
+        formats, so any other checkpoint gives a single group.
         """
-        forms = groupby(
-            projections.items(), lambda own: self.weight_file.forms.get(f"{own[0]}.weight")
-        )
-        return [dict(run) for _, run in forms]
+        runs = groupby(projections.items(), lambda p: self.weight_file.forms.get(f"{p[0]}.weight"))
+        return [dict(run) for _, run in runs]
 
     def linear(
         self,
@@ -146,31 +129,22 @@ class TransformerBuilder(NewGraphBuilder):
     ) -> Value:
         """Apply one or more linear projections to `x` as a single matmul.
 
-        `in_features` is the width of `x`, and `projections` maps each projection's name to its output size.
-        The results are concatenated.
+        `projections` maps each projection's name to its output size. The results are concatenated.
 
         With `balance`, the matrix's columns are rescaled to reduce the error of 4-bit quantisation.
         The norm that produced `x` is rescaled to compensate (see `NormWeight`). That changes `x`,
         so pass `balance=False` if any other node reads `x`.
         """
-        name = "+".join(projections)
-        parts = [
-            self.weight_file.declare_tensor(f"{n}.weight", size, in_features)
-            for n, size in projections.items()
-        ]
+        name, declare = "+".join(projections), self.weight_file.declare_tensor
+        parts = [declare(f"{n}.weight", size, in_features) for n, size in projections.items()]
         matrix = stack_rows(f"{name}.weight", parts)
-        if (
-            balance
-            and x in self._norm_weights
-            and self.recipe.should_balance(matrix.num_columns, matrix.on_grid)
-        ):
-            matrix = self._norm_weights[x].balance(matrix)
+        norm = self._norm_weights.get(x)
+        if balance and norm and self.recipe.should_balance(matrix.num_columns, matrix.on_grid):
+            matrix = norm.balance(matrix)
         y = self.matmul(x, matrix)
         if not bias:
             return y
-        biases = [
-            self.weight_file.declare_tensor(f"{n}.bias", size) for n, size in projections.items()
-        ]
+        biases = [declare(f"{n}.bias", size) for n, size in projections.items()]
         total = sum(projections.values())
         joined = LazyMatrix(
             f"{name}.bias", 1, total, lambda *rows: np.hstack([b.read(*rows) for b in biases])
@@ -180,11 +154,7 @@ class TransformerBuilder(NewGraphBuilder):
     def clipped_linear(
         self, x: Value, name: str, in_features: int, out_features: int, is_clipped: bool
     ) -> Value:
-        """Apply a linear layer of a vision or audio encoder.
-
-        `in_features` and `out_features` are the layer's sizes. If `is_clipped` is true, the layer's input and
-        output are clamped to bounds from the checkpoint.
-        """
+        """Apply a linear layer. If `is_clipped`, clamp its input and output to stored bounds."""
 
         def bound(name: str) -> Value:
             source, limit = self.weight_file.declare_tensor(name), float(np.finfo(self.dtype).max)
@@ -201,48 +171,36 @@ class TransformerBuilder(NewGraphBuilder):
         return clip(self.linear(x, in_features, {f"{name}.linear": out_features}), "output")
 
     def lookup(self, ids: Value, table: LazyMatrix, tied: bool = False) -> Value:
-        """Look up the rows of an embedding table for a 2-D tensor of `ids`.
-
-        `tied` means that the table shares its storage with the LM head.
-        """
+        """Look up embeddings for 2-D `ids`. A `tied` table shares its storage with the LM head."""
         bits, block, has_offsets, _ = self._form(table)
+        height, width = table.num_rows, table.num_columns
         if bits:
             codes, scales = self.weight_file.reserve_quantized(table, bits, block, self.dtype)
             rows = self.op(
                 "com.microsoft.GatherBlockQuantized",
-                self.weight(
-                    f"{table.name}.rows", codes, [table.num_rows, table.num_columns * bits // 8]
-                ),
+                self.weight(f"{table.name}.rows", codes, [height, width * bits // 8]),
                 ids,
-                self.weight(
-                    f"{table.name}.scales", scales, [table.num_rows, table.num_columns // block]
-                ),
+                self.weight(f"{table.name}.scales", scales, [height, width // block]),
                 bits=bits,
                 block_size=block,
                 gather_axis=0,
                 quantize_axis=1,
             )
             if has_offsets:
-                totals = self._gather(self.offsets_initializer(table, transposed=tied), ids, tied)
-                return add_lookup_offsets(self, rows, totals, table.num_columns, block)
+                sums = self._gather(self.offsets_initializer(table, transposed=tied), ids, tied)
+                return add_lookup_offsets(self, rows, sums, width, block)
             return rows
         if tied:
-            return self._gather(
-                self._transposed_initializer(table, self.dtype), ids, is_transposed=True
-            )
-        return self._gather(
-            self.float_initializer(table, self.dtype, table.num_rows, table.num_columns), ids
-        )
+            stored = self._transposed_initializer(table, self.dtype)
+            return self._gather(stored, ids, is_transposed=True)
+        return self._gather(self.float_initializer(table, self.dtype, height, width), ids)
 
     def _gather(self, table: Value, ids: Value, is_transposed: bool = False) -> Value:
         found = self.op("Gather", table, ids, axis=int(is_transposed))
         return self.op("Transpose", found, perm=[1, 2, 0]) if is_transposed else found
 
     def norm_weight(self, name: str, size: int) -> LazyMatrix:
-        """Return the effective weight of the norm called `name`.
-
-        Some models, such as Gemma 3, add 1 to the stored weight. The result includes that offset.
-        """
+        """Return the weight of the norm called `name`, plus any offset such as Gemma 3's 1."""
         return self.weight_file.declare_tensor(f"{name}.weight", size).plus(self._norm_offset)
 
     def norm(
@@ -260,16 +218,14 @@ class TransformerBuilder(NewGraphBuilder):
         `weight_factor`. If `name` is None, the weight is all ones.
 
         The graph stores the residual stream divided by `self.residual_scale`. Set `is_scaled` if
-        `x` is already divided by that scale. Set `scale_output` to have the result divided by that
-        scale.
+        `x` is already divided by that scale, and `scale_output` to have the result divided by it.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
         divisor = self.residual_scale if scale_output else 1
         gain = NormWeight(self.norm_weight(name, size).times(weight_factor / divisor))
-        normed = self.weighted_norm(
-            x, self.float_initializer(gain.matrix, dtype_of(x), size), is_scaled
-        )
+        weight = self.float_initializer(gain.matrix, dtype_of(x), size)
+        normed = self.weighted_norm(x, weight, is_scaled)
         self._norm_weights[normed] = gain
         return normed
 
@@ -279,33 +235,23 @@ class TransformerBuilder(NewGraphBuilder):
     def add_and_norm(
         self, residual: Value, branch: Value, name: str, size: int, weight_factor: float
     ) -> tuple[Value, Value]:
-        """Add `branch` to the residual stream `residual` and apply an RMS norm, in one fused node.
+        """Add a sublayer's output, `branch`, to `residual` and apply an RMS norm, in one node.
 
         Return the sum and the normalised sum. `name` is the norm's module in the checkpoint, and
         that module's weight is multiplied by `weight_factor`.
         """
         gain = NormWeight(self.norm_weight(name, size).times(weight_factor))
         weight = self.float_initializer(gain.matrix, dtype_of(residual), size)
+        operator = "com.microsoft.SkipSimplifiedLayerNormalization"
         normed, mean, deviation, total = self.multi_output_op(
-            4,
-            "com.microsoft.SkipSimplifiedLayerNormalization",
-            residual,
-            branch,
-            weight,
-            epsilon=self._residual_epsilon,
+            4, operator, residual, branch, weight, epsilon=self._residual_epsilon
         )
         mean.name = deviation.name = ""
         self._norm_weights[normed] = gain
         return total, normed
 
     def mlp(
-        self,
-        x: Value,
-        name: str,
-        hidden_size: int,
-        mlp_size: int,
-        activation: Activation,
-        bias: bool,
+        self, x: Value, name: str, width: int, mlp_size: int, activation: Activation, bias: bool
     ) -> Value:
         halves = {f"{name}.gate_proj": mlp_size, f"{name}.up_proj": mlp_size}
         # Splitting one matmul's result takes two kernels. A second matmul takes only one, except in
@@ -313,10 +259,9 @@ class TransformerBuilder(NewGraphBuilder):
         form = self.weight_file.forms.get(f"{name}.gate_proj.weight")
         is_apart = self.recipe.saves_launches and (form or self.recipe).bits != 4
         if is_apart or self.group_by_form(halves)[1:]:
-            gate, up = (self.linear(x, hidden_size, {half: mlp_size}, bias) for half in halves)
+            gate, up = (self.linear(x, width, {half: mlp_size}, bias) for half in halves)
             inner = self.op("Mul", activate(self, gate, activation), up)
         else:
-            inner = gated_activation(
-                self, self.linear(x, hidden_size, halves, bias), mlp_size, activation
-            )
-        return self.linear(inner, mlp_size, {f"{name}.down_proj": hidden_size}, bias)
+            both = self.linear(x, width, halves, bias)
+            inner = gated_activation(self, both, mlp_size, activation)
+        return self.linear(inner, mlp_size, {f"{name}.down_proj": width}, bias)

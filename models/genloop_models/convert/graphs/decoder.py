@@ -24,24 +24,21 @@ def build_decoder(graph: TransformerBuilder, model: Architecture) -> None:
     embeddings, per_layer = _add_inputs(graph, model)
     attention = AttentionBuilder(graph, model)
     start = graph.cast(embeddings, graph.residual_dtype if model.sandwich_norms else graph.dtype)
-    residual = ResidualBuilder(
-        graph, graph.scaled(start, 1 / graph.residual_scale), model.hidden_size
-    )
+    start = graph.scaled(start, 1 / graph.residual_scale)
+    residual = ResidualBuilder(graph, start, model.hidden_size)
     for index, layer in enumerate(model.layers):
         name = graph.scope = f"layers.{index}"
         mix = partial(build_recurrence, graph, model) if layer.recurrence else attention
         attended = mix(residual.norm(f"{name}.input_layernorm"), index)
-        # `post_attention_layernorm` normalises attention's output in Gemma, and the MLP's input in
-        # Llama.
+        # `post_attention_layernorm` follows attention in Gemma, but precedes the MLP in Llama.
         if model.sandwich_norms:
             residual.add(attended, f"{name}.post_attention_layernorm")
             fed = _feed_forward(graph, model, residual, index, f"{name}.pre_feedforward_layernorm")
             residual.add(fed, f"{name}.post_feedforward_layernorm", is_scaled=bool(model.experts))
         else:
             residual.add(attended)
-            residual.add(
-                _feed_forward(graph, model, residual, index, f"{name}.post_attention_layernorm")
-            )
+            fed = _feed_forward(graph, model, residual, index, f"{name}.post_attention_layernorm")
+            residual.add(fed)
         if per_layer:
             _add_layer_input(graph, model, residual, name, per_layer[index])
         residual.end_layer(index, model.has_layer_scalars)
@@ -110,10 +107,8 @@ def _add_layer_input(
     project = graph.matmul if graph.dtype == graph.wide_dtype else graph.float_matmul
     gate = activate(graph, project(total, weight), model.activation)
     gated = graph.op("Mul", gate, layer_input)
-    branch = project(
-        gated, graph.weight_file.declare_tensor(f"{name}.per_layer_projection.weight", width, size)
-    )
-    residual.add(branch, f"{name}.post_per_layer_input_norm")
+    up = graph.weight_file.declare_tensor(f"{name}.per_layer_projection.weight", width, size)
+    residual.add(project(gated, up), f"{name}.post_per_layer_input_norm")
 
 
 def _lm_head_matrix(graph: TransformerBuilder, model: Architecture) -> LazyMatrix:
@@ -148,12 +143,10 @@ def build_mtp(graph: TransformerBuilder, model: Architecture, layer: DecoderLaye
     width, name = model.hidden_size, "mtp.layers.0"
     shape = BATCH, TOKENS, width
     ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
-    token = graph.norm(
-        embedding.embed_tokens(graph, model, ids), "mtp.pre_fc_norm_embedding", width
-    )
-    hidden = graph.norm(
-        graph.input("hidden_states", graph.dtype, shape), "mtp.pre_fc_norm_hidden", width
-    )
+    token = embedding.embed_tokens(graph, model, ids)
+    token = graph.norm(token, "mtp.pre_fc_norm_embedding", width)
+    hidden = graph.input("hidden_states", graph.dtype, shape)
+    hidden = graph.norm(hidden, "mtp.pre_fc_norm_hidden", width)
     joined = graph.linear(graph.op("Concat", token, hidden, axis=-1), 2 * width, {"mtp.fc": width})
     residual = ResidualBuilder(graph, joined, width)
     attention = AttentionBuilder(graph, replace(model, layers=(layer,)), prefix="mtp.")

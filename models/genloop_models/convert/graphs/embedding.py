@@ -54,9 +54,8 @@ def embed_per_layer(
     """
     assert model.per_layer_inputs is not None
     size, width = model.per_layer_inputs.size, per_layer_width(model)
-    table = graph.weight_file.declare_tensor(
-        "embed_tokens_per_layer.weight", model.per_layer_inputs.vocab_size, width
-    )
+    vocab_size = model.per_layer_inputs.vocab_size
+    table = graph.weight_file.declare_tensor("embed_tokens_per_layer.weight", vocab_size, width)
     looked_up = graph.scaled(graph.lookup(ids, table), size**0.5)
     x = graph.linear(embeddings, model.hidden_size, {"per_layer_model_projection": width})
     x = graph.scaled(x, model.hidden_size**-0.5)

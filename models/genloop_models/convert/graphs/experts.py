@@ -1,6 +1,6 @@
 """Builds Gemma 4's mixture-of-experts layers.
 
-The conversion settings (`Recipe.experts`) choose which operators run the experts.
+The conversion settings (`Recipe.expert_kernel`) choose which operators run the experts.
 """
 
 from collections.abc import Callable
@@ -48,9 +48,9 @@ def warn_about_moe_fallback(model: Architecture, recipe: Recipe) -> None:
         routes_int4 = replace(recipe, precision="int4").for_model(model).expert_kernel != "dense"
         warn(
             f"This provider cannot route {recipe.precision} experts of this size, so every token "
-            f"runs all {experts.num_experts} experts instead of {experts.top_k}: the same result for "
-            f"{experts.num_experts / experts.top_k:.3g} times their arithmetic and memory traffic."
-            + (" It can route them in int4." if routes_int4 else "")
+            f"runs all {experts.num_experts} experts instead of {experts.top_k}: the same result "
+            f"for {experts.num_experts / experts.top_k:.3g} times their arithmetic and memory "
+            "traffic." + (" It can route them in int4." if routes_int4 else "")
         )
 
 
@@ -65,14 +65,11 @@ class MoEBuilder:
         self._experts = model.experts
         self._num_experts, self._mlp_size = model.experts.num_experts, model.experts.mlp_size
         self._width = model.hidden_size
-        source = graph.weight_file.declare_tensor
-        self._gate_up = source(
-            f"{layer_name}.experts.gate_up_proj", self._num_experts, 2 * self._mlp_size, self._width
-        )
-        down = source(
-            f"{layer_name}.experts.down_proj", self._num_experts, self._width, self._mlp_size
-        )
-        gains = source(f"{layer_name}.router.per_expert_scale", self._num_experts)
+        count, size, width = self._num_experts, self._mlp_size, self._width
+        declare = graph.weight_file.declare_tensor
+        self._gate_up = declare(f"{layer_name}.experts.gate_up_proj", count, 2 * size, width)
+        down = declare(f"{layer_name}.experts.down_proj", count, width, size)
+        gains = declare(f"{layer_name}.router.per_expert_scale", count)
 
         def read_gains(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             gain: Floats = gains.read(checkpoint, 0, 1)[0, np.arange(start, stop) // self._width]
@@ -85,10 +82,9 @@ class MoEBuilder:
     def __call__(self, residual: Value, x: Value) -> Value:
         """Return the weighted sum of the chosen experts' outputs.
 
-        `residual` is the residual stream, which is the router's input. `x` is the normalised
-        residual stream, which is the experts' input.
+        The router reads the residual stream. The experts read `x`, the stream after a norm.
         """
-        graph, scores = self._graph, self._router_logits(residual)
+        graph, logits = self._graph, self._router_logits(residual)
         kernels = {
             "grouped": self._build_grouped,
             "geglu": self._build_geglu,
@@ -98,18 +94,14 @@ class MoEBuilder:
         kernel, forms = graph.recipe.expert_kernel, {self._gate_up.form, self._down.form}
         if kernel == "swiglu_int4" and not forms <= {None, Q4_0}:
             kernel = "dense"  # A GGUF file may have other types in only some layers.
-        return kernels[kernel](graph.cast(x, graph.dtype), scores)
+        return kernels[kernel](graph.cast(x, graph.dtype), logits)
 
     def _router_logits(self, residual: Value) -> Value:
-        """Return the router's logits.
-
-        The router's matrix is never quantised, since that would change which experts are chosen.
-        """
+        """Apply the router. It is never quantised, as that would change the choice of experts."""
         graph, layer, width = self._graph, self._layer_name, self._width
-        router = graph.weight_file.declare_tensor(
-            f"{layer}.router.proj.weight", self._num_experts, width
-        )
-        scale = graph.weight_file.declare_tensor(f"{layer}.router.scale", width).times(width**-0.5)
+        declare = graph.weight_file.declare_tensor
+        router = declare(f"{layer}.router.proj.weight", self._num_experts, width)
+        scale = declare(f"{layer}.router.scale", width).times(width**-0.5)
         gain = graph.float_initializer(scale, graph.residual_dtype, width)
         return graph.float_matmul(graph.weighted_norm(residual, gain, is_scaled=True), router)
 
@@ -117,35 +109,26 @@ class MoEBuilder:
         return self._graph.op("Reshape", x, [-1, width])
 
     def _build_grouped(self, x: Value, router_logits: Value) -> Value:
-        """Run each expert on only the tokens that are routed to that expert.
-
-        The tokens are sorted by expert, using only standard ONNX operators. `router_logits` holds the
-        router's logits.
-        """
+        """Run each expert on only the tokens routed to it, sorting them with standard operators."""
         graph = self._graph
 
         def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | AsymmetricExpertMatmul:
             each, form = matrices.num_rows // self._num_experts, matrices.form
+
+            def matrix(expert: int) -> LazyMatrix:
+                return matrices.slice_rows(expert * each, each)
+
             if not (form and form.has_offsets):
-                return lambda rows, expert: graph.matmul(
-                    rows, matrices.slice_rows(expert * each, each)
-                )
+                return lambda rows, expert: graph.matmul(rows, matrix(expert))
 
             def offsets(means: Value, expert: int) -> Value:
-                totals = graph.offsets_initializer(
-                    matrices.slice_rows(expert * each, each), transposed=True
-                )
-                return graph.op("MatMul", means, totals)
+                offset_sums = graph.offsets_initializer(matrix(expert), transposed=True)
+                return graph.op("MatMul", means, offset_sums)
 
             symmetric = expert_matmul(replace(matrices, form=form._replace(has_offsets=False)))
             assert not isinstance(symmetric, AsymmetricExpertMatmul)
-            means = partial(
-                block_means,
-                graph,
-                num_columns=matrices.num_columns,
-                block_size=form.block_size,
-                rank=2,
-            )
+            width, block = matrices.num_columns, form.block_size
+            means = partial(block_means, graph, num_columns=width, block_size=block, rank=2)
             return AsymmetricExpertMatmul(symmetric, means, offsets)
 
         mixed = grouped_experts(
@@ -160,25 +143,17 @@ class MoEBuilder:
         return graph.op("Reshape", mixed, graph.shape(x))
 
     def _build_dense(self, x: Value, router_logits: Value) -> Value:
-        """Run all the experts as one wide MLP.
-
-        An expert that the router did not choose gets a weight of zero. `router_logits` holds the router's
-        logits.
-        """
+        """Run all the experts as one wide MLP, giving zero weight to those that were not chosen."""
         graph, count, size, width = self._graph, self._num_experts, self._mlp_size, self._width
-        routing_weights, chosen = route_tokens(
-            graph, self._flatten_tokens(router_logits, count), self._experts
-        )
-        routing_weights = graph.op("Unsqueeze", graph.cast(routing_weights, graph.dtype), [1])
+        logits = self._flatten_tokens(router_logits, count)
+        weights, chosen = route_tokens(graph, logits, self._experts)
+        weights = graph.op("Unsqueeze", graph.cast(weights, graph.dtype), [1])
         members = graph.cast(one_hot(graph, chosen, self._experts), graph.dtype)
-        routing_weights = graph.op(
-            "Reshape", graph.op("MatMul", routing_weights, members), [-1, count, 1]
-        )
+        weights = graph.op("Reshape", graph.op("MatMul", weights, members), [-1, count, 1])
         both = graph.matmul(self._flatten_tokens(x, width), self._gate_up, rank=2)
-        inner = gated_activation(
-            graph, graph.op("Reshape", both, [-1, count, 2 * size]), size, self._activation
-        )
-        inner = self._flatten_tokens(graph.op("Mul", inner, routing_weights), count * size)
+        both = graph.op("Reshape", both, [-1, count, 2 * size])
+        inner = gated_activation(graph, both, size, self._activation)
+        inner = self._flatten_tokens(graph.op("Mul", inner, weights), count * size)
 
         def side_by_side(down: LazyMatrix) -> LazyMatrix:
             parts = [down.slice_rows(expert * width, width) for expert in range(count)]
@@ -212,24 +187,16 @@ class MoEBuilder:
                 read=lambda *rows: np.pad(down.read(*rows), ((0, 0), (0, added))),
             )
 
-        pad_rows = partial(
-            self._map_experts, transform=pad_halves, rows_per_expert=2 * (size + padding)
-        )
+        height = 2 * (size + padding)
+        pad_rows = partial(self._map_experts, transform=pad_halves, rows_per_expert=height)
         return self._gate_up.rearranged(pad_rows), self._down.rearranged(pad_columns)
 
     def _build_geglu(self, x: Value, router_logits: Value) -> Value:
         gate_up, down = self._pad_matrices(GEGLU_TILE, interleaved=False)
         # Without `weights_prepacked=0`, CUDA would read the codes as its own layout.
         layout = {"weights_prepacked": 0} if self._bits else {}
-        return self._build_fused(
-            x,
-            router_logits,
-            gate_up,
-            down,
-            activation_type="geglu",
-            swiglu_fusion=_GATE_THEN_UP,
-            **layout,
-        )
+        attributes = {"activation_type": "geglu", "swiglu_fusion": _GATE_THEN_UP, **layout}
+        return self._build_fused(x, router_logits, gate_up, down, **attributes)
 
     def _build_swiglu(self, x: Value, router_logits: Value) -> Value:
         return self._build_fused(
@@ -245,10 +212,7 @@ class MoEBuilder:
     def _map_experts(
         self, gate_up: LazyMatrix, transform: Callable[[Floats], Floats], rows_per_expert: int
     ) -> LazyMatrix:
-        """Apply `transform` to each expert's rows of `gate_up`, and stack the results.
-
-        `rows_per_expert` is the number of rows that one expert has after the change.
-        """
+        """Transform each expert's rows of `gate_up` into `rows_per_expert` rows, and stack them."""
         each = 2 * self._mlp_size
 
         def expert(number: int) -> LazyMatrix:
@@ -261,12 +225,7 @@ class MoEBuilder:
         return stack_rows(gate_up.name, [expert(number) for number in range(self._num_experts)])
 
     def _build_fused(
-        self,
-        x: Value,
-        router_logits: Value,
-        gate_up: LazyMatrix,
-        down: LazyMatrix,
-        **attributes: object,
+        self, x: Value, logits: Value, gate_up: LazyMatrix, down: LazyMatrix, **attributes: object
     ) -> Value:
         graph, bits = self._graph, self._bits
         if bits:
@@ -274,7 +233,7 @@ class MoEBuilder:
         return graph.op(
             "com.microsoft.QMoE" if bits else "com.microsoft.MoE",
             x,
-            self._flatten_tokens(graph.cast(router_logits, graph.dtype), self._num_experts),
+            self._flatten_tokens(graph.cast(logits, graph.dtype), self._num_experts),
             *self._fused_weights(gate_up),
             None,
             *self._fused_weights(down),
@@ -288,9 +247,8 @@ class MoEBuilder:
         grid, bits = [self._num_experts, matrices.num_rows // self._num_experts], self._bits
         if not bits:
             return [graph.float_initializer(matrices, graph.dtype, *grid, columns)]
-        codes, scales = graph.weight_file.reserve_quantized(
-            matrices, bits, QMOE_BLOCK_SIZE, graph.dtype
-        )
+        reserve = graph.weight_file.reserve_quantized
+        codes, scales = reserve(matrices, bits, QMOE_BLOCK_SIZE, graph.dtype)
         return [
             graph.weight(f"{name}.codes", codes, [*grid, columns * bits // 8]),
             graph.weight(f"{name}.scales", scales, [*grid, columns // QMOE_BLOCK_SIZE]),

@@ -24,7 +24,7 @@ class NewGraphBuilder(GraphBuilder):
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
         self.scope = name
-        self.metadata: dict[str, str] = {}  # These become the model's metadata.
+        self.metadata: dict[str, str] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: SymbolicShape) -> Value:
         value = Value(name=name, type=tensor_type(dtype), shape=ir.Shape(shape))
@@ -36,10 +36,7 @@ class NewGraphBuilder(GraphBuilder):
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
-        """Return the initializer whose data is `region` of the weight file.
-
-        The first call for each `name` adds the initializer to the graph.
-        """
+        """Return the initializer `name`, adding it if new. Its data is a weight file `region`."""
         if name in self._graph.initializers:
             return self._graph.initializers[name]
         dtype = ir.DataType.from_numpy(region.dtype)

@@ -18,7 +18,7 @@ from genloop_models.graph.builder import Value
 from genloop_models.graph.layers import activate
 from genloop_models.graph.patterns import CAUSAL_CONV, LINEAR_ATTENTION
 
-_L2_NORM_EPSILON = 1e-6  # The epsilon of the L2 normalisation of queries and keys.
+_L2_NORM_EPSILON = 1e-6
 
 
 def build_recurrence(
@@ -38,22 +38,17 @@ def _short_conv(
     projected = graph.linear(x, width, {f"{name}.in_proj": 3 * width}, conv.bias)
     before, after, signal = graph.split(graph.cast(projected, np.float32), [width] * 3)
     gated = graph.op("Mul", before, signal)
-    mixed = _convolve(
-        graph, gated, layer_index, f"{name}.conv", (width, conv.kernel_size), conv.bias, "none"
-    )
-    return graph.linear(
-        graph.op("Mul", after, mixed), width, {f"{name}.out_proj": width}, conv.bias
-    )
+    sizes = width, conv.kernel_size
+    mixed = _convolve(graph, gated, layer_index, f"{name}.conv", sizes, conv.bias, "none")
+    gated = graph.op("Mul", after, mixed)
+    return graph.linear(gated, width, {f"{name}.out_proj": width}, conv.bias)
 
 
 def _delta_net(
     graph: TransformerBuilder, x: Value, layer_index: int, model: Architecture, net: DeltaNet
 ) -> Value:
-    name, width, channels = (
-        f"layers.{layer_index}.linear_attn",
-        model.hidden_size,
-        sum(net.qkv_widths),
-    )
+    name = f"layers.{layer_index}.linear_attn"
+    width, channels = model.hidden_size, sum(net.qkv_widths)
 
     def project(part: str, size: int) -> Value:
         # Several matrices read this norm, so none of them may be balanced against it.
@@ -61,9 +56,8 @@ def _delta_net(
         return graph.cast(y, np.float32)
 
     joined = project("in_proj_qkv", channels)
-    mixed = _convolve(
-        graph, joined, layer_index, f"{name}.conv1d", (channels, net.kernel_size), False, "silu"
-    )
+    sizes = channels, net.kernel_size
+    mixed = _convolve(graph, joined, layer_index, f"{name}.conv1d", sizes, False, "silu")
     queries, keys, values = graph.split(mixed, net.qkv_widths)
     shape = BATCH, net.value_heads, net.key_size, net.value_size
     read, present = graph.multi_output_op(
@@ -85,9 +79,8 @@ def _delta_net(
     if graph.recipe.fused_gates:
         y = graph.op(layers.GATED_NORM, read, weight, gate, epsilon=model.norm_epsilon)
     else:
-        y = layers.norm_heads(
-            graph, read, weight, net.value_heads, net.value_size, model.norm_epsilon
-        )
+        heads, size = net.value_heads, net.value_size
+        y = layers.norm_heads(graph, read, weight, heads, size, model.norm_epsilon)
         y = graph.op("Mul", y, activate(graph, gate, "silu"))
     return graph.linear(y, net.qkv_widths[2], {f"{name}.out_proj": width})
 
@@ -101,11 +94,7 @@ def _convolve(
     bias: bool,
     activation: str,
 ) -> Value:
-    """Apply a causal depthwise convolution that keeps state between forward passes.
-
-    `layer_index` is the layer number, and `name` is the module in the checkpoint. `channels_and_kernel` is (channels,
-    kernel length).
-    """
+    """Apply the causal depthwise convolution `name`, keeping its state between forward passes."""
     channels, kernel = channels_and_kernel
     weight = graph.weight_file.declare_tensor(f"{name}.weight", channels, 1, kernel)
     shape = BATCH, channels, kernel - 1
@@ -123,10 +112,7 @@ def _convolve(
 
 
 def _l2_normalize(graph: TransformerBuilder, x: Value, net: DeltaNet) -> Value:
-    """L2-normalise each query or key head in `x`.
-
-    This is computed as an RMS norm, divided by the square root of the head size.
-    """
+    """L2-normalise each query or key head in `x`, as an RMS norm divided by sqrt(head size)."""
     size = net.key_size
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
     return layers.norm_heads(graph, x, weight, net.key_heads, size, _L2_NORM_EPSILON / size)
@@ -139,18 +125,14 @@ def _decay_and_rate(
 
     The projections that compute them are small, so they stay in float32.
     """
-    parts = [
-        graph.weight_file.declare_tensor(f"{name}.in_proj_{part}.weight", num_heads, width)
-        for part in "ab"
-    ]
+    declare = graph.weight_file.declare_tensor
+    parts = [declare(f"{name}.in_proj_{part}.weight", num_heads, width) for part in "ab"]
     both = graph.float_matmul(graph.cast(x, np.float32), stack_rows(f"{name}.in_proj_a+b", parts))
     forgets, learns = graph.split(both, [num_heads, num_heads])
-    logarithm = graph.weight_file.declare_tensor(f"{name}.A_log", num_heads)
+    logarithm = declare(f"{name}.A_log", num_heads)
     negated = replace(logarithm, read=lambda *rows: -np.exp(logarithm.read(*rows)))
-    bias, scale = (
-        _vector(graph, f"{name}.dt_bias", num_heads),
-        graph.float_initializer(negated, np.float32, num_heads),
-    )
+    bias = _vector(graph, f"{name}.dt_bias", num_heads)
+    scale = graph.float_initializer(negated, np.float32, num_heads)
     if graph.recipe.fused_gates:
         return graph.multi_output_op(2, layers.DECAY_GATE, forgets, bias, scale, learns)
     return [layers.decay_gate(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]

@@ -49,31 +49,24 @@ class ResidualBuilder:
     def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        If `norm_name` is given, the RMS norm of that name is applied to `branch` first, in the dtype of
-        `branch` or of the stream, whichever is wider. The stream may be stored divided by a scale,
-        to avoid overflow. Set `is_scaled` if `branch` is already divided by that scale.
+        Any RMS norm called `norm_name` is applied to `branch` first, in the dtype of `branch` or of
+        the stream, whichever is wider. The stream may be stored divided by a scale, to avoid
+        overflow. Set `is_scaled` if `branch` is already divided by that scale.
         """
         graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:
             branch = graph.cast(branch, dtype)
         if norm_name:
-            branch = graph.norm(
-                branch, norm_name, self._size, is_scaled=is_scaled, scale_output=True
-            )
+            branch = graph.norm(branch, norm_name, self._size, is_scaled, scale_output=True)
         self._pending = graph.cast(branch, dtype)
 
     def norm(self, name: str, weight_factor: float = 1) -> Value:
-        """Return the residual stream, normalised by the RMS norm called `name`.
-
-        The norm's weight is multiplied by `weight_factor`.
-        """
+        """Return the stream after the RMS norm `name`, with `weight_factor` times its weight."""
         graph, size = self._graph, self._size
         if self._pending is None:
             return graph.norm(self._value, name, size, is_scaled=True, weight_factor=weight_factor)
-        self._value, normed = graph.add_and_norm(
-            self._value, self._pending, name, size, weight_factor
-        )
-        self._pending = None
+        branch, self._pending = self._pending, None
+        self._value, normed = graph.add_and_norm(self._value, branch, name, size, weight_factor)
         return normed
 
     def value(self) -> Value:
@@ -86,16 +79,13 @@ class ResidualBuilder:
         """Apply the learned scalar by which Gemma 4 multiplies the residual stream after a layer.
 
         `has_scalar` is false for a model without such scalars. The stream may be stored divided by
-        a per-layer scale (`Recipe.scaled_layers`). In that case the scale absorbs the scalar, and
+        a per-layer scale (`Recipe.layer_rescales`). In that case the scale absorbs the scalar, and
         usually no node is added.
         """
         graph = self._graph
-        # The scalar is requested even if a scale replaces it, or it would be reported as unused.
-        scalar = (
-            graph.weight_file.declare_tensor(f"layers.{index}.layer_scalar", 1)
-            if has_scalar
-            else None
-        )
+        # The scalar is declared even if a scale replaces it, or it would be reported as unused.
+        name = f"layers.{index}.layer_scalar"
+        scalar = graph.weight_file.declare_tensor(name, 1) if has_scalar else None
         if graph.recipe.layer_rescales:
             factor, graph.residual_scale = graph.recipe.layer_rescales[index]
             if factor != 1:
@@ -108,9 +98,9 @@ class ResidualBuilder:
 class _ResidualRange(NamedTuple):
     """Estimates of the residual stream's smallest and largest magnitudes during one layer."""
 
-    min_rms: float  # An estimate of its least root mean square.
-    max_abs: float  # No element exceeds this.
-    layer_scalar: float  # The layer's output scalar, which then multiplies the residual.
+    min_rms: float
+    max_abs: float  # A true bound: no element exceeds it.
+    layer_scalar: float  # Multiplies the residual after the layer.
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
@@ -120,7 +110,7 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
     checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in float32.
 
     If `recipe.residual_scale` is None, the stream need not fit float16. A quantised bfloat16
-    conversion may still get divisors, which absorb Gemma 4's per-layer scalars (`fold_layer_scalars`).
+    conversion may still get divisors, to absorb Gemma 4's per-layer scalars (`fold_layer_scalars`).
     """
     if recipe.for_model(model).residual_scale is None:
         # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if

@@ -70,10 +70,8 @@ class RotaryBuilder:
 
         This launches fewer kernels than the table lookups in `token_cos_sin`.
         """
-        graph = self._graph
-        angles = graph.op(
-            "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
-        )
+        graph, positions = self._graph, self._position_column
+        angles = graph.op("Mul", positions, graph.constant(rope.frequencies, np.float32))
         cos, sin = (
             graph.cast(graph.scaled(graph.op(function, angles), rope.amplitude), graph.dtype)
             for function in ("Cos", "Sin")
@@ -100,24 +98,19 @@ class RotaryBuilder:
             _computed_matrix("rope.quotient", length, 1, lambda position: position // self._stride),
             _computed_matrix("rope.remainder", length, 1, lambda position: position % self._stride),
         )
-        return [
-            graph.op("Gather", graph.float_initializer(t, np.int32, length), positions)
-            for t in tables
-        ]
+        stored = (graph.float_initializer(table, np.int32, length) for table in tables)
+        return [graph.op("Gather", table, positions) for table in stored]
 
     def _tabulate(self, rope: Rope, num_rows: int, step: int, dtype: DTypeLike) -> CosSin:
         def table(function: np.ufunc) -> Value:
-            name, pairs = (
-                f"rope.{len(self._cos_sin_cache)}.{function.__name__}.{step}",
-                len(rope.frequencies),
-            )
+            name = f"rope.{len(self._cos_sin_cache)}.{function.__name__}.{step}"
+            pairs = len(rope.frequencies)
 
             def compute(indices: NDArray[Any]) -> Any:
                 return function(indices * step * np.array(rope.frequencies)) * rope.amplitude
 
-            return self._graph.float_initializer(
-                _computed_matrix(name, num_rows, pairs, compute), dtype, num_rows, pairs
-            )
+            matrix = _computed_matrix(name, num_rows, pairs, compute)
+            return self._graph.float_initializer(matrix, dtype, num_rows, pairs)
 
         return table(np.cos), table(np.sin)
 
@@ -125,10 +118,7 @@ class RotaryBuilder:
 def _computed_matrix(
     name: str, num_rows: int, num_columns: int, compute: Callable[[NDArray[Any]], Any]
 ) -> LazyMatrix:
-    """Return a lazy matrix whose values come from a function instead of from the checkpoint.
-
-    `compute` takes a column vector of row indices, and returns those rows.
-    """
+    """Return a lazy matrix whose rows come from `compute`, given a column vector of row indices."""
 
     def read(_: Checkpoint, start: int, stop: int) -> Floats:
         return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)

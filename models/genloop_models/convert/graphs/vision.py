@@ -29,13 +29,11 @@ def build_vision(
     if isinstance(encoder, VisionTower):
         rows = _VisionTowerBuilder(graph, encoder, x, y, is_valid).encode(pixels)
     else:
-        rows = _select_rows(
-            graph, _project_patches(graph, encoder, pixels, x, y), is_valid, encoder.hidden_size
-        )
+        projected = _project_patches(graph, encoder, pixels, x, y)
+        rows = _select_rows(graph, projected, is_valid, encoder.hidden_size)
     outputs = {"embed_vision.embedding_projection": model.hidden_size}
-    features = graph.linear(
-        graph.norm(rows, None, encoder.hidden_size), encoder.hidden_size, outputs
-    )
+    normed = graph.norm(rows, None, encoder.hidden_size)
+    features = graph.linear(normed, encoder.hidden_size, outputs)
     graph.output("image_features", features, ["image_tokens", model.hidden_size])
 
 
@@ -44,24 +42,15 @@ def _select_rows(graph: TransformerBuilder, rows: Value, mask: Value, width: int
     return graph.op("Compress", flat, graph.op("Reshape", mask, [-1]), axis=0)
 
 
-def _add_position_embeddings(
-    graph: TransformerBuilder, x: Value, table: LazyMatrix, indices: Value
-) -> Value:
-    """Add position embeddings to `x`, looking them up in `table` at `indices`.
-
-    The sum is float32, because the encoder's residual stream is float32.
-    """
+def _add_positions(graph: TransformerBuilder, x: Value, table: LazyMatrix, indices: Value) -> Value:
+    """Add position embeddings from `table` to `x`, in float32 like the encoder's residual."""
     stored = graph.float_initializer(table, graph.dtype, table.num_rows, table.num_columns)
     rows = graph.op("Gather", stored, indices, axis=0)
     return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
 
 
 def _project_patches(
-    graph: TransformerBuilder,
-    encoder: PatchProjection,
-    pixels: Value,
-    patch_x: Value,
-    patch_y: Value,
+    graph: TransformerBuilder, encoder: PatchProjection, pixels: Value, column: Value, row: Value
 ) -> Value:
     name, width, values = "vision_embedder", encoder.hidden_size, 3 * encoder.patch_size**2
 
@@ -71,56 +60,43 @@ def _project_patches(
         return graph.op("LayerNormalization", x, *affine, axis=-1, epsilon=_LAYER_NORM_EPSILON)
 
     # This is all in float32: one matmul per image costs little, and nothing bounds its range.
-    weight = graph.weight_file.declare_tensor(f"{name}.patch_dense.weight", width, values)
+    declare = graph.weight_file.declare_tensor
+    weight = declare(f"{name}.patch_dense.weight", width, values)
     hidden = graph.float_matmul(layer_norm(pixels, "patch_ln1", values), weight)
     hidden = graph.op("Add", hidden, graph.vector_initializer(f"{name}.patch_dense.bias", width))
     hidden = layer_norm(hidden, "patch_ln2", width)
-    table = graph.weight_file.declare_tensor(
-        f"{name}.pos_embedding", encoder.num_positions, 2, width
-    )
-    for axis, place in enumerate((patch_x, patch_y)):
-        hidden = _add_position_embeddings(
-            graph, hidden, table, graph.op("Add", graph.op("Mul", place, 2), axis)
-        )
+    table = declare(f"{name}.pos_embedding", encoder.num_positions, 2, width)
+    for axis, place in enumerate((column, row)):
+        indices = graph.op("Add", graph.op("Mul", place, 2), axis)
+        hidden = _add_positions(graph, hidden, table, indices)
     return layer_norm(hidden, "pos_norm", width)
 
 
 class _VisionTowerBuilder:
     """Builds the ONNX nodes of a vision transformer.
 
-    `x` and `y` are each patch's column and row. `is_real` is false for padding patches.
+    `x` and `y` are each patch's column and row. `is_valid` is false for padding patches.
     """
 
     def __init__(
-        self,
-        graph: TransformerBuilder,
-        tower: VisionTower,
-        patch_x: Value,
-        patch_y: Value,
-        is_valid: Value,
+        self, graph: TransformerBuilder, tower: VisionTower, x: Value, y: Value, is_valid: Value
     ) -> None:
         self._graph = graph
         self._tower = tower
-        self._patch_x, self._patch_y = patch_x, patch_y
+        self._patch_x, self._patch_y = x, y
         self._is_valid = is_valid
         self._bias = self._padding_bias()
         self._rope = self._axial_rope()
 
     def encode(self, pixels: Value) -> Value:
         graph, tower, width = self._graph, self._tower, self._tower.hidden_size
-        name = "vision_tower.patch_embedder"
+        name, declare = "vision_tower.patch_embedder", graph.weight_file.declare_tensor
         centred = graph.op("Sub", graph.scaled(pixels, 2), graph.constant(1, graph.dtype))
-        weight = graph.weight_file.declare_tensor(
-            f"{name}.input_proj.weight", width, 3 * tower.patch_size**2
-        )
+        weight = declare(f"{name}.input_proj.weight", width, 3 * tower.patch_size**2)
         start, count = graph.float_matmul(centred, weight), tower.num_positions
-        tables = graph.weight_file.declare_tensor(
-            f"{name}.position_embedding_table", 2, count, width
-        )
+        tables = declare(f"{name}.position_embedding_table", 2, count, width)
         for axis, place in enumerate((self._patch_x, self._patch_y)):
-            start = _add_position_embeddings(
-                graph, start, tables.slice_rows(axis * count, count), place
-            )
+            start = _add_positions(graph, start, tables.slice_rows(axis * count, count), place)
         residual = ResidualBuilder(graph, start, width)
         for index in range(tower.num_layers):
             name = graph.scope = f"vision_tower.encoder.layers.{index}"
@@ -156,10 +132,8 @@ class _VisionTowerBuilder:
         """
         graph = self._graph
         frequencies = graph.constant(self._tower.rope.frequencies, np.float32)
-        axes = (
-            graph.op("Unsqueeze", graph.cast(v, np.float32), [2])
-            for v in (self._patch_x, self._patch_y)
-        )
+        places = self._patch_x, self._patch_y
+        axes = (graph.op("Unsqueeze", graph.cast(v, np.float32), [2]) for v in places)
         angles = graph.op("Concat", *(graph.op("Mul", v, frequencies) for v in axes), axis=2)
         cos, sin = (graph.cast(graph.op(op, angles), graph.dtype) for op in ("Cos", "Sin"))
         return cos, sin

@@ -36,26 +36,21 @@ class NormWeight:
     def balance(self, next_matrix: LazyMatrix) -> LazyMatrix:
         """Return a copy of `next_matrix` whose columns are rescaled to similar magnitudes.
 
-        `next_matrix` is the weight matrix that multiplies this norm's output. The norm's weight,
-        `self.matrix`, is rescaled inversely, so the matmul's result is unchanged.
+        `next_matrix` multiplies this norm's output. The norm's weight, `self.matrix`, is rescaled
+        inversely, so the matmul's result is unchanged.
         """
         assert self._next_matrix is None, "a balanced norm can feed only one matrix"
         self._next_matrix = next_matrix
 
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-            return next_matrix.read(checkpoint, start, stop) / self._column_divisors(
-                checkpoint, next_matrix
-            )
+            rows = next_matrix.read(checkpoint, start, stop)
+            return rows / self._column_divisors(checkpoint, next_matrix)
 
         return replace(next_matrix, read=read)
 
     def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-        weight = self._unscaled.read(checkpoint, start, stop)
-        return (
-            weight * self._column_divisors(checkpoint, self._next_matrix)
-            if self._next_matrix
-            else weight
-        )
+        weight, matrix = self._unscaled.read(checkpoint, start, stop), self._next_matrix
+        return weight * self._column_divisors(checkpoint, matrix) if matrix else weight
 
     def _column_divisors(self, checkpoint: Checkpoint, next_matrix: LazyMatrix) -> Floats:
         with self._lock:

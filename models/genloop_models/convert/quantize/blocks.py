@@ -31,17 +31,16 @@ def quantize(
     Return `(codes, scales)`, where each weight is about `(code - 2**(bits - 1)) * scale`. Two 4-bit
     codes share a byte, with the first code in the low half.
 
-    `norm_weight` is the weight of the norm that precedes the matrix, if there is such a norm. The 4-bit
-    search for scales uses `norm_weight` to judge which columns matter most.
+    `norm_weight` is the weight of any norm that precedes the matrix. The 4-bit search for scales
+    uses it to judge which columns matter most.
     """
     blocks = rows.reshape(-1, block_size)
     codes: NDArray[np.uint8] = np.empty(blocks.shape, np.uint8)
     scales = np.empty(len(blocks), scale_dtype)
     middle = 1 << (bits - 1)
     step = max(_STRIP_ELEMENTS // rows.shape[1], 1) * rows.shape[1] // block_size  # Whole rows.
-    importance = np.resize(
-        _column_importance(norm_weight, rows.shape[1]), (min(step, len(blocks)), block_size)
-    ).T.copy()
+    by_column = _column_importance(norm_weight, rows.shape[1])
+    importance = np.resize(by_column, (min(step, len(blocks)), block_size)).T.copy()
     for start in range(0, len(blocks), step):
         strip = slice(start, start + step)
         # With a block in each column, NumPy reduces whole rows at a time, which is much faster.
@@ -51,9 +50,7 @@ def quantize(
         else:
             scales[strip] = _peaks(weights) / -127
         # The codes are computed from the scales as stored, so that rounding those adds no error.
-        levels = _round_to_levels(
-            weights, _safe_reciprocal(scales[strip].astype(np.float32)), middle
-        )
+        levels = _round_to_levels(weights, _reciprocal(scales[strip].astype(np.float32)), middle)
         levels += middle
         codes[strip] = levels.astype(np.uint8).T
     if bits == 4:
@@ -80,7 +77,7 @@ def quantize_on_grid(
         strip = slice(start, start + _STRIP_ELEMENTS // GROUP_SIZE)
         known = None if known_scales is None else known_scales.ravel()[strip]
         steps, is_off = _grid_scales(groups[strip], known)
-        halves_up = groups[strip] * _safe_reciprocal(steps)[:, None] + np.float32(8.5)
+        halves_up = groups[strip] * _reciprocal(steps)[:, None] + np.float32(8.5)
         codes[strip] = np.minimum(halves_up, 15).astype(np.uint8)
         steps[is_off] = steps[is_off].astype(np.float16)
         scales[strip] = steps
@@ -104,7 +101,7 @@ def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, N
     Each row of `groups` is one group. Return the scales, and a mask that is true for the groups
     with no exact scale. Those groups get Q4_0's scale, which maps the largest weight to -8.
 
-    The checkpoint's own scales, `known_scales`, are tried first. Next come the scales that map the largest
+    `known_scales`, from the checkpoint, are tried first. Next come the scales that map the largest
     weight to each integer from -8 to -1, since Gemma 4's learned scales need not match Q4_0's.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
@@ -112,9 +109,8 @@ def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, N
     scales, left = options[0].copy(), np.arange(len(groups))
     for option in options if known_scales is None else [known_scales, *options]:
         weights, steps = np.ascontiguousarray(groups[left].T), option[left]
-        errors = np.abs(
-            _round_to_levels(weights, _safe_reciprocal(steps), 8) * steps - weights
-        ).max(axis=0)
+        rounded = _round_to_levels(weights, _reciprocal(steps), 8) * steps
+        errors = np.abs(rounded - weights).max(axis=0)
         fits = errors <= np.abs(peaks[left]) * _GRID_TOLERANCE
         scales[left[fits]] = steps[fits]
         if not len(left := left[~fits]):
@@ -135,16 +131,15 @@ def _peaks(weights: Floats) -> Floats:
     return peaks
 
 
-def _safe_reciprocal(values: Floats) -> Floats:
+def _reciprocal(values: Floats) -> Floats:
+    """Return `1 / values`, with 0 where a value is nearly zero."""
     result = np.zeros_like(values)
     np.divide(1, values, out=result, where=np.abs(values) > 1e-30)
     return result
 
 
-def _round_to_levels(
-    weights: Floats, inverse_scales: Floats | np.float32, zero_point: int
-) -> Floats:
-    levels = weights * inverse_scales
+def _round_to_levels(weights: Floats, reciprocals: Floats | np.float32, zero_point: int) -> Floats:
+    levels = weights * reciprocals
     np.rint(levels, out=levels)
     return np.clip(levels, -zero_point, zero_point - 1, out=levels)
 
@@ -152,15 +147,14 @@ def _round_to_levels(
 def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
     """Return how much quantisation error matters in each column of a matrix.
 
-    A column's importance is the square of the likely magnitude of that column's input. The
-    magnitude is estimated from `norm_weight`, the preceding norm's weight. The estimate is rough, so it
-    is clamped. Without `norm_weight`, all columns are equally important.
+    A column's importance is the square of its input's likely magnitude, which is estimated from the
+    preceding norm's weight. The estimate is rough, so it is clamped. Without `norm_weight`, all
+    columns are equally important.
     """
     if norm_weight is None or not (typical := np.median(np.abs(norm_weight))):
         return np.ones(num_columns, np.float32)
-    importance: Floats = (
-        np.clip(np.abs(norm_weight) / typical, 1 / _MAX_WEIGHT_RATIO, _MAX_WEIGHT_RATIO) ** 2
-    )
+    ratios = np.abs(norm_weight) / typical
+    importance: Floats = np.clip(ratios, 1 / _MAX_WEIGHT_RATIO, _MAX_WEIGHT_RATIO) ** 2
     return importance
 
 
@@ -174,7 +168,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
     on the negative side.
     """
     peaks = _peaks(weights)
-    units = weights * _safe_reciprocal(peaks)
+    units = weights * _reciprocal(peaks)
     # Large weights count for more. Plain least squares shrinks them, which in SmolLM2 costs more
     # perplexity than the search gains.
     costs = np.square(units)
@@ -186,7 +180,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
         levels = _round_to_levels(units, np.float32(-reach), 8)
         weighted = levels * costs
         overlap = np.einsum("ij,ij->j", weighted, units)
-        scales = overlap * _safe_reciprocal(np.einsum("ij,ij->j", weighted, levels))
+        scales = overlap * _reciprocal(np.einsum("ij,ij->j", weighted, levels))
         fits = overlap * scales  # The squared length of the weights, less that of the error.
         best_scales = np.where(fits > best_fits, scales, best_scales)
         best_fits = np.maximum(fits, best_fits)

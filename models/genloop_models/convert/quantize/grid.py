@@ -33,10 +33,9 @@ _MIN_ON_GRID_FRACTION = 0.9
 def mark_on_grid(
     recipe: Recipe, checkpoint: Checkpoint, adapted_names: Collection[str] = ()
 ) -> Recipe:
-    """Find the checkpoint's matrices that 4-bit quantisation can keep exactly.
+    """Return a copy of `recipe` whose `on_grid` names the matrices that fit 4 bits exactly.
 
-    Return `recipe`, the conversion settings, with those matrices named in `on_grid`. `adapted_names`
-    names the matrices that a LoRA adapter changes. Adapted matrices are excluded, because their
+    `adapted_names` are the matrices that a LoRA adapter changes. They are excluded, because their
     merged values no longer fit 4 bits.
     """
     if recipe.bits != 4 or checkpoint.forms:
@@ -62,9 +61,7 @@ def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
         return False
     checkpoint = CompressedCheckpoint(folder)
     sizes = _matrix_sizes(checkpoint, "layers.0.")
-    return _covers_most_layer_weights(
-        [name for name in sizes if _is_on_grid(checkpoint, name)], sizes
-    )
+    return _covers_most_layer_weights([n for n in sizes if _is_on_grid(checkpoint, n)], sizes)
 
 
 def _matrix_sizes(checkpoint: Checkpoint, prefix: str) -> dict[str, int]:
@@ -107,10 +104,6 @@ def is_declared_for_q4_0(folder: Path) -> bool:
 
 
 def _release_name(folder: Path) -> str:
-    """Return the name of the checkpoint in `folder`.
-
-    This is normally the folder's own name. In the Hugging Face cache, the folder is
-    `NAME/snapshots/COMMIT`, and the result is `NAME`.
-    """
+    """Return a checkpoint's name: its folder's, or NAME in the Hub's `NAME/snapshots/COMMIT`."""
     folder = folder.resolve()
     return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
