@@ -53,9 +53,8 @@ COLUMNS = (
 def result_row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
     """Return a benchmark measurement's results, keyed by CSV column name.
 
-    `aggregate` combines the runs, by mean or median. `image_tokens` is the number of tokens that an
-    image adds to each prompt. A value is None if its column does not apply, or if the measurement
-    failed.
+    `aggregate` combines the runs, by mean or median. An image adds `image_tokens` tokens to each
+    prompt. A value is None if its column does not apply, or if the measurement failed.
     """
     job = measurement.job
     prompt = job.prompt_length + image_tokens
@@ -75,12 +74,10 @@ def result_row(measurement: Measurement, aggregate: Aggregate, image_tokens: int
     return {column: columns.get(column) for column in present}
 
 
-def _measured_columns(
-    measurement: Measurement, aggregate: Aggregate, num_prompt_tokens: int
-) -> Row:
+def _measured_columns(measurement: Measurement, aggregate: Aggregate, prompt_length: int) -> Row:
     """Aggregate a measurement's runs into its time, throughput and memory columns.
 
-    `num_prompt_tokens` is the number of tokens in each prompt, including those of an image.
+    `prompt_length` includes the tokens of any image.
     """
     outcomes, batch = measurement.outcomes, measurement.job.batch_size
     samples = [sample for outcome in outcomes for sample in outcome.samples]
@@ -106,12 +103,12 @@ def _measured_columns(
     steps_by_run = [aggregate(sample.steps) for sample in samples if sample.steps]
     first_steps = [step for sample in first_uses for step in sample.steps]
     device_peak = max(outcome.peak_device_bytes or 0 for outcome in outcomes)
-    total = num_prompt_tokens + measurement.job.generation_length
+    total = prompt_length + measurement.job.generation_length
     return {
         "Tokenization Throughput (tps)": rate(batch * measurement.job.prompt_length, tokenize),
         "Tokenization Latency (ms)": ms(tokenize),
-        "Prompt Processing Throughput (tps)": rate(batch * num_prompt_tokens, prefill),
-        "Prompt Processing Latency (ms)": ms(prefill, num_prompt_tokens),
+        "Prompt Processing Throughput (tps)": rate(batch * prompt_length, prefill),
+        "Prompt Processing Latency (ms)": ms(prefill, prompt_length),
         "Time to First Token (ms)": ms(aggregate(first_tokens)),
         "Time to First Token StdDev (ms)": ms(statistics.pstdev(first_tokens)),
         "Token Generation Throughput (tps)": rate(batch, step),
@@ -129,7 +126,7 @@ def _measured_columns(
         "Vision Encoder (ms)": ms(encoder),
         "Vision Encoder Share of First Token": encoder / aggregate(first_tokens),
         "First Use Time to First Token (ms)": ms(
-            aggregate_known(use.first_token for use in first_uses)
+            aggregate_known(u.first_token for u in first_uses)
         ),
         "First Use Token Generation Latency (ms)": ms(aggregate_known(first_steps)),
         "Drafted Tokens": aggregate_known(sample.drafted for sample in samples),

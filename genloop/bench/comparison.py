@@ -28,7 +28,7 @@ from genloop_models.errors import ArgumentError
 
 CONFIDENCE = 0.95
 
-# How a ratio was bounded: by paired or independent processes, by runs' ranges, or not at all.
+# What bounds a ratio: paired or independent processes, the fastest and slowest runs, or nothing.
 IntervalMethod = Literal["paired", "independent", "ranges", "none"]
 ChangeVerdict = Literal["regression", "worse", "better", "within noise", "untested"]
 
@@ -36,18 +36,14 @@ ChangeVerdict = Literal["regression", "worse", "better", "within noise", "untest
 class LoadedResults(NamedTuple):
     """The benchmark records that were read from one file."""
 
-    file_name: str  # The file's name.
+    file_name: str
     records: Sequence[Record]
     sweep_failures: Sequence[str] = ()  # Messages about sweeps that failed or did not run.
 
 
 @dataclass(frozen=True)
 class MetricChange:
-    """The difference in one metric between an old and a new benchmark result.
-
-    Both results have the same batch size and lengths. `verdict` classifies the difference, for
-    example as "regression" or "within noise".
-    """
+    """The difference in one metric between an old and a new benchmark result of the same shape."""
 
     row: RowKey
     metric: Metric
@@ -80,9 +76,8 @@ class ArmComparison:
     def setting_differences(self) -> dict[str, tuple[str | None, str | None]]:
         """Return the settings and versions that differ between the two compared configurations.
 
-        Each value is an (old, new) pair. Some results, such as those from a CSV file, have no run
-        id and omit many settings. If either side is such a result, only the settings that both
-        sides record are compared.
+        Each value is an (old, new) pair. A result with no run id, such as one from a CSV file,
+        omits many settings. In that case, only the settings that both sides record are compared.
         """
         old, new = self.pairs[0]
         names = {**old.settings, **new.settings}
@@ -94,15 +89,11 @@ class ArmComparison:
 
 @dataclass
 class BenchComparison:
-    """The outcome of `genloop compare`.
+    """The outcome of `genloop compare`, for every pair of benchmark configurations compared."""
 
-    It holds one `ArmComparison` for each pair of configurations that was compared. The comparison passes
-    if there are no regressions and no entries in `failures`.
-    """
-
-    max_regression_percent: float  # The slowdown that is allowed, in percent.
+    max_regression_percent: float
     arm_comparisons: list[ArmComparison] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)  # These fail the gate, as regressions do.
+    failures: list[str] = field(default_factory=list)  # Failed or missing results.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -118,8 +109,7 @@ class BenchComparison:
         """Return the metric changes that are too noisy to rule out a regression.
 
         Such a change is not statistically significant, but its confidence interval reaches past the
-        allowed slowdown. Only the metrics that can fail a comparison are included: decode time and
-        time to first token.
+        allowed slowdown. Only decode time and time to first token count, since only they can fail.
         """
         return [
             change
@@ -142,8 +132,7 @@ def compare_arms(results: LoadedResults, max_regression_percent: float) -> Bench
     """Compare the arms (benchmark configurations) within one results file.
 
     The first arm is the old side, and each later arm is compared with it. An onnxruntime-genai
-    baseline is the exception, and is always the old side. `max_regression_percent` is the allowed slowdown, in
-    percent.
+    baseline is the exception, and is always the old side.
     """
     (arms,) = _parse_by_arm([results])
     first, *others = arms
@@ -165,9 +154,8 @@ def compare_files(
 ) -> BenchComparison:
     """Compare the benchmark results of an old file and a new file.
 
-    `max_regression_percent` is the allowed slowdown, in percent. The files' arms (benchmark configurations) are
-    matched by name. If no name matches and one file has a single arm, that arm is compared with
-    each arm of the other file.
+    The files' arms (benchmark configurations) are matched by name. If no name matches and one file
+    has a single arm, that arm is compared with each arm of the other file.
     """
     old_arms, new_arms = _parse_by_arm([old, new])
     names = [(name, name) for name in old_arms if name in new_arms]
@@ -175,8 +163,8 @@ def compare_files(
         names = [(before, after) for before in old_arms for after in new_arms]
     if not names:
         raise ArgumentError(
-            f"No arm is in both files: {old.file_name} has {', '.join(old_arms)}, and {new.file_name} has "
-            f"{', '.join(new_arms)}."
+            f"No arm is in both files: {old.file_name} has {', '.join(old_arms)}, and "
+            f"{new.file_name} has {', '.join(new_arms)}."
         )
     comparison = BenchComparison(max_regression_percent)
     _check_finished(old, old_arms, comparison)
@@ -191,7 +179,8 @@ def compare_files(
     comparison.notes += [f"The arm {name} is only in {new.file_name}." for name in added]
     if not comparison.arm_comparisons:
         raise ArgumentError(
-            f"No row is in both {old.file_name} and {new.file_name}. Run both with the same -b, -l and -g."
+            f"No row is in both {old.file_name} and {new.file_name}. "
+            "Run both with the same -b, -l and -g."
         )
     return _evaluate_changes(comparison, is_interleaved=False)
 
@@ -199,9 +188,8 @@ def compare_files(
 def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
     """Parse each file's records into results, grouped by arm (benchmark configuration).
 
-    All files use the same aggregate of their runs, either mean or median. That is normally the
-    aggregate that the first file used. If a file lacks per-run times, its aggregate cannot be
-    changed, so all files use that one.
+    Every file's runs are aggregated alike, by mean or by median. The first file decides which,
+    unless a later file lacks per-run times and so cannot be aggregated again.
     """
     aggregation, read = "mean", []
     try:
@@ -219,7 +207,8 @@ def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
             read.append(arms)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as cause:
         raise ArgumentError(
-            f"{results.file_name} holds no results of `genloop bench`, or is damaged ({cause!r:.100})."
+            f"{results.file_name} holds no results of `genloop bench`, or is damaged "
+            f"({cause!r:.100})."
         ) from None
     return read
 
@@ -229,9 +218,8 @@ def _check_finished(
 ) -> None:
     """Add a failure to `comparison` for each benchmark in the file that did not finish.
 
-    A benchmark is unfinished if it has fewer result rows than it planned. A file from `genloop
-    report` can hold two benchmarks, one for text and one for images. `arms` holds the file's parsed
-    results, by configuration name.
+    A benchmark is unfinished if it has fewer result rows than it planned. `arms` holds the parsed
+    `results`. A file from `genloop report` can hold two benchmarks, for text and for images.
     """
     comparison.failures += results.sweep_failures
     sweeps = Counter((entry.run_id, entry.num_planned_rows) for entry in next(iter(arms.values())))
@@ -249,7 +237,7 @@ def _add_arm_comparison(
     new_name: str,
     new: list[ArmResult],
 ) -> None:
-    """Add to `comparison` a `ArmComparison` that pairs up the results of two configurations.
+    """Pair up the results of two benchmark configurations, and add the pairs to `comparison`.
 
     Results are paired by batch size and lengths. A failed result, or a result that `new` lacks, is
     recorded as a failure. A result that only `new` has is recorded as a note.
@@ -282,8 +270,7 @@ def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmRes
 def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    `is_interleaved` means that both sides come from one benchmark command, so their processes were
-    interleaved and can be paired.
+    `is_interleaved` means that the two sides' processes alternated, so they can be paired.
 
     Bonferroni's correction widens the intervals, so that comparing more results does not raise more
     false alarms. The intervals for decode time and time to first token, which decide pass or fail,
@@ -295,6 +282,7 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
         confidence = 1 - (1 - CONFIDENCE) / family_sizes[metric.is_gated]
         before, after = old.metric_values[metric], new.metric_values[metric]
         basis, estimate = _estimate_ratio(before, after, is_interleaved, confidence)
+        verdict = _classify_change(metric, basis, estimate, comparison.max_regression_percent)
         has_interval = basis in ("paired", "independent")
         contrast.changes.append(
             MetricChange(
@@ -305,9 +293,7 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
                 interval=(estimate.low, estimate.high) if has_interval else None,
                 basis=basis,
                 num_processes=(len(before.by_process), len(after.by_process)),
-                verdict=_classify_change(
-                    metric, basis, estimate, comparison.max_regression_percent
-                ),
+                verdict=verdict,
             )
         )
     if not tests and not comparison.failures:
@@ -320,11 +306,7 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
 def _metrics_to_test(
     comparison: BenchComparison,
 ) -> Iterator[tuple[ArmComparison, ArmResult, ArmResult, Metric]]:
-    """Yield the inputs of each statistical test that a comparison needs.
-
-    There is one test for each metric that both results of a pair have. Each item is (the `ArmComparison`
-    that holds the pair, old result, new result, metric).
-    """
+    """Yield (arm comparison, old result, new result, metric) for each metric that both have."""
     for contrast in comparison.arm_comparisons:
         for old, new in contrast.pairs:
             for metric in METRICS:
@@ -337,23 +319,20 @@ def _estimate_ratio(
 ) -> tuple[IntervalMethod, RatioEstimate]:
     """Estimate the ratio new/old with the best statistical method that the data allows.
 
-    Return the method's name and the estimate. `is_interleaved` means that both sides come from one
-    benchmark command, so their processes were interleaved and can be paired.
+    `is_interleaved` means that the two sides' processes alternated, so they can be paired.
     """
     counts = len(old.by_process), len(new.by_process)
     if is_interleaved and counts[0] == counts[1] > 1:
         return "paired", intervals.paired_ratio(old.by_process, new.by_process, confidence)
     if max(counts) > 1:
-        return "independent", intervals.independent_ratio(
-            old.by_process, new.by_process, confidence
-        )
+        estimate = intervals.independent_ratio(old.by_process, new.by_process, confidence)
+        return "independent", estimate
+    means = old.geometric_mean, new.geometric_mean
     if old.run_range and new.run_range:
         (old_low, old_high), (new_low, new_high) = old.run_range, new.run_range
         highest = new_high / old_low if old_low > 0 else math.inf
-        return "ranges", RatioEstimate(
-            old.geometric_mean, new.geometric_mean, new_low / old_high, highest
-        )
-    return "none", RatioEstimate(old.geometric_mean, new.geometric_mean, 0, math.inf)
+        return "ranges", RatioEstimate(*means, new_low / old_high, highest)
+    return "none", RatioEstimate(*means, 0, math.inf)
 
 
 def _classify_change(
@@ -372,7 +351,7 @@ def _classify_change(
 
 
 def _caveats(comparison: BenchComparison) -> Iterator[str]:
-    """Yield notes that tell the reader how far this comparison's statistics can be trusted."""
+    """Yield notes that tell the reader how far a comparison's statistics can be trusted."""
     gated = [change for change in comparison.changes if change.metric.is_gated]
     bases = {change.basis for change in gated}
     if "independent" in bases:

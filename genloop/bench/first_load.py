@@ -32,7 +32,7 @@ class ResolvedModel:
     """
 
     provider: str
-    source: str  # The package's graph, or a compiled package's folder. It needs no conversion.
+    source: str  # The decoder's ONNX file, or a compiled model's folder. It needs no conversion.
     folder: str
     context_length: int
     has_vision: bool
@@ -43,8 +43,7 @@ class ResolvedModel:
 def first_load(job_fields: dict[str, Any]) -> dict[str, Any]:
     """Load a benchmark's model once, to find out which provider and files it uses.
 
-    `job_fields` is a `BenchJob` as a dict, and the result is a `ResolvedModel` as a dict. This function runs
-    in a worker process.
+    This runs in a worker process. It takes a `BenchJob` and returns a `ResolvedModel`, as dicts.
     """
     from genloop.bench.runtimes import TimedGenloop
     from genloop.providers.plugins import plugin_path
@@ -90,11 +89,7 @@ def _versions() -> dict[str, str]:
 
 
 def _cpu_name() -> str:
-    """Return the CPU's model name.
-
-    On Linux the name comes from /proc/cpuinfo, because `platform.processor` is empty there.
-    """
-    info = Path("/proc/cpuinfo")
+    info = Path("/proc/cpuinfo")  # `platform.processor` is empty on Linux.
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return named[1] if named else platform.processor() or platform.machine()
 

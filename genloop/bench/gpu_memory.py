@@ -31,7 +31,7 @@ class PeakMeter:
     def __init__(
         self, description: str, read_used_bytes: Callable[[int], int], interval: float = 0.02
     ) -> None:
-        self.description = description  # Describes how the figure is obtained, for the results.
+        self.description = description  # How memory is measured, as the results will state it.
         self.interval = interval  # Seconds between readings.
         self.peak_bytes = 0
         self._read_used_bytes = read_used_bytes
@@ -58,9 +58,8 @@ def open_meter(
         try:
             if provider == "cuda" and sees_the_same:
                 free_bytes = cuda_driver.primary_context(device_id).free_bytes
-                meter = _free_memory_meter(
-                    free_bytes, "the fall in the device's free memory, by CUDA"
-                )
+                description = "the fall in the device's free memory, by CUDA"
+                meter = _free_memory_meter(free_bytes, description)
             elif provider != "cpu" and _IS_WINDOWS:
                 meter = _windows_meter(stack)
             elif provider in _AMD_PROVIDERS:
@@ -71,10 +70,7 @@ def open_meter(
 
 
 def _free_memory_meter(read_free_bytes: Callable[[], int], description: str) -> PeakMeter:
-    """Return a meter that measures memory use as the drop in free memory since this call.
-
-    `read_free_bytes` reads the free memory. `description` describes the method, for the benchmark's results.
-    """
+    """Return a meter that measures memory use as the drop in free memory since this call."""
     before = read_free_bytes()
     return PeakMeter(description, lambda pid: before - read_free_bytes())
 
@@ -88,8 +84,8 @@ def _windows_meter(stack: ExitStack) -> PeakMeter:
         family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
         return sum(count for owner, count in counters.bytes_by_pid().items() if owner in family)
 
-    source = "the process's dedicated and shared memory, by Windows' counters"
-    return PeakMeter(source, used_by, interval=0.25)  # The counters are slow to read.
+    description = "the process's dedicated and shared memory, by Windows' counters"
+    return PeakMeter(description, used_by, interval=0.25)  # The counters are slow to read.
 
 
 def _amdgpu_meter() -> PeakMeter | None:
@@ -119,8 +115,8 @@ def _amdgpu_meter() -> PeakMeter | None:
 def _hip_meter(device_id: int) -> PeakMeter | None:
     if not hip_memory.try_memory_info(device_id):
         return None
-    source = "the fall in the device's free memory, by HIP"
-    return _free_memory_meter(lambda: hip_memory.memory_info(device_id).free_bytes, source)
+    description = "the fall in the device's free memory, by HIP"
+    return _free_memory_meter(lambda: hip_memory.memory_info(device_id).free_bytes, description)
 
 
 class _CounterItem(ctypes.Structure):
@@ -152,10 +148,7 @@ class _WindowsCounters:
             raise
 
     def bytes_by_pid(self) -> Counter[int]:
-        """Return the bytes of GPU memory in use, by process id.
-
-        Each total covers dedicated and shared memory on all GPUs.
-        """
+        """Return each process's dedicated plus shared GPU memory, summed over all GPUs."""
         self._call("PdhCollectQueryData", self._query)
         totals = Counter[int]()
         for counter in self._counters:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-_TRIMMED_SHARE = 0.2  # The share of rounds to drop at each end.
+_TRIMMED_SHARE = 0.2  # The share of pairs to drop at each end.
 _FEWEST_TO_TRIM = 6
 
 
@@ -48,10 +48,7 @@ def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) 
 def independent_ratio(
     old: Sequence[float], new: Sequence[float], confidence: float
 ) -> RatioEstimate:
-    """Estimate the ratio new/old from unpaired measurements.
-
-    At least one side must have two or more measurements.
-    """
+    """Estimate the ratio new/old from unpaired measurements. One side must have two or more."""
     fewer, more = ([math.log(figure) for figure in side] for side in sorted((old, new), key=len))
     if len(fewer) == 1:
         # A single process is taken to vary as much as those of the other side do.
@@ -76,10 +73,7 @@ def t_critical_value(confidence: float, dof: int) -> float:
 
 
 def _probability_within(angle: float, dof: int) -> float:
-    """Return P(|T| < sqrt(degrees) * tan(angle)), where T follows Student's t distribution.
-
-    `dof` is the number of degrees of freedom, and `angle` is in radians.
-    """
+    """Return P(|T| < sqrt(dof) * tan(angle)) for Student's T with `dof` degrees of freedom."""
     cosine, is_odd = math.cos(angle), dof % 2 == 1
     total, term = 0.0, cosine if is_odd else 1.0
     for power in range(dof % 2, dof - 1, 2):

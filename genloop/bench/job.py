@@ -6,11 +6,7 @@ from typing import Any, Literal, Self
 
 @dataclass(frozen=True)
 class BenchJob:
-    """The settings of one benchmark measurement.
-
-    They give the runtime, the model and its options, the batch size, the prompt and generation
-    lengths, and the number of runs.
-    """
+    """The settings of one benchmark measurement: what to load, what to generate and how often."""
 
     runtime: Literal["genloop", "oga"]
     source: str
@@ -18,7 +14,7 @@ class BenchJob:
     batch_size: int = 1
     prompt_length: int = 16  # Text tokens only. An image's tokens come on top.
     generation_length: int = 256
-    max_length: int | None = None  # None keeps the package's.
+    max_length: int | None = None  # None keeps the limit in the model's config.
     repetitions: int = 1
     warmup: int = 0
     options: dict[str, Any] = field(default_factory=dict)  # Generation options.
@@ -31,7 +27,7 @@ class BenchJob:
     def converted_load_args(self) -> dict[str, Any]:
         """Return the arguments for loading the model after it has been converted.
 
-        They leave out `precision` and `adapter`, which conversion builds into the package.
+        They leave out `precision` and `adapter`, which conversion builds into the ONNX files.
         """
         return {k: v for k, v in self.load.items() if k not in ("precision", "adapter")}
 
@@ -67,10 +63,7 @@ class WorkerResult:
 
     @property
     def first_use(self) -> RunTimes:
-        """Return the times of the first run after the model was loaded.
-
-        That run is a warm-up, unless the benchmark has no warm-ups.
-        """
+        """Return the times of the first run after loading: a warm-up, if there were any."""
         return (self.warmups or self.samples)[0]
 
     @classmethod
@@ -91,5 +84,5 @@ class Measurement:
     job: BenchJob
     outcomes: list[WorkerResult] = field(default_factory=list)
     error: str | None = None
-    answer: str = ""  # The first answer of the last run's batch, as text or as token ids.
+    answer: str = ""  # The first completion in the last run's batch, as text or as token ids.
     gpu_memory_source: str | None = None

@@ -25,10 +25,7 @@ def escape(value: object) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], right_aligned: Sequence[int] = ()) -> str:
-    """Format rows as a Markdown table.
-
-    The first row is the header. `right_aligned` holds the indices of the columns to right-align.
-    """
+    """Format rows as a Markdown table, header first. `right_aligned` holds column indices."""
     head, *body = ([escape(cell) for cell in row] for row in rows)
     rule = ["--:" if column in right_aligned else "---" for column in range(len(head))]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))

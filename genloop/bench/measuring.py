@@ -26,8 +26,8 @@ _PROFILED_TOKENS = 33
 def measure(job_fields: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
     """Time a model's warm-ups and timed runs in this process.
 
-    `job_fields` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally replaces
-    the default prompts, so that two runtimes can get the same token ids.
+    `job_fields` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally
+    replaces the default prompts, so that two runtimes can get the same token ids.
 
     The result holds the times and memory use ("outcome"), the prompts' token ids ("prompts") and
     one completion ("answer").

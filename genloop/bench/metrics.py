@@ -67,7 +67,7 @@ class RowKey(NamedTuple):
     """
 
     batch_size: int
-    text_length: int  # Release 0.1.0 did not count an image's tokens.
+    text_length: int  # Prompt tokens without an image's, which release 0.1.0 did not count.
     tokens_generated: int
     has_image: bool
 
@@ -80,7 +80,7 @@ class RowKey(NamedTuple):
 class MetricValues(NamedTuple):
     """The values that were measured for one metric of one record."""
 
-    by_process: list[float]  # A record without samples counts as one process.
+    by_process: list[float]  # A record without per-run times counts as one process.
     run_range: tuple[float, float] | None  # Every timed run lay within it.
 
     @property
@@ -90,10 +90,7 @@ class MetricValues(NamedTuple):
 
 @dataclass(frozen=True)
 class ArmResult:
-    """The validated results of one benchmark configuration, which is called an arm.
-
-    The results are for a single batch size, prompt length and generation length.
-    """
+    """The validated results of one arm (benchmark configuration) for one row of a sweep."""
 
     arm: str
     row: RowKey
@@ -132,19 +129,18 @@ def parse_record(record: Record, aggregation: str) -> ArmResult:
 
 def _metric_values(record: Record, aggregate: Aggregate) -> dict[Metric, MetricValues]:
     outcomes = [WorkerResult.from_json(process) for process in record.get("processes", ())]
-    figures = {}
+    found = {}
     for metric in METRICS:
         if metric is LOAD and not record.get("format_version"):
             continue  # Release 0.1.0 could count the rewriting of the graph in it.
         values = [metric.extract(outcome, aggregate) for outcome in outcomes]
         values = values or [record["metrics"].get(metric.key)]
         if None not in values:
-            figures[metric] = MetricValues(
-                [_require_positive(v) for v in values], _run_range(record, metric)
-            )
-    if FIRST_TOKEN not in figures:
+            by_process = [_require_positive(value) for value in values]
+            found[metric] = MetricValues(by_process, _run_range(record, metric))
+    if FIRST_TOKEN not in found:
         raise KeyError(FIRST_TOKEN.key)
-    return figures
+    return found
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:

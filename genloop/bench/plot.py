@@ -17,10 +17,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_can_plot(path: Path) -> None:
-    """Check that a plot can be written to `path`.
-
-    Call this before the benchmark starts, so that a bad path or a missing matplotlib fails early.
-    """
+    """Check the plot's path, and that matplotlib is installed, before the benchmark starts."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"--plot takes a file ending in {', '.join(_SUFFIXES)}, not {path}.")
     if not path.absolute().parent.is_dir():
@@ -60,10 +57,7 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
 
 
 def _group_by_series(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Group benchmark records by the plot line that they belong to.
-
-    The keys are legend labels. Each list is sorted by prompt length.
-    """
+    """Group benchmark records by their plot line's legend label, in order of prompt length."""
     varied = {
         flag: key
         for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))

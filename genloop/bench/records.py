@@ -35,10 +35,7 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def metric_key(column: str) -> str:
-    """Return the JSON key for a CSV column name.
-
-    The key is the name in snake case, as in onnxruntime-genai's benchmark_e2e.py.
-    """
+    """Return a CSV column's JSON key: snake case, as in onnxruntime-genai's benchmark_e2e.py."""
     return re.sub(r"\W+", "_", column.lower()).strip("_").replace("_gib", "_gb")
 
 
@@ -92,10 +89,8 @@ class OutputFile:
                 last.unlink()
 
     def _unused_path(self) -> Path:
-        paths = (
-            self._requested_path.with_stem(f"{self._requested_path.stem}-{n}")
-            for n in itertools.count(2)
-        )
+        stem = self._requested_path.stem
+        paths = (self._requested_path.with_stem(f"{stem}-{n}") for n in itertools.count(2))
         return next(path for path in paths if not path.exists())
 
 
@@ -130,8 +125,8 @@ def _as_csv(records: Sequence[Record]) -> str:
 def read(path: Path) -> list[Record]:
     """Read the benchmark records from a file.
 
-    The file may be the JSON or CSV output of `genloop bench`, or the JSON output of `genloop
-    report`. Older format versions are accepted.
+    The file may be the JSON or CSV output of `genloop bench`, or the JSON output of
+    `genloop report`. Older format versions are accepted.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     is_json = text.lstrip().startswith(("[", "{"))

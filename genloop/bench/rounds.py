@@ -14,9 +14,8 @@ from genloop.bench.job import BenchJob, Measurement, WorkerResult
 from genloop.processes.calls import WorkerError, WorkerProcesses
 
 Prompts = list[list[int]]
-Round = list[
-    tuple[Measurement, BenchJob]
-]  # In running order. Each job has this round's repetitions.
+# Each job to run in a round, in order, with the `Measurement` that collects its results.
+Round = list[tuple[Measurement, BenchJob]]
 
 
 def run_interleaved(
@@ -28,8 +27,8 @@ def run_interleaved(
 ) -> list[Measurement]:
     """Measure several benchmark configurations (`jobs`) in alternating order.
 
-    Each job's timed runs are split among `num_rounds` rounds, and each round starts a new process for
-    each job. The order reverses every round (A B, then B A). This cancels a steady drift in the
+    Each job's timed runs are split among `num_rounds` rounds, and each round starts a new process
+    for each job. The order reverses every round (A B, then B A). This cancels a steady drift in the
     machine's speed, and any advantage of going first. Each job must name a provider in its `load`
     arguments.
 
@@ -41,12 +40,9 @@ def run_interleaved(
     prompts = None
     for number in range(num_rounds):
         round_jobs = [
-            (
-                each,
-                replace(each.job, repetitions=len(range(number, each.job.repetitions, num_rounds))),
-            )
-            for each in (reversed(measurements) if number % 2 else measurements)
-            if not each.error
+            (m, replace(m.job, repetitions=len(range(number, m.job.repetitions, num_rounds))))
+            for m in (reversed(measurements) if number % 2 else measurements)
+            if not m.error
         ]
         if not round_jobs:
             break
@@ -63,11 +59,8 @@ def _run_sequential_round(
 ) -> Prompts | None:
     """Run one benchmark round, with only one worker process alive at a time.
 
-    `round_jobs` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
-
-    An onnxruntime-genai job must get the same prompt token ids as genloop. The ids are `prompts`,
-    or if that is None, those of the first process that succeeds. Return the ids, for use as the
-    next round's `prompts`.
+    `prompts` holds the token ids to give an onnxruntime-genai job. If it is None, the ids come from
+    the first process that succeeds. Return the ids, for the next round.
     """
     for measurement, job in round_jobs:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
@@ -91,8 +84,6 @@ def _run_sequential_round(
 
 def _run_resident_round(round_jobs: Round, workers: WorkerProcesses) -> None:
     """Run one benchmark round, with all worker processes loaded at once.
-
-    `round_jobs` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
 
     The processes take turns, one run at a time. The compared runs are then moments apart, so even
     quick changes in the machine's load cancel out. GPU memory is not measured, since all the
@@ -119,10 +110,7 @@ def _run_resident_round(round_jobs: Round, workers: WorkerProcesses) -> None:
 
 
 def _record_reply(measurement: Measurement, reply: dict[str, Any]) -> WorkerResult:
-    """Store a worker process's reply in `measurement`.
-
-    Return the `Outcome` (times and memory use) that the reply contains.
-    """
+    """Store a worker process's reply in `measurement`, and return its times and memory use."""
     measurement.outcomes.append(WorkerResult.from_json(reply["outcome"]))
     measurement.answer = reply["answer"]
     return measurement.outcomes[-1]

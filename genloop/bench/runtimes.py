@@ -30,9 +30,8 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 class TimedRuntime(Protocol):
     """The interface of a loaded model that a benchmark can time.
 
-    `run` generates one completion for each prompt. It returns the measured times and the token ids
-    of the first completion. Its `tokenize` argument is the time already spent on tokenizing, in
-    seconds.
+    `run` generates one completion for each prompt. It returns the measured times, including the
+    caller's `tokenize_seconds`, and the token ids of the first completion.
     """
 
     vocab_size: int
@@ -72,8 +71,8 @@ class TimedGenloop:
         """Return the number of tokens that the benchmark's image adds to a prompt."""
         if not self._job.image:
             return 0
-        prompter = self.runtime.prompt_encoder
-        return len(prompter.encode([prompter.placeholder_id("image") or 0], self._options)[0])
+        encoder = self.runtime.prompt_encoder
+        return len(encoder.encode([encoder.placeholder_id("image") or 0], self._options)[0])
 
     def run(
         self, prompts: list[list[int]], tokenize_seconds: float | None
@@ -83,9 +82,8 @@ class TimedGenloop:
         runtime, job = self.runtime, self._job
         if job.image:
             runtime.prompt_encoder.clear_media_cache()
-            prompts = [
-                [runtime.prompt_encoder.placeholder_id("image") or 0, *prompt] for prompt in prompts
-            ]
+            placeholder = runtime.prompt_encoder.placeholder_id("image") or 0
+            prompts = [[placeholder, *prompt] for prompt in prompts]
         started = clock()
         with roctx.profiler_range("vision encoder") if job.image else nullcontext():
             requests = [runtime.new_request(prompt, self._options) for prompt in prompts]
@@ -142,9 +140,7 @@ class TimedGenloop:
     def _load_draft_model(self, source: str) -> object:
         import genloop
 
-        device = {
-            name: value for name, value in self._job.load.items() if name in _DEVICE_ARGUMENTS
-        }
+        device = {k: v for k, v in self._job.load.items() if k in _DEVICE_ARGUMENTS}
         return genloop.load(source, **device)
 
 
@@ -182,10 +178,8 @@ class TimedOga:
         self.decode: Callable[[list[int]], str] | None = None
         if (folder / "tokenizer.json").exists():
             tokenizer = og.Tokenizer(self._model)
-            self.encode, self.decode = (
-                lambda text: tokenizer.encode(text).tolist(),
-                tokenizer.decode,
-            )
+            self.encode = lambda text: tokenizer.encode(text).tolist()
+            self.decode = tokenizer.decode
         self._generator: Any = None
 
     def run(
@@ -226,14 +220,11 @@ def _make_run_times(
     timestamps: list[float],
     encoder_seconds: float,
 ) -> RunTimes:
-    """Convert the timestamps of one benchmark run into a `Sample` of durations.
+    """Convert the timestamps of one benchmark run into durations.
 
-    `run_start` is when the run began, and `prefill_start` is when the prefill began. `timestamps` holds the end
-    of the prefill, followed by a timestamp for each generated token. `tokenize_seconds` and `encoder_seconds` are
-    the seconds spent in the tokenizer and in the vision encoder.
+    `timestamps` holds the end of the prefill, followed by a timestamp for each generated token.
     """
     first, *steps = np.diff(timestamps).tolist()
     wall = timestamps[-1] - run_start + (tokenize_seconds or 0)
-    return RunTimes(
-        tokenize_seconds, timestamps[0] - prefill_start, first, steps, wall, encoder_seconds
-    )
+    prefill = timestamps[0] - prefill_start
+    return RunTimes(tokenize_seconds, prefill, first, steps, wall, encoder_seconds)

@@ -51,29 +51,23 @@ class Arm:
 
 @dataclass(frozen=True)
 class PreparedArm:
-    """A benchmark configuration (`Arm`) whose model has already been loaded once.
-
-    That first load selected the provider and the model files, which `resolved` records.
-    """
+    """A benchmark configuration, with the provider and files that its first load selected."""
 
     arm: Arm
     resolved: ResolvedModel
 
     def make_job(self, shape: RowShape) -> BenchJob:
         """Return this configuration's settings, with the batch size and lengths of `shape`."""
-        job, setup = self.arm.job, self.resolved
+        job, found = self.arm.job, self.resolved
         # Both runtimes get the very same files, provider and threads.
         load = job.converted_load_args()
-        load["provider"] = setup.provider
+        load["provider"] = found.provider
         load.setdefault("threads", psutil.cpu_count(logical=False) or 1)
-        source = setup.folder if job.runtime == "oga" else setup.source
+        source = found.folder if job.runtime == "oga" else found.source
         return replace(job, source=source, load=load, **shape._asdict())
 
     def why_too_long(self, shape: RowShape) -> str | None:
-        """Return an error message if the prompt and completion would exceed the model's context.
-
-        Return None if they fit.
-        """
+        """Return an error message if the prompt and completion exceed the context, else None."""
         prompt = shape.prompt_length + self.resolved.image_tokens
         if prompt + shape.generation_length <= self.resolved.context_length:
             return None
@@ -113,16 +107,12 @@ def make_oga_baseline(genloop_arm: PreparedArm) -> PreparedArm:
 
     The baseline uses the same model files, device and thread count as `genloop_arm`.
     """
-    job = genloop_arm.arm.job
+    arm, job, resolved = genloop_arm.arm, genloop_arm.arm.job, genloop_arm.resolved
     load = {name: value for name, value in job.load.items() if name in ("threads", "ep_library")}
     options = {name: job.options[name] for name in ("temperature", "top_k", "top_p")}
-    arm = replace(
-        genloop_arm.arm, name="oga", job=replace(job, runtime="oga", load=load, options=options)
-    )
+    arm = replace(arm, name="oga", job=replace(job, runtime="oga", load=load, options=options))
     own = {"first_load_s": None, "environment": provider_variables(os.environ | job.environment)}
-    return PreparedArm(
-        arm, replace(genloop_arm.resolved, identity=genloop_arm.resolved.identity | own)
-    )
+    return PreparedArm(arm, replace(resolved, identity=resolved.identity | own))
 
 
 @dataclass(frozen=True)
@@ -138,7 +128,7 @@ class Sweep:
     num_rounds: int
     aggregation: str
     workers: WorkerProcesses
-    log: Callable[[str], None]  # Shows a line of progress.
+    log: Callable[[str], None]
     should_profile: bool = False
     should_log_answers: bool = False
     resident: bool = False  # Whether a round's processes are loaded together.
@@ -157,38 +147,35 @@ class Sweep:
         }
         for number, shape in enumerate(self.shapes, 1):
             self.log(f"Row {number} of {len(self.shapes)}: {shape}")
-            jobs = [ready.make_job(shape) for ready in self.arms]
+            jobs = [prepared.make_job(shape) for prepared in self.arms]
             measurements = run_interleaved(
                 jobs, self.num_rounds, self.workers, self._log_round, self.resident
             )
             records = []
-            for ready, measurement in zip(self.arms, measurements, strict=True):
+            for prepared, measurement in zip(self.arms, measurements, strict=True):
                 if measurement.error:
-                    self.log(f"  {ready.arm.name} failed. {measurement.error}")
+                    self.log(f"  {prepared.arm.name} failed. {measurement.error}")
                 elif self.should_log_answers:
-                    self.log(f"{ready.arm.name}: {measurement.answer}")
-                records.append(self._make_record(ready, measurement, run))
+                    self.log(f"{prepared.arm.name}: {measurement.answer}")
+                records.append(self._make_record(prepared, measurement, run))
             yield records
 
     def _check_lengths(self) -> None:
-        for ready in self.arms:
+        for prepared in self.arms:
             for shape in self.shapes:
-                if reason := ready.why_too_long(shape):
-                    where = f"In {ready.arm.name}, " if len(self.arms) > 1 else ""
+                if reason := prepared.why_too_long(shape):
+                    where = f"In {prepared.arm.name}, " if len(self.arms) > 1 else ""
                     raise ArgumentError(f"{where}{reason} Shorten -l or -g.")
 
     def _log_round(self, rounds_done: int, measurements: list[Measurement]) -> None:
-        """Show each configuration's time per token in the benchmark round that has just ended.
-
-        `rounds_done` is the number of rounds that have finished.
-        """
+        """Show each configuration's time per token in the benchmark round that has just ended."""
         figures = []
-        for ready, measurement in zip(self.arms, measurements, strict=True):
+        for prepared, measurement in zip(self.arms, measurements, strict=True):
             if not measurement.error:
                 samples = measurement.outcomes[-1].samples
                 times = [step for sample in samples for step in sample.steps]
                 seconds = statistics.fmean(times or [sample.first_token for sample in samples])
-                figures.append(f"{ready.arm.name} {seconds * 1000:.4g}")
+                figures.append(f"{prepared.arm.name} {seconds * 1000:.4g}")
         if figures:
             self.log(
                 f"  Round {rounds_done} of {self.num_rounds}, ms per token: {', '.join(figures)}"

@@ -14,10 +14,7 @@ Rows = list[list[str]]
 
 
 def format_cell(value: object) -> str:
-    """Format a value for a table cell.
-
-    A float is rounded to about four significant digits. None becomes a dash.
-    """
+    """Format a value for a table: a float to about four significant digits, None as a dash."""
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
@@ -76,35 +73,23 @@ def change_rows(arm_comparison: ArmComparison) -> Rows:
     for change in arm_comparison.changes:
         label = f"{change.metric.label} ({change.metric.unit})"
         interval = " to ".join(map(_format_ratio, change.interval)) if change.interval else "-"
-        figures = (
-            format_cell(change.old),
-            format_cell(change.new),
-            _format_ratio(change.ratio),
-            interval,
-        )
-        lines.append([str(change.row), label, *figures, _format_verdict(change)])
+        figures = format_cell(change.old), format_cell(change.new), _format_ratio(change.ratio)
+        lines.append([str(change.row), label, *figures, interval, _format_verdict(change)])
     return lines
 
 
 def difference_rows(arm_comparison: ArmComparison) -> Rows:
-    """Return a table of the settings that differ between two benchmark configurations.
-
-    The list is empty if no setting differs.
-    """
-    lines = [
-        [name, old or "-", new or "-"]
-        for name, (old, new) in arm_comparison.setting_differences.items()
-    ]
+    """Return a table of the settings in which two benchmark configurations differ, or []."""
+    differences = arm_comparison.setting_differences
+    lines = [[name, old or "-", new or "-"] for name, (old, new) in differences.items()]
     return [["They differ in", "Old", "New"], *lines] if lines else []
 
 
 def summary(comparison: BenchComparison) -> str:
     """Return a comparison's one-line verdict: PASS, FAIL or INCONCLUSIVE, with the reasons."""
-    count = comparison.num_regressions
+    count, limit = comparison.num_regressions, comparison.max_regression_percent
     plural = "s" if count > 1 else ""
-    parts = [
-        f"{count or 'no'} regression{plural} of more than {comparison.max_regression_percent:g}%"
-    ]
+    parts = [f"{count or 'no'} regression{plural} of more than {limit:g}%"]
     untested = sum(c.metric.is_gated and c.verdict == "untested" for c in comparison.changes)
     if untested:
         parts.append(f"{untested} untested")

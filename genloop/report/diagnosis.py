@@ -36,8 +36,7 @@ Facts = dict[str, Any]
 def diagnose(plugin_paths: Sequence[str] = ()) -> Facts:
     """Return the diagnostic facts that `genloop doctor --json` prints.
 
-    `plugin_paths` are the paths of provider plugins to try. A plugin that cannot open any device is
-    listed as a problem.
+    A provider plugin in `plugin_paths` that cannot open any device is listed as a problem.
     """
     installed = wheels.onnxruntime_wheels()
     installed |= {n: version for n in wheels.AMD_PROVIDERS if (version := wheels.version_of(n))}
@@ -60,9 +59,8 @@ def diagnose(plugin_paths: Sequence[str] = ()) -> Facts:
     facts["problems"] = wheels.find_problems(None)
     from genloop.providers import hip_runtime, plugins
 
-    plugin = next(
-        filter(plugins.is_hip_library, map(Path, plugin_paths)), plugins.find_hip_library()
-    )
+    named = filter(plugins.is_hip_library, map(Path, plugin_paths))
+    plugin = next(named, plugins.find_hip_library())
     facts["hip_runtime"] = hip_runtime.describe_gpus(plugin.parent if plugin else None)
     for entry in facts["providers"]:
         if entry["library"] and entry["error"]:
@@ -85,8 +83,7 @@ def _describe_providers(plugin_paths: Sequence[str]) -> list[Facts]:
 def _describe_provider(name: str, plugin_path: str | None) -> Facts:
     """Describe an execution provider and the devices that it can open.
 
-    `plugin_path` is the path of the provider's plugin, if there is one. If no device opens, the result
-    holds the error message.
+    If no device opens, the result holds the error message.
     """
     entry: Facts = {"name": "plugin" if plugin_path else name, "library": plugin_path}
     entry |= {"devices": [], "error": None}
@@ -104,8 +101,7 @@ def _describe_provider(name: str, plugin_path: str | None) -> Facts:
 def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
     """Yield (provider name, device description) for each device of an execution provider.
 
-    `plugin_path` is the path of the provider's plugin, if there is one. Device indices are tried from
-    0, so the iteration normally ends with a GenloopError, after the last device.
+    Indices are tried from 0 until one fails, so the iteration normally ends with a GenloopError.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 

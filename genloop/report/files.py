@@ -32,18 +32,14 @@ class ReportFolder:
 
         Raise an error if the folder holds a report.json or report.md that is not a genloop report.
 
-        `metadata` holds the model's name and load arguments, which go into the report. `make_redactor`
-        builds a new `Redactor` for each write. That is needed because a model's name stays hidden
-        until a finished download proves that the name is a public Hub id.
+        `metadata` holds the model's name and load arguments, which go into the report.
+        `make_redactor` is called for each write, because a model's name stays hidden until a
+        finished download proves that it is a public Hub id.
         """
-        self.json, self.markdown = (
-            OutputFile(folder / "report.json"),
-            OutputFile(folder / "report.md"),
-        )
-        for path, opening in (
-            (self.json.path, _JSON_OPENING),
-            (self.markdown.path, page.HEADER_PATTERN),
-        ):
+        self.json = OutputFile(folder / "report.json")
+        self.markdown = OutputFile(folder / "report.md")
+        openings = {self.json.path: _JSON_OPENING, self.markdown.path: page.HEADER_PATTERN}
+        for path, opening in openings.items():
             if path.exists() and not (path.is_file() and opening.match(path.read_bytes())):
                 raise ArgumentError(f"{path} holds something else. Change -o.")
         folder.mkdir(parents=True, exist_ok=True)

@@ -65,11 +65,7 @@ def render(report: JsonObject) -> str:
 
 
 def _render_part(name: str, part: JsonObject) -> Iterator[str]:
-    """Yield the Markdown for one section of the report.
-
-    `part` holds the results, speeds, warnings and logs of one stage. `name` is that stage's name,
-    such as "verify".
-    """
+    """Yield the Markdown for one stage of the report, such as the stage named "verify"."""
     if part["result"]:
         yield from _RENDERERS[name](part["result"])
     if part["records"]:
@@ -87,88 +83,79 @@ def _facts_table(facts: JsonObject) -> str:
     return markdown.table([["", ""], *known])
 
 
-def _render_machine(part_result: JsonObject) -> Iterator[str]:
-    facts = {
-        "Platform": part_result["platform"],
-        "Python": part_result["python"],
-        **part_result["packages"],
-    }
-    for provider in part_result["providers"]:
+def _render_machine(result: JsonObject) -> Iterator[str]:
+    facts = {"Platform": result["platform"], "Python": result["python"], **result["packages"]}
+    for provider in result["providers"]:
         devices = "; ".join(device["description"] for device in provider["devices"])
         facts[f"Provider {provider['name']}"] = devices or provider["error"].split(" Install:")[0]
-    yield _facts_table(
-        facts | {"HIP runtime": part_result["hip_runtime"], "ROCTx": part_result["roctx"]}
-    )
-    every = (device for provider in part_result["providers"] for device in provider["devices"])
+    yield _facts_table(facts | {"HIP runtime": result["hip_runtime"], "ROCTx": result["roctx"]})
+    every = (device for provider in result["providers"] for device in provider["devices"])
     if lines := [line for device in every for line in fused_kernel_lines(device)]:
         yield markdown.bullets(f"Fused kernels, before this report: {line}." for line in lines)
 
 
-def _render_model(part_result: JsonObject) -> Iterator[str]:
+def _render_model(result: JsonObject) -> Iterator[str]:
     yield _facts_table(
         {
-            "Family": part_result["family"],
-            "Precision": part_result["precision"],
-            "Context": format_cell(part_result["context_length"]),
-            "SHA-256": part_result["model_sha256"],
-            "Device": part_result["device"],
-            "CPU": f"{part_result['host']['cpu']}, {part_result['host']['cores']} cores",
-            "Library": part_result["library"],
-            "Library's SHA-256": part_result["library_sha256"],
-            **{
-                f"SHA-256 of {name}": digest
-                for name, digest in part_result["libraries_beside"].items()
-            },
-            **part_result["environment"],
-            "First load, with any download and conversion": f"{part_result['first_load_s']:.1f} s",
+            "Family": result["family"],
+            "Precision": result["precision"],
+            "Context": format_cell(result["context_length"]),
+            "SHA-256": result["model_sha256"],
+            "Device": result["device"],
+            "CPU": f"{result['host']['cpu']}, {result['host']['cores']} cores",
+            "Library": result["library"],
+            "Library's SHA-256": result["library_sha256"],
+            **{f"SHA-256 of {name}": digest for name, digest in result["libraries_beside"].items()},
+            **result["environment"],
+            "First load, with any download and conversion": f"{result['first_load_s']:.1f} s",
         }
     )
 
 
-def _render_accuracy(part_result: JsonObject) -> Iterator[str]:
-    if "fused_decode" in part_result:
+def _render_accuracy(result: JsonObject) -> Iterator[str]:
+    if "fused_decode" in result:
         facts = {
-            "Decoding": "fused kernels" if part_result["fused_decode"] else "the provider's kernels"
+            "Decoding": "fused kernels" if result["fused_decode"] else "the provider's kernels"
         }
-        verdict = part_result["verdict"] or {}
+        verdict = result["verdict"] or {}
         yield _facts_table(facts | {"The fused kernels' trial": verdict.get("summary")})
     rows = [["Path", "Positions", "L2", "Relative L2", "Limit", "Top-1 agreement", "Result"]]
-    for path, check in part_result["checks"].items():
+    for path, check in result["checks"].items():
         if "error" in check:
             rows.append([path, *[""] * 5, f"failed. {check['error']}"])
             continue
         figures = (format_cell(check[key]) for key in ("positions", "l2", "relative_l2", "limit"))
-        result = "passed" if check["passes"] else "failed"
-        rows.append([path, *figures, f"{check['top1_agreement']:.1%}", result])
+        outcome = "passed" if check["passes"] else "failed"
+        rows.append([path, *figures, f"{check['top1_agreement']:.1%}", outcome])
         if check["features_l2"] is not None:
             error, limit = check["features_l2"], check["limit"]
-            result = "passed" if error <= limit else "failed"
+            outcome = "passed" if error <= limit else "failed"
             encoder = "audio encoder" if path == "audio" else "vision encoder"
-            rows.append([encoder, "", "", format_cell(error), format_cell(limit), "", result])
+            rows.append([encoder, "", "", format_cell(error), format_cell(limit), "", outcome])
     yield markdown.table(rows, right_aligned=range(1, 6))
-    if unchecked := part_result["unchecked"]:
+    if unchecked := result["unchecked"]:
         yield markdown.bullets(f"Not checked: {path}, as {why}." for path, why in unchecked.items())
 
 
-def _render_export(part_result: JsonObject) -> Iterator[str]:
+def _render_export(result: JsonObject) -> Iterator[str]:
     yield _facts_table(
         {
-            "Session from the original": f"{part_result['session_from_original_s']:.2f} s",
-            "Session from the export": f"{part_result['session_from_compiled_s']:.2f} s",
-            "Size": format_bytes(part_result["bytes"]),
+            "Session from the original": f"{result['session_from_original_s']:.2f} s",
+            "Session from the export": f"{result['session_from_compiled_s']:.2f} s",
+            "Size": format_bytes(result["bytes"]),
         }
     )
 
 
-def _render_import(part_result: JsonObject) -> Iterator[str]:
-    yield f"A new process loaded the export in {part_result['load_s']:.2f} s.\n"
-    if "checks" in part_result:
-        yield from _render_accuracy(part_result)
+def _render_import(result: JsonObject) -> Iterator[str]:
+    yield f"A new process loaded the export in {result['load_s']:.2f} s.\n"
+    if "checks" in result:
+        yield from _render_accuracy(result)
 
 
-def _render_other_kernels(part_result: JsonObject) -> Iterator[str]:
+def _render_other_kernels(result: JsonObject) -> Iterator[str]:
     fused, provider = "the fused kernels", "the provider's kernels"
-    own, default = (fused, provider) if part_result["fused_decode"] else (provider, fused)
+    own, default = (fused, provider) if result["fused_decode"] else (provider, fused)
     yield f"These rows decode on {own}. The other parts decode on {default}.\n"
 
 

@@ -46,11 +46,11 @@ class _SkippedError(Exception):
 class ReportRequest:
     """What a report is asked to check and measure."""
 
-    job: BenchJob  # The model, its load arguments, the runs, and any image of the user's.
+    job: BenchJob  # The model, its load arguments, the number of runs, and any image to use.
     model_label: str
     shapes: Sequence[RowShape]
     num_rounds: int
-    timeout: float
+    timeout: float  # Seconds for each worker process.
 
 
 class ReportRunner:
@@ -88,9 +88,8 @@ class ReportRunner:
     def _run_part(self, name: str, part_function: Callable[..., None], *arguments: Any) -> None:
         """Run the report stage called `name`, and record its status, time and warnings.
 
-        `part_function` implements the stage. It is called with the stage's `ReportPart`, a `WorkerProcesses`
-        and `arguments`. An exception marks this stage as failed, and does not stop the later
-        stages.
+        `part_function` is called with the stage's `ReportPart`, a `WorkerProcesses` and
+        `arguments`. An exception fails only this stage.
         """
         part, started = self._parts[name], time.perf_counter()
         self._log(f"Part {PART_NAMES.index(name) + 1} of {len(PART_NAMES)}: {name}")
@@ -122,8 +121,8 @@ class ReportRunner:
 
     def _load(self, part: ReportPart, workers: WorkerProcesses) -> None:
         self._prepared_arm = prepare_arm(self._make_arm(image=None), workers)
-        setup = self._prepared_arm.resolved
-        part.result = setup.identity | {"context_length": setup.context_length}
+        resolved = self._prepared_arm.resolved
+        part.result = resolved.identity | {"context_length": resolved.context_length}
 
     def _verify(
         self,
@@ -146,8 +145,7 @@ class ReportRunner:
     def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled_dir: str) -> None:
         """Check that the compiled (EPContext) model works when a new process loads it.
 
-        `compiled_dir` is the compiled model's folder. The load time, and a comparison of the logits
-        with the original model's, are stored in `part`.
+        `part` receives the load time, and a comparison of the logits with the original model's.
         """
         made = self._parts["compile"].result
         if not made:
@@ -162,9 +160,8 @@ class ReportRunner:
             part.result = (part.result or {}) | {"load_s": seconds}
 
     def _bench_text(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        self._run_sweep(
-            part, workers, self._prepared_arm or prepare_arm(self._make_arm(image=None), workers)
-        )
+        arm = self._prepared_arm or prepare_arm(self._make_arm(image=None), workers)
+        self._run_sweep(part, workers, arm)
 
     def _bench_other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
         """Repeat the text benchmark with the kernels that genloop did not choose.
@@ -180,9 +177,8 @@ class ReportRunner:
         part.result = choice = {"fused_decode": not verified["fused_decode"]}
         job = replace(self._job, load=self._job.load | choice, image=None)
         name = "genloop, fused" if choice["fused_decode"] else "genloop, unfused"
-        self._run_sweep(
-            part, workers, prepare_arm(Arm(name, job, self._request.model_label), workers)
-        )
+        arm = prepare_arm(Arm(name, job, self._request.model_label), workers)
+        self._run_sweep(part, workers, arm)
 
     def _bench_images(self, part: ReportPart, workers: WorkerProcesses, image_file: Path) -> None:
         if self._prepared_arm and not self._prepared_arm.resolved.has_vision:
@@ -192,25 +188,20 @@ class ReportRunner:
         image = self._job.image or _write_test_image(image_file)
         self._run_sweep(part, workers, prepare_arm(self._make_arm(image), workers))
 
-    def _run_sweep(
-        self, part: ReportPart, workers: WorkerProcesses, prepared_arm: PreparedArm
-    ) -> None:
-        """Benchmark the configuration `prepared_arm` at each requested prompt and generation length.
+    def _run_sweep(self, part: ReportPart, workers: WorkerProcesses, arm: PreparedArm) -> None:
+        """Benchmark a configuration at each requested length, and store the results in `part`.
 
-        The results are stored in `part`. Lengths that exceed the model's context are skipped with a
-        warning.
+        Lengths that exceed the model's context are skipped with a warning.
         """
         shapes = []
         for shape in self._request.shapes:
-            if reason := prepared_arm.why_too_long(shape):
+            if reason := arm.why_too_long(shape):
                 part.warnings.append(f"A row is left out: {reason}")
             else:
                 shapes.append(shape)
         if not shapes:
             raise GenloopError("No length fits the model's context. Shorten -l or -g.")
-        sweep = Sweep(
-            [prepared_arm], shapes, self._request.num_rounds, "mean", workers, self._log_indented
-        )
+        sweep = Sweep([arm], shapes, self._request.num_rounds, "mean", workers, self._log_indented)
         for row in sweep.run():
             part.records += row
             self._on_change(self._parts)
@@ -238,8 +229,9 @@ def _write_test_image(path: Path) -> str:
 def verify(source: str, load_args: dict[str, Any], reference_source: str | None) -> dict[str, Any]:
     """Return the result of `genloop verify` as JSON.
 
-    `load_args` holds the arguments for `genloop.load`. If `source` is a compiled model, `reference_source` is
-    the model that it was compiled from. This function runs in a worker process.
+    `load_args` holds the arguments for `genloop.load`. If `source` is a compiled model,
+    `reference_source` is the model that it was compiled from. This function runs in a worker
+    process.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -26,9 +26,8 @@ from genloop_models.source.opening import METADATA_FILES
 _SEPARATOR = r"[\\/]+"  # A Windows path's backslashes are doubled where it is quoted by repr.
 _WORD = r"""[^\s\\/"<>|:*?]+"""
 _BOUNDARY = r"(?:(?<![\w./\\])|(?<=-[A-Z]))"  # A path may also follow a compiler's flag: -I/x.
-_KNOWN_FOLDER_MARKER = re.compile(
-    r"\0(\d+)\0"
-)  # Stands for a known folder, until its whole path is replaced.
+# Stands for a known folder, until its whole path is replaced.
+_KNOWN_FOLDER_MARKER = re.compile(r"\0(\d+)\0")
 # A path starts at a drive, a share, the root, a home, the working folder or a known folder.
 _START = rf"(?:{_BOUNDARY}(?:[A-Za-z]:[\\/]|\\\\|/|~\w*[\\/]|\.\.?[\\/])(?=\S)|\0\d+\0)"
 # Where a path ends is a guess, which errs towards taking more: a folder may have eight words.
@@ -48,9 +47,7 @@ _PATH = (
 _NOT_PATHS = (r"[\d.]+/[\d./]+", r"(?:tokens|\w?i?B)/s", "and/or", "I/O", "[Nn]/[Aa]")
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]*://[^\s"<>]+""", re.I)
 _SECRET_LABEL = "<secret>"
-_SECRET_MARKER = (
-    "\ue000"  # Stands for a secret while paths are matched, since a path may contain it.
-)
+_SECRET_MARKER = "\ue000"  # Stands for a secret while paths, which may contain one, are matched.
 _DISTINCT_LENGTH = 8
 _PUNCTUATION = ".,;'`)]}"
 # These paths are the same on every machine, so they help with a fault and give nobody away.
@@ -78,9 +75,9 @@ class Redactor:
     ) -> None:
         """Collect the names, secrets and paths to redact.
 
-        `model_path` is the model's path, which becomes <model>. Each of `other_paths` becomes <path>.
-        User names, host names, secrets and further paths come from the environment. Any other text
-        that looks like a path is redacted too, except for `public_names`, such as Hub ids.
+        `model_path` becomes <model>, and each of `other_paths` becomes <path>. User names, host
+        names, secrets and further paths come from the environment. Any other text that looks like a
+        path is redacted too, except for `public_names`, such as Hub ids.
         """
         names, people = frozenset(public_names), _name_labels()
         self._secrets = secrets.SecretMasker(os.environ, names.union(people))
@@ -100,10 +97,8 @@ class Redactor:
         if isinstance(value, Mapping):
             # A key that happens to be the user's name must stay, for the file to be readable.
             return {
-                self._redact_key(key): _SECRET_LABEL
-                if _is_secret(key, each)
-                else self.redact_json(each)
-                for key, each in value.items()
+                self._redact_key(key): _SECRET_LABEL if _is_secret(key, v) else self.redact_json(v)
+                for key, v in value.items()
             }
         if isinstance(value, list | tuple):
             return [self.redact_json(each) for each in value]
@@ -150,18 +145,17 @@ def make_redactor(
 ) -> Redactor:
     """Return a `Redactor` that hides the user's private paths and model names.
 
-    `private_paths` are always hidden. `sources` holds the path or Hub id of the model, and then of any
-    adapter or draft model. Only a Hub id that has been downloaded stays visible, since any other
-    apparent Hub id could be a mistyped private path.
+    `sources` holds the path or Hub id of the model, and then of any adapter or draft model. Only a
+    Hub id that has been downloaded stays visible, since any other apparent Hub id could be a
+    mistyped private path.
 
     `model_label` is the user's own name for the model. If a label is given, all Hub ids are hidden.
     """
     names = [*sources, *filter(None, map(_adapter_base_model, sources))]
     public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]
     private = [name for name in names if name not in public]
-    return Redactor(
-        sources[0] if sources[0] in private else None, [*private_paths, *private], public
-    )
+    model_path = sources[0] if sources[0] in private else None
+    return Redactor(model_path, [*private_paths, *private], public)
 
 
 def _adapter_base_model(source: str) -> str | None:
@@ -200,10 +194,9 @@ def _environment_paths() -> list[str]:
 
 
 def _compile_path_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Return a (regex, label) pair for each path to redact, longest path first.
+    """Turn {path to redact: label} into (regex, label) pairs, longest path first.
 
-    `labels` maps each path to the label that replaces it. The regexes match the path as given, its
-    absolute form and its resolved form, with either kind of slash.
+    The regexes match a path as given, made absolute or resolved, with either kind of slash.
     """
     spellings = {}
     for path, label in labels.items():
@@ -227,10 +220,7 @@ def _name_labels() -> dict[str, str]:
 
 
 def _compile_name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Return a (regex, label) pair for each user name or host name to redact, longest name first.
-
-    `labels` maps each name to the label that replaces it.
-    """
+    """Turn {user or host name: label} into (regex, label) pairs, longest name first."""
     patterns = []
     for name in sorted(labels, key=len, reverse=True):
         # A short name is also a piece of many words, so it is taken only where it stands alone.

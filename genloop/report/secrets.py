@@ -22,10 +22,7 @@ class SecretMasker:
     """Hides environment variables' values, API tokens and `password=...` values in text."""
 
     def __init__(self, environment: Mapping[str, str], public_values: frozenset[str]) -> None:
-        """Collect the values in `environment` that must be hidden.
-
-        The strings in `public_values` are left out.
-        """
+        """Collect the values in `environment` that must be hidden, except for `public_values`."""
         recorded = provider_variables(environment)
         own = {name: value for name, value in environment.items() if name not in recorded}
         values = {value for pair in own.items() for value in _private_values(*pair)} - public_values
@@ -33,7 +30,6 @@ class SecretMasker:
         self._values = re.compile("|".join([*map(_pattern_for, longest_first), _TOKEN.pattern]))
 
     def mask(self, text: str, replacement: str) -> str:
-        """Return the text with each secret replaced by `replacement`."""
         text = self._values.sub(replacement, text)
         for start, end in reversed(list(_assigned_secret_spans(text))):
             text = text[:start] + replacement + text[end:]

@@ -32,19 +32,15 @@ def compile_model(source: Source, output: Path, options: LoadOptions) -> tuple[s
     """
     staging.require_vacant(output.resolve())
     device = next(options.devices())
-    package, settings = (
-        fetch_package(source, options, device),
-        replace(options.plan_options(device.provider), for_fused_kernels=False),
-    )
+    package = fetch_package(source, options, device)
+    settings = replace(options.plan_options(device.provider), for_fused_kernels=False)
     if compiled.is_compiled(package.folder):
         raise ArgumentError(f"{source} is compiled already. Give the original package.")
     if package.graphs.mtp:
         warn("The MTP head is not compiled, so the compiled package will not draft with it.")
         package = replace(package, graphs=replace(package.graphs, mtp=None))
-    prepared, session_config = (
-        prepare_model(package, settings),
-        options.session_config(package, device.provider),
-    )
+    prepared = prepare_model(package, settings)
+    session_config = options.session_config(package, device.provider)
     refuse_problems(prepared.plan.problems, device)
     before = _time_session_creation(device, prepared.graphs["decoder"], session_config)
     with staging.explain_write_errors(output), staging.staged_folder(output.resolve()) as folder:
@@ -56,14 +52,9 @@ def compile_model(source: Source, output: Path, options: LoadOptions) -> tuple[s
             names[role] = f"{role}_compiled.onnx"
             _export_ep_context(device, prepared.graphs[role], session_config, folder / names[role])
         compiled.write_plan_file(folder, prepared.plan, device.provider.name, names)
-    result = compiled.load_package(
-        read_package(output, compiled.read_graph_names(output)), settings
-    )
-    return (
-        device.provider.name,
-        before,
-        _time_session_creation(device, result.graphs["decoder"], session_config),
-    )
+    exported = read_package(output, compiled.read_graph_names(output))
+    decoder = compiled.load_package(exported, settings).graphs["decoder"]
+    return device.provider.name, before, _time_session_creation(device, decoder, session_config)
 
 
 def _roles_to_compile(prepared: PreparedModel, device: Device) -> list[str]:
@@ -82,25 +73,23 @@ def _roles_to_compile(prepared: PreparedModel, device: Device) -> list[str]:
     return roles
 
 
-def _time_session_creation(
-    device: Device, graph: SerialisedGraph, session_config: SessionConfig
-) -> float:
+def _time_session_creation(device: Device, graph: SerialisedGraph, config: SessionConfig) -> float:
     started = time.perf_counter()
-    session = device.create_session(graph, session_config)
+    session = device.create_session(graph, config)
     seconds = time.perf_counter() - started
     del session
     return seconds
 
 
 def _export_ep_context(
-    device: Device, graph: SerialisedGraph, session_config: SessionConfig, path: Path
+    device: Device, graph: SerialisedGraph, config: SessionConfig, path: Path
 ) -> None:
     entries = {
         "ep.context_enable": "1",
         "ep.context_embed_mode": "0",
         "ep.context_file_path": str(path),
     }
-    device.create_session(graph, session_config, extra_entries=entries)
+    device.create_session(graph, config, extra_entries=entries)
     if not path.exists():
         raise NothingToCompileError(
             f"The {device.provider.name} provider does not compile graphs, so there is nothing to "
@@ -111,9 +100,8 @@ def _export_ep_context(
 def _copy_uncompiled(package: Package, roles: set[str], output_dir: Path) -> dict[str, str]:
     """Copy the model's files that need no compiling to `output_dir`.
 
-    These are the configuration, the tokenizer, and the ONNX graphs in `roles` with their weights. A
-    role is a graph's purpose, such as "embedding" or "vision". Return the file name of each copied
-    graph, by role.
+    These are the configuration, the tokenizer, and the graphs in `roles` (such as "embedding") with
+    their weights. Return the file name of each copied graph, by role.
     """
     graphs: dict[str, str] = {role: getattr(package.graphs, role) for role in sorted(roles)}
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))

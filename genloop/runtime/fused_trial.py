@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("genloop")
 
 _PROVIDER_TIMEOUT = 3600
-# The kernels' process gets this long to compile, and a multiple of the time that the provider took.
+# The fused kernels' worker gets this long to compile, plus a multiple of the provider's time.
 _COMPILING_SECONDS, _TIMEOUT_FACTOR = 300, 3
 
 
@@ -62,19 +62,16 @@ def validate_fused_kernels(
                 path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(path.with_name("lock")))
             if not (verdict := verdicts.read(path)):
-                verdict = _run_trial(
-                    _model_label(planned), source, _worker_load_options(options, device)
-                )
+                load_options = _worker_load_options(options, device)
+                verdict = _run_trial(_model_label(planned), source, load_options)
                 verdicts.write(path, verdict)
     if not verdict.is_correct or (verdict.outcome == "slower" and not options.fused_decode):
         raise FusedTrialError(verdict, path)
 
     def make_gpu() -> Gpu:
         assert device.make_gpu is not None
-        gpu = device.make_gpu()
-        gpu.settings_by_name = {
-            verdict.fastest_settings_name: gpu.settings_by_name[verdict.fastest_settings_name]
-        }
+        gpu, fastest = device.make_gpu(), verdict.fastest_settings_name
+        gpu.settings_by_name = {fastest: gpu.settings_by_name[fastest]}
         return gpu
 
     return replace(device, make_gpu=make_gpu), verdict
@@ -83,19 +80,16 @@ def validate_fused_kernels(
 def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -> Verdict:
     """Test the fused kernels against the provider's kernels, in worker processes.
 
-    `model_label` is a label for the result, and `load_options` has the fields of `LoadOptions`. If the test fails
-    for a reason other than the fused kernels, raise `KernelError`, so that no result is cached.
+    If something other than the fused kernels fails, raise `KernelError`, so nothing is cached.
     """
 
-    def call(name: str, timeout: float, *arguments: object) -> Any:
+    def call(name: str, timeout: float, *args: object) -> Any:
         workers = WorkerProcesses(lambda log: logger.debug("The trial printed:\n%s", log), timeout)
         # Share our temporary folder: the provider caches its autotuning there, for this load too.
         folders = dict.fromkeys(TEMP_DIR_VARIABLES, tempfile.gettempdir())
         folders |= {name: os.environ[name] for name in folders if name in os.environ}
         function = f"genloop.verify.fused_trial:{name}"  # Only the worker imports that layer.
-        return workers.call(
-            function, os.fspath(source), load_options, *arguments, environment=folders
-        )
+        return workers.call(function, os.fspath(source), load_options, *args, environment=folders)
 
     with (
         progress_bar("Trying the fused kernels on this GPU") as report,
@@ -105,16 +99,16 @@ def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -
         report(0, 2)
         try:
             call("record_baseline", _PROVIDER_TIMEOUT, baseline_path)
-        except (WorkerError, OSError) as failure:
+        except (WorkerError, OSError) as error:
             raise KernelError(
-                f"the provider failed in their trial. {_short_message(failure)}"
+                f"the provider failed in their trial. {_short_message(error)}"
             ) from None
         report(1, 2)
         seconds = _COMPILING_SECONDS + _TIMEOUT_FACTOR * (time.monotonic() - started)
         try:
             found = call("check_fused_kernels", round(seconds), baseline_path)
-        except WorkerError as failure:
-            found = {"outcome": "failed", "reason": _short_message(failure)}
+        except WorkerError as error:
+            found = {"outcome": "failed", "reason": _short_message(error)}
         report(2, 2)
     if found is None:
         raise KernelError("memory ran out in their trial")
@@ -126,14 +120,10 @@ def _short_message(failure: Exception) -> str:
 
 
 def _model_label(planned: "PlannedModel") -> str:
-    """Return a short description of the model, to label a kernel test's result.
-
-    The description gives the family, precision and size, and says whether there is a draft model.
-    """
+    """Describe a model for a kernel test's result, by its family, precision and size."""
     size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
-    label = (
-        f"{planned.package.model_type or 'a model'} in {planned.prepared.plan.precision}, {size}"
-    )
+    family = planned.package.model_type or "a model"
+    label = f"{family} in {planned.prepared.plan.precision}, {size}"
     return f"{label}, with a drafter" if planned.drafter else label
 
 

@@ -110,9 +110,8 @@ class LoadOptions:
         """Yield the devices to try, best first, each with the caller's provider options."""
         library = Path(self.ep_library) if self.ep_library else None
         for device in devices_to_try(self.provider, self.device_id, library):
-            yield device.with_provider_options(
-                stringify_options("provider_options", self.provider_options)
-            )
+            options = stringify_options("provider_options", self.provider_options)
+            yield device.with_provider_options(options)
 
     def planning_device(self) -> Device:
         """Return the best device that these options allow, to prepare the model's graphs for.
@@ -128,15 +127,12 @@ class LoadOptions:
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
     def make_finder(self, source: Source, device: Device) -> PackageFinder:
-        """Return a `Finder` that locates `source`, or converts it to ONNX, for this device."""
+        """Return a finder that locates `source`, or converts it to ONNX, for this device."""
         capabilities = device.provider.capabilities
         return PackageFinder(source, self.precision, capabilities, device.total_bytes, self.adapter)
 
     def why_unfused(self, provider: Provider) -> str:
-        """Return the reason why the options or the provider rule out genloop's fused kernels.
-
-        Return "" if the fused kernels are allowed.
-        """
+        """Return why the options or the provider rule out genloop's fused kernels, or ""."""
         if self.fused_decode is False:
             return "fused_decode is off"
         if self.profile_prefix:
@@ -145,14 +141,10 @@ class LoadOptions:
 
     def plan_options(self, provider: Provider) -> PlanOptions:
         """Return the options that control how ONNX graphs are rewritten for this provider."""
-        mode = (
-            "swap"
-            if self.cache_mode == "auto" and not provider.aliases_buffers
-            else self.cache_mode
-        )
+        must_swap = self.cache_mode == "auto" and not provider.aliases_buffers
         return PlanOptions(
             provider.capabilities,
-            cast(CacheMode, mode),
+            "swap" if must_swap else cast(CacheMode, self.cache_mode),
             self.rewrite,
             self.rounds_activations,
             self.reports_ties,
@@ -191,7 +183,7 @@ class OpenedModel(NamedTuple):
     decoder: Decoder
     codec: TextCodec | None
     files: HeldFileSet
-    signature: str  # The package's `settings_signature`, taken before planning.
+    signature: str  # The package's `settings_fingerprint`, taken before planning.
     verdict: Verdict | None  # The result of the fused kernels' trial, if the provider needs one.
 
 
@@ -241,7 +233,8 @@ def plan_model(device: Device, source: Source, options: LoadOptions) -> PlannedM
     if pairing:
         pairing.check_target(package, options.rewrite)
     read = compiled.load_package if compiled.is_compiled(package.folder) else prepare_model
-    prepared = read(package, options.plan_options(device.provider))
+    plan_options = options.plan_options(device.provider)
+    prepared = read(package, plan_options)
     files = HeldFileSet()
     held: dict[str, SerialisedGraph] = {
         kind: graph.hold_open(files) for kind, graph in prepared.graphs.items()
@@ -254,10 +247,8 @@ def plan_model(device: Device, source: Source, options: LoadOptions) -> PlannedM
         )
     draft = None
     if pairing:
-        step, fit = pairing.plan_draft_step(
-            package, prepared, options.plan_options(device.provider)
-        )
-        draft = replace(step, graph=step.graph.hold_open(files)), fit
+        step, tensors = pairing.plan_draft_step(package, prepared, plan_options)
+        draft = replace(step, graph=step.graph.hold_open(files)), tensors
     return PlannedModel(package, prepared, draft, files, signature)
 
 
@@ -287,17 +278,16 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
             logger.info("The model runs on the provider's kernels: %s.", failure)
         else:
             warn(f"{FUSED_FALLBACK_WARNING} {failure}.")
-    return _open_on_device(device, source, replace(options, fused_decode=False))._replace(
-        verdict=verdict
-    )
+    unfused = replace(options, fused_decode=False)
+    return _open_on_device(device, source, unfused)._replace(verdict=verdict)
 
 
 def _report_unfused(model_role: str, reason: str, device: Device, options: LoadOptions) -> None:
     """Log the reason why a model cannot use genloop's fused kernels.
 
-    `model_role` is "model" for the main model, or "drafter" for the draft model. `reason` is the reason that
-    was found in the graph, or "" if there is none. A reason from the options or the provider takes
-    precedence. With `fused_decode=True`, any reason raises `ProviderError` instead.
+    `model_role` is "model" or "drafter". `reason` comes from its graph and may be "". A reason from
+    the options or the provider takes precedence. With `fused_decode=True`, any reason raises
+    `ProviderError` instead.
     """
     reason = options.why_unfused(device.provider) or reason
     if reason and options.fused_decode:
@@ -322,7 +312,7 @@ def _open_on_device(device: Device, source: Source, options: LoadOptions) -> Ope
         )
     if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
         warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
-    session_config, verdict = options.session_config(package, device.provider), None
+    config, verdict = options.session_config(package, device.provider), None
     if device.provider.needs_fused_trial and not prepared.lowering.program:
         device = replace(device, make_gpu=None)  # The provider then keeps the cache in its own way.
     elif device.provider.needs_fused_trial and not options.is_on_trial:
@@ -332,7 +322,5 @@ def _open_on_device(device: Device, source: Source, options: LoadOptions) -> Ope
     with ThreadPoolExecutor(1) as executor:
         codec = executor.submit(_find_codec, package, prepared.plan.vocab_size, options)
         must_fuse = bool(options.fused_decode)
-        decoder = Decoder(
-            prepared, device, session_config, package.placeholder_ids, draft, must_fuse
-        )
+        decoder = Decoder(prepared, device, config, package.placeholder_ids, draft, must_fuse)
         return OpenedModel(package, prepared, decoder, codec.result(), files, signature, verdict)

@@ -25,7 +25,7 @@ from genloop_models.media.sources import MediaProcessor
 from genloop_models.package.media import ENCODER_FIELDS, MediaKind
 from genloop_models.planning.plan import Plan
 
-MAX_MEDIA_ITEMS = 64  # The most images, and the most audio clips, in one prompt.
+MAX_MEDIA_ITEMS = 64  # In one prompt, counting images and audio clips separately.
 MEDIA_NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
 
 
@@ -102,8 +102,8 @@ class MediaEncoder:
     def encode(self, source: Any) -> MediaSpan:
         """Run the encoder on an image or an audio clip.
 
-        `source` may have any form that a prompt accepts, such as a path or bytes. The returned
-        `Span` holds the features. Its `start` is 0 until the caller positions the span in a prompt.
+        `source` may have any form that a prompt accepts, such as a path or bytes. The returned span
+        holds the features. Its `start` is 0 until the caller positions it in a prompt.
         """
         if isinstance(source, MediaSpan):
             return replace(source, start=0)
@@ -138,8 +138,9 @@ class MediaEncoder:
     def _check_num_rows(self, num_rows: int, expected: int | None) -> None:
         if expected not in (None, num_rows) or not 0 < num_rows <= self._processor.max_tokens:
             raise ModelError(
-                f"The {ENCODER_FIELDS[self._kind]} encoder gave {num_rows} rows for an {MEDIA_NOUNS[self._kind]}, "
-                f"which the {self._kind} settings in {self._folder} do not allow for."
+                f"The {ENCODER_FIELDS[self._kind]} encoder gave {num_rows} rows for an "
+                f"{MEDIA_NOUNS[self._kind]}, which the {self._kind} settings in {self._folder} do "
+                "not allow for."
             )
 
 
@@ -154,9 +155,8 @@ def image_settings(folder: Path, plan: Plan) -> ImageSettings:
     side = math.isqrt(plan.patch_values // 3) if plan.patch_values else settings.patch_size
     if is_unset and side != settings.patch_size:
         settings = replace(settings, patch_size=side, pooling_kernel_size=1)
-    return replace(
-        settings, max_patches_per_side=settings.max_patches_per_side or plan.patch_positions
-    )
+    max_per_side = settings.max_patches_per_side or plan.patch_positions
+    return replace(settings, max_patches_per_side=max_per_side)
 
 
 def audio_settings(folder: Path, plan: Plan) -> LogMel | RawFrames:

@@ -27,12 +27,8 @@ def open_mtp(
         return None
     device, provider = decoder.device, decoder.device.provider
     try:
-        settings = replace(
-            options.plan_options(provider),
-            exposes_hidden=True,
-            int8_cache=False,
-            for_fused_kernels=False,
-        )
+        settings = options.plan_options(provider)
+        settings = replace(settings, exposes_hidden=True, int8_cache=False, for_fused_kernels=False)
         prepared = prepare_model(mtp_package(package), settings)
         _require_compatible(prepared.plan, decoder.plan)
         # A profile of the head's session would overwrite the decoder's.
@@ -54,27 +50,14 @@ def open_mtp(
 
 
 def _require_compatible(head_plan: Plan, target_plan: Plan) -> None:
-    """Check that a multi-token prediction head is compatible with the main model.
-
-    Raise ModelError if their hidden states or vocabularies differ.
-    """
-    given = [
-        (o.dtype, o.width)
-        for o in target_plan.programs["decoder"].outputs
-        if o.role == "every_hidden"
-    ]
+    """Raise ModelError unless the MTP head has the main model's hidden states and vocabulary."""
+    target = target_plan.programs["decoder"]
+    given = [(o.dtype, o.width) for o in target.outputs if o.role == "every_hidden"]
     if not given:
         raise ModelError("The decoder does not give a hidden state for every token.")
-    program = head_plan.programs["decoder"]
-    taken = [
-        (feed.dtype, *feed.shape[2:]) for feed in program.feeds if feed.role == "target_hidden"
-    ]
-    returned = [
-        (output.dtype, output.width) for output in program.outputs if output.role == "hidden"
-    ]
-    if (
-        not given == taken == returned
-        or head_plan.vocab_size != target_plan.vocab_size
-        or program.tokens
-    ):
+    head = head_plan.programs["decoder"]
+    taken = [(feed.dtype, *feed.shape[2:]) for feed in head.feeds if feed.role == "target_hidden"]
+    returned = [(o.dtype, o.width) for o in head.outputs if o.role == "hidden"]
+    is_same_vocab = head_plan.vocab_size == target_plan.vocab_size
+    if not (given == taken == returned and is_same_vocab) or head.tokens:
         raise ModelError("Its hidden states or its vocabulary are not the decoder's.")

@@ -24,33 +24,28 @@ class DrafterPairing:
         The target must be Gemma 4, must not be compiled to EPContext graphs, and must allow graph
         rewrites (`rewrite`). These checks read no ONNX graph, so they can run early in a load.
         """
-        if not package.model_type.startswith("gemma4"):
-            kind = (
-                f"of type {package.model_type!r:.60}"
-                if package.model_type
-                else "of no declared type"
-            )
-            raise ArgumentError(
-                f"{self._error_prefix}: it is for Gemma 4, and the model is {kind}."
-            )
+        prefix, family = self._error_prefix, package.model_type
+        if not family.startswith("gemma4"):
+            kind = f"of type {family!r:.60}" if family else "of no declared type"
+            raise ArgumentError(f"{prefix}: it is for Gemma 4, and the model is {kind}.")
         if compiled.is_compiled(package.folder):
             raise ArgumentError(
-                f"{self._error_prefix}: a compiled package gives out neither its hidden state nor its "
+                f"{prefix}: a compiled package gives out neither its hidden state nor its "
                 "embeddings. Load the package that it was compiled from."
             )
         if not rewrite:
             raise ArgumentError(
-                f"{self._error_prefix}: it needs the model's hidden state, which only a rewrite gives "
+                f"{prefix}: it needs the model's hidden state, which only a rewrite gives "
                 "out. Leave rewrites on."
             )
 
     def plan_draft_step(
         self, package: Package, prepared: PreparedModel, options: PlanOptions
     ) -> tuple[DraftStep, TargetTensors]:
-        """Build the ONNX graph for one step of the draft model.
+        """Check the draft model against the target, convert it, and build one draft step's graph.
 
-        First, check the draft model against the target model, and convert the draft model to ONNX.
-        The returned `Fit` lists the target's hidden state and cache tensors that the draft reads.
+        `package` and `prepared` are the target's. Return the graph, and the target's hidden state
+        and cache tensors that it reads.
         """
         found = match_target(self._drafter.assistant, prepared.plan, self._error_prefix)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

@@ -72,7 +72,7 @@ class PromptEncoder:
         add_generation_prompt: bool = True,
         max_length: int | None = None,
     ) -> tuple[list[int], list[MediaSpan]]:
-        """Return a prompt's token ids, and a `Span` of encoder features for each image or clip.
+        """Return a prompt's token ids, and a span of encoder features for each image or clip.
 
         The ids may exceed the context length, so the caller should check them with `check_length`.
         If `max_length` is given, a prompt that clearly has more tokens than that is refused early.
@@ -87,10 +87,7 @@ class PromptEncoder:
         return self.place_media(checked_token_ids(ids, self._vocab_size), media)
 
     def placeholder_id(self, kind: MediaKind) -> int | None:
-        """Return the id of the placeholder token for images or for audio.
-
-        Return None if the model has no such token.
-        """
+        """Return the id of the placeholder token for images or for audio, if the model has one."""
         return self._media_tokens[kind].placeholder
 
     def supports_media(self, kind: MediaKind) -> bool:
@@ -120,7 +117,7 @@ class PromptEncoder:
         """Encode a prompt's images and audio clips, and match them to their placeholder tokens.
 
         `ids` may have a single placeholder for each image or clip, or may already have a
-        placeholder for each media token. Return the ids in the second form, and a `Span` with the
+        placeholder for each media token. Return the ids in the second form, and a span with the
         position and features of each image or clip. `offset` is the position of `ids[0]` in the
         whole sequence.
         """
@@ -137,10 +134,7 @@ class PromptEncoder:
         return ids, [replace(span, start=offset + span.start) for span in placed]
 
     def _min_length(self, ids: list[int], media: Sequence[Media]) -> int:
-        """Return a lower bound on the prompt's length in tokens, including images and audio.
-
-        The media files are not decoded.
-        """
+        """Return a lower bound on the prompt's tokens, counting its media without decoding them."""
         self.require_encoders(media)
         placeholders = {self.placeholder_id(item.kind) for item in media}
         text = sum(token not in placeholders for token in ids)
@@ -155,12 +149,11 @@ class PromptEncoder:
     ) -> list[int]:
         """Expand the single placeholder of each image or clip to one placeholder per media token.
 
-        `token_counts` has the number of tokens for each image or clip. If `ids` is already expanded, it is
-        returned unchanged.
+        `token_counts` has one entry per image or clip. Ids that are already expanded are unchanged.
         """
-        if not token_counts or len(positions := self._placeholder_positions(ids, kind)) != len(
-            token_counts
-        ):
+        if not token_counts:
+            return ids
+        if len(positions := self._placeholder_positions(ids, kind)) != len(token_counts):
             return ids
         placeholder, opener, closer = self._media_tokens[kind]
         ids = list(ids)
@@ -174,11 +167,7 @@ class PromptEncoder:
     def _locate_spans(
         self, ids: list[int], kind: MediaKind, spans: list[MediaSpan]
     ) -> list[MediaSpan]:
-        """Find the position of each encoded image or clip in `ids`.
-
-        Return copies of `spans`, with `start` set to the index of the span's first placeholder
-        token.
-        """
+        """Return copies of `spans`, each starting at its first placeholder token in `ids`."""
         positions, noun = self._placeholder_positions(ids, kind), MEDIA_NOUNS[kind]
         if not spans:
             if any(first + 1 == second for first, second in pairwise(positions)):
@@ -260,7 +249,7 @@ class PromptEncoder:
     def require_encoders(self, media: Sequence[Media]) -> None:
         """Check that the model has an encoder for each image and audio clip.
 
-        A prompt with more than `MAX_ITEMS` images, or more than `MAX_ITEMS` clips, is refused too.
+        A prompt with more than `MAX_MEDIA_ITEMS` of either kind is refused too.
         """
         for kind, noun in MEDIA_NOUNS.items():
             count = sum(item.kind == kind for item in media)

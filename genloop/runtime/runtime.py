@@ -60,17 +60,14 @@ def model_limits(
 ) -> StepLimits:
     """Return a model's limits on context length and step size.
 
-    The context length is the smallest that the model's files imply. `prefill_chunk` is the requested
-    prefill chunk size in tokens, or None for the default. `is_fused` says whether short steps run
-    on genloop's fused kernels.
+    The context length is the smallest that the model's files imply. `prefill_chunk` is in tokens,
+    or None for the default. `is_fused` says whether short steps run on genloop's fused kernels.
     """
-    limits = filter(
-        None, (package.context_length, plan.position_limit, _phi_short_rope_limit(package, plan))
-    )
-    context_length = min(limits, default=package.max_length or _DEFAULT_CONTEXT_LENGTH)
-    image_tokens = (
-        ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
-    )
+    limits = package.context_length, plan.position_limit, _phi_short_rope_limit(package, plan)
+    default = package.max_length or _DEFAULT_CONTEXT_LENGTH
+    context_length = min(filter(None, limits), default=default)
+    has_vision = package.graphs.vision
+    image_tokens = ImageSettings.read(package.folder).max_soft_tokens if has_vision else 0
     return step_limits(plan, provider, context_length, prefill_chunk, image_tokens, is_fused)
 
 
@@ -125,7 +122,7 @@ class Runtime:
         self.limits = model_limits(package, self.plan, provider, options.prefill_chunk, is_fused)
         self.context_length = self.limits.context_length
         self.cache_specs = cache_specs(self.plan, self.limits, provider)
-        if options.prefix_cache_bytes == 0:  # No checkpoint is kept, so no prompt pauses for one.
+        if options.prefix_cache_bytes == 0:  # No prefix cache, so no need to checkpoint state.
             self.limits = replace(self.limits, prompt_tail_tokens=0)
         budgets = options.prefix_cache_bytes, options.max_cache_bytes
         self.engine = Engine(decoder, self.cache_specs, self.limits, files, *budgets)
@@ -199,8 +196,8 @@ class Runtime:
     ) -> Generation:
         """Create a `Generation`, the sampling and stopping state for one completion of `sequence`.
 
-        `resolve_options` must come from `Runtime.options`, and may turn on speculative decoding. If the
-        grammar in `resolve_options` is already compiled, pass it as `grammar`.
+        `options` must come from `resolve_options`, and may turn on speculative decoding. If the
+        grammar in `options` is already compiled, pass it as `grammar`.
         """
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
         speculator = None
@@ -215,11 +212,7 @@ class Runtime:
         max_unread_chunks: int | None = None,
         max_prompt_tokens: int | None = None,
     ) -> Request:
-        """Build a request for the scheduler by encoding and validating a prompt.
-
-        `max_unread_chunks` is the number of unread output chunks at which generation pauses. A prompt of
-        more than `max_prompt_tokens` tokens is refused.
-        """
+        """Encode and validate one prompt, as `new_requests` does, and return its request."""
         return self.new_requests([prompt], options, 1, max_unread_chunks, max_prompt_tokens)[0]
 
     def new_requests(
@@ -232,26 +225,24 @@ class Runtime:
     ) -> list[Request]:
         """Build `num_per_prompt` requests for each prompt, ready for the scheduler.
 
-        If `resolve_options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
-        once, and any grammar is compiled once. `max_unread_chunks` is the number of unread output chunks at
-        which generation pauses. A prompt of more than `max_prompt_tokens` tokens is refused.
+        If `options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
+        once, and any grammar is compiled once. A request pauses while `max_unread_chunks` chunks of
+        its output are unread.
         """
         asked_at = time.perf_counter()
         encoded = [self._encode(prompt, options, max_prompt_tokens) for prompt in prompts]
         grammar, requests = None, []
         if options.is_constrained:
-            compiling = self.workers.submit(
-                lambda: self.config.grammar_compiler.compile(options), "grammars"
-            )
-            grammar = compiling.result()
+            config = self.config
+            job = self.workers.submit(lambda: config.grammar_compiler.compile(options), "grammars")
+            grammar = job.result()
         for (ids, media), index in product(encoded, range(num_per_prompt)):
             own = options if options.seed is None else replace(options, seed=options.seed + index)
             sequence = self.engine.new_sequence()
             sequence.extend(ids, media)
             sequence.set_cache_scope(options.cache_salt)
-            requests.append(
-                Request(self.new_generation(own, sequence, grammar), max_unread_chunks, asked_at)
-            )
+            generation = self.new_generation(own, sequence, grammar)
+            requests.append(Request(generation, max_unread_chunks, asked_at))
         return requests
 
     @cached_property
@@ -289,9 +280,8 @@ class Runtime:
     def _encode(
         self, prompt: object, options: RequestOptions, max_prompt_tokens: int | None
     ) -> tuple[list[int], list[MediaSpan]]:
-        ids, media = self.prompt_encoder.encode(
-            prompt, options, max_length=max_prompt_tokens or self.context_length
-        )
+        max_length = max_prompt_tokens or self.context_length
+        ids, media = self.prompt_encoder.encode(prompt, options, max_length=max_length)
         self.prompt_encoder.check_length(len(ids), max_prompt_tokens)
         return ids, media
 
@@ -327,8 +317,8 @@ class Runtime:
 
 
 def _fingerprint(files: list[HeldFile]) -> str:
-    signatures = [file.fingerprint for file in files]
+    fingerprints = [file.fingerprint for file in files]
     try:
-        return memoise_on_disk(f"fingerprint {signatures}", partial(joint_sha256, files)).hex()
+        return memoise_on_disk(f"fingerprint {fingerprints}", partial(joint_sha256, files)).hex()
     except (OSError, ValueError, ModelError):
         return ""

@@ -78,10 +78,7 @@ def restored_options(state: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
             "This generator was saved with logits_processors, which a file cannot hold. Pass them "
             "to restore again, or pass logits_processors=[] to go on without."
         )
-    return {
-        **state["options"],
-        **{key: value for key, value in overrides.items() if value is not None},
-    }
+    return {**state["options"], **{k: v for k, v in overrides.items() if v is not None}}
 
 
 def write(
@@ -95,7 +92,7 @@ def write(
     """Save a `Chat` or a `Generator` to a file, atomically.
 
     `kind` is "chat" or "generator". `sequence` supplies the tokens and the KV cache. `state` is
-    stored as JSON, and `extra_tensors` are extra tensors to store.
+    stored as JSON.
     """
     tensors, layout = dict(extra_tensors or {}), None
     if sequence is not None:
@@ -239,8 +236,7 @@ def _restore_sequence(
 ) -> Sequence:
     """Rebuild a sequence from a saved file's tokens and media, leaving the KV cache empty.
 
-    `layout` is the file's JSON description of the sequence. The tokens, media and lengths are
-    validated.
+    `layout` is the file's JSON description of the sequence. Invalid tokens or lengths are refused.
     """
     tokens = checked_token_ids(tensors["tokens"], runtime.vocab_size)
     runtime.prompt_encoder.check_length(len(tokens))
@@ -251,14 +247,8 @@ def _restore_sequence(
     ]
     if not {span.kind for span in media} <= set(runtime.decoder.media_kinds):
         raise _wrong_model_error(path, runtime)
-    length, computed, prompt_length = (
-        layout[key] for key in ("length", "trusted", "prompt_length")
-    )
-    counts = (
-        computed,
-        prompt_length,
-        *(bound for span in media for bound in (span.start, span.end)),
-    )
+    length, computed, prompt_length = layout["length"], layout["trusted"], layout["prompt_length"]
+    counts = computed, prompt_length, *(at for span in media for at in (span.start, span.end))
     if any(type(count) is not int or not 0 <= count <= len(tokens) for count in counts) or not (
         type(length) is int and computed <= length <= runtime.context_length
     ):
@@ -284,9 +274,8 @@ def _cache_encodings(runtime: Runtime) -> dict[str, str]:
 
 def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
     """Return the names of cache tensors that a saved file and this model encode differently."""
-    return {
-        name for name, _ in _cache_encodings(runtime).items() ^ layout.get("encodings", {}).items()
-    }
+    saved = layout.get("encodings", {})
+    return {name for name, _ in _cache_encodings(runtime).items() ^ saved.items()}
 
 
 def _export_checkpoints(
@@ -372,9 +361,8 @@ def _recompute_and_check(
             if name not in unlike
         ]
     # If no rows can be compared, the file is accepted with a warning.
-    if (
-        distance := float(np.mean(distances or [_RELATED_MODEL_DISTANCE]))
-    ) > _RELATED_MODEL_DISTANCE:
+    distance = float(np.mean(distances or [_RELATED_MODEL_DISTANCE]))
+    if distance > _RELATED_MODEL_DISTANCE:
         runtime.engine.release(prefix)
         raise _wrong_model_error(path, runtime)
     if distance > _SAME_MODEL_DISTANCE:

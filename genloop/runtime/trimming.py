@@ -24,9 +24,9 @@ def trim(
     """Drop a chat's oldest turns if the chat is longer than `max_tokens` tokens.
 
     Return the remaining messages and the number of dropped turns. Each user message starts a turn.
-    An overlong chat is cut to `trim_to_tokens` tokens, but always keeps its system messages and its last
-    turn. Tokens are counted from the newest turn backwards, so a very long chat is never rendered
-    much beyond `max_tokens` tokens.
+    An overlong chat is cut to `trim_to_tokens` tokens, but always keeps its system messages and its
+    last turn. Tokens are counted from the newest turn backwards, so a very long chat is never
+    rendered much beyond `max_tokens` tokens.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
     systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]
@@ -57,20 +57,18 @@ def trim(
 def _max_turns_that_fit(
     count_tokens: Callable[[int], float], upper_bound: int, max_tokens: int
 ) -> int:
-    """Return the largest number of turns `n < too_many` for which `count_tokens(n) <= target`.
+    """Return the largest `n < upper_bound` for which `count_tokens(n) <= max_tokens`.
 
-    `count_tokens(n)` counts the tokens in the newest `n` turns, and is slow because it renders the chat.
-    To save calls, the first few guesses interpolate, as if all turns were equally long. Later
-    guesses bisect.
+    `count_tokens(n)` renders the chat's newest `n` turns, which is slow. To save calls, the first
+    few guesses interpolate, as if all turns were equally long. Later guesses bisect.
     """
     fitting, fitting_length = 0, 0.0
     for num_guesses in count():
         if upper_bound - fitting <= 1:
             break
         share = (max_tokens - fitting_length) / (count_tokens(upper_bound) - fitting_length)
-        share = (
-            share if num_guesses < _INTERPOLATIONS and count_tokens(upper_bound) < math.inf else 0.5
-        )
+        if num_guesses >= _INTERPOLATIONS or count_tokens(upper_bound) == math.inf:
+            share = 0.5
         guess = max(fitting + int((upper_bound - fitting) * share), fitting + 1)
         if count_tokens(guess) <= max_tokens:
             fitting, fitting_length = guess, count_tokens(guess)

@@ -1,4 +1,4 @@
-"""Runs each step size once at load, so that no request waits for a kernel to be tuned."""
+"""Runs warm-up steps while a model loads, so that no request waits for a kernel to be tuned."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,12 +20,11 @@ from genloop_models.planning.plan import ExpertShape, Plan
 from genloop_models.store.memos import memoise_on_disk
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
-# Tokens. For a shorter prompt, choosing kernels for a new size would double its time.
+# For a shorter prompt, choosing kernels for a new size would double its time.
 _SHORT_PROMPT_TOKENS = 512
-# Progress is shown after this long. With tuning from an earlier load, warming is usually over by
-# then.
+# Progress is shown after this long. With an earlier load's tuning, warming usually ends sooner.
 _QUIET_SECONDS = 2
-_MAX_TUNING_SECONDS = 60  # Seconds. The provider keeps its results, so the next load gets further.
+_MAX_TUNING_SECONDS = 60  # The provider keeps its results, so the next load gets further.
 
 
 class MoeWarmupGraph:
@@ -77,7 +76,7 @@ def tune_kernels(engine: Engine) -> None:
     longest = min(engine.limits.chunk_size, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
-        # The provider gets only prompts, and no short ones. The longest sizes its workspace.
+        # The provider gets only prompts, and no short ones. The longest sets its workspace size.
         counts = range(MAX_FUSED_STEP_TOKENS + 1, min(longest, _SHORT_PROMPT_TOKENS))
         padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
         sizes = sorted({longest, *padded} if longest > MAX_FUSED_STEP_TOKENS else (), reverse=True)
@@ -110,8 +109,9 @@ def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Exp
         for done, (size, job) in enumerate(sorted(jobs, key=lambda sized: sized[0]), 1):
             if time.perf_counter() - started > _MAX_TUNING_SECONDS:
                 warn(
-                    f"After {_MAX_TUNING_SECONDS} s, kernels are tuned for steps of under {size} tokens. "
-                    "Longer ones will be slow at first, until they or a later load tune the rest."
+                    f"After {_MAX_TUNING_SECONDS} s, kernels are tuned for steps of under {size} "
+                    "tokens. Longer ones will be slow at first, until they or a later load tune "
+                    "the rest."
                 )
                 return
             with engine.locked("to tune kernels"):

@@ -31,7 +31,7 @@ class LogitComparison:
     window: int | None
     positions: int
     l2: float  # Unnormalised, over every position, as hip-ep's CI reports it.
-    relative_l2: float  # The error that is held to the limit: see `_overall_error`.
+    relative_l2: float  # The error that must be within the tolerance: see `_overall_error`.
     median_l2: float  # The median of the positions' relative errors.
     top1_agreement: float
     # The number of positions that differ and have a near tie between experts in the reference.
@@ -62,20 +62,17 @@ class ReferenceModel:
     def run(self, recorded: RecordedLogits) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
         """Run a test case's tokens through the reference model.
 
-        Return `(logits, router margins, media features)`. The features are None if there is no
-        media.
+        Return `(logits, router margins, media features or None)`.
 
         In a mixture-of-experts layer, the router margin is the score gap between the last chosen
         expert and the best unchosen expert. Each position gets its smallest margin over all layers.
         If the graph reports no margins, they are all infinite.
         """
-        engine, prompter = self.runtime.engine, self.runtime.prompt_encoder
+        engine, encoder = self.runtime.engine, self.runtime.prompt_encoder
         sequence, wanted, start = engine.new_sequence(), set(recorded.positions), 0
         found: dict[int, Logits] = {}
         margins = np.full(len(recorded.tokens), np.inf)
-        placed = (
-            prompter.place_media(recorded.tokens, [recorded.media])[1] if recorded.media else []
-        )
+        placed = encoder.place_media(recorded.tokens, [recorded.media])[1] if recorded.media else []
         sequence.extend(recorded.tokens, placed)
         try:
             for rows in all_logits(engine, sequence, len(recorded.tokens)):
@@ -94,7 +91,7 @@ def compare_logits(
 ) -> LogitComparison:
     """Measure the error of a provider's logits, by running the same tokens on the reference.
 
-    `recorded` holds the tokens and the provider's logits. `dtype` selects the tolerance.
+    `dtype` is the key of the tolerance in `TOLERANCES`.
     """
     expected, margins, features = reference.run(recorded)
     errors, sizes = error_and_reference_norms(recorded.logits, expected)
@@ -132,9 +129,8 @@ def _overall_error(
 ) -> float:
     """Return the overall relative logit error, which `verify` checks against the tolerance.
 
-    For each of `positions`, `error_norms` has the L2 norm of the error, and `reference_norms` has the L2 norm of
-    the reference logits. `is_rerouted` marks the positions where rounding routed the token to
-    different experts. Those positions are left out. Rerouting also changes later logits, so the
+    Each array has one entry per compared position. `is_rerouted` marks the tokens that rounding
+    routed to different experts, which are left out. Rerouting also changes later logits, so the
     positions after the first rerouted token count only through their median error.
     """
     if not is_rerouted.any():
@@ -161,7 +157,5 @@ def error_and_reference_norms(
 
 
 def _relative_l2(error_norms: NDArray[Any], reference_norms: NDArray[Any]) -> float:
-    return float(
-        np.linalg.norm(error_norms)
-        / max(np.linalg.norm(reference_norms), np.finfo(np.float32).tiny)
-    )
+    size = max(np.linalg.norm(reference_norms), np.finfo(np.float32).tiny)
+    return float(np.linalg.norm(error_norms) / size)

@@ -25,11 +25,7 @@ from genloop.verify import scenarios
 from genloop.verify.comparison import MAX_REROUTED_FRACTION, TOLERANCES, error_and_reference_norms
 from genloop_models.errors import OutOfMemoryError
 
-_PROMPT_TOKENS, _COMPARED_TOKENS, _TIMED_TOKENS = (
-    24,
-    24,
-    16,
-)  # Tokens. `_PROMPT_TOKENS` is added to the window's length.
+_TOKENS_PAST_WINDOW, _COMPARED_TOKENS, _TIMED_TOKENS = 24, 24, 16
 _NUM_TIMINGS = 2  # The first may include tuning, so the quicker counts.
 _MAX_TOLERANCE = 0.05
 # The share of one-token drafts that must match the provider's. Rounding changes few, and a wrong
@@ -38,10 +34,10 @@ _MIN_DRAFT_AGREEMENT = 0.5
 
 
 def record_baseline(source: str, load_options: dict[str, Any], baseline_path: str) -> None:
-    """Run the model on the provider's kernels, and save the baseline to the file `baseline_path`.
+    """Run the model on the provider's kernels, and save the results to `baseline_path`.
 
-    The baseline is the logits, any draft tokens, and the milliseconds per decoded token. `load_options` has
-    the fields of `LoadOptions`.
+    The results are the logits, any draft tokens, and the milliseconds per decoded token.
+    `load_options` has the fields of `LoadOptions`.
     """
     with _open_runtime(source, load_options, fused=False) as runtime:
         prompt, continuation = _trial_tokens(runtime)
@@ -51,19 +47,16 @@ def record_baseline(source: str, load_options: dict[str, Any], baseline_path: st
             expected = np.concatenate(list(all_logits(runtime.engine, sequence)))
         with _prefilled_sequence(runtime, prompt) as sequence:
             decoded, drafts = _decode_one_by_one(runtime, sequence, continuation)
-        milliseconds = _ms_per_token(runtime, prompt)
-    np.savez(
-        baseline_path, expected=expected, decoded=decoded, drafts=drafts, milliseconds=milliseconds
-    )
+        ms = _ms_per_token(runtime, prompt)
+    np.savez(baseline_path, expected=expected, decoded=decoded, drafts=drafts, milliseconds=ms)
 
 
 def check_fused_kernels(
     source: str, load_options: dict[str, Any], baseline_path: str
 ) -> dict[str, Any] | None:
-    """Run the model on genloop's fused kernels, and compare the results with a baseline.
+    """Run the model on genloop's fused kernels, and compare with `record_baseline`'s file.
 
-    `baseline_path` is the path of the baseline file from `record_baseline`. `load_options` has the fields of
-    `LoadOptions`. Return the outcome as the fields of a `Verdict`, or None if memory ran out.
+    Return the fields of a `Verdict`, or None if memory ran out.
     """
     with np.load(baseline_path) as stored:
         baseline = dict(stored)
@@ -77,9 +70,8 @@ def check_fused_kernels(
 def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) -> dict[str, Any]:
     """Measure the accuracy and speed of the fused kernels under each kernel launch configuration.
 
-    `baseline` holds the baseline logits, draft tokens and timing from the provider's own kernels.
-    Return the outcome as the fields of a `Verdict`. The outcome is "wrong" if any configuration
-    disagrees with the baseline.
+    `baseline` holds the logits, draft tokens and timing of the provider's own kernels. Return the
+    fields of a `Verdict`, whose outcome is "wrong" if any configuration disagrees with `baseline`.
     """
     fused, (prompt, continuation) = runtime.decoder.fused, _trial_tokens(runtime)
     assert fused is not None
@@ -94,9 +86,7 @@ def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) 
         fused.model.apply_settings(settings)
         (alone, *together), drafts = _logits_by_step_size(runtime, prompt, continuation)
         errors.append(_rms_error(alone, expected, outlier_fraction))
-        apart = np.max(
-            [np.divide(*error_and_reference_norms(logits, alone)) for logits in together]
-        )
+        apart = np.max([np.divide(*error_and_reference_norms(each, alone)) for each in together])
         if not errors[-1] <= limit:
             reason = f"the logits differ from the provider's by {errors[-1]:.2g}, over {limit:.2g}"
         elif not apart <= tolerance:
@@ -120,8 +110,7 @@ def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) 
 def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> float:
     """Return the root mean square, over positions, of the logits' relative L2 error.
 
-    `outlier_fraction` is the fraction of positions to leave out, worst first, since rounding can route a few
-    tokens to different experts.
+    The worst `outlier_fraction` of positions is left out, since rounding can change expert routing.
     """
     errors = np.sort(np.divide(*error_and_reference_norms(actual, expected)))
     kept = errors[: len(errors) - int(outlier_fraction * len(errors))]
@@ -133,9 +122,8 @@ def _logits_by_step_size(
 ) -> tuple[list[Logits], list[int]]:
     """Compute the logits of a fixed continuation of `prompt`, once for each step size.
 
-    `continuation` is the continuation, and `STEP_SIZES` lists the numbers of tokens per step. Return one
-    array of logits for each step size, and any tokens that the draft model proposed. All step sizes
-    read the same KV cache, so their logits should agree closely.
+    Return one array of logits for each of `STEP_SIZES` (tokens per forward call), and any draft
+    tokens. All step sizes read the same KV cache, so their logits should agree closely.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -189,22 +177,17 @@ def _ms_per_token(runtime: Runtime, prompt: list[int]) -> float:
 def _trial_tokens(runtime: Runtime) -> tuple[list[int], list[int]]:
     """Return the tokens for testing the fused kernels, as `(prompt, continuation)`.
 
-    The prompt is longer than the sliding window, if the context allows. Logits are compared on the
-    continuation.
+    The prompt is longer than the sliding window, if the context allows.
     """
-    length = min(
-        scenarios.widest_window(runtime) + _PROMPT_TOKENS + _COMPARED_TOKENS, runtime.context_length
-    )
-    tokens, compared = (
-        scenarios.make_test_tokens(runtime, length),
-        min(_COMPARED_TOKENS, length // 2),
-    )
+    prompt_length = scenarios.widest_window(runtime) + _TOKENS_PAST_WINDOW
+    length = min(prompt_length + _COMPARED_TOKENS, runtime.context_length)
+    tokens = scenarios.make_test_tokens(runtime, length)
+    compared = min(_COMPARED_TOKENS, length // 2)
     return tokens[:-compared], tokens[-compared:]
 
 
 @contextmanager
 def _prefilled_sequence(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
-    """Yield a new sequence whose KV cache is prefilled with the prompt."""
     with scenarios.new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt)
         next_logits(runtime.engine, sequence)
@@ -213,13 +196,9 @@ def _prefilled_sequence(runtime: Runtime, prompt: list[int]) -> Iterator[Sequenc
 
 @contextmanager
 def _open_runtime(source: str, load_options: dict[str, Any], fused: bool) -> Iterator[Runtime]:
-    """Load the model for a kernel test, and close the model afterwards.
-
-    `load_options` has the fields of `LoadOptions`. `fused` selects genloop's fused kernels instead of the
-    provider's kernels.
-    """
+    """Load the model on genloop's fused kernels or on the provider's, and close it afterwards."""
     options = replace(LoadOptions(**load_options), fused_decode=fused, is_on_trial=True)
-    # `verify` has turned rounding off, which would slow the provider unfairly.
+    # `verify` turns off 8-bit rounding of activations, which would slow the provider unfairly.
     if not options.rounds_activations:
         for name in options.planning_device().provider.unrounded_environment:
             os.environ.pop(name, None)

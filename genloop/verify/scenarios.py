@@ -21,10 +21,7 @@ from genloop_kv import WindowRetention
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.clips import SAMPLE_RATE, Samples
 
-_PREFILL_POSITIONS, _DECODE_POSITIONS = (
-    32,
-    64,
-)  # The fewest positions that are compared in prefill, and in decoding.
+_PREFILL_POSITIONS, _DECODE_POSITIONS = 32, 64  # The fewest that are compared in each phase.
 _MAX_POSITIONS = 512  # Their logits are all held at once.
 _BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
 _CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
@@ -49,15 +46,9 @@ def widest_window(runtime: Runtime) -> int:
 
 
 def window_capacity(runtime: Runtime) -> int:
-    """Return the capacity, in rows, of the largest sliding-window KV buffer.
-
-    Once such a buffer is full, its rows must be moved to make room. Return 0 if there is no such
-    buffer.
-    """
-    groups = (
-        group for group in runtime.cache_specs if isinstance(group.retention, WindowRetention)
-    )
-    return max((group.max_rows() for group in groups), default=0)
+    """Return how many tokens the largest sliding-window KV buffer holds, or 0 if there is none."""
+    specs = (spec for spec in runtime.cache_specs if isinstance(spec.retention, WindowRetention))
+    return max((spec.max_rows() for spec in specs), default=0)
 
 
 def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
@@ -68,10 +59,8 @@ def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
     """
     if length is None:
         past_window = widest_window(runtime) + _PREFILL_POSITIONS + _DECODE_POSITIONS
-        length = min(
-            max(window_capacity(runtime) + _DECODE_POSITIONS // 2, past_window),
-            runtime.context_length,
-        )
+        past_buffer = window_capacity(runtime) + _DECODE_POSITIONS // 2
+        length = min(max(past_buffer, past_window), runtime.context_length)
     elif not 2 <= length <= runtime.context_length:
         raise ArgumentError(
             f"The length must be from 2 to {runtime.context_length:,}, the model's context, not "
@@ -84,7 +73,7 @@ def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
 
 
 def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
-    """Run text through prefill and then decoding, and return the logits as a `RecordedLogits`.
+    """Run text through prefill and then decoding, and return the logits.
 
     If the text is longer than the sliding window, only positions past the window are included.
     """
@@ -101,9 +90,8 @@ def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
             sequence.extend(tokens[first + 1 : prefilled])
             rows += all_logits(runtime.engine, sequence)
         rows += _decode_one_by_one(runtime, sequence, tokens[prefilled:])
-    return RecordedLogits(
-        tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None
-    )
+    positions = list(range(first, len(tokens)))
+    return RecordedLogits(tokens, positions, np.concatenate(rows), window or None)
 
 
 def run_image(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
@@ -128,21 +116,15 @@ def _run_with_media(runtime: Runtime, tokens: list[int], media: Media) -> Record
     after = words[_BEFORE_MEDIA + 2 :][: min(_AFTER_MEDIA, runtime.context_length - len(prompt))]
     with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt, placed)
-        rows = [
-            next_logits(runtime.engine, sequence)[None],
-            *_decode_one_by_one(runtime, sequence, after),
-        ]
+        rows = [next_logits(runtime.engine, sequence)[None]]
+        rows += _decode_one_by_one(runtime, sequence, after)
     positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
-    return RecordedLogits(
-        prompt + after, positions, np.concatenate(rows), None, media, placed[0].features
-    )
+    logits = np.concatenate(rows)
+    return RecordedLogits(prompt + after, positions, logits, None, media, placed[0].features)
 
 
 def run_batch(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
-    """Test batched decoding on three prefixes of `tokens`, and return the logits.
-
-    The prefixes have different lengths.
-    """
+    """Decode three prefixes of `tokens`, of different lengths, as one batch. Return the logits."""
     # One run of the reference serves all three only if none passes a RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
@@ -170,16 +152,13 @@ def run_speculation(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
     assert runtime.drafter is not None
     # One run of the reference serves only if the sequence passes no RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
-    first = max(
-        min(widest_window(runtime) + 1, len(tokens) - _DRAFT_ROUNDS * (_DRAFT_LENGTH + 1)), 1
-    )
+    stride = _DRAFT_LENGTH + 1
+    first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFT_ROUNDS * stride), 1)
     rows: list[Logits] = []
     with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[:first])
         next_logits(runtime.engine, sequence)
-        for token in tokens[
-            first : first + _DRAFT_ROUNDS * (_DRAFT_LENGTH + 1) : _DRAFT_LENGTH + 1
-        ]:
+        for token in tokens[first : first + _DRAFT_ROUNDS * stride : stride]:
             sequence.append(token)
             count = min(_DRAFT_LENGTH, len(tokens) - len(sequence.tokens))
             if len(draft := runtime.drafter.propose(sequence, count)) != count:
@@ -195,8 +174,7 @@ def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
     """Decode one token of each sequence in a single forward call.
 
     Raise ProviderError if the sequences cannot be batched. The engine normally retries a failed
-    batch one sequence at a time. That retry is bypassed here, because it would hide batching
-    faults.
+    batch one sequence at a time, but that would hide batching faults here.
     """
     scheduled = schedule_decode_batch(sequences, runtime.limits)
     results = runtime.engine.run(list(scheduled.values()))
@@ -249,10 +227,7 @@ def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
 
 
 def _synthetic_image(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
-    """Return a synthetic input for the vision encoder: patches of random noise.
-
-    The patches are padded in the same way as a real image's patches.
-    """
+    """Return patches of random noise for the vision encoder, padded as a real image's are."""
     settings = image_settings(runtime.package.folder, runtime.plan)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
     side = settings.max_patches_per_side or count * pooling

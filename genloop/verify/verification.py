@@ -42,7 +42,7 @@ class Verification:
     comparisons: dict[str, LogitComparison] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # Why a path gave nothing to compare.
     unchecked: dict[str, str] = field(default_factory=dict)  # Why something was not checked.
-    is_fused: bool = False  # Whether the fused kernels took the short steps.
+    is_fused: bool = False  # Whether decoding ran on genloop's fused kernels.
     verdict: Verdict | None = None  # From the fused kernels' trial, on devices that need one.
 
     @property
@@ -75,21 +75,18 @@ def verify(
 ) -> Verification:
     """Compare a model's logits on its provider with a reference on the CPU.
 
-    The reference is the model's own ONNX graph with no rewrites. Pass `reference_source` to use another
-    package as the reference. `length` is the number of tokens of test text.
+    The reference is the model's own ONNX graph with no rewrites. Pass `reference_source` to use
+    another model's graph. `length` is the number of tokens of test text.
     """
     # Activations rounded to 8 bits would turn the least difference into one of a few percent.
-    options = replace(
-        options.checked(),
-        rounds_activations=False,
-        prefill_chunk=options.prefill_chunk or _PREFILL_CHUNK,
-    )
+    chunk = options.prefill_chunk or _PREFILL_CHUNK
+    options = replace(options.checked(), rounds_activations=False, prefill_chunk=chunk)
     with _disable_activation_rounding(options), closing(Runtime(source, options)) as tested:
         if compiled.is_compiled(tested.package.folder) and not reference_source:
             raise ArgumentError(
                 "A compiled package has no unmodified graph. Give its original as --reference."
             )
-        result, results = _run_scenarios(tested, length)
+        result, recorded = _run_scenarios(tested, length)
 
     plain = LoadOptions(
         "cpu",
@@ -104,11 +101,10 @@ def verify(
     # The tested model is closed by now, so only one model is in memory at a time.
     with closing(Runtime(reference_source, plain)) as runtime:
         reference = ReferenceModel(runtime, tested.plan.vocab_size)
-        for path, trial in results.items():
+        provider, dtype = result.provider, result.dtype
+        for path, logits in recorded.items():
             try:
-                result.comparisons[path] = compare_logits(
-                    trial, reference, result.provider, result.dtype
-                )
+                result.comparisons[path] = compare_logits(logits, reference, provider, dtype)
             except (ProviderError, ModelError) as failure:
                 result.errors[path] = f"In the reference: {failure}"
     return result
@@ -119,8 +115,7 @@ def compare_with_reference(
 ) -> LogitComparison:
     """Compare a model's logits for a text prompt with a CPU reference.
 
-    The reference is the model at `reference_source`. If `reference_source` is None, the reference is this model's
-    unmodified ONNX graph.
+    The reference is `reference_source`, or by default this model's unmodified ONNX graph.
     """
     result = verify(source, options, reference_source)
     if "text" in result.errors:
@@ -133,29 +128,23 @@ def _run_scenarios(
 ) -> tuple[Verification, dict[str, RecordedLogits]]:
     tokens = scenarios.make_test_tokens(runtime, length)
     dtype = INT8_CACHE if runtime.plan.has_int8_cache else runtime.plan.activation_dtype
-    result, results = Verification(runtime.device.provider.name, dtype, len(tokens)), {}
+    result, recorded = Verification(runtime.device.provider.name, dtype, len(tokens)), {}
     result.unchecked = dict(_unchecked_features(runtime, len(tokens)))
-    paths = (
-        ("text", scenarios.run_text),
-        ("images", scenarios.run_image),
-        ("audio", scenarios.run_audio),
-    )
+    media = ("images", scenarios.run_image), ("audio", scenarios.run_audio)
     drafting = [("drafter", scenarios.run_speculation)] if runtime.drafter else []
-    for path, run in (*paths, ("batch", scenarios.run_batch), *drafting):
+    paths = ("text", scenarios.run_text), *media, ("batch", scenarios.run_batch), *drafting
+    for path, run in paths:
         try:
             if path not in result.unchecked:
-                results[path] = run(runtime, tokens)
+                recorded[path] = run(runtime, tokens)
         except (ProviderError, ModelError) as failure:
             result.errors[path] = str(failure)
     result.is_fused, result.verdict = runtime.engine.is_fused, runtime.verdict
-    return result, results
+    return result, recorded
 
 
 def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, str]]:
-    """Yield `(feature, reason)` for each feature that `verify` cannot check on this model.
-
-    `length` is the number of tokens of test text.
-    """
+    """Yield `(feature, reason)` for each feature that a test of `length` tokens cannot check."""
     if not runtime.prompt_encoder.supports_media("image"):
         yield "images", "the package has no vision encoder"
     if not runtime.prompt_encoder.supports_media("audio"):
@@ -170,18 +159,12 @@ def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, st
         yield "window", f"{length:,} tokens do not pass the window of {window:,}"
     elif length <= (rows := scenarios.window_capacity(runtime)):
         yield "window move", f"the window's rows are first moved after {rows:,} tokens"
-    if ahead := [
-        at for at in runtime.limits.rope_thresholds if length <= at < runtime.context_length
-    ]:
-        yield (
-            "long rotary table",
-            f"it serves only sequences of over {ahead[0]:,} tokens (--length)",
-        )
-    if length < runtime.context_length:
-        yield (
-            "longer contexts",
-            f"it ran {length:,} of {runtime.context_length:,} tokens (--length)",
-        )
+    context = runtime.context_length
+    if ahead := [at for at in runtime.limits.rope_thresholds if length <= at < context]:
+        reason = f"it serves only sequences of over {ahead[0]:,} tokens (--length)"
+        yield "long rotary table", reason
+    if length < context:
+        yield "longer contexts", f"it ran {length:,} of {context:,} tokens (--length)"
     if runtime.plan.precision.startswith("int"):
         yield "8-bit activations", "rounding them is turned off, since its noise would hide a fault"
 
@@ -189,7 +172,6 @@ def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, st
 def _disable_activation_rounding(options: LoadOptions) -> AbstractContextManager[object]:
     """Temporarily set the environment variables that turn off 8-bit rounding of activations.
 
-    The variables must be set before the model's first step. Enter this context before loading the
-    model, because loading may run warm-up steps.
+    Enter this before loading the model: the variables must be set before any step, even a warm-up.
     """
     return temporary_env_vars(options.planning_device().provider.unrounded_environment)
