@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from genloop.server.interface import ApiError
 from genloop.server.settings import ServerSettings
 
-SMALL_BODY_BYTES = (
-    256 << 10
-)  # A body of up to this many bytes is exempt from the limit on total bytes.
+SMALL_BODY_BYTES = 256 << 10  # A body up to this size is exempt from the limit on total bytes.
 _MAX_FULL_SIZE_BODIES = 8  # All bodies together may hold as much as this many of the largest.
 
 

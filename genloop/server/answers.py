@@ -14,9 +14,7 @@ from genloop.server.wire import as_api_error
 
 ChunkOrResult = TypeVar("ChunkOrResult", Chunk, Result)
 
-_MAX_CHUNKS_PER_WRITE = (
-    64  # The most chunks in one write, so that a backlog cannot stall the event loop.
-)
+_MAX_CHUNKS_PER_WRITE = 64  # Without a limit, a backlog could stall the event loop.
 
 
 class CompletionStreams:
@@ -27,7 +25,7 @@ class CompletionStreams:
 
     def __init__(self, streams: Sequence[AsyncStream], is_streaming: bool) -> None:
         self._streams = streams
-        # Each item is an answer's index with a chunk or, at its end, with an error or None.
+        # Each item is a completion's index with a chunk or, at its end, with an error or None.
         self._queue: asyncio.Queue[tuple[int, Chunk | Exception | None]] = asyncio.Queue()
         self._error: Exception | None = None
         self._num_unfinished = len(streams)
@@ -61,10 +59,7 @@ class CompletionStreams:
         return [self._map_finish_reason(stream.result) for stream in self._streams if stream.result]
 
     def stop(self, error: Exception) -> None:
-        """Cancel every completion of this HTTP request.
-
-        `next_chunks` and `results` then raise the exception `error`.
-        """
+        """Cancel every completion, and make `next_chunks` and `results` raise `error`."""
         self._stop_error = error
         for stream in self._streams:
             stream.cancel()

@@ -44,7 +44,7 @@ ANTHROPIC = Api(
     key_header="x-api-key",
 )
 
-APIS = [OPENAI, ANTHROPIC]  # On a path that no protocol owns, errors take the first one's form.
+APIS = [OPENAI, ANTHROPIC]  # On an unknown path, errors have the first API's format.
 
 # OpenAI and Anthropic store state between requests at these routes, and this server does not.
 _STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/batches")
@@ -128,6 +128,5 @@ class _Endpoint:
 
 def _route_names(app: FastAPI) -> str:
     routes = (route for route in app.routes if isinstance(route, Route))
-    return (
-        ", ".join(f"{method} {r.path_format}" for r in routes for method in r.methods or ()) + "."
-    )
+    names = (f"{method} {r.path_format}" for r in routes for method in r.methods or ())
+    return ", ".join(names) + "."

@@ -11,7 +11,7 @@ from genloop.server.interface import ApiError, Body
 from genloop.server.settings import ServerSettings
 from genloop_models.errors import ArgumentError, TooLongError
 
-_MIN_PROGRESS_BYTES = 64 << 10  # Bytes that must arrive within each time limit.
+_MIN_PROGRESS_BYTES = 64 << 10  # This much must arrive in every `body_timeout` seconds.
 # The rate limit for all large bodies together. Receiving holds the GIL, and at loopback speed it
 # would starve the thread that steps the model.
 _BYTES_PER_SECOND = 100e6
@@ -30,9 +30,9 @@ def shutdown_error() -> ApiError:
 
 
 class BodyReceiver:
-    """Receives request bodies.
+    """Receives request bodies, each with a size limit and a timeout in case it stalls.
 
-    Each body has a size limit, and times out if it stalls. Large bodies also share one rate limit.
+    Large bodies also share one rate limit.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -59,7 +59,8 @@ class BodyReceiver:
         except TimeoutError:
             if self._is_stopped:
                 raise shutdown_error() from None
-            message = f"The body stalled: under {_MIN_PROGRESS_BYTES >> 10} KiB came in {seconds:g} seconds."
+            kib = _MIN_PROGRESS_BYTES >> 10
+            message = f"The body stalled: under {kib} KiB came in {seconds:g} seconds."
             raise ApiError(408, message, "body_timeout") from None
         finally:
             self._timeouts.discard(timeout)
@@ -94,9 +95,8 @@ class BodyReceiver:
 
     async def _pace(self, num_bytes: int) -> None:
         now = asyncio.get_running_loop().time()
-        self._paced_until = (
-            max(self._paced_until, now - _BURST_SECONDS) + num_bytes / _BYTES_PER_SECOND
-        )
+        start = max(self._paced_until, now - _BURST_SECONDS)
+        self._paced_until = start + num_bytes / _BYTES_PER_SECOND
         await asyncio.sleep(self._paced_until - now)
 
     def _check_body_size(self, num_bytes: int) -> None:
@@ -105,11 +105,10 @@ class BodyReceiver:
 
 
 def parse_body(data: bytes, context_length: int) -> Body:
-    """Parse a request body as a JSON object.
+    """Parse a request body as a JSON object, and drop its top-level null fields.
 
-    Top-level null fields are dropped. A body with too many JSON values is refused before it is
-    parsed. That limit grows with `context_length`, to allow for prompts that are lists of token
-    ids.
+    A body with too many JSON values is refused before it is parsed. That limit grows with
+    `context_length`, to allow for prompts that are lists of token ids.
     """
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
@@ -125,15 +124,16 @@ def parse_body(data: bytes, context_length: int) -> Body:
 
 
 def _check_value_count(text: str, context_length: int) -> None:
-    most_items = MAX_JSON_OBJECTS + _MAX_PROMPTS * context_length
-    for parts, commas in count_json_values(text):
-        if parts > MAX_JSON_OBJECTS:
+    max_values = MAX_JSON_OBJECTS + _MAX_PROMPTS * context_length
+    for num_objects, commas in count_json_values(text):
+        if num_objects > MAX_JSON_OBJECTS:
             raise ArgumentError(
-                f"The body has over {MAX_JSON_OBJECTS:,} strings, lists and objects, which is the limit."
+                f"The body has over {MAX_JSON_OBJECTS:,} strings, lists and objects, "
+                "which is the limit."
             )
-        if commas > most_items:
+        if commas > max_values:
             raise TooLongError(
-                f"The body has over {most_items:,} values, which is the limit, and the model's "
+                f"The body has over {max_values:,} values, which is the limit, and the model's "
                 f"context holds {context_length:,} tokens. Shorten the prompt."
             )
 
@@ -141,9 +141,8 @@ def _check_value_count(text: str, context_length: int) -> None:
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Count the values in JSON text without parsing it.
 
-    After every `step` characters, yield two running totals. The first total is the number of
-    strings, lists and objects, and the second is the number of commas. Commas and brackets inside
-    strings are not counted.
+    After every `step` characters, yield two running totals: (strings + lists + objects, commas).
+    Commas and brackets inside strings are not counted.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.

@@ -21,7 +21,7 @@ Body = dict[str, Any]
 class ApiError(Exception):
     """An exception that is sent to the client as an HTTP error response.
 
-    Each protocol, such as OpenAI's or Anthropic's, has its own format for the error's body.
+    `code` is OpenAI's error code, such as "invalid_api_key". `param` is the request field at fault.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code = status, code
-        self.param = param  # The field that is at fault.
+        self.param = param
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,9 @@ class ParsedRequest:
     prompts: list[Any]
     options: Body
     stream: bool
-    request: Any  # The request as its protocol read it, for the writer of the reply.
-    ignored_fields: list[
-        str
-    ]  # The fields that were given but have no effect, which the reply names.
-    client_identity: list[Any]  # Calls share cached prefixes only if these values are equal.
+    request: Any  # The validated request in its protocol's schema, for the `ReplyWriter`.
+    ignored_fields: list[str]  # The reply lists these for the client.
+    client_identity: list[Any]  # Requests share cached prefixes only if these values are equal.
     num_choices: int = 1
 
 
@@ -64,10 +62,7 @@ class ServedModel:
 
 
 class ServerSentEvent(NamedTuple):
-    """A server-sent event.
-
-    If `data` is a string, it is sent unchanged. Otherwise `data` is encoded as JSON.
-    """
+    """A server-sent event. `data` is encoded as JSON, unless it is already a string."""
 
     data: Body | str
     name: str | None = None
@@ -93,10 +88,7 @@ class ReplyWriter(Protocol):
         """
 
     def chunk_events(self, index: int, chunk: Chunk) -> Iterable[ServerSentEvent]:
-        """Return the events for one chunk of a completion.
-
-        `index` says which of the request's completions the chunk belongs to.
-        """
+        """Return the events for one chunk of the request's completion number `index`."""
 
     def end_events(self, results: list[Result]) -> Iterable[ServerSentEvent]:
         """Return a stream's last events, once every completion has ended."""
@@ -109,8 +101,7 @@ class ReplyWriter(Protocol):
 class GenerationRoute:
     """A POST route that generates completions.
 
-    `parse` translates the request's body to prompts and options, and runs in a worker thread.
-    `make_writer` creates the object that formats the reply.
+    `parse` and `make_writer` run in a worker thread.
     """
 
     path: str
@@ -131,11 +122,8 @@ class QueryRoute:
 
 @dataclass(frozen=True)
 class Api:
-    """An HTTP API that the server offers, such as OpenAI's or Anthropic's.
-
-    An API consists of its routes, its error format, and the header that carries the API key.
-    """
+    """An HTTP API that the server offers, such as OpenAI's or Anthropic's."""
 
     routes: Sequence[GenerationRoute | QueryRoute]
     error_body: Callable[[ApiError], Body]
-    key_header: str | None = None  # It holds the bare key. A bearer token is always accepted too.
+    key_header: str | None = None  # A header for the API key. A bearer token always works too.

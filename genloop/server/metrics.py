@@ -52,10 +52,7 @@ class Metrics:
             prometheus.Gauge(f"genloop_{name}", text, registry=registry).set_function(read)
 
     def record(self, result: Result | None) -> None:
-        """Add a finished completion to the metrics.
-
-        `result` is None if generation failed.
-        """
+        """Add a finished completion to the metrics. `result` is None if generation failed."""
         self._answers.labels(result.finish_reason if result else "error").inc()
         if result and result.token_ids:
             self._first_token.observe(result.timings.first_token_s)

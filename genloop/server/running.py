@@ -17,17 +17,15 @@ from genloop import Model
 from genloop.server.app import make_app
 from genloop.server.settings import ServerSettings
 
-_FINAL_WRITE_SECONDS = (
-    2  # Extra seconds after the shutdown timeout, in which to send clients its error.
-)
-# A step releases the GIL many times. With Python's default switch interval, a thread that reads a
-# large request could keep the GIL for 5 ms each time.
+_FINAL_WRITE_SECONDS = 2  # Added to the shutdown timeout, for sending clients the shutdown error.
+# A decode step releases the GIL many times. With Python's default switch interval, a thread that
+# reads a large request could keep the GIL for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
 # A request is lost if it is sent just as the server closes an idle connection. So this is longer
 # than clients and proxies keep theirs: 5 s in httpx, 60 s in nginx and 90 s in Go.
 _IDLE_SECONDS = 120
 _STANDARD_ERROR = 2
-_MAX_QUEUED_LINES = 1000  # The most log lines that may wait to be written.
+_MAX_QUEUED_LINES = 1000
 
 
 class Server(uvicorn.Server):
@@ -69,7 +67,7 @@ class Server(uvicorn.Server):
 class StderrLogHandler(logging.Handler):
     """A log handler that writes to standard error from a background thread.
 
-    Lines are dropped when the queue is full. Any client can cause a log line, so without this
+    Lines are dropped if too many are waiting. Any client can cause a log line, so with an ordinary
     handler a pipe that nobody reads could block the server.
     """
 

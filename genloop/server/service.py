@@ -73,9 +73,7 @@ class Service:
                     await self._generate_reply(route, http, reservation, reply)
                 else:
                     text = await self._process_body(
-                        http,
-                        reservation,
-                        lambda body: encode_json(route.handler(body, self.served)),
+                        http, reservation, lambda b: encode_json(route.handler(b, self.served))
                     )
                     await reply.send_json(text)
         except ClientDisconnect:
@@ -90,14 +88,13 @@ class Service:
         `shutdown_timeout` seconds is cancelled.
         """
         self._uploads.stop()
-        asyncio.get_running_loop().call_later(
-            self._settings.shutdown_timeout, self._cancel_completions
-        )
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._settings.shutdown_timeout, self._cancel_completions)
 
     def _cancel_completions(self) -> None:
         self._is_stopped = True
-        for answers in self._active_streams:
-            answers.stop(shutdown_error())
+        for streams in self._active_streams:
+            streams.stop(shutdown_error())
 
     async def _generate_reply(
         self, route: GenerationRoute, http: Request, reservation: Reservation, reply: ReplySender
@@ -108,15 +105,13 @@ class Service:
 
         parsed, writer = await self._process_body(http, reservation, read)
         keys = client_api_keys(http.headers, self._apis)
-        preparation = self._run_in_worker(
-            partial(self._prepare, parsed, keys), reservation.is_large
-        )
+        preparation = self._in_worker(partial(self._prepare, parsed, keys), reservation.is_large)
         if parsed.stream:
             events = EventStream(reply, writer, self._settings.heartbeat_interval)
             await self._stream_reply(preparation, events, http, reservation)
             return
-        async with self._run_completions(await preparation, False, http, reservation) as answers:
-            results = await answers.results()
+        async with self._run_completions(await preparation, False, http, reservation) as streams:
+            results = await streams.results()
             text = await self._serialize(
                 results, lambda large: encode_json(writer.full_body(results), large)
             )
@@ -125,8 +120,8 @@ class Service:
     def _prepare(self, parsed: ParsedRequest, api_keys: list[str]) -> list[PreparedAnswer]:
         """Turn an HTTP request into generation requests that are ready to start.
 
-        `api_keys` has the API keys that the client sent. The prefix cache's salt is derived from those
-        keys and from fields such as `user`, so that different clients never share cached prefixes.
+        The prefix cache's salt is derived from the client's `api_keys` and from fields such as
+        `user`, so that different clients never share cached prefixes.
         """
         salt = hashlib.sha256(json.dumps([api_keys, parsed.client_identity]).encode()).hexdigest()
         options = self._settings.options | parsed.options | {"cache_salt": salt}
@@ -148,9 +143,10 @@ class Service:
     ) -> AsyncIterator[CompletionStreams]:
         """Run an HTTP request's completions for the duration of an `async with` block.
 
-        The completions are cancelled if the client disconnects or the block ends. With `is_streaming`,
-        the yielded object gives each chunk as it is generated, and otherwise only the final
-        results. `reservation` is resized to hold one of the server's request slots per completion.
+        The completions are cancelled if the client disconnects or the block ends. With
+        `is_streaming`, the yielded object gives each chunk as it is generated, and otherwise only
+        the final results. `reservation` is resized to hold one of the server's request slots per
+        completion.
         """
 
         def on_end(result: Result | None) -> None:
@@ -161,20 +157,20 @@ class Service:
         async def watch_client() -> None:
             while (await http.receive())["type"] != "http.disconnect":
                 pass
-            answers.stop(ClientDisconnect())
+            streams.stop(ClientDisconnect())
 
         if self._is_stopped:
             raise shutdown_error()
         reservation.resize(len(prepared))
-        answers = CompletionStreams([answer.start(on_end) for answer in prepared], is_streaming)
-        self._active_streams.add(answers)
+        streams = CompletionStreams([answer.start(on_end) for answer in prepared], is_streaming)
+        self._active_streams.add(streams)
         watcher = asyncio.create_task(watch_client())
         try:
-            yield answers
+            yield streams
         finally:
             watcher.cancel()
-            self._active_streams.remove(answers)
-            await answers.aclose()
+            self._active_streams.remove(streams)
+            await streams.aclose()
 
     async def _stream_reply(
         self,
@@ -185,25 +181,24 @@ class Service:
     ) -> None:
         """Send a reply as server-sent events.
 
-        `preparation` tokenizes the prompts, and gives the generation requests to run. Heartbeat events
-        are sent whenever tokenization or generation keeps the client waiting.
+        Awaiting `preparation` tokenizes the prompts. Heartbeat events are sent whenever
+        tokenization or generation keeps the client waiting.
         """
         writer = events.writer
 
         def encode_chunks(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
-            return encode_events(
-                (e for pair in chunks for e in writer.chunk_events(*pair)), is_large
-            )
+            chunk_events = (event for pair in chunks for event in writer.chunk_events(*pair))
+            return encode_events(chunk_events, is_large)
 
         try:
             prepared = await events.wait_with_heartbeats(preparation)
-            async with self._run_completions(prepared, True, http, reservation) as answers:
+            async with self._run_completions(prepared, True, http, reservation) as streams:
                 events.begin_soon([answer.num_prompt_tokens for answer in prepared])
-                while chunks := await events.wait_with_heartbeats(answers.next_chunks()):
+                while chunks := await events.wait_with_heartbeats(streams.next_chunks()):
                     await events.begin()
                     parts = [chunk for _, chunk in chunks]
                     await events.send(await self._serialize(parts, partial(encode_chunks, chunks)))
-                results = await answers.results()
+                results = await streams.results()
                 last = await self._serialize(
                     results, lambda large: encode_events(writer.end_events(results), large)
                 )
@@ -217,10 +212,7 @@ class Service:
     async def _process_body(
         self, http: Request, reservation: Reservation, work: Callable[[Body], T]
     ) -> T:
-        """Receive a request's JSON body, and return `work(body)`.
-
-        Both the parsing and `work` run in a worker thread.
-        """
+        """Receive a request's JSON body, then parse it and run `work(body)` in a worker thread."""
         pieces = await self._uploads.receive(http, reservation)
 
         def parse_and_work() -> T:
@@ -228,7 +220,7 @@ class Service:
             pieces.clear()
             return work(parse_body(data, self._handle.model.context_length))
 
-        return await self._run_in_worker(parse_and_work, reservation.is_large)
+        return await self._in_worker(parse_and_work, reservation.is_large)
 
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
@@ -238,10 +230,10 @@ class Service:
         `is_large` is True if `outputs` holds many log-probabilities, and `encode` then runs in a
         worker thread.
         """
-        lists = (entries for p in outputs for entries in (p.logprobs, p.prompt_logprobs) if entries)
+        lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
             return encode(False)
-        return await self._run_in_worker(partial(encode, True), is_large=True)
+        return await self._in_worker(partial(encode, True), is_large=True)
 
-    async def _run_in_worker(self, work: Callable[[], T], is_large: bool) -> T:
+    async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:
         return await asyncio.wrap_future(self._handle.run_in_thread(work, is_large))

@@ -22,7 +22,7 @@ class ServerSettings:
     body_timeout: float = 20.0  # Seconds for each 64 KiB of a request's body.
     reply_timeout: float = 300.0  # Seconds for which a client may leave its reply unread.
     heartbeat_interval: float = 3.0  # The most seconds for which a stream goes without an event.
-    shutdown_timeout: float = 30.0  # Seconds that answers get to finish, after a signal.
+    shutdown_timeout: float = 30.0  # Seconds that running requests get to finish at shutdown.
     is_loopback: bool = False  # Whether only this machine can connect.
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()

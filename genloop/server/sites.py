@@ -37,9 +37,7 @@ def normalise_origin(text: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: ServerSettings) -> None:
-    """Refuse a request that comes from an unknown web site.
-
-    The site is judged by the `Origin` and `Host` headers, and the refusal is a 403 error.
+    """Raise a 403 error if a request's `Origin` or `Host` header names an unknown web site.
 
     The check applies only to a loopback server with no API key. A key already keeps web pages out,
     and a server on a network cannot know its own host names.

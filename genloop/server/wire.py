@@ -22,7 +22,7 @@ logger = logging.getLogger("genloop.server")
 # A stream's HTTP status is held back this long, so that an early failure can still set it.
 _STATUS_DELAY_SECONDS = 0.25
 _CLIENT_LEFT = 499  # nginx's status for a client that closed the connection.
-_MAX_WRITE_CHARACTERS = 256 << 10  # The most characters in one write.
+_MAX_WRITE_CHARACTERS = 256 << 10
 
 
 def encode_json(body: Body, is_large: bool = False) -> str:
@@ -68,8 +68,7 @@ def encode_events(events: Iterable[ServerSentEvent], is_large: bool = False) -> 
 def as_api_error(error: BaseException) -> ApiError:
     """Convert any exception to an `ApiError` with a suitable HTTP status.
 
-    The exception's traceback is dropped, since the traceback would keep the request in memory until
-    the next garbage collection.
+    The traceback is dropped, since it would keep the request in memory until a garbage collection.
     """
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
@@ -85,7 +84,7 @@ def as_api_error(error: BaseException) -> ApiError:
 class ReplySender:
     """Sends a successful response, no faster than the client reads it.
 
-    A client that reads nothing for `patience` seconds counts as disconnected.
+    A client that reads nothing for `timeout` seconds counts as disconnected.
     """
 
     def __init__(self, send: Send, timeout: float) -> None:
@@ -108,11 +107,10 @@ class ReplySender:
         for start in range(0, len(text) or is_last, _MAX_WRITE_CHARACTERS):
             more = not is_last or start + _MAX_WRITE_CHARACTERS < len(text)
             body = text[start : start + _MAX_WRITE_CHARACTERS].encode()
+            message = {"type": "http.response.body", "body": body, "more_body": more}
             try:
                 async with asyncio.timeout(self._timeout):
-                    await self._send(
-                        {"type": "http.response.body", "body": body, "more_body": more}
-                    )
+                    await self._send(message)
             except OSError:  # TimeoutError is one too.
                 raise ClientDisconnect from None
 
@@ -135,9 +133,8 @@ class ReplySender:
 class EventStream:
     """Sends a reply as server-sent events.
 
-    A heartbeat event is sent after every `interval` seconds of silence, since clients and proxies
-    drop a silent stream. Silence comes from a wait in the queue, a long prefill or a long tool
-    call.
+    A heartbeat event is sent after every `heartbeat_interval` seconds of silence, since clients and
+    proxies drop a silent stream. Silence comes from queueing, a long prefill or a long tool call.
 
     The HTTP status is not sent until the first event, so an earlier error can still be an ordinary
     error response.
@@ -154,8 +151,7 @@ class EventStream:
         """Make the stream open shortly, even if no token is ready by then.
 
         Opening the stream sends the HTTP status. So call this method once the prompts are
-        tokenized, when few errors remain that could change the status. `prompt_lengths` has the
-        prompts' lengths, for the opening events.
+        tokenized, when few errors remain that could change the status.
         """
         self._prompt_lengths = prompt_lengths
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)

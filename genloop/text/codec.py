@@ -14,9 +14,9 @@ from genloop_models.package.package import Package
 from genloop_models.package.section import Section
 
 MAX_PROMPT_CHARACTERS = 16 << 20
-_MAX_CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
-_MIN_TOKEN_LIMIT = 1 << 19  # `require_few_tokens` allows this many, however short the context is.
-_PIECE_CHARACTERS = 1 << 15  # The characters that it encodes at a time.
+_MAX_CHARS_PER_TOKEN = 128  # Far more than any text has on average.
+_MIN_TOKEN_LIMIT = 1 << 19  # `check_token_limit` allows this many, however short the context is.
+_PIECE_CHARACTERS = 1 << 15  # `check_token_limit` encodes this many at a time.
 
 # These tokens stop generation in any model that has them. The chat template may add another.
 _END_OF_TURN_TOKENS = (
@@ -37,35 +37,26 @@ class TextCodec:
     def __init__(self, package: Package, vocab_size: int) -> None:
         folder = package.folder
         context_length = package.context_length or MAX_PROMPT_CHARACTERS
-        self._max_characters = min(
-            context_length * _MAX_CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS
-        )
+        self._max_characters = min(context_length * _MAX_CHARS_PER_TOKEN, MAX_PROMPT_CHARACTERS)
         self._max_tokens = max(2 * (package.context_length or 0), _MIN_TOKEN_LIMIT)
         self._config = Section.read(folder, "tokenizer_config.json")
         listed = self._config.values.get("added_tokens_decoder")
         self.tokenizer = tokenizing.Tokenizer(folder, vocab_size, listed)
-        self.named_tokens = _named_tokens(
-            Section.read(folder, "special_tokens_map.json"), self._config
-        )
-        if package.bos_id in self.tokenizer.added_tokens and "bos_token" not in self._config.values:
-            self.named_tokens.setdefault(
-                "bos_token", self.tokenizer.added_tokens[package.bos_id or 0]
-            )
+        token_map = Section.read(folder, "special_tokens_map.json")
+        self.named_tokens = _named_tokens(token_map, self._config)
+        added = self.tokenizer.added_tokens
+        if package.bos_id in added and "bos_token" not in self._config.values:
+            self.named_tokens.setdefault("bos_token", added[package.bos_id or 0])
         self.template = ChatTemplate.load(folder, self._config, self.named_tokens)
         self.bos_id = self.tokenizer.token_to_id(self.named_tokens.get("bos_token"))
         self.chat_format = ParsingChatFormat(self.tokenizer, self.template)
         markers = (*_END_OF_TURN_TOKENS, self.named_tokens.get("eos_token"))
-        self.stop_ids = {
-            i for i in map(self.tokenizer.token_to_id, markers) if i in self.tokenizer.added_tokens
-        }
+        self.stop_ids = {i for i in map(self.tokenizer.token_to_id, markers) if i in added}
         self._is_gemma = package.model_type.startswith("gemma")
 
     @classmethod
     def load(cls, package: Package, vocab_size: int) -> "TextCodec | None":
-        """Load the tokenizer and chat template of a model package.
-
-        Return None if the package has no tokenizer.
-        """
+        """Load a model's tokenizer and chat template. Return None if it has no tokenizer."""
         is_there = has_file(package.folder, tokenizing.TOKENIZER_FILE)
         return cls(package, vocab_size) if is_there else None
 
@@ -78,9 +69,8 @@ class TextCodec:
         self._check_character_limit(len(text))
         if not add_bos:
             return self.tokenizer.encode(text)
-        return self._with_one_bos(
-            self.tokenizer.encode(text), self._needs_bos or self._template_adds_bos
-        )
+        ids = self.tokenizer.encode(text)
+        return self._with_one_bos(ids, self._needs_bos or self._template_adds_bos)
 
     def encode_messages(self, messages: list[Message], options: RenderOptions) -> list[int]:
         """Render normalised messages through the chat template, and encode the result.
@@ -98,9 +88,8 @@ class TextCodec:
         """
         self._check_character_limit(len(text))
         if len(text) > self._max_tokens:
-            pieces = (
-                text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)
-            )
+            starts = range(0, len(text), _PIECE_CHARACTERS)
+            pieces = (text[at : at + _PIECE_CHARACTERS] for at in starts)
             counts = accumulate(len(self.tokenizer.encode(piece)) for piece in pieces)
             if any(count > self._max_tokens for count in counts):
                 raise TooLongError(
@@ -128,10 +117,7 @@ class TextCodec:
         return bool(self.template and spelling and self.template.starts_with_token(spelling))
 
     def _check_character_limit(self, num_characters: int) -> None:
-        """Raise TooLongError if a prompt has far too many characters for the model's context.
-
-        This check is cheap, and runs before any encoding.
-        """
+        """Refuse a prompt that is far too long for the context, without the cost of encoding it."""
         if num_characters > self._max_characters:
             raise TooLongError(
                 f"The prompt has {num_characters:,} characters, far more than the model's context "

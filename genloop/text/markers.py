@@ -33,7 +33,7 @@ def looks_like_marker(spelling: str) -> bool:
 def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
     """Return the delimiter tokens whose strings occur in the text, as {id: string}.
 
-    A delimiter token is a control token, or an added token that mixes letters and punctuation.
+    A delimiter token is a special token, or an added token that mixes letters and punctuation.
     """
     return {
         id_: spelling
@@ -43,10 +43,9 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join all the strings in some output formats, with newlines between the strings.
+    """Join all the strings in some `Dialect`s (tool-call syntaxes) and `ReasoningSyntax`es.
 
-    Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
-    Callers search the result for the delimiter tokens that those formats use.
+    The result has newlines between the strings. Callers search it for delimiter tokens.
     """
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
@@ -71,11 +70,10 @@ class MarkerCodes:
     def from_syntaxes(cls, syntaxes: Iterable[Any], tokenizer: Tokenizer) -> "MarkerCodes":
         """Assign a one-character code to each delimiter token that occurs in `syntaxes`.
 
-        Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
+        Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `ReasoningSyntax`.
         """
-        return cls(
-            find_marker_tokens(join_syntax_strings(syntaxes), tokenizer), tokenizer.special_tokens
-        )
+        spellings = find_marker_tokens(join_syntax_strings(syntaxes), tokenizer)
+        return cls(spellings, tokenizer.special_tokens)
 
     def mark(self, text: str) -> str:
         """Replace each delimiter token's string with its one-character code."""
@@ -90,10 +88,9 @@ class MarkerCodes:
         return _SURROGATE.sub("\ufffd", marked_text.translate(self._spellings))
 
     def to_visible_text(self, marked_text: str) -> str:
-        """Convert parser text to the text that a user sees.
+        """Replace the one-character codes of delimiter tokens with the text that a user sees.
 
-        In `marked_text`, each delimiter token is a one-character code. A control token's code is
-        dropped. Any other code is replaced by the token's string.
+        A control (special) token's code is dropped. Any other code becomes the token's string.
         """
         return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 

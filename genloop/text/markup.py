@@ -33,10 +33,9 @@ def find_first_marker(
 ) -> tuple[int, str | None]:
     """Find the earliest occurrence in `text` of any of the strings in `markers`.
 
-    Return (position, string), or (len(text), None) if there is no match.
-
-    `is_final` says that no more text will follow. Until then, the text may end partway through one of
-    the strings. Such a partial match is returned as (position, None).
+    Return (position, string), or (len(text), None) if there is no match. Unless `is_final` says
+    that no more text will follow, the text may end partway through one of the strings. Such a
+    partial match is returned as (position, None).
     """
     whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
     at, _, marker = min(whole, default=(len(text), 0, None))
@@ -52,9 +51,9 @@ def find_first_marker(
 class _CallBlock:
     """The parser's state for tool calls whose closing delimiter has not arrived yet."""
 
-    opener: str  # Its opener, or else the text that began it.
-    is_tentative: bool  # It is inside reasoning, where the model may only be considering a call.
-    search_from: int = 0  # No marker that ends it begins before this position.
+    opener: str  # The opening delimiter or, without one, the text that began the first call.
+    is_tentative: bool  # Inside reasoning, where the model may only be considering a call.
+    search_from: int = 0  # No closing delimiter begins before this position in the buffer.
 
 
 class MarkupParser:
@@ -80,9 +79,9 @@ class MarkupParser:
         the start, or right after reasoning or another call. Anywhere else, a call's opening
         delimiter could be part of a string in the constrained output.
         """
-        self._call_parser = call_parser
+        self._calls = call_parser
         self._markers = markers
-        opener = markers.mark(reasoning.opener)
+        opener, call_openers = markers.mark(reasoning.opener), call_parser.dialects_by_opener
         self._openers = {opener, opener + reasoning.label}
         self._closer = markers.mark(reasoning.closer)
         self._header_start, self._header_end = map(markers.mark, reasoning.header or ("", ""))
@@ -96,11 +95,11 @@ class MarkupParser:
         if markers.has_marker_token(self._closer) or reasoning.header:
             self._answer_markers.add(self._closer)  # A stray one is dropped.
         if not is_constrained:
-            self._answer_markers.update(call_parser.dialects_by_opener)
+            self._answer_markers.update(call_openers)
         self._boundary_markers = {
             *self._answer_markers,
             *self._openers,
-            *call_parser.dialects_by_opener,
+            *call_openers,
             *call_parser.dialects_by_prefix,
         }
         # A model may leave out the opener, and begin a thought with its label alone.
@@ -109,30 +108,25 @@ class MarkupParser:
             self._boundary_markers.add(self._bare_label)
         self._reasoning_markers = {
             self._closer,
-            *call_parser.dialects_by_opener,
+            *call_openers,
             *(self._openers & self._answer_markers),
         }
-        # A call that is a message ends as any message does.
+        # Where output is a series of messages with headers, a call ends as any message does.
         self._call_end_markers = (
-            {self._closer}
-            if reasoning.header
-            else {*call_parser.closers, *call_parser.dialects_by_opener}
+            {self._closer} if reasoning.header else {*call_parser.closers, *call_openers}
         )
-        # Text without any of these needs no search.
-        self._marker_first_chars = {
-            m[0] for m in self._answer_markers | self._reasoning_markers
-        } | set(markers.ids)
+        # Text without any of these characters needs no search.
+        first_chars = {m[0] for m in self._answer_markers | self._reasoning_markers}
+        self._marker_first_chars = first_chars | set(markers.ids)
 
         self.state: _ParserState = "answer"
-        self.is_done = False  # The one call that was allowed has been read.
+        self.is_done = False  # Only one tool call is allowed, and it has been parsed.
         self._block = _CallBlock("", False)
         self._buffer = ""  # Text that may yet prove to be a marker or a call.
         self._pending_space = ""  # White space that is dropped if a marker follows it.
         self._is_boundary = True
-        self._strips_leading_space = False  # Leading white space belongs to the marker before it.
-        self._num_shown_openers = (
-            0  # Openers of reasoning shown as text. Their closers are shown too.
-        )
+        self._strips_space = False  # Leading white space belongs to the marker before it.
+        self._num_shown_openers = 0  # Such as `<think>` in prose. Their closers are shown too.
         self.expects_reasoning = False  # The prompt asks for reasoning, and none has begun.
 
     def feed_prompt_tail(self, text: str, is_mid_answer: bool) -> None:
@@ -143,11 +137,8 @@ class MarkupParser:
         self.feed(text)
         self._pending_space, self.is_done = "", False
         if self.state == "answer":
-            self._strips_leading_space, self._is_boundary = False, not is_mid_answer
-            if (
-                not self._markers.has_marker_token(self._buffer)
-                and self._buffer not in self._openers
-            ):
+            self._strips_space, self._is_boundary = False, not is_mid_answer
+            if not (self._markers.has_marker_token(self._buffer) or self._buffer in self._openers):
                 self._buffer = ""
 
     @property
@@ -156,11 +147,10 @@ class MarkupParser:
         return self.state == "reasoning" or self._buffer in self._openers
 
     def feed(self, text: str, end_reason: EndReason = None) -> OutputDelta:
-        """Parse the next chunk of output.
+        """Parse the next chunk of output, and return the new text, reasoning and tool calls.
 
-        Return the newly parsed text, reasoning and tool calls. In `text`, each delimiter token is a
-        one-character code. `end_reason` is None until the last chunk. It is then "stop" if the model
-        chose to stop, or "cut" if generation was cut short.
+        In `text`, each delimiter token is a one-character code. `end_reason` is None until the last
+        chunk, and then "stop" if the model chose to stop, or "cut" if generation was cut short.
         """
         is_plain = not (self._buffer or end_reason) and self._marker_first_chars.isdisjoint(text)
         if is_plain and self.state == "answer" and not self._is_boundary:
@@ -178,27 +168,21 @@ class MarkupParser:
         return delta
 
     def _read(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Parse some of the buffered text into `delta`.
-
-        Return True if the caller should call this method again. `end_reason` says why the output ended,
-        and is None while more output may come.
-        """
+        """Parse some of the buffered text into `delta`, and return whether to call this again."""
         if self.state == "answer":
             return self._read_answer(delta, end_reason)
         if self.state == "reasoning":
             return self._read_reasoning(delta, end_reason)
         if self.state == "labelled":
             return self._read_after_label(delta, end_reason)
-        return (
-            self._read_call(delta, end_reason)
-            if self.state == "call"
-            else self._read_header(end_reason)
-        )
+        if self.state == "call":
+            return self._read_call(delta, end_reason)
+        return self._read_header(end_reason)
 
     def _read_answer(self, delta: OutputDelta, end_reason: EndReason) -> bool:
         if self._is_boundary:
             body = self._buffer.lstrip()
-            if not self._strips_leading_space:
+            if not self._strips_space:
                 self._pending_space += self._buffer[: len(self._buffer) - len(body)]
             self._buffer = body
             at, marker = find_first_marker(body, self._boundary_markers, bool(end_reason))
@@ -219,12 +203,10 @@ class MarkupParser:
         self._buffer = self._buffer[at + len(marker or "") :]
         if marker == self._closer:
             self._enter("answer")
-        elif marker in self._call_parser.dialects_by_opener:
-            self.state = "call"
-            self._block = _CallBlock(
-                marker, is_tentative=not self._markers.has_control_token(marker)
-            )
-            if not self._block.is_tentative:
+        elif marker in self._calls.dialects_by_opener:
+            is_tentative = not self._markers.has_control_token(marker)
+            self.state, self._block = "call", _CallBlock(marker, is_tentative)
+            if not is_tentative:
                 self._pending_space = ""
         return marker is not None
 
@@ -258,16 +240,15 @@ class MarkupParser:
         if block.is_tentative:
             return self._read_tentative_call(delta, end_reason)
         while True:
-            at, end = find_first_marker(
-                self._buffer[block.search_from :], self._call_end_markers, bool(end_reason)
-            )
+            unsearched = self._buffer[block.search_from :]
+            at, end = find_first_marker(unsearched, self._call_end_markers, bool(end_reason))
             block.search_from += at
             if end is None and not end_reason:
                 return False
             body, after = self._buffer[: block.search_from], self._buffer[block.search_from :]
             is_cut = end is None and end_reason == "cut"
             try:
-                calls, rest = self._call_parser.parse(block.opener, body, end or "", is_cut)
+                calls, rest = self._calls.parse(block.opener, body, end or "", is_cut)
             except ValueError as cause:
                 is_open = isinstance(cause, UnterminatedStringError)
                 if is_open and end and not self._markers.has_control_token(end):
@@ -275,9 +256,7 @@ class MarkupParser:
                     continue
                 self._emit_invalid_call(delta)
                 return True
-            self._buffer = rest + (
-                after.removeprefix(end) if end in self._call_parser.closers else after
-            )
+            self._buffer = rest + (after.removeprefix(end) if end in self._calls.closers else after)
             self._emit_calls(calls, delta)
             return True
 
@@ -301,20 +280,17 @@ class MarkupParser:
 
     def _is_call(self, body: str, end: str | None) -> bool:
         try:
-            return bool(self._call_parser.parse(self._block.opener, body, end or "", False))
+            return bool(self._calls.parse(self._block.opener, body, end or "", False))
         except ValueError:
             return False
 
     def _handle_marker(self, marker: str, delta: OutputDelta) -> None:
-        """Handle the delimiter `marker` at the start of the buffered text.
-
-        Most delimiters switch the parser to another section, such as reasoning or a tool call.
-        """
-        if marker in self._call_parser.dialects_by_prefix:
+        """Handle the delimiter `marker` at the start of the buffer, usually by changing state."""
+        if marker in self._calls.dialects_by_prefix:
             self.state, self._block = "call", _CallBlock(marker, False)
             return
         self._buffer = self._buffer[len(marker) :]
-        if marker in self._call_parser.dialects_by_opener:
+        if marker in self._calls.dialects_by_opener:
             self.state, self._block = "call", _CallBlock(marker, False)
         elif marker in self._openers:
             self._enter("reasoning")
@@ -329,25 +305,21 @@ class MarkupParser:
             self._is_boundary = True
 
     def _enter(self, state: _ParserState) -> None:
-        self.state, self._pending_space, self._strips_leading_space, self._is_boundary = (
-            state,
-            "",
-            True,
-            True,
-        )
+        self.state, self._pending_space = state, ""
+        self._strips_space = self._is_boundary = True
         self.expects_reasoning = False
 
     def _emit_calls(self, calls: list[ToolCall], delta: OutputDelta) -> None:
-        self.is_done = self._call_parser.tools.is_single_call
+        self.is_done = self._calls.tools.is_single_call
         delta.tool_calls += calls[:1] if self.is_done else calls
         self._enter("answer")
 
     def _emit_invalid_call(self, delta: OutputDelta) -> None:
         """Emit an invalid tool call as response text, up to the next delimiter that ends a call."""
         start = self._block.opener
-        if start in self._call_parser.dialects_by_opener:
+        if start in self._calls.dialects_by_opener:
             at, end = find_first_marker(self._buffer, self._call_end_markers, True)
-            at += len(end) if end in self._call_parser.closers else 0
+            at += len(end) if end in self._calls.closers else 0
             text = start + self._buffer[:at]
         else:
             at, text = 1, self._buffer[:1]
@@ -357,7 +329,7 @@ class MarkupParser:
 
     def _begin_text(self, delta: OutputDelta) -> None:
         delta.text += self._pending_space
-        self._pending_space, self._strips_leading_space, self._is_boundary = "", False, False
+        self._pending_space, self._strips_space, self._is_boundary = "", False, False
 
     def _emit_text(self, text: str, delta: OutputDelta) -> None:
         self._num_shown_openers += text.count(min(self._openers))
@@ -370,8 +342,8 @@ class MarkupParser:
         therefore held back until more reasoning follows.
         """
         text = self._markers.to_visible_text(text)
-        text = self._pending_space + (text.lstrip() if self._strips_leading_space else text)
-        self._strips_leading_space &= not text
+        text = self._pending_space + (text.lstrip() if self._strips_space else text)
+        self._strips_space &= not text
         body = text.rstrip()
         delta.reasoning += body
         self._pending_space = text[len(body) :]

@@ -43,9 +43,7 @@ def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
     if len(messages) > MAX_MESSAGES:
         raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
     media: list[Media] = []
-    normalised = [
-        _normalise_message(message, f"messages[{i}]", media) for i, message in enumerate(messages)
-    ]
+    normalised = [_normalise_message(m, f"messages[{i}]", media) for i, m in enumerate(messages)]
     return link_tool_results(normalised), media
 
 
@@ -90,10 +88,7 @@ def link_tool_results(messages: list[Message]) -> list[Message]:
 
 
 def prepend_system_prompt(messages: list[Message], system: str | None) -> list[Message]:
-    """Put the system prompt `system` at the start of the messages.
-
-    If the messages already begin with a system message, `system` is prepended to that message.
-    """
+    """Prepend `system` to the leading system message, or add such a message if there is none."""
     if not system:
         return messages
     first, *rest = messages
@@ -177,104 +172,88 @@ def has_parts(message: Mapping[str, Any]) -> bool:
 
 def role_of(message: object) -> object:
     role = message.get("role") if isinstance(message, Mapping) else None
-    return (
-        {"developer": "system", "model": "assistant"}.get(role, role)
-        if isinstance(role, str)
-        else None
-    )
+    aliases = {"developer": "system", "model": "assistant"}
+    return aliases.get(role, role) if isinstance(role, str) else None
 
 
-def _normalise_message(message: object, field_path: str, media: list[Media]) -> Message:
+def _normalise_message(message: object, path: str, media: list[Media]) -> Message:
     if not isinstance(message, Mapping) or role_of(message) not in _ROLES:
-        raise ArgumentError(
-            f"{field_path} must be a mapping whose role is one of {', '.join(_ROLES)}."
-        )
+        raise ArgumentError(f"{path} must be a mapping whose role is one of {', '.join(_ROLES)}.")
     rest = {key: value for key, value in message.items() if key != "content" and value is not None}
-    copy: Message = json_copy(rest, field_path) | {"role": role_of(message)}
+    copy: Message = json_copy(rest, path) | {"role": role_of(message)}
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(copy.get(key, ""), str):
-            raise ArgumentError(f"{field_path}.{key} must be text.")
+            raise ArgumentError(f"{path}.{key} must be text.")
     if calls := copy.pop("tool_calls", None):
         listed = calls if isinstance(calls, list) else [None]
-        copy["tool_calls"] = [
-            _normalise_tool_call(call, f"{field_path}.tool_calls") for call in listed
-        ]
+        copy["tool_calls"] = [_normalise_tool_call(call, f"{path}.tool_calls") for call in listed]
     if reasoning := next(filter(None, map(copy.get, REASONING_KEYS)), None):
         copy |= dict.fromkeys(REASONING_KEYS, reasoning)
     else:
         copy.pop("reasoning", None)
     content: Any = message.get("content")
     if has_parts(message):
-        content = [
-            _normalise_part(part, f"{field_path}.content[{i}]", media)
-            for i, part in enumerate(content)
-        ]
+        content = [_normalise_part(p, f"{path}.content[{i}]", media) for i, p in enumerate(content)]
     elif content is None and copy["role"] == "assistant":
         content = ""
     elif not isinstance(content, str) and copy["role"] == "tool":
-        content = json.dumps(json_copy(content, f"{field_path}.content"), ensure_ascii=False)
+        content = json.dumps(json_copy(content, f"{path}.content"), ensure_ascii=False)
     elif not isinstance(content, str):
-        raise ArgumentError(
-            f"{field_path}.content must be text or a list of parts, not {content!r:.60}."
-        )
+        raise ArgumentError(f"{path}.content must be text or a list of parts, not {content!r:.60}.")
     return copy | {"content": content}
 
 
-def _normalise_part(part: Mapping[str, Any], field_path: str, media: list[Media]) -> Message:
+def _normalise_part(part: Mapping[str, Any], path: str, media: list[Media]) -> Message:
     if part["type"] == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
     if part["type"] == "text" or part["type"] not in _PART_TYPES:
         raise ArgumentError(
-            f"{field_path} must be a text, an image or an audio part; its type is {part['type']!r:.40}."
+            f"{path} must be a text, an image or an audio part; its type is {part['type']!r:.40}."
         )
     kind = _MEDIA_PARTS[part["type"]]
-    media.append(Media(kind, _media_source(part, kind, field_path)))
+    media.append(Media(kind, _media_source(part, kind, path)))
     return {"type": kind}
 
 
-def _media_source(part: Mapping[str, Any], kind: MediaKind, field_path: str) -> Any:
+def _media_source(part: Mapping[str, Any], kind: MediaKind, path: str) -> Any:
     if part["type"] == "input_audio":
         match part.get("input_audio"):
             # This is never a path. Its `format` is not needed, since the content shows that.
             case {"data": str(data)}:
                 return data if data.startswith("data:") else f"data:audio/*;base64,{data}"
-        raise ArgumentError(f"{field_path}.input_audio needs data: the file's content, in base64.")
+        raise ArgumentError(f"{path}.input_audio needs data: the file's content, in base64.")
     keys = (f"{kind}_url", kind, "url", "path")
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if source is None:
         option = "images" if kind == "image" else "audio"
-        raise ArgumentError(
-            f"{field_path} has no {kind}. Put one in it, or give one each as {option}."
-        )
+        raise ArgumentError(f"{path} has no {kind}. Put one in it, or give one each as {option}.")
     return source.get("url", source) if isinstance(source, Mapping) else source
 
 
-def _normalise_tool_call(call: object, field_path: str) -> Message:
+def _normalise_tool_call(call: object, path: str) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
     if not (isinstance(call, dict) and function and isinstance(name, str)):
-        raise ArgumentError(f"Each of {field_path} needs a function's name, and its arguments.")
+        raise ArgumentError(f"Each of {path} needs a function's name, and its arguments.")
     if not isinstance(call.get("id") or "", str):
-        raise ArgumentError(f"The id of each of {field_path} must be text.")
-    arguments = _normalise_arguments(function.get("arguments") or {}, field_path)
+        raise ArgumentError(f"The id of each of {path} must be text.")
+    arguments = _normalise_arguments(function.get("arguments") or {}, path)
     function = {"name": name, "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def _normalise_arguments(arguments: object, field_path: str) -> Message:
+def _normalise_arguments(arguments: object, path: str) -> Message:
     """Convert a tool call's arguments to the dict that chat templates need.
 
-    `arguments` is a dict or JSON text. Text that is not a JSON object, such as truncated JSON, is kept
-    under the key `unparsed_arguments`. `field_path` locates the call, for error messages.
+    `arguments` is a dict or JSON text. Text that is not a JSON object, such as truncated JSON, is
+    kept under the key `unparsed_arguments`. `path` names the call's field in error messages.
     """
     if isinstance(arguments, dict):
         return arguments
     if not isinstance(arguments, str):
-        raise ArgumentError(
-            f"The arguments of each of {field_path} must be an object, or JSON text."
-        )
+        raise ArgumentError(f"The arguments of each of {path} must be an object, or JSON text.")
     try:
-        parsed = json_copy(parse_json(arguments), field_path) if arguments.strip() else {}
+        parsed = json_copy(parse_json(arguments), path) if arguments.strip() else {}
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, dict) else {"unparsed_arguments": arguments}

@@ -24,8 +24,7 @@ class StopStringMatcher:
     def feed(self, text: str, is_final: bool = False) -> str:
         """Return the part of the streamed text that is now safe to emit.
 
-        Text that may be the start of a stop string is held back. `is_final` says that no more text
-        will come, so nothing is held back.
+        Text that may begin a stop string is held back, unless `is_final` says the stream has ended.
         """
         if self.matched or not self._stops:
             return "" if self.matched else text
@@ -52,15 +51,12 @@ class MarkingDetokenizer:
     ) -> None:
         """Create a streaming detokenizer for one completion.
 
-        Each token in `markers` is emitted as a one-character code. Any other control token is
-        dropped, unless the token's string is one of the stop strings in `stop_strings`.
+        Each token in `markers` is emitted as a one-character code. Any other special token is
+        dropped, unless its string is in `stop_strings`.
         """
         self._tokenizer = tokenizer
-        hidden = {
-            id_: ""
-            for id_, spelling in tokenizer.special_tokens.items()
-            if spelling not in stop_strings
-        }
+        special = tokenizer.special_tokens
+        hidden = {id_: "" for id_, spelling in special.items() if spelling not in stop_strings}
         self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.strips_space = False  # Drop a leading space from the next token that has text.
@@ -78,8 +74,7 @@ class MarkingDetokenizer:
 class CompletionReader:
     """Turns one completion's streamed tokens into text, reasoning and tool calls.
 
-    `markup` is the parser that finds reasoning and tool calls. If `markup` is None, all of the
-    output is plain text.
+    If `parser` is None, all of the output is plain text.
     """
 
     def __init__(
@@ -91,7 +86,7 @@ class CompletionReader:
         self._detokenizer = detokenizer
         self._parser = parser
         self._stops = StopStringMatcher(stop_strings)
-        self.stopped = False  # By a stop string, or by the one call that was allowed.
+        self.stopped = False  # By a stop string, or by a tool call when only one is allowed.
 
     @property
     def is_reasoning(self) -> bool:
@@ -104,17 +99,17 @@ class CompletionReader:
     def read(self, token_id: int | None, end_reason: EndReason = None) -> OutputDelta:
         """Return the text, reasoning and tool calls that one more token adds.
 
-        The last call must set `end_reason`: "stop" if the model chose to stop, or "cut" if generation
-        was cut short. In that call, `token_id` may be None.
+        The last call must set `end_reason`: "stop" if the model chose to stop, or "cut" if
+        generation was cut short. In that call, `token_id` may be None.
         """
-        final = end_reason is not None
-        text = self._detokenizer.decode(token_id, final)
+        is_final = end_reason is not None
+        text = self._detokenizer.decode(token_id, is_final)
         if self._parser is None:
             delta = OutputDelta(text)
         else:
             delta = self._parser.feed(text, end_reason)
             if self._parser.is_done:
-                self.stopped = final = True
-        delta.text = self._stops.feed(delta.text, final)
+                self.stopped = is_final = True
+        delta.text = self._stops.feed(delta.text, is_final)
         self.stopped |= self._stops.matched is not None
         return delta

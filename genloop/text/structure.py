@@ -1,4 +1,4 @@
-"""Builds the `Reader` that parses a completion into text, reasoning and tool calls."""
+"""Builds the `CompletionReader` that parses a completion into text, reasoning and tool calls."""
 
 import re
 from collections.abc import Sequence
@@ -14,17 +14,16 @@ from genloop.text.tool_calls.calls import CallParser
 from genloop.text.tool_calls.dialects import Dialect
 from genloop.text.tool_calls.tools import ToolPolicy
 
-_TAIL_TOKENS = 256  # How much of a prompt is searched for an opener that is unlikely to be there.
+_TAIL_TOKENS = 256  # How far back a prompt is searched for `<think>`, when the tag is unlikely.
 
 
 class ParsingChatFormat(ChatFormat):
     """A model's chat format, with methods that build parsers for the model's completions."""
 
     def make_raw_reader(self, stop_strings: Sequence[str]) -> CompletionReader:
-        """Return a `Reader` that detokenizes output without parsing reasoning or tool calls."""
-        return CompletionReader(
-            MarkingDetokenizer(self.tokenizer, MarkerCodes({}), stop_strings), None, stop_strings
-        )
+        """Return a reader that detokenizes output without parsing reasoning or tool calls."""
+        detokenizer = MarkingDetokenizer(self.tokenizer, MarkerCodes({}), stop_strings)
+        return CompletionReader(detokenizer, None, stop_strings)
 
     def make_reader(
         self,
@@ -34,11 +33,11 @@ class ParsingChatFormat(ChatFormat):
         is_constrained: bool,
         continues_message: bool,
     ) -> CompletionReader:
-        """Return a `Reader` that splits one completion into text, reasoning and tool calls.
+        """Return a reader that splits one completion into text, reasoning and tool calls.
 
-        The reader starts inside any reasoning or tool call that the prompt left open. `stop_strings` are
-        the stop strings. `is_constrained` says that a grammar constrains the completion.
-        `continues_message` says that the prompt ends partway through the assistant's message.
+        The reader starts inside any reasoning or tool call that the prompt left open.
+        `is_constrained` says that a grammar constrains the completion. `continues_message` says
+        that the prompt ends partway through the assistant's message.
         """
         known, markers = self._syntax_with_tools if tools.allowed else self._syntax_without_tools
         parser = CallParser(known, markers, tools)
@@ -49,12 +48,11 @@ class ParsingChatFormat(ChatFormat):
         markup.expects_reasoning = (
             enabling_token is not None and not is_constrained and enabling_token in prompt
         )
-        markup.feed_prompt_tail(
-            self._unfinished_markup(prompt, parser, markers, continues_message), is_mid_answer
-        )
-        decoder = MarkingDetokenizer(self.tokenizer, markers, stop_strings)
-        decoder.strips_space = self.tokenizer.strips_first_space and not continues_message
-        return CompletionReader(decoder, markup, stop_strings)
+        tail = self._unfinished_markup(prompt, parser, markers, continues_message)
+        markup.feed_prompt_tail(tail, is_mid_answer)
+        detokenizer = MarkingDetokenizer(self.tokenizer, markers, stop_strings)
+        detokenizer.strips_space = self.tokenizer.strips_first_space and not continues_message
+        return CompletionReader(detokenizer, markup, stop_strings)
 
     @cached_property
     def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
@@ -88,8 +86,8 @@ class ParsingChatFormat(ChatFormat):
         """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
 
         The result starts at the last delimiter that opens reasoning or a call in the prompt's final
-        turn. If there is no such delimiter, return "". `continues_message` says that the prompt ends
-        partway through the assistant's message.
+        turn, or is "" if there is none. `continues_message` says that the prompt ends partway
+        through the assistant's message.
         """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
@@ -111,9 +109,8 @@ class ParsingChatFormat(ChatFormat):
 
         Return "" if no reasoning is open. This method is for models whose `<think>` tag is not a
         single token. A user can type such a tag, so the tag counts only at the start of the
-        assistant's message or at the very end of the prompt.
-
-        `continues_message` says that the prompt ends partway through the assistant's message.
+        assistant's message or at the very end of the prompt. `continues_message` says that the
+        prompt ends partway through that message.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues_message or (self.template and opener in self.template.source)

@@ -27,48 +27,43 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """A model's tokenizer, loaded from tokenizer.json.
 
-    `added_tokens` maps the id of each added token to the token's string. `special_tokens` is the subset of
-    `added_tokens` that holds the control tokens.
+    `added_tokens` and its subset `special_tokens` (the control tokens) map ids to strings.
     """
 
     def __init__(self, folder: Path, vocab_size: int, added_tokens_decoder: object = None) -> None:
         """Load tokenizer.json from `folder`.
 
-        `added_tokens_decoder` is the value of `added_tokens_decoder` in tokenizer_config.json. Any of those
-        tokens that tokenizer.json lacks are added.
+        `added_tokens_decoder` comes from tokenizer_config.json. Any of its tokens that
+        tokenizer.json lacks are added.
         """
         self._path, self.vocab_size = folder / TOKENIZER_FILE, vocab_size
         source = read_text(folder, TOKENIZER_FILE)
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(source)
             self._is_compiled = hasattr(loaded, "compile")
-            ready = self._prepare_backend(loaded)
-            known = {token.content for token in self._read_added_tokens(ready).values()}
-            if more := {
-                id_: t
-                for id_, t in _parse_added_tokens(added_tokens_decoder).items()
-                if t.content not in known
-            }:
+            backend = self._prepare_backend(loaded)
+            known = {token.content for token in self._read_added_tokens(backend).values()}
+            listed = _parse_added_tokens(added_tokens_decoder)
+            if more := {id_: t for id_, t in listed.items() if t.content not in known}:
                 loaded.add_tokens(list(more.values()))
-                ready = self._prepare_backend(loaded)
+                backend = self._prepare_backend(loaded)
         except Exception as cause:
             raise ModelError(
                 f"{self._path} is not a tokenizer that can be read: {cause}. Download it again."
             ) from None
-        self._backend, self._lock = ready, threading.Lock()
-        added = self._read_added_tokens(ready)
+        self._backend, self._lock = backend, threading.Lock()
+        added = self._read_added_tokens(backend)
         self.added_tokens = {id_: str(token.content) for id_, token in added.items()}
-        self.special_tokens = {
-            id_: self.added_tokens[id_] for id_, token in added.items() if token.special
-        }
+        self.special_tokens = {id_: self.added_tokens[id_] for id_, t in added.items() if t.special}
         self._bytes: dict[int, bytes] = {}
-        self._base_vocab_size = ready.get_vocab_size(with_added_tokens=False)
+        self._base_vocab_size = backend.get_vocab_size(with_added_tokens=False)
         self._check_vocab_size()
         for id_, token in more.items():
-            if (given := ready.token_to_id(token.content)) != id_:
+            if (given := backend.token_to_id(token.content)) != id_:
                 warn(
                     f"{folder / 'tokenizer_config.json'} lists {token.content!r:.60} as token "
-                    f"{id_}, but beside {TOKENIZER_FILE} it is token {given}. One of the files is wrong."
+                    f"{id_}, but beside {TOKENIZER_FILE} it is token {given}. "
+                    "One of the files is wrong."
                 )
                 break
 
@@ -82,7 +77,7 @@ class Tokenizer:
     def encode_plain(
         self, text: str, banned_tokens: Mapping[int, str], is_start: bool = True
     ) -> list[int]:
-        """Encode text without producing any control token, or any token in `banned_tokens`.
+        """Encode text without producing any special token, or any token in `banned_tokens`.
 
         Pass `is_start=False` for text that continues other text. That suppresses the leading space
         which some tokenizers add.
@@ -91,9 +86,7 @@ class Tokenizer:
         if banned_tokens.keys().isdisjoint(ids):
             return ids
         # No token can span a cut, so one is made after the first character of each spelling.
-        spelt = "|".join(
-            re.escape(spelling) for spelling in banned_tokens.values() if spelling in text
-        )
+        spelt = "|".join(re.escape(s) for s in banned_tokens.values() if s in text)
         cuts = [match.start() + 1 for match in re.finditer(f"(?={spelt or '(?!)'})", text)]
         first, *rest = (text[a:b] for a, b in pairwise([0, *cuts, len(text)]))
         ids = self._encode(first, True) if is_start else self._encode_continuation(first)
@@ -112,10 +105,7 @@ class Tokenizer:
         return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Return the UTF-8 bytes that a token decodes to.
-
-        The bytes may be only part of a character.
-        """
+        """Return the UTF-8 bytes that a token decodes to, which may be part of a character."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self.compute_token_bytes(token_id)
         return self._bytes[token_id]
@@ -139,10 +129,7 @@ class Tokenizer:
         return word is not None and self._decode([word]) == "a"
 
     def compute_token_bytes(self, token_id: int) -> bytes:
-        """Compute the UTF-8 bytes that a token decodes to.
-
-        `token_bytes` is the cached version of this method.
-        """
+        """Compute the UTF-8 bytes that a token decodes to, without the cache of `token_bytes`."""
         spelling = self.added_tokens.get(token_id) or self.id_to_token(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
@@ -167,11 +154,7 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
     def _prepare_backend(self, loaded: Any) -> Any:
-        """Prepare a tokenizer from the tokenizers library for encoding.
-
-        Padding and truncation are turned off. If the library has a `compile` step, the compiled
-        tokenizer is returned.
-        """
+        """Turn off a library tokenizer's padding and truncation, and compile it if it can be."""
         if self._is_compiled:
             loaded.padding = loaded.truncation = None
             return loaded.compile()
@@ -202,11 +185,10 @@ class Tokenizer:
                 f"{text[max(cause.start - 10, 0) : cause.end + 10]!a}."
             ) from None
         if self._is_compiled:
-            return list(
-                self._backend.encode(
-                    text, add_special_tokens=False, encode_special_tokens=split_special_tokens
-                ).ids
+            encoding = self._backend.encode(
+                text, add_special_tokens=False, encode_special_tokens=split_special_tokens
             )
+            return list(encoding.ids)
         with self._lock:
             self._backend.encode_special_tokens = split_special_tokens
             return list(self._backend.encode(text, add_special_tokens=False).ids)
@@ -225,10 +207,7 @@ class Tokenizer:
 
 
 def _parse_added_tokens(entries: object) -> dict[int, Any]:
-    """Parse the `added_tokens_decoder` of tokenizer_config.json into {id: AddedToken}.
-
-    The result is sorted by id. Malformed entries are skipped.
-    """
+    """Parse `added_tokens_decoder` into {id: AddedToken}, sorted by id. Skip malformed entries."""
     tokens = {}
     for key, entry in entries.items() if isinstance(entries, dict) else ():
         match entry:

@@ -41,10 +41,10 @@ from genloop_models.errors import ArgumentError
 
 MAX_CHOICES = 16
 
-# The fields that pass to genloop's options of the same name. They are listed one by one, so that no
-# option that takes a path or a model can come from a client.
-_PASSTHROUGH_FIELDS = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias presence_penalty
-    frequency_penalty repetition_penalty ignore_eos prompt_logprobs""".split()
+# These become genloop's options of the same name. They are listed one by one, so that a client
+# cannot set an option that takes a path or a model.
+_PASSTHROUGH_FIELDS = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias
+    presence_penalty frequency_penalty repetition_penalty ignore_eos prompt_logprobs""".split()
 
 
 class StreamOptions(RequestFields):
@@ -165,34 +165,31 @@ class ChatFields(RequestFields):
         """
         messages, ignored = _convert_messages(self.messages)
         require_inline_media(messages)
-        options, overruled = self._tool_options()
+        options, unapplied = self._tool_options()
         if self.continue_final_message and role_of(messages[-1]) != "assistant":
-            overruled.insert(0, "continue_final_message")
+            unapplied.insert(0, "continue_final_message")
         else:
             options |= self.explicit_fields("continue_final_message")
-        return messages, options | self._template_options(), overruled + ignored
+        return messages, options | self._template_options(), unapplied + ignored
 
     def _tool_options(self) -> tuple[Body, list[str]]:
         if self.uses_legacy_functions:
             options = {"tools": tool_schemas(self.functions), "tool_choice": self.function_call}
             return options | {"parallel_tool_calls": False}, [*self.explicit_fields("tool_choice")]
         options = self.explicit_fields("tool_choice")
-        overruled = [
-            name
-            for name, value in self.explicit_fields("functions", "function_call").items()
-            if value
-        ]
+        legacy = self.explicit_fields("functions", "function_call")
+        unapplied = [name for name, value in legacy.items() if value]
         if self.tools is not None:
             given = copy(self.tools)
             for index, custom in self.custom_tools.items():
                 given[index] = custom.as_function()
-                overruled += [f"tools[{index}].custom.{name}" for name in custom.ignored_fields()]
+                unapplied += [f"tools[{index}].custom.{name}" for name in custom.ignored_fields()]
             tools = tool_schemas(given)
             last = {tool["function"]["name"]: tool for tool in tools}  # The last of a name wins.
             options["tools"] = list(last.values())
             is_kept = [last[tool["function"]["name"]] == tool for tool in tools]
-            overruled += [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
-        return options, overruled
+            unapplied += [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
+        return options, unapplied
 
     def _template_options(self) -> Body:
         variables = self.explicit_fields("add_generation_prompt", "documents")
@@ -234,20 +231,20 @@ class CompletionRequest(SamplingFields):
 
 def parse_chat_request(body: Body, served: ServedModel) -> ParsedRequest:
     request = ChatRequest.from_body(body)
-    messages, prompting, overruled_tools = request.convert_prompt()
-    formatting, overruled = request.format_options()
-    overruled += [*overruled_tools, *request.explicit_fields("web_search_options")]
+    messages, prompting, unapplied_prompting = request.convert_prompt()
+    formatting, unapplied = request.format_options()
+    unapplied += [*unapplied_prompting, *request.explicit_fields("web_search_options")]
     options = request.sampling_options() | prompting | formatting
     options = request.explicit_fields("parallel_tool_calls") | options
-    overruled += unenforced_strict_fields(options, served)
+    unapplied += unenforced_strict_fields(options, served)
     if request.logprobs:
         options["logprobs"] = validate_int("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
     elif request.top_logprobs:
-        overruled.append("top_logprobs")
+        unapplied.append("top_logprobs")
     if request.prompt_logprobs is not None:
         length = len(tokenize_prompt(served, messages, options))
         check_prompt_logprobs_limit(length * request.n, request.prompt_logprobs)
-    ignored = report_ignored(request, overruled)
+    ignored = report_ignored(request, unapplied)
     return ParsedRequest(
         [messages], options, request.stream, request, ignored, request.client_identity, request.n
     )
@@ -256,23 +253,23 @@ def parse_chat_request(body: Body, served: ServedModel) -> ParsedRequest:
 def parse_completion_request(body: Body, served: ServedModel) -> ParsedRequest:
     request = CompletionRequest.from_body(body)
     prompts = request.prompts
-    if (answers := len(prompts) * request.n) > MAX_CHOICES:
-        raise ArgumentError(f"A request may ask for {MAX_CHOICES} answers, not {answers}.")
+    if (total := len(prompts) * request.n) > MAX_CHOICES:
+        raise ArgumentError(f"A request may ask for {MAX_CHOICES} answers, not {total}.")
     if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
         raise ArgumentError("prompt must be text or token ids, or a list of either.")
-    formatting, overruled = request.format_options()
+    formatting, unapplied = request.format_options()
     if request.best_of not in (1, request.n):
-        overruled.append("best_of")
+        unapplied.append("best_of")
     options = {"raw": True, "max_new_tokens": 16}  # As in OpenAI's API.
     options |= request.sampling_options() | formatting | request.explicit_fields("logprobs")
     if request.echo and request.logprobs is not None:
         options["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     if "prompt_logprobs" in options or not request.add_special_tokens:
-        adds_bos = request.add_special_tokens
-        prompts = [tokenize_text(served, p, adds_bos) if isinstance(p, str) else p for p in prompts]
+        add_bos = request.add_special_tokens
+        prompts = [tokenize_text(served, p, add_bos) if isinstance(p, str) else p for p in prompts]
     if "prompt_logprobs" in options:
         check_prompt_logprobs_limit(sum(map(len, prompts)) * request.n, options["prompt_logprobs"])
-    ignored = report_ignored(request, overruled)
+    ignored = report_ignored(request, unapplied)
     return ParsedRequest(
         prompts, options, request.stream, request, ignored, request.client_identity, request.n
     )
@@ -293,10 +290,8 @@ def _convert_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
     left unchanged, so that genloop's own validation reports them later.
     """
     ignored: list[str] = []
-    plain = [
-        _convert_message(message, f"messages[{i}]", ignored) for i, message in enumerate(messages)
-    ]
-    return plain, ignored
+    converted = [_convert_message(m, f"messages[{i}]", ignored) for i, m in enumerate(messages)]
+    return converted, ignored
 
 
 def _convert_message(original: Any, field_path: str, ignored: list[str]) -> Any:

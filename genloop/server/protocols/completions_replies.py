@@ -38,7 +38,7 @@ class _ChoicesWriter(ABC):
             "created": int(time.time()),
             "model": served.settings.name,
         }
-        self._first_event_fields = ignored_fields_entry(parsed)  # Sent only with the first event.
+        self._first_event_fields = ignored_fields_entry(parsed)
         self._started: set[int] = set()
         self._unfinished = set(range(len(parsed.prompts) * parsed.num_choices))
 
@@ -51,7 +51,7 @@ class _ChoicesWriter(ABC):
         return [ServerSentEvent(self._event([self._choice(index, chunk)]))]
 
     def heartbeat_events(self) -> list[ServerSentEvent]:
-        """Return a keep-alive event, which has an empty delta for one unfinished completion."""
+        """Return a heartbeat event, which has an empty delta for one unfinished completion."""
         indexes = sorted(self._unfinished)[:1]
         return [ServerSentEvent(self._event([self._empty_choice(index) for index in indexes]))]
 
@@ -65,16 +65,12 @@ class _ChoicesWriter(ABC):
 
     def _build_body(self, object_type: str, results: list[Result]) -> Body:
         choices = [self._choice(index, as_chunk(result)) for index, result in enumerate(results)]
-        reply = self._common_fields | {
-            "object": object_type,
-            "choices": choices,
-            "usage": self._usage(results),
-        }
-        return reply | ignored_fields_entry(self._parsed)
+        reply = {"object": object_type, "choices": choices, "usage": self._usage(results)}
+        return self._common_fields | reply | ignored_fields_entry(self._parsed)
 
     def _event(self, choices: list[Body]) -> Body:
-        notes, self._first_event_fields = self._first_event_fields, {}
-        return self._common_fields | {"object": self._EVENT_OBJECT, "choices": choices} | notes
+        extra, self._first_event_fields = self._first_event_fields, {}
+        return self._common_fields | {"object": self._EVENT_OBJECT, "choices": choices} | extra
 
     def _choice(self, index: int, chunk: Chunk) -> Body:
         is_first = index not in self._started
@@ -83,9 +79,9 @@ class _ChoicesWriter(ABC):
         if self._sampling.include_stop_str_in_output and chunk.stop_string:
             text += chunk.stop_string
         choice: Body = {"index": index, "finish_reason": chunk.finish_reason, "logprobs": None}
-        alternatives = self._sampling.prompt_logprobs
-        if alternatives is not None and chunk.prompt_logprobs is not None:
-            rows = vllm_logprobs(chunk.prompt_logprobs, alternatives, self._tokenizer)
+        num_top = self._sampling.prompt_logprobs
+        if num_top is not None and chunk.prompt_logprobs is not None:
+            rows = vllm_logprobs(chunk.prompt_logprobs, num_top, self._tokenizer)
             choice["prompt_logprobs"] = rows
         return choice | self._content(index, chunk, text, is_first)
 
@@ -106,9 +102,7 @@ class _ChoicesWriter(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(usage.cached_tokens for usage in firsts)
-            },
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in firsts)},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages),
                 "accepted_prediction_tokens": accepted,
@@ -123,7 +117,7 @@ class ChatWriter(_ChoicesWriter):
     def __init__(self, parsed: ParsedRequest, served: ServedModel) -> None:
         super().__init__(parsed, served)
         self._request: ChatRequest = parsed.request
-        self._num_tool_calls = Counter[int]()  # The number of tool calls so far, by answer.
+        self._num_tool_calls = Counter[int]()  # By the completion's index.
         self._toolbox = Toolbox([*self._request.custom_tools.values()])
 
     def chunk_events(self, index: int, chunk: Chunk) -> list[ServerSentEvent]:
@@ -156,7 +150,7 @@ class ChatWriter(_ChoicesWriter):
         calls = [self._tool_call(index, call) for call in chunk.tool_calls]
         if calls and self._request.uses_legacy_functions:
             delta["function_call"] = calls[0]["function"]
-            content["finish_reason"] = "function_call"  # The answer ends at its one call.
+            content["finish_reason"] = "function_call"  # The completion ends at its one call.
         elif calls:
             delta["tool_calls"] = calls
         if chunk.logprobs is not None:
@@ -184,10 +178,7 @@ class CompletionWriter(_ChoicesWriter):
         return self._build_body("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
-        """Return a `choices` entry with no text, for a heartbeat event.
-
-        The text is empty even if the request set `echo`.
-        """
+        """Return a heartbeat event's `choices` entry, which has no text even with `echo` set."""
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:

@@ -30,7 +30,6 @@ logger = logging.getLogger("genloop")
 
 T = TypeVar("T")
 
-# A list whose validation stops at its first invalid item.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -41,9 +40,7 @@ _METADATA_FIELDS = frozenset(
     """id status phase caller created_by annotations logprobs citations cache_control
     prompt_cache_breakpoint parsed parsed_arguments parsed_output""".split()
 )
-_MAX_IGNORED_FIELDS = (
-    64  # The most ignored fields that are named in one reply, and in the whole log.
-)
+_MAX_IGNORED_FIELDS = 64  # The most that are named in one reply, and in the whole log.
 _logged: set[str] = set()
 
 
@@ -52,9 +49,9 @@ class RequestPart(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow")
 
-    # Fields that fail the request, with the reason, since ignoring them would give a wrong answer.
+    # Fields that fail the request, with the reason, since ignoring them would give a wrong reply.
     REFUSED: ClassVar[Mapping[str, str]] = {}
-    # Undeclared fields that are not reported as ignored. INERT ones never affect the answer.
+    # Undeclared fields that are not reported as ignored. INERT ones never affect the output.
     # NEUTRAL ones are listed with the value that asks for what the server does anyway.
     INERT: ClassVar[Collection[str]] = _METADATA_FIELDS
     NEUTRAL: ClassVar[Mapping[str, object]] = {}
@@ -87,10 +84,7 @@ class RequestPart(BaseModel):
         for name, value in values:
             if isinstance(value, RequestPart):
                 yield from (f"{name}.{inner}" for inner in value.ignored_fields())
-        for (
-            name,
-            value,
-        ) in values:  # Lists come last, since a reply names only the first few fields.
+        for name, value in values:  # Lists come last, since a reply names only the first few.
             if value and isinstance(value, list) and isinstance(value[0], RequestPart):
                 for index, item in enumerate(value):
                     yield from (f"{name}[{index}].{inner}" for inner in item.ignored_fields())
@@ -137,9 +131,9 @@ class ClientFields(RequestFields):
 def or_vendor_only(supported: Any, vendor_type_pattern: str) -> PlainValidator:
     """Return a pydantic validator that accepts both supported and vendor-only objects.
 
-    `supported` is the union of the schemas that this server supports. `vendor_type_pattern` is a regular
-    expression for the "type" of an object that only the vendor's servers can handle, such as a web
-    search tool. Such an object is parsed as `VendorOnly`.
+    `supported` is the union of the schemas that this server supports. `vendor_type_pattern` is a
+    regular expression for the "type" of an object that only OpenAI's or Anthropic's servers can
+    handle, such as a web search tool. Such an object is parsed as `VendorOnly`.
     """
     adapter = TypeAdapter[Any](Annotated[supported, Field(discriminator="type")])
 
@@ -159,25 +153,21 @@ def unsupported_error(name: str, reason: str) -> ApiError:
 def accept_string_as(part_type: str) -> BeforeValidator:
     """Return a pydantic validator that accepts a string in place of a list of content parts.
 
-    The string becomes `[{"type": kind, "text": string}]`.
+    The string becomes `[{"type": part_type, "text": string}]`.
     """
     return BeforeValidator(
-        lambda content: (
-            [{"type": part_type, "text": content}] if isinstance(content, str) else content
-        )
+        lambda value: [{"type": part_type, "text": value}] if isinstance(value, str) else value
     )
 
 
 def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
     """Return the names of a request's ignored fields, to be listed in the reply.
 
-    The list starts with `unapplied`, the fields that the schema accepts but that the caller did not
-    apply. Few clients show the list, so each name is also logged the first time that it is seen.
+    The list starts with `unapplied`, the fields that the schema accepts but that took no effect.
+    Few clients show the list, so each name is also logged the first time that it is seen.
     """
-    names = [
-        f"{name:.80}"
-        for name in islice((*unapplied, *request.ignored_fields()), _MAX_IGNORED_FIELDS)
-    ]
+    ignored = (*unapplied, *request.ignored_fields())
+    names = [f"{name:.80}" for name in islice(ignored, _MAX_IGNORED_FIELDS)]
     for name in names:
         kind = re.sub(r"\[\d+\]", "", name)  # A message's index changes from turn to turn.
         if kind not in _logged and len(_logged) < _MAX_IGNORED_FIELDS:

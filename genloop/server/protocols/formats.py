@@ -15,7 +15,7 @@ from genloop_models.errors import ArgumentError
 
 ANY_OBJECT = {"type": "object"}
 
-# Limits on a GBNF grammar. The time to convert one grows with its rules times its characters.
+# The time to convert a GBNF grammar grows with its rules times its characters.
 _MAX_GBNF_RULES, _MAX_GBNF_CHARACTERS = 256, 1 << 15
 
 Choices = Annotated[FailFastList[str], Field(max_length=1 << 14)]
@@ -51,19 +51,16 @@ class OutputFormatFields(RequestFields):
         Return the options, and the names of the fields that were ignored. A field is ignored if a
         competing field takes precedence, or if its value is an empty list of choices.
         """
-        options, overruled = self.explicit_fields("json_schema", "regex", "grammar"), []
+        options, unapplied = self.explicit_fields("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
             if options.get("json_schema", schema) != schema:
-                overruled.append("json_schema")
+                unapplied.append("json_schema")
             options["json_schema"] = schema
         outputs = self.structured_outputs
+        any_object = ANY_OBJECT if outputs.json_object else None
         for name, value, translate in (
             ("structured_outputs.json", outputs.json_, _schema_option),
-            (
-                "structured_outputs.json_object",
-                ANY_OBJECT if outputs.json_object else None,
-                _schema_option,
-            ),
+            ("structured_outputs.json_object", any_object, _schema_option),
             ("structured_outputs.regex", outputs.regex, _regex_option),
             ("structured_outputs.choice", outputs.choice, _choice_option),
             ("structured_outputs.grammar", outputs.grammar, _grammar_option),
@@ -73,18 +70,16 @@ class OutputFormatFields(RequestFields):
             ("guided_grammar", self.guided_grammar, _grammar_option),
         ):
             if (value and options) or value == []:
-                overruled.append(name)
+                unapplied.append(name)
             elif value:
                 options = translate(value)
-        return options, overruled
+        return options, unapplied
 
     def _response_schema(self) -> Any:
         match self.response_format:
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
                 return schema
-            case {"type": "json_schema", "json_schema": dict(wanted)} if (
-                wanted.get("schema") is None
-            ):
+            case {"type": "json_schema", "json_schema": dict(spec)} if spec.get("schema") is None:
                 return ANY_OBJECT
             case {"type": "json_object"}:
                 return ANY_OBJECT
@@ -96,10 +91,7 @@ class OutputFormatFields(RequestFields):
 
 
 def _schema_option(schema: Any) -> Body:
-    """Return the generation option that constrains the output to a JSON schema.
-
-    As in vLLM, the schema may be given as JSON text.
-    """
+    """Return the generation option for a JSON schema, which may be JSON text, as in vLLM."""
     if isinstance(schema, str) and len(schema) <= MAX_GRAMMAR_CHARACTERS:
         try:
             schema = json.loads(schema)
@@ -122,18 +114,15 @@ def _choice_option(choices: Any) -> Body:
 
 
 def _grammar_option(source: Any) -> Body:
-    """Return the generation option that constrains the output to a grammar.
-
-    As in vLLM, `source` may be written in Lark's syntax or in GBNF.
-    """
+    """Return the generation option for a grammar in Lark's syntax or, as in vLLM, in GBNF."""
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if is_lark_syntax(source):
         return {"grammar": source}
     if source.count("::=") > _MAX_GBNF_RULES or len(source) > _MAX_GBNF_CHARACTERS:
         raise ArgumentError(
-            f"A grammar in GBNF may have {_MAX_GBNF_RULES} rules and {_MAX_GBNF_CHARACTERS:,} characters. "
-            "Write a larger one in Lark's syntax."
+            f"A grammar in GBNF may have {_MAX_GBNF_RULES} rules and {_MAX_GBNF_CHARACTERS:,} "
+            "characters. Write a larger one in Lark's syntax."
         )
     try:
         return {"grammar": gbnf_to_lark(source)}

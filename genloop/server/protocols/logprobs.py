@@ -22,13 +22,12 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI uses this.
 def check_prompt_logprobs_limit(num_tokens: int, num_top: int) -> None:
     """Refuse a request for more prompt log-probabilities than one reply may hold.
 
-    `num_tokens` is the total number of prompt tokens. `num_top` is the number of likeliest tokens
-    to report at each position.
+    The reply would list the `num_top` likeliest tokens at each of `num_tokens` prompt positions.
     """
     if (count := num_tokens * max(num_top, 1)) > MAX_PROMPT_LOGPROBS:
         raise ArgumentError(
-            f"The prompts' {num_tokens:,} tokens would have {count:,} log-probabilities, and the limit "
-            f"is {MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, prompts or choices."
+            f"The prompts' {num_tokens:,} tokens would have {count:,} log-probabilities, and "
+            f"the limit is {MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, prompts or choices."
         )
 
 
@@ -88,8 +87,8 @@ class CompletionLogprobs:
         """Return OpenAI's `logprobs` object for a prompt that the reply echoes.
 
         `first_id` is the prompt's first token, which has no log-probability, and `entries` covers
-        the other tokens. `prompt_text` is the prompt's text. A token that does not appear in that text,
-        such as BOS, does not advance the text offset.
+        the other tokens. A token that does not appear in `prompt_text`, such as BOS, does not
+        advance the text offset.
         """
         offsets, offset = [], 0
         for token_id in (first_id, *(entry.token_id for entry in entries)):
@@ -134,10 +133,7 @@ class CompletionLogprobs:
         have the same text, the highest log-probability is kept.
         """
         top: dict[str, float] = {}
-        for token_id, logprob in (
-            *entry.top[: self._num_top],
-            (entry.token_id, entry.logprob),
-        ):
+        for token_id, logprob in (*entry.top[: self._num_top], (entry.token_id, entry.logprob)):
             top.setdefault(_token_text(token_id, self._tokenizer), max(logprob, _MIN_LOGPROB))
         return top
 

@@ -1,4 +1,4 @@
-"""Reads requests for Anthropic's Messages API."""
+"""Parses requests to Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator
@@ -77,10 +77,9 @@ class ThinkingConfig(RequestFields):
     display: str = "summarized"
 
     def ignored_fields(self) -> Iterator[str]:
-        """Yield the names of the fields that the server ignores.
+        """Yield the fields that the server ignores, such as an unknown value of `display`.
 
-        `display` is ignored unless it is "summarized" or "omitted". When `display` is ignored, the
-        client gets the full reasoning.
+        With an unknown `display`, the client gets the full reasoning.
         """
         yield from super().ignored_fields()
         if self.display not in ("summarized", "omitted"):
@@ -120,10 +119,10 @@ class CountTokensRequest(RequestFields):
     @property
     def forces_vendor_tool(self) -> bool:
         """Whether `tool_choice` requires a call to a tool that only Anthropic's servers can run."""
-        foreign = [getattr(t, "name", None) for t in self.tools if isinstance(t, VendorOnly)]
+        names = [getattr(t, "name", None) for t in self.tools if isinstance(t, VendorOnly)]
         if self.tool_choice.type == "tool":
-            return self.tool_choice.name in foreign
-        return self.tool_choice.type == "any" and 0 < len(foreign) == len(self.tools)
+            return self.tool_choice.name in names
+        return self.tool_choice.type == "any" and 0 < len(names) == len(self.tools)
 
     def translate(self, history: HistoryBuilder) -> tuple[list[Message], Body]:
         for block in self.system:
@@ -135,7 +134,7 @@ class CountTokensRequest(RequestFields):
             raise ArgumentError("messages must be a list of at least one message, with content.")
         tools = [tool for tool in self.tools if isinstance(tool, ClientTool)]
         require_unique_tool_names(tool.name for tool in tools)
-        # A last message from the assistant is the beginning of its answer.
+        # A last message from the assistant is the start of the reply, and the model continues it.
         is_begun = self.messages[-1].role == messages[-1]["role"] == "assistant"
         options: Body = {
             "tools": [tool.translate() for tool in tools],
@@ -173,10 +172,10 @@ def parse_request(body: Body, served: ServedModel) -> ParsedRequest:
     options["max_new_tokens"] = request.max_tokens
     if request.stop_sequences:
         options["stop"] = request.stop_sequences
-    overruled = [*unenforced_strict_fields(options, served), *history.ignored_fields]
+    unapplied = [*unenforced_strict_fields(options, served), *history.ignored_fields]
     if request.forces_vendor_tool:
-        overruled.append("tool_choice")
-    ignored = report_ignored(request, overruled)
+        unapplied.append("tool_choice")
+    ignored = report_ignored(request, unapplied)
     return ParsedRequest(
         [messages], options, request.stream, request, ignored, request.client_identity
     )

@@ -24,15 +24,15 @@ from genloop.server.protocols.translating import (
     text_part,
 )
 
-# Clients drop a thinking block that has no signature. When the reasoning is not displayed, it
-# follows this prefix in base 64, so that the client still sends it back.
+# Clients drop a thinking block that has no signature. Reasoning that is not displayed goes in the
+# signature, in base64 after this prefix, so that the client still sends the reasoning back.
 SIGNATURE_PREFIX = "genloop:"
 
 # Claude Code begins its system prompt with this line, which is for Anthropic's servers. It differs
-# in every request, so nothing after it could be reused.
+# in every request, so the prefix cache could reuse nothing after it.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
-# The calls and results of Anthropic's own tools, and the blocks that steer its own models.
-_VENDOR_BLOCK_TYPES = (
+# The types of the blocks that call Anthropic's own tools, hold their results, or steer its models.
+_VENDOR_TYPES = (
     r".+_tool_(use|result)|mcp_.+|tool_(addition|removal)|browser_state|container_upload|fallback"
 )
 
@@ -144,10 +144,7 @@ class ThinkingBlock(RequestPart):
     signature: str = ""
 
     def reasoning_text(self) -> str:
-        """Return the reasoning text in this content block.
-
-        The text is empty if another server encrypted the reasoning.
-        """
+        """Return the block's reasoning, or "" if another server encrypted the reasoning."""
         if not self.thinking and self.signature.startswith(SIGNATURE_PREFIX):
             with suppress(ValueError):
                 return base64.b64decode(self.signature.removeprefix(SIGNATURE_PREFIX)).decode()
@@ -162,7 +159,7 @@ class ToolUseBlock(RequestPart):
 
 
 _InputBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
-_ToolOutputBlock = _InputBlock | ToolReferenceBlock
+_ToolOutput = _InputBlock | ToolReferenceBlock
 
 
 class ToolResultBlock(RequestPart):
@@ -170,9 +167,7 @@ class ToolResultBlock(RequestPart):
     tool_use_id: str
     content: Annotated[
         FailFastList[
-            Annotated[
-                _ToolOutputBlock | VendorOnly, or_vendor_only(_ToolOutputBlock, _VENDOR_BLOCK_TYPES)
-            ]
+            Annotated[_ToolOutput | VendorOnly, or_vendor_only(_ToolOutput, _VENDOR_TYPES)]
         ],
         accept_string_as("text"),
     ] = Field(default_factory=list)
@@ -192,7 +187,7 @@ class Turn(RequestPart):
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        FailFastList[Annotated[_Block | VendorOnly, or_vendor_only(_Block, _VENDOR_BLOCK_TYPES)]],
+        FailFastList[Annotated[_Block | VendorOnly, or_vendor_only(_Block, _VENDOR_TYPES)]],
         accept_string_as("text"),
     ] = Field(default_factory=list)
 

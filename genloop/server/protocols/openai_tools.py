@@ -52,8 +52,7 @@ class CustomTool(_NamedTool):
     def ignored_fields(self) -> Iterator[str]:
         """Yield the names of the fields that the server ignores.
 
-        `format` counts as ignored if it has a grammar, because the grammar is shown to the model
-        but is not enforced.
+        A grammar in `format` counts as ignored, since the model sees it but nothing enforces it.
         """
         yield from super().ignored_fields()
         if self._grammar():

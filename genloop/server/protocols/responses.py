@@ -89,13 +89,8 @@ class ResponseRequest(ClientFields):
     @cached_property
     def toolbox(self) -> Toolbox:
         require_unique_tool_names(full_names(self.tools))
-        later = [
-            tool
-            for item in self.input
-            if isinstance(item, AdditionalToolsItem)
-            for tool in item.tools
-        ]
-        return Toolbox([*self.tools, *later])
+        items = [item for item in self.input if isinstance(item, AdditionalToolsItem)]
+        return Toolbox([*self.tools, *(tool for item in items for tool in item.tools)])
 
     @cached_property
     def tool_choice_option(self) -> str | Body | None:
@@ -103,9 +98,9 @@ class ResponseRequest(ClientFields):
 
         The value is None if the request requires a tool that only OpenAI's servers can run.
         """
-        has_only_foreign = self.tools and not self.toolbox.functions
+        has_only_vendor_tools = self.tools and not self.toolbox.functions
         match self.tool_choice:
-            case "required" if has_only_foreign:
+            case "required" if has_only_vendor_tools:
                 return None
             case "auto" | "none" | "required":
                 return str(self.tool_choice)
@@ -155,8 +150,7 @@ class ResponseRequest(ClientFields):
     def _selected_tool_names(self, entry: object) -> list[str]:
         """Return the names of the tools that one entry of `tool_choice` selects.
 
-        An entry may select a whole namespace. Each name is as the model sees it, with any namespace
-        prefix.
+        An entry may select a whole namespace. The names include any namespace prefix.
         """
         match entry:
             case {"type": "namespace", "name": str(name)}:
@@ -173,10 +167,10 @@ class ResponseRequest(ClientFields):
 def parse_request(body: Body, served: ServedModel) -> ParsedRequest:
     request, history = ResponseRequest.from_body(body), HistoryBuilder(served)
     messages, options = request.messages(history), request.options()
-    overruled = [*unenforced_strict_fields(options, served), *history.ignored_fields]
+    unapplied = [*unenforced_strict_fields(options, served), *history.ignored_fields]
     if request.tool_choice_option is None:
-        overruled.append("tool_choice")
-    ignored = report_ignored(request, overruled)
+        unapplied.append("tool_choice")
+    ignored = report_ignored(request, unapplied)
     return ParsedRequest(
         [messages], options, request.stream, request, ignored, request.client_identity
     )

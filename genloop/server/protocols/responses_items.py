@@ -68,7 +68,7 @@ class AudioPart(_StorablePart):
     format: Body = Field(default_factory=dict)
 
     def translate(self) -> Body:
-        if self._is_raw_pcm():
+        if self._is_raw_pcm():  # It has no header to give its format.
             return omission_note("A clip")
         if self.audio_url:
             return {"type": "audio_url", "audio_url": {"url": self.audio_url}}
@@ -78,7 +78,6 @@ class AudioPart(_StorablePart):
         yield from ["audio_url"] if self._is_raw_pcm() else super().ignored_fields()
 
     def _is_raw_pcm(self) -> bool:
-        """Return whether the audio clip is raw PCM, with no header to give its format."""
         return self.format.get("type") == "audio/pcm"
 
 
@@ -91,9 +90,8 @@ class FilePart(_StorablePart):
         return file_part(self.filename, decode_text_file(self.file_data))
 
     def ignored_fields(self) -> Iterator[str]:
-        yield from (
-            [self.type] if decode_text_file(self.file_data) is None else super().ignored_fields()
-        )
+        is_unreadable = decode_text_file(self.file_data) is None
+        yield from [self.type] if is_unreadable else super().ignored_fields()
 
 
 class VideoPart(_StorablePart):

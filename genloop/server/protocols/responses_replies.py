@@ -39,7 +39,7 @@ class ResponseWriter(BlockWriter):
         self._output: list[Body] = []  # The finished output items.
         self._item_id = ""
         self._pending_logprobs: list[TokenLogprob] = []  # For tokens whose text is still held back.
-        self._logprobs: list[Body] = []  # The open item's, so far.
+        self._logprobs: list[Body] = []  # For the output item that is being written.
 
     def full_body(self, results: list[Result]) -> Body:
         (result,) = results
@@ -119,9 +119,8 @@ class ResponseWriter(BlockWriter):
             return "reasoning_summary_text" if self._is_summary(kind) else "reasoning_text"
         if kind == "text":
             return "output_text"
-        return (
-            "custom_tool_call_input" if self._client_call.is_custom else "function_call_arguments"
-        )
+        is_custom = self._client_call.is_custom
+        return "custom_tool_call_input" if is_custom else "function_call_arguments"
 
     def _item(self, kind: BlockKind, text: str | None, status: str) -> Body:
         """Return the JSON object for the current output item.
@@ -148,10 +147,8 @@ class ResponseWriter(BlockWriter):
         if kind == "text":
             logprobs = list(self._logprobs)
             return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
-        return {
-            "type": "summary_text" if self._is_summary(kind) else "reasoning_text",
-            "text": text,
-        }
+        part_type = "summary_text" if self._is_summary(kind) else "reasoning_text"
+        return {"type": part_type, "text": text}
 
     def _part_event(self, kind: BlockKind, name: str, /, **fields: object) -> ServerSentEvent:
         place = {"item_id": self._item_id, "output_index": len(self._output)}
@@ -160,10 +157,8 @@ class ResponseWriter(BlockWriter):
         return self._event(name, **place, **fields)
 
     def _event(self, name: str, /, **fields: object) -> ServerSentEvent:
-        kind = f"response.{name}"
-        return ServerSentEvent(
-            {"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind
-        )
+        kind, number = f"response.{name}", next(self._sequence_numbers)
+        return ServerSentEvent({"type": kind, "sequence_number": number, **fields}, kind)
 
     def _response(self, status: str) -> Body:
         state = {"status": status, "error": None, "incomplete_details": None}
@@ -184,10 +179,7 @@ class ResponseWriter(BlockWriter):
         return self._response("incomplete") | {"usage": counts, "incomplete_details": why}
 
     def _text_logprobs(self, result: Result) -> list[TokenLogprob]:
-        """Return the log-probabilities of the tokens in `result.text`.
-
-        The tokens of reasoning and of tool calls are left out.
-        """
+        """Return the log-probabilities for `result.text`, without reasoning or tool calls."""
         entries, left = [], len(result.text.encode())
         for entry in (result.logprobs or [])[result.usage.reasoning_tokens :]:
             if left > 0 and not self._is_special_token(entry):
@@ -200,19 +192,13 @@ class ResponseWriter(BlockWriter):
 
 
 def _constant_fields(parsed: ParsedRequest, served: ServedModel) -> Body:
-    """Return the fields of a Responses API reply that stay constant during generation.
-
-    Most of these fields echo the request.
-    """
+    """Return the reply's fields that stay constant during generation. Most echo the request."""
     request: ResponseRequest = parsed.request
     wanted = request.text.format
     shown: Body = {"type": wanted.type}
     if wanted.type == "json_schema":
-        shown |= {
-            "name": wanted.name,
-            "schema": parsed.options["json_schema"],
-            "strict": wanted.strict,
-        }
+        schema = parsed.options["json_schema"]
+        shown |= {"name": wanted.name, "schema": schema, "strict": wanted.strict}
     defaults = served.handle.defaults
     return {
         "id": new_id("resp_"),

@@ -37,35 +37,25 @@ def tokenize(body: Body, served: ServedModel) -> Body:
 
     The body has either `prompt`, as for a text completion, or `messages`, as for a chat completion.
     """
-    request = (
-        TokenizeChatRequest.from_body(body)
-        if "messages" in body
-        else TokenizeTextRequest.from_body(body)
-    )
+    request = (TokenizeChatRequest if "messages" in body else TokenizeTextRequest).from_body(body)
     if isinstance(request, TokenizeTextRequest):
-        ids, overruled = (
-            tokenize_text(served, request.prompt, request.add_special_tokens),
-            list[str](),
-        )
+        ids = tokenize_text(served, request.prompt, request.add_special_tokens)
+        unapplied = list[str]()
     else:
-        messages, options, overruled = request.convert_prompt()
+        messages, options, unapplied = request.convert_prompt()
         ids = tokenize_prompt(served, messages, options)
-    reply: Body = {
-        "count": len(ids),
-        "max_model_len": served.handle.model.context_length,
-        "tokens": ids,
-    }
+    context_length = served.handle.model.context_length
+    reply: Body = {"count": len(ids), "max_model_len": context_length, "tokens": ids}
     reply["token_strs"] = (
         [*map(served.tokenizer.id_to_token, ids)] if request.return_token_strs else None
     )
-    ignored = report_ignored(request, overruled)
+    ignored = report_ignored(request, unapplied)
     return reply | ({"ignored_fields": ignored} if ignored else {})
 
 
 def detokenize(body: Body, served: ServedModel) -> Body:
-    ids = checked_token_ids(
-        DetokenizeRequest.from_body(body).tokens, served.handle.model.vocab_size
-    )
+    request = DetokenizeRequest.from_body(body)
+    ids = checked_token_ids(request.tokens, served.handle.model.vocab_size)
     return {"prompt": served.tokenizer.decode(ids, skip_special=False)}
 
 

@@ -34,19 +34,15 @@ def image_part(url: str) -> Body:
 
 
 def omission_note(description: str) -> Body:
-    """Return a text part that tells the model that some content was omitted.
+    """Return a text part that tells the model that some content, such as "An image", was omitted.
 
-    `description` names the content, such as "An image". Without this note, the model would guess at the
-    content.
+    Without this note, the model would guess at the content.
     """
     return text_part(f"[{description} was left out here, because you cannot read it.]")
 
 
 def decode_text_file(data: str) -> str | None:
-    """Decode a text file that is given in base64 or as a `data:` URL.
-
-    Return None if the file is not text.
-    """
+    """Decode a file that is given in base64 or as a `data:` URL. Return None if it is not text."""
     try:
         text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
     except ValueError:
@@ -61,11 +57,9 @@ def file_part(name: str, text: str | None) -> Body:
 
 
 def parts_to_content(parts: list[Body]) -> str | list[Body]:
-    """Convert a list of content parts to a message's `content`.
+    """Join a message's content parts into one string if all are text, or else return them as is.
 
-    If every part is text, the parts are joined into one string. Otherwise the list is returned
-    unchanged. The joining is done here because chat templates join parts in many ways, some with no
-    separator.
+    The joining is done here because chat templates join parts in many ways, some with no separator.
     """
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
@@ -84,10 +78,7 @@ class HistoryBuilder:
         self.ignored_fields: list[str] = []
 
     def add(self, role: str, parts: list[Body]) -> None:
-        """Add content parts to the conversation.
-
-        If the last message has the same role, the parts are appended to that message.
-        """
+        """Append content parts to the last message if it has this role, or else to a new one."""
         self._current_message(role)["content"] += parts
 
     def add_reasoning(self, text: str) -> None:
@@ -99,9 +90,8 @@ class HistoryBuilder:
 
     def add_result(self, call_id: str | None, parts: list[Body]) -> None:
         content: list[Body] = []
-        for is_text, run in groupby(
-            map(self._replace_unsupported_media, parts), lambda p: p["type"] == "text"
-        ):
+        readable = map(self._replace_unsupported_media, parts)
+        for is_text, run in groupby(readable, lambda p: p["type"] == "text"):
             alike = list(run)
             content += [text_part("\n".join(p["text"] for p in alike))] if is_text else alike
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
@@ -115,10 +105,9 @@ class HistoryBuilder:
         return self._messages
 
     def _replace_unsupported_media(self, part: Body) -> Body:
-        """Return a version of a tool result's content part that the model can read.
+        """Replace a tool result's image or audio part with a note, if the model cannot read it.
 
-        An image or an audio clip that the model cannot read is replaced with a text note. An agent
-        cannot take back a tool's result, so refusing the request would end the agent's whole task.
+        An agent cannot take back a tool's result, so refusing the request would end its whole task.
         """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
         if part["type"] == "text" or self._supports_media(kind):
@@ -139,11 +128,10 @@ def require_unique_tool_names(names: Iterable[str]) -> None:
 
 
 def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
-    """Report a tool's `strict` flag as an ignored field, if the flag will not be enforced.
+    """Return ["tools.strict"] if a tool sets `strict` and it will not be enforced, or else [].
 
-    The result is ["tools.strict"] in that case, and otherwise []. A tool call's arguments are
-    constrained to the tool's schema only if the request requires a tool call or sets an output
-    format.
+    A tool call's arguments are constrained to the tool's schema only if the request requires a tool
+    call or sets an output format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
     if is_strict and not served.handle.validate_options(options).is_constrained:
@@ -152,10 +140,9 @@ def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
 
 
 def tokenize_prompt(served: ServedModel, prompt: Any, options: Body) -> list[int]:
-    """Return a prompt's token ids.
+    """Return a prompt's token ids, even if they exceed the context length.
 
-    `options` overrides the server's default generation options. The ids may exceed the context
-    length.
+    `options` overrides the server's default generation options.
     """
     try:
         return served.handle.encode(prompt, served.settings.options | options)
@@ -165,9 +152,6 @@ def tokenize_prompt(served: ServedModel, prompt: Any, options: Body) -> list[int
 
 
 def tokenize_text(served: ServedModel, text: str, add_bos: bool) -> list[int]:
-    """Tokenize plain text, without applying a chat template.
-
-    A huge text is refused before it is tokenized.
-    """
+    """Tokenize plain text, without a chat template. A huge text raises TooLongError."""
     served.codec.check_token_limit(text)
     return served.codec.encode_text(text, add_bos)

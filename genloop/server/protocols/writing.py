@@ -91,6 +91,5 @@ class BlockWriter(ABC):
     ) -> Iterator[ServerSentEvent]:
         """Yield the streaming events that end a content block.
 
-        `text` is the block's whole text, or a tool call's arguments. `is_truncated` is True if a length
-        limit ended the block.
+        `text` is the block's whole text, or a tool call's arguments.
         """

@@ -86,8 +86,7 @@ class ToolSchemaAdapter:
     def _unprinted_schema(self, schema: Schema, path: SchemaPath) -> Schema:
         """Return the part of a schema that the chat template does not print.
 
-        `path` locates the schema within a tool's parameters, with "properties" or "items" for each
-        level of nesting.
+        `path`, such as `("properties", "items")`, locates the schema within a tool's parameters.
         """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_MAX_PROBE_DEPTH]
@@ -113,30 +112,22 @@ class ToolSchemaAdapter:
         return unprinted
 
     def _probe_keyword(self, path: SchemaPath, json_type: str, keyword: str) -> bool:
-        """Return whether adding `keyword` to a test schema changes the rendered prompt.
+        """Return whether adding `keyword` to a test schema of `json_type` changes the prompt.
 
-        The test schema has the JSON type `json_type`. `path` locates that schema within a tool's
-        parameters, with "properties" or "items" for each level of nesting.
+        `path`, such as `("properties", "items")`, places the schema within a tool's parameters.
         """
         plain: Schema = {"type": json_type}
         if json_type in ("object", "array"):
-            plain = _nest_schema(
-                ("properties" if json_type == "object" else "items",), {"type": "string"}
-            )
+            step = "properties" if json_type == "object" else "items"
+            plain = _nest_schema((step,), {"type": "string"})
         changed = plain | {keyword: _SAMPLES.get(keyword, {"type": "boolean"})}
-        return self._render(_nest_schema(path, changed)) not in (
-            "",
-            self._render(_nest_schema(path, plain)),
-        )
+        prompt = self._render(_nest_schema(path, changed))
+        return prompt not in ("", self._render(_nest_schema(path, plain)))
 
     def _probe_property(self, path: SchemaPath, name: str) -> bool:
-        texts = {
-            self._render(
-                _nest_schema(path, {"type": "object", "properties": {name: {"type": kind}}})
-            )
-            for kind in ("string", "boolean")
-        }
-        return len(texts) > 1
+        variants = ({name: {"type": kind}} for kind in ("string", "boolean"))
+        schemas = (_nest_schema(path, {"type": "object", "properties": p}) for p in variants)
+        return len(set(map(self._render, schemas))) > 1
 
     def _render(self, parameters: Schema | None) -> str:
         function: Message = {"name": "probe", "description": "A probe."}

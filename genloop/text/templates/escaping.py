@@ -26,16 +26,14 @@ class MarkerEscaper:
         self._markers = {id_: spelling for id_, spelling in markers.items() if len(spelling) > 1}
         self._ids = {spelling: id_ for id_, spelling in self._markers.items()}
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        self._marker_pattern, self._marker_start_pattern = (
-            re.compile(f"({spellings})"),
-            re.compile(f"(?={spellings})"),
-        )
+        self._marker_pattern = re.compile(f"({spellings})")
+        self._marker_start_pattern = re.compile(f"(?={spellings})")
         self._marker_prefixes = {s[:end] for s in self._ids for end in range(1, len(s))}
         self._max_marker_length = max(map(len, self._ids), default=0)
 
     @staticmethod
     def choose_sentinel(values: object) -> str:
-        """Return a Unicode noncharacter that occurs nowhere in the values."""
+        """Return a Unicode noncharacter that occurs nowhere in `values`, at any depth."""
         text = ascii(values)
         for sentinel in _SENTINELS:
             if ascii(sentinel)[1:-1] not in text:
@@ -51,27 +49,17 @@ class MarkerEscaper:
         the delimiter token.
         """
         if isinstance(value, dict):
-            return {
-                self.escape(key, sentinel): self.escape(item, sentinel)
-                for key, item in value.items()
-            }
+            return {self.escape(k, sentinel): self.escape(v, sentinel) for k, v in value.items()}
         if isinstance(value, list):
             return [self.escape(item, sentinel) for item in value]
         if not isinstance(value, str):
             return value
         # An unfinished spelling could be completed by the text that the template puts next.
         end = len(value.rstrip())
-        tails = (
-            at
-            for at in range(max(end - self._max_marker_length, 0), end)
-            if value[at:end] in self._marker_prefixes
-        )
-        cuts = sorted(
-            {
-                at + 1
-                for at in (*(m.start() for m in self._marker_start_pattern.finditer(value)), *tails)
-            }
-        )
+        near_end = range(max(end - self._max_marker_length, 0), end)
+        tails = (at for at in near_end if value[at:end] in self._marker_prefixes)
+        starts = (match.start() for match in self._marker_start_pattern.finditer(value))
+        cuts = sorted({at + 1 for at in (*starts, *tails)})
         return sentinel.join(
             value[a:b] for a, b in zip([0, *cuts], [*cuts, len(value)], strict=True)
         )

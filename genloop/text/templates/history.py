@@ -45,11 +45,7 @@ class _MessageShape(NamedTuple):
         return cls(role, has_content, "reasoning" in message, calls)
 
 
-_QUESTION, _ANSWER, _RESULT = (
-    _MessageShape("user"),
-    _MessageShape("assistant"),
-    _MessageShape("tool"),
-)
+_QUESTION, _ANSWER, _RESULT = (_MessageShape(role) for role in ("user", "assistant", "tool"))
 _CALL = _MessageShape("assistant", has_content=False, num_calls=1)
 
 _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after it.
@@ -94,22 +90,15 @@ class _ProbeHistory:
     def __init__(self, shapes: Iterable[_MessageShape]) -> None:
         self._numbers = count()
         self._required: list[str] = []  # The words that must be printed: all but the reasoning.
-        self._words_by_message: list[
-            list[str]
-        ] = []  # For each: its reasoning, its text and its first call.
+        self._words_by_message: list[list[str]] = []  # The reasoning, text and first call of each.
         self.messages = link_tool_results([self._message(shape) for shape in shapes])
 
     def is_fully_printed(self, prompt: str) -> bool:
         return all(word in prompt for word in self._required)
 
     def is_printed_in_order(self, prompt: str) -> bool:
-        """Return whether the rendered `prompt` keeps the parts of each message in order.
-
-        The right order is reasoning, then content, then tool calls.
-        """
-        places = (
-            [prompt.index(w) for w in words if w in prompt] for words in self._words_by_message
-        )
+        """Return whether `prompt` has each message's reasoning, text and calls in that order."""
+        places = ([prompt.index(w) for w in ws if w in prompt] for ws in self._words_by_message)
         return all(found == sorted(found) for found in places)
 
     def _message(self, shape: _MessageShape) -> Message:
@@ -150,8 +139,8 @@ class _Defects(NamedTuple):
     """
 
     is_refused: bool
-    drops_text: bool  # Some text or tool is not printed.
-    lacks_generation_prompt: bool  # The prompt does not end where the model is to speak.
+    drops_text: bool  # A tool that is not printed counts too.
+    lacks_generation_prompt: bool
     is_out_of_order: bool
 
 
@@ -198,8 +187,7 @@ class HistoryRepairer:
     ) -> str:
         """Render a conversation, after any rewrites that the template needs.
 
-        `render` turns the rewritten messages and tools into the prompt. `add_generation_prompt` says that
-        the prompt must end where the model should start generating.
+        `render` turns the rewritten messages and tools into the prompt.
         """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
@@ -209,18 +197,15 @@ class HistoryRepairer:
             messages = repair(messages)
         if has_adjacent_assistant_turns(messages) and self._omits_second_assistant_header:
             messages = repairs.merge_assistant_messages(messages)
-        choice, drops = self._cached_repairs(
-            _history_shapes(messages), bool(tools), uses_tools, add_generation_prompt
-        )
+        shapes = _history_shapes(messages)
+        choice, drops = self._cached_repairs(shapes, bool(tools), uses_tools, add_generation_prompt)
         if drops:
             raise ArgumentError(
                 "The chat template leaves out some of these messages, however they are put, so the "
                 "model would answer without them. Put them in one message, or send a raw prompt."
             )
         repaired = _apply_repairs(messages, choice.repairs)
-        return self._adapt_and_render(
-            repaired, choice.inserter, lambda adapted: render(adapted, tools)
-        )
+        return self._adapt_and_render(repaired, choice.inserter, lambda m: render(m, tools))
 
     def _find_repairs(
         self,
@@ -235,8 +220,7 @@ class HistoryRepairer:
         `shapes`. Return the repairs, and whether the template still drops some text.
 
         `passes_tools` says that tool schemas are passed to the template. `uses_tools` says that the
-        request has any tools, tool calls or tool results. `add_generation_prompt` says that the prompt must
-        end where the model should start generating.
+        request has any tools, tool calls or tool results.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -244,11 +228,10 @@ class HistoryRepairer:
             text = self._render_probe(
                 messages, passes_tools, add_generation_prompt, choice.inserter
             )
+            prints_all = probe.is_fully_printed(text) and all(_tool_name(t) in text for t in tools)
             defects = _Defects(
                 is_refused=not text,
-                drops_text=not (
-                    probe.is_fully_printed(text) and all(_tool_name(t) in text for t in tools)
-                ),
+                drops_text=not prints_all,
                 lacks_generation_prompt=add_generation_prompt
                 and not text.rstrip().endswith(self._generation_suffixes(passes_tools)),
                 is_out_of_order=not probe.is_printed_in_order(text),
@@ -266,13 +249,11 @@ class HistoryRepairer:
     ) -> Iterator[tuple[_RepairSet, list[Message]]]:
         """Yield the combinations of history rewrites (repairs) to try, mildest first.
 
-        Each item is (repairs, repaired messages), for the made-up history `probe_messages`. A combination is
-        skipped if an earlier combination gave the same messages.
-
-        Each repair has a rank, and a higher rank is more drastic. All combinations of lower ranks
-        come before any combination that includes a higher rank.
+        Each item is (repairs, repaired messages), for the made-up history `probe_messages`. A
+        combination is skipped if an earlier one gave the same messages. The repairs are ranked, and
+        a more drastic one is tried only after all combinations of the milder ones.
         """
-        # Other repairs can give `alternating` something to do.
+        # Other repairs can give `alternate_roles` something to do.
         useful = [
             (repair, rank)
             for repair, rank in self._ranked_repairs
@@ -288,7 +269,6 @@ class HistoryRepairer:
                     yield _RepairSet(chosen, self._inserter), messages
 
     def _accepts_without_system(self, messages: list[Message]) -> bool:
-        """Return whether the template accepts these messages once system messages are removed."""
         dialogue = [message for message in messages if message["role"] != "system"]
         return bool(self._template.try_render(dialogue))
 
@@ -300,16 +280,13 @@ class HistoryRepairer:
         generation prompt after a tool result, where the model's turn is still open.
         """
         asking = _ProbeHistory([_QUESTION]).messages
-        prompt, bare = (
-            self._render_probe(asking, passes_tools, wants_answer) for wants_answer in (True, False)
-        )
+        prompt, bare = (self._render_probe(asking, passes_tools, adds) for adds in (True, False))
         differences = (i for i, (a, b) in enumerate(zip(prompt, bare, strict=False)) if a != b)
         ends = [prompt[next(differences, len(bare)) :].strip()]
         if not self._always_applied:
             calling = _ProbeHistory([_QUESTION, _CALL, _RESULT]).messages
-            _, result, end = self._render_probe(calling, passes_tools).rpartition(
-                calling[-1]["content"]
-            )
+            text = self._render_probe(calling, passes_tools)
+            _, result, end = text.rpartition(calling[-1]["content"])
             ends += [end.strip()] if result and end.strip() else []
         return tuple(ends)
 

@@ -53,7 +53,7 @@ class CallFormat:
     """A model's tool-call syntax, and the form in which its chat template takes past calls."""
 
     dialect: Dialect = dialects.HERMES
-    is_known: bool = True  # False if the template shows that the model has some other dialect.
+    is_known: bool = True  # False if the template shows a syntax that genloop does not know.
     declares_tools: bool = False
     prints_calls: bool = False
     turn_end_id: int | None = None  # The token that the template puts after a turn's calls.
@@ -149,10 +149,8 @@ def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Ca
         if printed and (reading := _identify_dialect(printed)):
             dialect, rest = reading
             turn_end = _leading_marker_id(rest, tokenizer)
-            if (
-                tokenizer.added_tokens.get(turn_end or 0)
-                == _find_reasoning(template, tokenizer).closer
-            ):
+            closer = _find_reasoning(template, tokenizer).closer
+            if tokenizer.added_tokens.get(turn_end or 0) == closer:
                 turn_end = None
             return replace(trial, dialect=dialect, turn_end_id=turn_end)
         if printed and not found.prints_calls:
@@ -168,18 +166,10 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
     The template's source is searched first, and then the tokenizer's added tokens. The default is
     `<think>` and `</think>`.
     """
-    source = template.source if template else ""
-    named = [
-        style
-        for style in dialects.REASONING_SYNTAXES
-        if (style.opener if style.header else style.closer) in source
-    ]
+    source, syntaxes = template.source if template else "", dialects.REASONING_SYNTAXES
+    named = [s for s in syntaxes if (s.opener if s.header else s.closer) in source]
     added = set(tokenizer.added_tokens.values())
-    held = [
-        style
-        for style in dialects.REASONING_SYNTAXES
-        if {*(style.header or ()), style.closer} <= added
-    ]
+    held = [s for s in syntaxes if {*(s.header or ()), s.closer} <= added]
     return [*named, *held, dialects.THINK][0]
 
 
@@ -211,19 +201,16 @@ def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[i
     syntax for tool calls or reasoning. Text inside a message must never be encoded as a delimiter
     token.
     """
-    ordinary = [
-        text for id_, text in tokenizer.added_tokens.items() if id_ not in tokenizer.special_tokens
-    ]
+    special = tokenizer.special_tokens
+    ordinary = [text for id_, text in tokenizer.added_tokens.items() if id_ not in special]
     if not ordinary:
-        return tokenizer.special_tokens
+        return special
     # A template may build a marker from the name of a role, which its source would not show.
-    built = [
-        text for text in ordinary if re.search(r"system|user|assistant|tool|\||｜", text, re.I)
-    ]
+    built = [t for t in ordinary if re.search(r"system|user|assistant|tool|\||｜", t, re.I)]
     texts = [*built, join_syntax_strings([*dialects.DIALECTS, *dialects.REASONING_SYNTAXES])]
     if template:
         texts += [template.source, *template.named_tokens.values()]
-    return tokenizer.special_tokens | find_marker_tokens("\n".join(texts), tokenizer)
+    return special | find_marker_tokens("\n".join(texts), tokenizer)
 
 
 def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
@@ -234,10 +221,7 @@ def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
 
 
 def prints_media_in_tool_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
-    """Return whether the template prints a placeholder for media inside a tool result.
-
-    `kind` is "image" or "audio".
-    """
+    """Return whether the template prints a placeholder for "image" or "audio" in a tool result."""
     text = {"type": "text", "text": _RESULT}
     without, with_media = (
         template.try_render(_tool_call_conversation(call_format, parts), [PROBE_TOOL])
@@ -258,10 +242,7 @@ def _to_ordered_dicts(value: Any) -> Any:
 
 
 def _tool_call_conversation(call_format: CallFormat, result: object) -> list[Message]:
-    """Return a made-up conversation of a question, a tool call and a tool result.
-
-    `result` is the content of the tool result.
-    """
+    """Return a made-up conversation: a question, a tool call, and `result` as the tool's output."""
     function = {"name": _CALL.name, "arguments": _CALL.arguments}
     calls = [{"id": _CALL.id, "type": "function", "function": function}]
     messages: list[Message] = [
@@ -312,11 +293,8 @@ def _identify_dialect(printed: str) -> tuple[Dialect, str] | None:
 def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str | None:
     text = printed.lstrip()
     starts = [(start, text) for start in parser.dialects_by_prefix if text.startswith(start)]
-    starts += [
-        (opener, text.partition(opener)[2])
-        for opener in parser.dialects_by_opener
-        if opener in text
-    ]
+    openers = [opener for opener in parser.dialects_by_opener if opener in text]
+    starts += [(opener, text.partition(opener)[2]) for opener in openers]
     for start, body in starts:
         # With no closer, the call ends at some bracket, and the template's next turn follows.
         for end in re.finditer(re.escape(dialect.closer) or r"(?<=[}\])>])", body[:4096]):

@@ -30,7 +30,7 @@ class RenderOptions:
     placeholders: Mapping[MediaKind, str]  # The spelling of the token for each kind of media.
     add_generation_prompt: bool
     continue_final_message: bool
-    variables: Mapping[str, Any] = field(default_factory=dict)  # More for the template to read.
+    variables: Mapping[str, Any] = field(default_factory=dict)  # More template variables.
 
 
 class PromptRenderer:
@@ -53,9 +53,7 @@ class PromptRenderer:
         """Return the token ids of normalised messages, with one placeholder per image or clip."""
         tools = self._adapt_tools(options.tools)
         variables = dict(options.variables)
-        add_generation_prompt = variables.pop(
-            "add_generation_prompt", options.add_generation_prompt
-        )
+        opens_turn = variables.pop("add_generation_prompt", options.add_generation_prompt)
         if options.thinking is not None:
             variables["enable_thinking"] = options.thinking
         sentinel = self._escaper.choose_sentinel([messages, tools, variables])
@@ -63,12 +61,10 @@ class PromptRenderer:
             messages = [self._escape_message(message, sentinel) for message in messages]
             tools, variables = self._escaper.escape([tools, variables], sentinel)
         options = replace(options, variables=variables)
-        # Repairs move the assistant's text about, so beside calls it has to be plain.
-        text_only_roles = ("system", "assistant") if has_tool_use(messages) else ("system",)
+        # With tool calls, repairs may move the assistant's text, so that must be one string.
+        text_roles = ("system", "assistant") if has_tool_use(messages) else ("system",)
         messages = [
-            m
-            if self._can_pass_content(m, text_only_roles)
-            else flatten_content(m, options.placeholders)
+            m if self._can_pass_content(m, text_roles) else flatten_content(m, options.placeholders)
             for m in messages
         ]
         if variables.get("documents") and not self._prints_documents(bool(tools)):
@@ -76,15 +72,11 @@ class PromptRenderer:
         if options.continue_final_message:
             text = self._render_continuation(messages, tools, options, sentinel)
         else:
-            text = self._render(messages, tools, options, sentinel, add_generation_prompt)
+            text = self._render(messages, tools, options, sentinel, opens_turn)
         return self._escaper.encode(text, sentinel)
 
     def _can_pass_content(self, message: Message, text_only_roles: tuple[str, ...]) -> bool:
-        """Return whether a message's content can be passed to the template unchanged.
-
-        If not, the content is a list of parts that must first be joined into one string.
-        `text_only_roles` are the roles whose content must always be a string.
-        """
+        """Return whether the template can take a message's content without its parts joined."""
         role, content = message["role"], message["content"]
         if isinstance(content, str):
             return True
@@ -105,9 +97,7 @@ class PromptRenderer:
                 "that genloop can read, so this model's calls may come back as text. Use "
                 "tool_choice='required', or add its dialect (see docs/internals/templates.md)."
             )
-        return (
-            [self._schema_adapter.adapt(t) for t in tools] if call_format.declares_tools else tools
-        )
+        return [*map(self._schema_adapter.adapt, tools)] if call_format.declares_tools else tools
 
     def _escape_message(self, message: Message, sentinel: str) -> Message:
         """Escape the delimiters in a message, so that they are encoded as plain text.
@@ -117,13 +107,14 @@ class PromptRenderer:
         store reasoning in that form.
         """
         escaped: Message = self._escaper.escape(message, sentinel)
-        style, content = self._format.reasoning, message["content"]
+        syntax, content = self._format.reasoning, message["content"]
         is_answer = message["role"] == "assistant" and isinstance(content, str)
-        if is_answer and not style.can_open_anywhere and content.lstrip().startswith(style.opener):
-            space, _, rest = content.partition(style.opener)
-            thought, closer, answer = rest.partition(style.closer)
+        can_hold_reasoning = is_answer and not syntax.can_open_anywhere
+        if can_hold_reasoning and content.lstrip().startswith(syntax.opener):
+            space, _, rest = content.partition(syntax.opener)
+            thought, closer, answer = rest.partition(syntax.closer)
             thought, answer = self._escaper.escape([thought, answer], sentinel)
-            escaped["content"] = space + style.opener + thought + closer + answer
+            escaped["content"] = space + syntax.opener + thought + closer + answer
         return escaped
 
     def _render(
@@ -166,25 +157,18 @@ class PromptRenderer:
                 "assistant that has no tool calls."
             )
         content = flatten_content(last, options.placeholders)["content"]
-        style = self._format.reasoning
+        syntax = self._format.reasoning
         if not content and "reasoning" not in last:
             return self._render(earlier, tools, options, sentinel)
         if not content:
-            return self._append_open_reasoning(
-                self._render(earlier, tools, options, sentinel), last["reasoning"]
-            )
-        if (thought := style.unclosed_reasoning(content)) is not None:
-            return self._append_open_reasoning(
-                self._render(earlier, tools, options, sentinel), thought
-            )
+            prompt = self._render(earlier, tools, options, sentinel)
+            return self._append_open_reasoning(prompt, last["reasoning"])
+        if (thought := syntax.unclosed_reasoning(content)) is not None:
+            prompt = self._render(earlier, tools, options, sentinel)
+            return self._append_open_reasoning(prompt, thought)
         end = sentinel * 2  # Escaping never puts two together.
-        text = self._render(
-            [*earlier, last | {"content": content + end}],
-            tools,
-            options,
-            sentinel,
-            add_generation_prompt=False,
-        )
+        tagged = [*earlier, last | {"content": content + end}]
+        text = self._render(tagged, tools, options, sentinel, add_generation_prompt=False)
         if end not in text:
             raise ArgumentError(
                 "The chat template does not print the last message, so it cannot be continued."
@@ -196,10 +180,10 @@ class PromptRenderer:
 
         Any empty reasoning block at the prompt's end, such as `<think></think>`, is removed first.
         """
-        style = self._format.reasoning
-        opener, closer = re.escape(style.opener + style.label), re.escape(style.closer)
+        syntax = self._format.reasoning
+        opener, closer = re.escape(syntax.opener + syntax.label), re.escape(syntax.closer)
         prompt = re.sub(rf"(?:{opener}\s*(?:{closer}\s*)?|{closer}\s*)\Z", "", prompt)
-        return prompt + style.opener + style.label + ("" if style.header else "\n") + reasoning
+        return prompt + syntax.opener + syntax.label + ("" if syntax.header else "\n") + reasoning
 
     def _probe_media_in_result(self, kind: MediaKind) -> bool:
         return probes.prints_media_in_tool_result(self._template, self._format.call_format, kind)

@@ -32,9 +32,9 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def add_missing_results(messages: list[Message]) -> list[Message]:
-    """Add a placeholder result for the tool calls of each message that got no results.
+    """Add the result "No result." for each call of a message that has no tool results.
 
-    Results can be missing after an interruption. The placeholder's text is "No result."
+    Results can be missing after an interruption.
     """
     repaired = []
     for message, results in group_with_tool_results(messages):
@@ -46,10 +46,7 @@ def add_missing_results(messages: list[Message]) -> list[Message]:
 
 
 def split_parallel_calls(messages: list[Message]) -> list[Message]:
-    """Split each message that has several tool calls into one message per call.
-
-    Each new message is followed by the result of its call.
-    """
+    """Split each message that has several tool calls into one per call, followed by its result."""
     repaired = []
     for message, results in group_with_tool_results(messages):
         calls = message.get("tool_calls", ())
@@ -66,10 +63,7 @@ def split_parallel_calls(messages: list[Message]) -> list[Message]:
 
 
 def split_text_from_calls(messages: list[Message]) -> list[Message]:
-    """Split each message that has both text and tool calls into two messages.
-
-    The first message gets the text and any reasoning. The second message gets the calls.
-    """
+    """Split each message that has text and tool calls in two: reasoning and text, then calls."""
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
@@ -80,10 +74,7 @@ def split_text_from_calls(messages: list[Message]) -> list[Message]:
 
 
 def write_calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """Move each message's tool calls into the message's text.
-
-    The calls are written in `dialect`, the model's tool-call syntax.
-    """
+    """Move each message's tool calls into its text, written in the model's syntax, `dialect`."""
     repaired = []
     for message in messages:
         if "tool_calls" in message:
@@ -97,17 +88,11 @@ def write_calls_as_text(messages: list[Message], dialect: Dialect) -> list[Messa
 
 def results_to_user_role(messages: list[Message]) -> list[Message]:
     """Turn each tool result into a message from the user."""
-    return [
-        _result_as_user_message(message) if message["role"] == "tool" else message
-        for message in messages
-    ]
+    return [_result_as_user_message(m) if m["role"] == "tool" else m for m in messages]
 
 
 def orphan_results_to_user_role(messages: list[Message]) -> list[Message]:
-    """Convert each orphaned tool result to a user message.
-
-    A result is orphaned if no tool call precedes it, as in a truncated history.
-    """
+    """Turn each tool result that follows no call, as in a truncated history, into a user turn."""
     repaired = []
     for message, results in group_with_tool_results(messages):
         exchange = [message, *results]
@@ -117,10 +102,8 @@ def orphan_results_to_user_role(messages: list[Message]) -> list[Message]:
 
 def later_system_to_user_role(messages: list[Message]) -> list[Message]:
     """Turn each system message into a user message, unless it begins the conversation."""
-    return messages[:1] + [
-        message | {"role": "user"} if message["role"] == "system" else message
-        for message in messages[1:]
-    ]
+    later = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[1:]]
+    return messages[:1] + later
 
 
 def merge_system_into_user(messages: list[Message]) -> list[Message]:
@@ -129,10 +112,8 @@ def merge_system_into_user(messages: list[Message]) -> list[Message]:
     if system["role"] != "system":
         return messages
     if rest and rest[0]["role"] == "user":
-        return [
-            rest[0] | {"content": join_contents(system["content"], rest[0]["content"])},
-            *rest[1:],
-        ]
+        content = join_contents(system["content"], rest[0]["content"])
+        return [rest[0] | {"content": content}, *rest[1:]]
     return [system | {"role": "user"}, *rest]
 
 
@@ -191,17 +172,13 @@ class PreambleInserter:
     ) -> "PreambleInserter | None":
         """Create the object that inserts a message's text before the message's tool calls.
 
-        Return None if the template prints no known delimiter at the start of the calls. `reasoning`
-        holds the model's reasoning delimiters.
+        Return None if the template prints no known delimiter at the start of the calls.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None
         if reasoning.header:
-            return cls(
-                reasoning.next_message,
-                reasoning.next_message + reasoning.preamble_header,
-                reasoning.closer,
-            )
+            anchor = reasoning.next_message
+            return cls(anchor, anchor + reasoning.preamble_header, reasoning.closer)
         return cls(call_format.dialect.opener)
 
     def render(self, messages: list[Message], render: Render) -> str:
@@ -215,7 +192,7 @@ class PreambleInserter:
             _tag_first_call(message, f"{tag}{i}_") if str(i) in texts else message
             for i, message in enumerate(messages)
         ]
-        pieces = re.split(rf"{tag}(\d+)_", render(tagged))  # A message's index is each second one.
+        pieces = re.split(rf"{tag}(\d+)_", render(tagged))  # Odd pieces are message indexes.
         for at in range(1, len(pieces), 2):
             earlier, anchor, call = pieces[at - 1].rpartition(self.anchor)
             if anchor and (text := texts.pop(pieces[at], None)):
@@ -248,9 +225,8 @@ def _merge_adjacent(messages: list[Message], roles: tuple[str, ...]) -> list[Mes
     for message in messages:
         last = merged[-1] if merged else {}
         if last.get("role") == message["role"] in roles and "tool_calls" not in last:
-            merged[-1] = (
-                last | message | {"content": join_contents(last["content"], message["content"])}
-            )
+            content = join_contents(last["content"], message["content"])
+            merged[-1] = last | message | {"content": content}
         else:
             merged.append(message)
     return merged

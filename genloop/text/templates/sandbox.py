@@ -22,11 +22,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 5.0
-SECONDS_PER_MESSAGE = 0.01  # Added to that, for long histories.
-MAX_SIZE = 32 << 20  # Of the output, and of any text or list on the way.
+SECONDS_PER_MESSAGE = 0.01  # Added to `MAX_SECONDS`, for long histories.
+MAX_SIZE = 32 << 20  # Characters or items, of the output and of any intermediate text or list.
 MAX_SOURCE_CHARACTERS = 1 << 20
 
 _HUGE_WIDTH = re.compile(r"[%:][^\s%{}]{0,4}\d{8}")
+_REPEATING_OPERATIONS = ("*", "replace", "join", "indent", "expandtabs", "wordwrap")
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
 
 
@@ -57,9 +58,8 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     template = environment.from_string(tree.set_environment(environment))
 
     def render(variables: dict[str, Any]) -> str:
-        _deadline.set(
-            time.monotonic() + MAX_SECONDS + SECONDS_PER_MESSAGE * len(variables["messages"])
-        )
+        num_messages = len(variables["messages"])
+        _deadline.set(time.monotonic() + MAX_SECONDS + SECONDS_PER_MESSAGE * num_messages)
         pieces, size = [], 0
         try:
             for piece in template.generate(variables):
@@ -84,10 +84,7 @@ def _check_limits(size: float) -> None:
 
 
 def _estimate_size(value: object, depth: int = 0) -> int:
-    """Estimate the length of a value when printed.
-
-    A nested list that is referenced many times is counted once per reference.
-    """
+    """Estimate a value's printed length, counting a shared list once for each reference to it."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:
@@ -118,10 +115,7 @@ def _check_expansion(operation: str, arguments: Iterable[object]) -> None:
     sizes = sorted(len(v) if isinstance(v, Sized) else abs(v) for v in values)[-2:]
     if operation in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
         _check_limits(max(sizes, default=0))
-    elif (
-        operation in ("*", "replace", "join", "indent", "expandtabs", "wordwrap")
-        and len(sizes) == 2
-    ):
+    elif operation in _REPEATING_OPERATIONS and len(sizes) == 2:
         has_text = any(isinstance(value, Sized) for value in values)
         _check_limits(sizes[0] * sizes[1] / (1 if operation == "*" else 16) if has_text else 0)
     elif operation in ("%", "format", "format_map"):

@@ -16,10 +16,7 @@ _USER_MESSAGE = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    """A model's Jinja chat template.
-
-    Some models have a second template for requests with tools. This class holds both.
-    """
+    """A model's Jinja chat template, and its second template for requests with tools, if any."""
 
     def __init__(
         self, sources: dict[str, str], origin: object, named_tokens: dict[str, str]
@@ -29,18 +26,17 @@ class ChatTemplate:
         self.source = "\n".join(sources.values())
         self.default_source = sources["default"]
         self._sources = sources
-        self._has_exceeded_limit = False  # It exceeded a limit of the sandbox in `try_render`.
+        self._has_exceeded_limit = False  # A limit of the sandbox, in `try_render`.
         self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
 
     @classmethod
     def load(
         cls, folder: Path, config: Section, named_tokens: dict[str, str]
     ) -> "ChatTemplate | None":
-        """Load the chat template from a model's folder.
+        """Load the chat template from a model's folder, or return None if there is none.
 
-        Return None if there is no template. As in transformers, a .jinja file overrides a template
-        in a JSON config file. `config` is tokenizer_config.json. `named_tokens` holds template variables
-        such as `bos_token`.
+        As in transformers, a .jinja file overrides a template in a JSON config file. `config` is
+        tokenizer_config.json. `named_tokens` holds template variables such as `bos_token`.
         """
         files = {"default": "chat_template.jinja", "tool_use": _TOOL_USE_FILE}
         own = {
@@ -71,24 +67,20 @@ class ChatTemplate:
         **variables: Any,
     ) -> str:
         # Jinja is slow to import, and token ids never need it.
-        from genloop.text.templates.sandbox import (
-            RefusedByTemplateError,
-            TemplateLimitError,
-            compile_template,
-        )
+        from genloop.text.templates import sandbox
 
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         variables = {"documents": None, **variables, "messages": messages, "tools": tools or None}
         try:
             if name not in self._compiled:
-                self._compiled[name] = compile_template(self._sources[name])
+                self._compiled[name] = sandbox.compile_template(self._sources[name])
             variables["add_generation_prompt"] = add_generation_prompt
             return self._compiled[name](self.named_tokens | variables)
-        except RefusedByTemplateError as refusal:
+        except sandbox.RefusedByTemplateError as refusal:
             raise ArgumentError(
                 f"The chat template refuses these messages: {refusal!s:.300}"
             ) from None
-        except TemplateLimitError as limit:
+        except sandbox.TemplateLimitError as limit:
             raise ModelError(f"The chat template in {self.origin} was stopped: {limit}.") from limit
         except Exception as cause:
             raise ModelError(
@@ -107,9 +99,8 @@ class ChatTemplate:
 
     def starts_with_token(self, token: str) -> bool:
         """Return whether the template prints this token once, at the very start of a chat."""
-        text = self.try_render(
-            [_USER_MESSAGE, {"role": "assistant", "content": "!"}, _USER_MESSAGE]
-        )
+        reply = {"role": "assistant", "content": "!"}
+        text = self.try_render([_USER_MESSAGE, reply, _USER_MESSAGE])
         return text.startswith(token) and text.count(token) == 1
 
     def try_render(

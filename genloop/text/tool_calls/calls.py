@@ -24,11 +24,11 @@ from genloop.text.tool_calls.tags import parse_tags, write_tags
 from genloop.text.tool_calls.tools import MAX_JSON_DEPTH, ToolPolicy
 from genloop_models.errors import ArgumentError
 
-NameAndArguments = tuple[str, dict[str, Any]]  # A name and its arguments.
+NameAndArguments = tuple[str, dict[str, Any]]
 
-# This ends the id of a call whose keys the model wrote in another order than its template prints.
-# A history shows such a call as it was written, so that its cache can be reused. Clients return ids
-# unchanged, but some reorder keys, so the order alone would not tell.
+# This ends a call's id if the template sorts keys and the model did not. Later prompts keep the
+# model's order for such a call, so that the KV cache can be reused. Clients return ids unchanged,
+# but some reorder keys, so the order alone would not tell.
 UNSORTED_ID_SUFFIX = "_asis"
 
 _NAME_KEYS = ("name", "tool_name")
@@ -37,10 +37,7 @@ _OTHER_KEYS = ("id", "tool_call_id", "type")
 
 
 def write_calls(calls: Sequence[NameAndArguments], dialect: Dialect) -> str:
-    """Format tool calls as a model would write them.
-
-    `dialect` is the model's tool-call syntax.
-    """
+    """Format tool calls as a model would write them in its tool-call syntax, `dialect`."""
     written = []
     for name, arguments in calls:
         before, after = text_around_arguments(name, dialect)
@@ -52,10 +49,7 @@ def write_calls(calls: Sequence[NameAndArguments], dialect: Dialect) -> str:
 
 
 def block_delimiters(dialect: Dialect) -> tuple[str, str]:
-    """Return the opening and closing text that a model writes around its tool calls.
-
-    `dialect` is the model's tool-call syntax.
-    """
+    """Return the opening and closing text that a model writes around its tool calls."""
     return dialect.opener + dialect.brackets[:1], dialect.brackets[1:] + dialect.closer
 
 
@@ -107,8 +101,8 @@ class CallParser:
         valid call.
 
         `opener` is the opening delimiter before `body`. If there was no delimiter, `opener` is the
-        prefix by which the first call was recognised. `closer` is the delimiter after `body`, or "" if
-        there was none. `is_truncated` says that generation was cut short, as by a token limit.
+        prefix by which the first call was recognised. `closer` is the delimiter after `body`, or ""
+        if there was none. `is_truncated` says that generation was cut short.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.dialects_by_opener.get(opener) or self.dialects_by_prefix[opener]:
@@ -139,11 +133,9 @@ class CallParser:
         has_stray_text = bool(scanner.rest.strip()) and (bool(dialect.closer) or not is_opened)
         if has_stray_text or (lacks_closer and is_truncated):
             scanner.fail()
-        is_well_formed = pattern == dialect.call_pattern and not (
-            scanner.is_malformed or lacks_closer
-        )
+        is_malformed = pattern != dialect.call_pattern or scanner.is_malformed or lacks_closer
         has_opener = opener == mark(dialect.opener) and self._markers.has_marker_token(opener)
-        may_be_any = is_well_formed and has_opener and not self.tools.is_restricted
+        may_be_any = has_opener and not (is_malformed or self.tools.is_restricted)
         if not (may_be_any or all(name in self.tools.allowed for name, _ in calls)):
             scanner.fail()
         return [self._tool_call(*call, dialect) for call in calls], scanner.rest

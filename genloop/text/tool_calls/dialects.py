@@ -16,7 +16,7 @@ class LiteralSyntax(NamedTuple):
     colon: str  # The same, in an object that is an argument's value.
     comma: str
     keywords: tuple[str, str, str]  # For true, false and null.
-    # Goes around a string, which then has no escapes. Keys are then bare and sorted. If it is
+    # Goes around a string, which then has no escapes. Keys are then bare and sorted. If `quote` is
     # empty, strings and the keys of objects are quoted as in JSON.
     quote: str = ""
 
@@ -40,8 +40,8 @@ ArgumentSyntax = Literal["json", "json call"] | LiteralSyntax | TagSyntax
 class Dialect(NamedTuple):
     """A model family's syntax for tool calls.
 
-    The text from `opener` to `closer` is a "block", and holds one or more calls. `call_pattern` is the
-    pattern of one call, such as `call:$name$arguments`.
+    The text from `opener` to `closer` is a "block", and holds one or more calls. `call_pattern` is
+    the pattern of one call, such as `call:$name$arguments`.
 
     A pattern must have the placeholders `$name` and `$arguments`. A pattern may also have `$id` for
     the call's id, and `$any` for text to skip. White space in a pattern is written as given, but is
@@ -49,19 +49,17 @@ class Dialect(NamedTuple):
     """
 
     name: str
-    opener: str  # Empty if the calls simply begin the answer.
-    call_pattern: str  # The pattern of one call.
-    closer: str  # Empty if the block runs to the end of the answer, or to the next opener.
+    opener: str  # Empty if the calls simply begin the output.
+    call_pattern: str
+    closer: str  # Empty if the block runs to the end of the output, or to the next opener.
     argument_syntax: ArgumentSyntax
     separator: str | None = None  # Between the calls of a block. None if a block has one call.
     brackets: str = ""  # Two characters that go around a block's calls.
-    between_blocks: str | None = ""  # None if an answer has one block.
+    between_blocks: str | None = ""  # None if the output has only one block.
     # These variants are never written, and are accepted only in a call to a tool that was offered.
     other_openers: tuple[str, ...] = ()
     other_call_patterns: tuple[str, ...] = ()
-    bare_prefixes: tuple[
-        str, ...
-    ] = ()  # A block with no opener starts an answer with one of these.
+    bare_prefixes: tuple[str, ...] = ()  # One of these starts a block that has no opener.
 
     @property
     def sorts_keys(self) -> bool:
@@ -76,11 +74,11 @@ class ReasoningSyntax(NamedTuple):
     closer: str
     label: str = ""  # A word after the opener that is not part of the reasoning.
     enabling_token: str = ""  # A token with which the prompt asks for reasoning.
-    can_open_anywhere: bool = False  # Otherwise the opener counts only before the answer has begun.
-    # These are for a model whose answer is a series of messages, each with a header.
-    header: tuple[str, str] | None = None  # What begins and ends one.
+    can_open_anywhere: bool = False  # Otherwise the opener counts only before the response text.
+    # These are for a model, such as gpt-oss, whose output is a series of messages with headers.
+    header: tuple[str, str] | None = None  # What begins and ends a header.
     next_message: str = ""  # Between a closer and the next header.
-    answer_header: str = ""
+    answer_header: str = ""  # The header of the final response text.
     preamble_header: str = ""  # The header of text that comes before a call.
 
     def unclosed_reasoning(self, text: str) -> str | None:
@@ -109,17 +107,8 @@ _DSML_TAGS = TagSyntax(
 def _json_list_dialect(
     name: str, opener: str, closer: str, bare_prefixes: tuple[str, ...] = ()
 ) -> Dialect:
-    return Dialect(
-        name,
-        opener,
-        _CALL_OBJECT,
-        closer,
-        "json call",
-        ", ",
-        "[]",
-        None,
-        bare_prefixes=bare_prefixes,
-    )
+    dialect = Dialect(name, opener, _CALL_OBJECT, closer, "json call", ", ", "[]", None)
+    return dialect._replace(bare_prefixes=bare_prefixes)
 
 
 def _single_block_dialect(

@@ -58,7 +58,8 @@ def type_schema(annotation: Any, option_name: str) -> Schema:
 
     `option_name` names the generation option that supplied the type, for error messages.
     """
-    fault = f"{option_name} must be a dict, or a type that Pydantic can describe, not {annotation!r:.60}."
+    expected = "a dict, or a type that Pydantic can describe"
+    fault = f"{option_name} must be {expected}, not {annotation!r:.60}."
     if isinstance(annotation, pydantic.BaseModel):
         annotation = type(annotation)
     if isinstance(annotation, str):  # Pydantic would evaluate it.
@@ -66,11 +67,9 @@ def type_schema(annotation: Any, option_name: str) -> Schema:
     try:
         if _has_own_schema(annotation):
             return _drop_unenforceable(annotation.model_json_schema())
-        adapter = (
-            annotation
-            if isinstance(annotation, pydantic.TypeAdapter)
-            else pydantic.TypeAdapter(annotation)
-        )
+        adapter = annotation
+        if not isinstance(adapter, pydantic.TypeAdapter):
+            adapter = pydantic.TypeAdapter(annotation)
         return _drop_unenforceable(adapter.json_schema(schema_generator=_GrammarSchemaGenerator))
     except (pydantic.PydanticUserError, TypeError, NameError, AttributeError) as cause:
         reason = str(cause).partition("\n")[0].partition(". ")[0]
@@ -85,9 +84,8 @@ def _has_own_schema(annotation: Any) -> bool:
 
 def _drop_unenforceable(schema: Schema) -> Schema:
     """Remove the keywords that llguidance cannot enforce from a Pydantic-generated schema."""
-    schema = map_children(
-        without_keys(schema, "uniqueItems"), _drop_unenforceable
-    )  # A set drops repeats anyway.
+    # "uniqueItems" can go, since a set drops repeats anyway.
+    schema = map_children(without_keys(schema, "uniqueItems"), _drop_unenforceable)
     if "discriminator" in schema and "oneOf" in schema:
         schema = without_keys(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
     return schema if schema.get("format") in _FORMATS else without_keys(schema, "format")
@@ -135,17 +133,13 @@ class _ToolSchemaGenerator(GenerateJsonSchema):
         return value
 
     def generate_inner(self, schema: Any) -> Schema:
-        if schema["type"] == "enum":
-            schema = without_keys(
-                schema, "metadata"
-            )  # It would add the class's name and docstring.
+        if schema["type"] == "enum":  # Its metadata would add the class's name and docstring.
+            schema = without_keys(schema, "metadata")
         generated = super().generate_inner(schema)
         if "prefixItems" in generated:
             generated.setdefault("items", generated["prefixItems"][0])
-        says_nothing = [
-            key for key in ("items", "additionalProperties") if generated.get(key) in ({}, True)
-        ]
-        generated = without_keys(generated, "uniqueItems", *says_nothing)
+        no_ops = [k for k in ("items", "additionalProperties") if generated.get(k) in ({}, True)]
+        generated = without_keys(generated, "uniqueItems", *no_ops)
         return {key: generated[key] for key in sorted(generated, key=lambda key: key != "type")}
 
     def enum_schema(self, schema: Any) -> Schema:
@@ -180,11 +174,9 @@ class _GrammarSchemaGenerator(GenerateJsonSchema):
         integers, a regex in `patternProperties` matches the keys.
         """
         generated = super().dict_schema(schema)
-        keys = (
-            self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))
-            if "keys_schema" in schema
-            else {}
-        )
+        keys: Schema = {}
+        if "keys_schema" in schema:
+            keys = self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))
         generated.pop("propertyNames", None)
         values = generated.get("additionalProperties", True)
         if listed := keys.get("enum") or ([keys["const"]] if "const" in keys else None):

@@ -48,8 +48,7 @@ def write_literals(arguments: dict[str, Any], syntax: LiteralSyntax) -> str:
 def write_value(value: Any, syntax: LiteralSyntax) -> str:
     if isinstance(value, dict):
         pairs = (
-            write_key(key, syntax) + syntax.colon + write_value(item, syntax)
-            for key, item in value.items()
+            write_key(k, syntax) + syntax.colon + write_value(v, syntax) for k, v in value.items()
         )
         return "{" + syntax.comma.join(pairs) + "}"
     if isinstance(value, list):
@@ -73,7 +72,7 @@ class LiteralParser:
     """Parses a tool call's arguments, written in Python's literal syntax or Gemma-4's.
 
     The parser tolerates the mistakes that Gemma-4 often makes, and records them by setting
-    `scanner.is_repaired`. One mistake is to mix the brackets, separators or quotes of the two
+    `scanner.is_malformed`. One mistake is to mix the brackets, separators or quotes of the two
     syntaxes. Another is a trailing comma. A third is a string that lacks one or both quote tokens.
     The property names in the tool's schema show where such a string ends.
     """
@@ -85,9 +84,7 @@ class LiteralParser:
 
     def parse_arguments(self, schema: Schema) -> dict[str, Any]:
         scanner = self._scanner
-        opener = (
-            next((bracket for bracket in "{(" if scanner.consume(bracket)), "") or scanner.fail()
-        )
+        opener = next((b for b in "{(" if scanner.consume(b)), "") or scanner.fail()
         scanner.is_malformed |= opener != self._syntax.brackets[0]
         if not scanner.is_next("{"):
             return self._parse_object(_CLOSERS[opener], self._syntax.assign, schema, 0)
@@ -99,8 +96,8 @@ class LiteralParser:
     def parse_value(self, schema: Schema, depth: int, sibling_keys: tuple[str, ...] = ()) -> Any:
         """Parse one value of a tool call's arguments.
 
-        `depth` is the value's nesting level. `sibling_keys` are the property names of the enclosing object,
-        and show where a string with missing quotes ends.
+        `sibling_keys` are the property names of the enclosing object, and show where a string with
+        missing quotes ends.
         """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
@@ -109,9 +106,8 @@ class LiteralParser:
             return self._parse_object("}", self._syntax.colon, schema, depth)
         if opener := next((bracket for bracket in "[(" if scanner.consume(bracket)), None):
             items = schema["items"] if isinstance(schema.get("items"), dict) else {}
-            return [
-                self.parse_value(items, depth + 1) for _ in self._iter_members(_CLOSERS[opener])
-            ]
+            members = self._iter_members(_CLOSERS[opener])
+            return [self.parse_value(items, depth + 1) for _ in members]
         if (text := self._parse_quoted_string(sibling_keys)) is not None:
             return text
         is_text = schema.get("type") == "string"
@@ -153,11 +149,10 @@ class LiteralParser:
                 scanner.fail()
 
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
-        """Parse a quoted string at the cursor.
+        """Parse a quoted string at the cursor, or return None if none starts there.
 
-        Return None if no quoted string starts there. `sibling_keys` are the property names of the enclosing
-        object, and help to handle a missing closing quote. `sibling_keys` is None when the string to parse
-        is itself a property name.
+        `sibling_keys`, the enclosing object's property names, help to handle a missing closing
+        quote. Pass None if the string to parse is itself a property name.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):
@@ -166,7 +161,7 @@ class LiteralParser:
                 scanner.position = end + len(self._quote)
                 return scanner.text[start:end]
             # Its closing quote is missing. If another argument follows, it could end anywhere.
-            if sibling_keys is None or _next_key_pattern(sibling_keys).search(scanner.rest):
+            if sibling_keys is None or _key_regex(sibling_keys).search(scanner.rest):
                 raise UnterminatedStringError
             return self._string_to_next_key(sibling_keys)
         if not scanner.is_next(tuple(_QUOTED)):
@@ -183,11 +178,7 @@ class LiteralParser:
         end = scanner.text.find(self._quote, scanner.position) if self._quote else -1
         text = scanner.text[scanner.position : max(end, 0)]
         is_closer = text and _ENDS_VALUE.match(scanner.text, end + len(self._quote))
-        if (
-            not is_closer
-            or text.rstrip()[-1] in ":=,["
-            or _next_key_pattern(sibling_keys).search(text)
-        ):
+        if not is_closer or text.rstrip()[-1] in ":=,[" or _key_regex(sibling_keys).search(text):
             return ""
         scanner.position, scanner.is_malformed = end + len(self._quote), True
         return text
@@ -195,18 +186,18 @@ class LiteralParser:
     def _string_to_next_key(self, sibling_keys: tuple[str, ...]) -> str:
         """Parse a string that lacks its closing quote, or both its quotes.
 
-        The string ends at the next argument named in `sibling_keys`, or else at the call's closing bracket.
+        The string ends at the next of `sibling_keys`, or else at the call's closing bracket.
         """
         scanner = self._scanner
         rest = scanner.rest
-        end = _next_key_pattern(sibling_keys).search(rest) or re.search(r"[})]\s*$", rest)
+        end = _key_regex(sibling_keys).search(rest) or re.search(r"[})]\s*$", rest)
         if not (self._quote and end) or self._quote in rest[: end.start()]:
             scanner.fail()
         scanner.position, scanner.is_malformed = scanner.position + end.start(), True
         return rest[: end.start()]
 
 
-def _next_key_pattern(sibling_keys: tuple[str, ...]) -> re.Pattern[str]:
+def _key_regex(sibling_keys: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf",\s*(?:{'|'.join(map(re.escape, sibling_keys)) or '(?!)'})\s*[:=]")
 
 

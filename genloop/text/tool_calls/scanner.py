@@ -41,11 +41,11 @@ parse_json = _JSON.decode
 
 @lru_cache(maxsize=512)
 def compile_call_pattern(marked_pattern: str, name_regex: str = NAME_PATTERN) -> re.Pattern[str]:
-    """Compile a tool-call pattern, such as `<function=$name>`, into a regular expression.
+    """Compile a tool-call pattern such as `<function=$name>` to a regex.
 
-    `marked_pattern` is the pattern, with each delimiter token replaced by its one-character code. `name_regex` is
-    the regex to use for `$name`. The result allows optional white space at the start, before
-    `$name`, and wherever the pattern has white space.
+    In `marked_pattern`, each delimiter token is a one-character code. `name_regex` replaces
+    `$name`. The result allows optional white space at the start, before `$name`, and wherever the
+    pattern has white space.
     """
     parts = []
     for piece in _PIECE.findall(marked_pattern.strip()):

@@ -116,10 +116,7 @@ def force_single_type(schema: Schema) -> Schema:
 
 
 def coerce_counts_to_int(value: Any) -> Any:
-    """Copy a schema, converting counts such as `maxLength: 3.0` to integers.
-
-    llguidance needs these counts to be integers.
-    """
+    """Copy a schema, converting counts such as `maxLength: 3.0` to integers, for llguidance."""
     if isinstance(value, list):
         return [*map(coerce_counts_to_int, value)]
     if not isinstance(value, dict):

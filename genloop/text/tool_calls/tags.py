@@ -38,16 +38,14 @@ def parse_tags(
     while pattern := next((p for p in patterns if _opening_tag_regex(p).match(scanner.rest)), None):
         key = scanner.expect(_opening_tag_regex(pattern))["key"].strip()
         text = _read_value_text(scanner, pattern, call_end)
-        if len(_opening_tag_regex(pattern).findall(text)) > text.count(
-            pattern.split("$value")[1].strip()
-        ):
+        closing_tag = pattern.split("$value")[1].strip()
+        if len(_opening_tag_regex(pattern).findall(text)) > text.count(closing_tag):
             scanner.fail()  # The value lacks its closing tag, and has swallowed the next one.
         if not syntax.json_pattern:
             arguments[key] = _parse_typed_value(text, properties.get(key, {}), scanner)
         else:
-            arguments[key] = (
-                text if pattern == patterns[0] else _parse_typed_value(text, {}, scanner)
-            )
+            is_text = pattern == patterns[0]
+            arguments[key] = text if is_text else _parse_typed_value(text, {}, scanner)
     return arguments
 
 
@@ -96,7 +94,7 @@ def _parse_typed_value(text: str, schema: Schema, call_scanner: Scanner) -> Any:
     """Parse the text of a tool-call argument as JSON or as a Python literal.
 
     The text is returned unchanged if parsing fails, or if the schema allows a string but not the
-    parsed type. `call_scanner` is the scanner of the whole call.
+    parsed type.
     """
     kinds = allowed_types(schema)
     for parse in (Scanner.read_json, parse_python_value):

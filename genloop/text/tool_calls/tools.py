@@ -20,19 +20,16 @@ class ToolPolicy:
     """The combined meaning of the options `tools`, `tool_choice` and `parallel_tool_calls`."""
 
     declared: Sequence[Schema] = ()  # The tools that the prompt describes.
-    allowed: Mapping[str, Schema] = field(default_factory=dict)  # The functions to call, by name.
+    allowed: Mapping[str, Schema] = field(default_factory=dict)  # Callable functions, by name.
     is_restricted: bool = False  # A call to any other tool is text, however well it is formed.
     is_required: bool = False
-    is_single_call: bool = False  # The answer ends at its first call.
+    is_single_call: bool = False  # The completion ends at its first call.
 
     @classmethod
     def from_options(
         cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool
     ) -> "ToolPolicy":
-        """Build a `ToolPolicy` from the options `tools`, `tool_choice` and `parallel_tool_calls`.
-
-        `choice` must already have been normalised by `normalise_tool_choice`.
-        """
+        """Build a policy from the options. `choice` must come from `normalise_tool_choice`."""
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
         if isinstance(choice, str):
@@ -107,8 +104,8 @@ def tool_schemas(tools: object) -> list[Schema]:
 def json_copy(value: object, field_path: str) -> Any:
     """Deep-copy a value by converting it to JSON and back.
 
-    Raise ArgumentError if the value cannot be written as JSON, or is nested too deeply. `field_path`
-    names the value in the error message.
+    Raise ArgumentError if the value cannot be written as JSON, or is nested too deeply.
+    `field_path`, such as "tools[0]", names the value in the error message.
     """
     try:
         copy = json.loads(json.dumps(value, allow_nan=False, default=_as_json))
