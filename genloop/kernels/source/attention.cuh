@@ -1,18 +1,20 @@
-// Attention for one token, over its sequence's rows of one layer's cache, wherever they lie.
+// Split-KV (flash-decoding) attention for one token, over its sequence's KV cache in one layer.
 //
-// The rows that a token sees are cut into tiles, counted from the first of them, and the tiles are
-// dealt to SPLITS blocks. So the order of its sums depends only on its position. A block serves up
-// to 8 query heads of one KV head, and reads each row once for all of them. `Merge` joins the blocks.
+// The visible cache rows are cut into tiles of TILE rows, starting at the first visible row, and the
+// tiles go round-robin to SPLITS blocks. So the order of summation depends only on the token's position.
+// A block serves up to 8 query heads of one KV head, and reads each row once for all of them.
+// merge.cuh combines the blocks' results.
 //
-// Both matmuls run on the matrix unit, with the heads as its 8 columns. Columns that have no head
-// hold anything, and are not stored.
+// Both matmuls use tensor cores, with the query heads as the mma's 8 columns. Unused columns hold
+// garbage, which is never stored. platform.cuh defines quad and place.
 //
-//   scores   A warp has 16 keys and one of PARTS parts of their elements. A lane reads 16 bytes.
-//   values   A warp has all the tile's values, and 8 * EACH of their elements. Quad q has EACH of
-//            those, and the lane in place p of it has every fourth row from row p on.
+//   `score`  K times Q. A warp takes 16 keys, and one of PARTS slices of the head dimension.
+//   `mix`    V times the softmax weights. A warp takes all the tile's rows, and 8 * EACH elements of the
+//            head dimension. Each quad has EACH of those, and its lane in place p has rows p, p + 4 and so on.
 //
-// A tile's keys and values pass through shared memory, and the next are asked for as soon as each is
-// used. The step's own rows are not in the cache yet, so a block that needs some computes them itself.
+// Keys and values pass through shared memory, and each buffer is refilled as soon as it has been used.
+// This step's own keys and values are not cached yet, so any block that needs them applies their norm and
+// RoPE itself. One of those blocks also writes them to the cache.
 
 struct HeadArguments {
   const float* source;
@@ -24,10 +26,10 @@ struct HeadArguments {
 struct AttentionArguments {
   HeadArguments queries, keys, values;
   float* partial_sums;  // [token][head][split][element]
-  float2* masses;       // [token][head][split]: the largest score, and the sum of the weights.
+  float2* masses;       // [token][head][split]: the largest score, and the softmax denominator.
 };
 
-// The positions that a token sees.
+// The range of positions that a token attends to.
 template <class Job> struct Visible {
   int first, end;
   DEVICE Visible(const Token& token) {
@@ -47,7 +49,7 @@ template <class Job> struct Attention {
   static constexpr int VALUE_WARPS = SIZE / (8 * EACH);
   static_assert(KEY_GROUPS <= WARPS && VALUE_WARPS * 8 * EACH == SIZE && WARPS >= 8, "");
 
-  // In dynamic shared memory. Rows are padded so that a warp's reads meet in no bank.
+  // In dynamic shared memory. Rows are padded to avoid bank conflicts.
   struct Tile {
     alignas(16) Stored keys[TILE][SIZE + 32], values[TILE][SIZE + 16], queries[8][SIZE + 32];
     alignas(16) Stored weights[8][TILE + 16];
@@ -57,7 +59,8 @@ template <class Job> struct Attention {
   struct Shared {};
   typedef Several<u32, EACH / 2> Words;
 
-  // A warp normalises and rotates one head. A lane has both elements of each pair that it rotates.
+  // One warp applies any RMS norm and RoPE to one head, and writes it to `to` and, unless null, to `copy`.
+  // Each lane holds both elements of the pairs that it rotates.
   template <class Form> static DEVICE void prepare(const HeadArguments& from, int token, int head, Stored* to, Stored* copy) {
     constexpr int HALF = SIZE / 2, PAIRS = CEILING(HALF, 32);
     const float* source = from.source + token * Form::PITCH + head * SIZE;
@@ -87,7 +90,7 @@ template <class Job> struct Attention {
     }
   }
 
-  // Copies the first `cached` of a tile's rows, and clears those from `seen` on.
+  // Starts copying a tile's first `cached` rows. If `seen` is positive, the rows from `seen` on are zeroed.
   template <int PITCH> static DEVICE void fetch(Stored (&to)[TILE][PITCH], const Stored* from, int cached, int seen) {
     UNROLL for (int i = 0; i < TILE * SIZE / 8; i += THREADS) {
       const u32 at = 8 * (i + thread()), row = at / SIZE;
@@ -114,7 +117,7 @@ template <class Job> struct Attention {
       shared.scores[part][lane() % 4 * 2 + i % 2][warp() % KEY_GROUPS * 16 + i / 2 * 8 + lane() / 4] = scores[i];
   }
 
-  // A warp turns one head's scores into weights, relative to the largest score so far.
+  // Online softmax, with one warp per head. `top` is the running maximum, and `mass` this lane's running sum.
   static DEVICE void weigh(Tile& shared, int rows, float& top, float& mass) {
     constexpr int OWN = CEILING(TILE, 32);
     float scores[OWN], largest = top;
@@ -140,7 +143,8 @@ template <class Job> struct Attention {
     }
   }
 
-  // sums[i] has the lane's elements 2i and 2i + 1, each for its two heads.
+  // Rescales `sums`, and adds the tile's weighted values.
+  // sums[i] has the lane's elements 2i and 2i + 1, for two heads.
   static DEVICE void mix(Tile& shared, float (&sums)[EACH / 2][4]) {
     UNROLL for (int i = 0; i < EACH / 2; i++) UNROLL for (int j = 0; j < 4; j++) sums[i][j] *= shared.rescale[lane() % 4 * 2 + j % 2];
     UNROLL for (int group = 0; group < KEY_GROUPS; group++) {
@@ -178,8 +182,9 @@ template <class Job> struct Attention {
 
     float sums[EACH / 2][4] = {}, top = -1e38f, mass = 0;
     for (int first = start;; first += STRIDE) {
-      // Each warp prepares one head: the step's own keys and values in this tile, and in the first
-      // tile the queries. Queries go last, so that a second round finds its code and gains cached.
+      // Each warp prepares one head at a time: this step's own keys and values that fall in the tile and, for
+      // the first tile, the queries. Queries go last, so that a warp's second turn finds its instructions and
+      // norm weights already cached.
       const int from = max(first, first_fresh), rows = min(visible.end - first, TILE);
       const int fresh_heads = Job::WRITES ? 2 * max(first + rows - from, 0) : 0;
       NO_UNROLL for (int i = warp(); i < fresh_heads + (first == start ? heads : 0); i += WARPS) {

@@ -1,8 +1,9 @@
-// The kernel before each step. A block copies one token of the host's request to the device, and fills
-// in what the host did not know yet: an assistant's draft, or the token that follows the previous step.
+// The kernel that runs before each step. Each block copies one token of the host's `Request` to the
+// device. If the host did not know the token's id yet, the block fills it in: either with one of the
+// assistant's draft tokens, or by sampling from the previous step's candidates (its top-k tokens).
 //
-// That token is only a guess, which repeats the host's sampler on the previous step's candidates.
-// The host checks it against its own choice, and forgets a step that started from a wrong one.
+// Sampling here imitates the host's sampler, so that a step can start before the host has sampled.
+// The host checks this guess against its own choice, and discards a step that began with a wrong one.
 
 struct Draw {
   int ids[NUM_CANDIDATES];
@@ -26,7 +27,7 @@ struct Draw {
     __syncthreads();
   }
 
-  // A thread looks after one candidate. `used` counts the random numbers that have been taken.
+  // Samples a token, with one thread per candidate. `used` counts the `params.uniforms` consumed so far.
   DEVICE int draw(const Result& result, const GpuSamplingParams& params, const Penalty* penalties, int& used) {
     if (params.temperature == 0 && params.num_penalties == 0) return result.ids[0];
     const int own = thread(), found = result.num_candidates;
@@ -50,7 +51,7 @@ struct Draw {
       weights[own] = rank < params.top_k && params.temperature > 0 ? expf((logits[own] - top) / params.temperature) : 0;
       if (rank == 0 && top == logits[own]) drawn = own;
     }
-    // Top-p by rejection. After each, only likelier tokens are left.
+    // Top-p by rejection sampling. If a draw is outside the nucleus, draw again among likelier tokens.
     for (float rejected = 0; params.temperature > 0 && used < MAX_GPU_DRAWS; used++) {
       __syncthreads();
       if (own < found && weights[own] > rejected && weights[own] >= params.min_p) {
@@ -79,8 +80,8 @@ struct Draw {
   }
 };
 
-// Its arguments: the request, the step, what is carried, the number of the previous step's rows that
-// each token is guessed from, and whether the assistant is to start.
+// The arguments: the `Request`, the `Step`, the `Carried` state, the previous step's tokens per sequence
+// (or 0 not to sample), and whether the assistant runs next and so needs a hidden state to start from.
 KERNEL begin(const Arguments<5> arguments) {
   Request* const request = arguments.pointer<Request>(0);
   Step* const step = arguments.pointer<Step>(1);
@@ -90,7 +91,7 @@ KERNEL begin(const Arguments<5> arguments) {
   __shared__ GpuSamplingParams params;
   __shared__ Draw draw;
 
-  // The request is in the host's memory, so all that is needed of it is asked for at once.
+  // Reading the host's memory is slow, so all these loads are issued before any is waited for.
   constexpr int HEADER_WORDS = (sizeof(Step) - sizeof(step->tokens)) / 8;
   const int setting = previous_rows && thread() < sizeof(GpuSamplingParams) / 4 ? ((const int*)&request->gpu_sampling[own])[thread()] : 0;
   for (int i = thread() + (own ? HEADER_WORDS : 0); i < HEADER_WORDS + sizeof(Token) / 8; i += THREADS) {
@@ -102,7 +103,7 @@ KERNEL begin(const Arguments<5> arguments) {
 
   const Hidden* hidden = request->hidden;
   if (previous_rows) {
-    // The previous step's drafts hold for as long as they are what is drawn.
+    // Accept the previous step's draft tokens while they match the sampled ones. The last sample is the input.
     int row = own * previous_rows, used = 0, id;
     while ((id = draw.draw(carried->results[row], params, request->penalties[own], used), (row + 1) % previous_rows) &&
            id == carried->results[row + 1].id) row++;

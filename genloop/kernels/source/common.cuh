@@ -29,12 +29,12 @@ DEVICE void narrow(float value, BFloat& to) {
   to.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Consecutive elements, which are loaded or stored at once. They must be aligned to their size.
+// COUNT consecutive elements, for vectorised loads and stores. Their address must be aligned to match.
 template <class T, int COUNT> struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Several {
   T at[COUNT];
 };
 
-// Each of these combines the values of LANES neighbouring lanes, and gives them all the result.
+// All-reduce within each group of LANES neighbouring lanes.
 template <int LANES, class T> DEVICE T lanes_sum(T value) {
   UNROLL for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
   return value;
@@ -47,8 +47,8 @@ template <int LANES, class T> DEVICE T lanes_max(T value) {
   return value;
 }
 
-// A key by which floats sort: NaN first, then the largest, and among equals the lowest index.
-// No key is 0.
+// Packs a float and its index into an integer key. In descending order, NaN comes first, then the
+// largest value, and among equal values the lowest index. No key is 0, so 0 can mean "none".
 DEVICE u64 sort_key(float value, int index) {
   const u32 bits = __float_as_uint(value + 0.f);  // The sum makes -0 equal to 0.
   const u32 ordered = value != value ? ~0u : bits ^ (bits >> 31 ? ~0u : 1u << 31);
@@ -60,7 +60,7 @@ DEVICE float value_of(u64 key) {
   return __uint_as_float(ordered ^ (ordered >> 31 ? 1u << 31 : ~0u));
 }
 
-// A table's row for an index that came from a model's file, and so may be anything.
+// Clamps an index to a table's rows, since a model's file may hold any value. Negatives count from the end.
 DEVICE int row_within(float index, int rows) {
   return (int)fminf(fmaxf(index < 0 ? index + rows : index, 0.f), rows - 1.f);
 }

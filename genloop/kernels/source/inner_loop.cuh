@@ -1,55 +1,57 @@
-// A matmul's inner loop: one warp multiplies a unit of weights by its inputs. matmul.cuh has the terms.
+// A matmul's inner loop: one warp multiplies a unit of weights by the inputs. matmul.cuh defines code,
+// piece, line, unit and stage, platform.cuh defines quad and place, and inputs.cuh describes the inputs.
 
 DEVICE void leave(float& to, float sum, bool adds) { to = adds ? to + sum : sum; }
 
-// A line in shared memory. BITS is 0 for floats. OFFSET_BITS is as in `Offsets`, or 0 for none.
+// A line's layout in shared memory. CODE_BITS is 0 for floats. BLOCK codes (a quantisation block) share
+// a scale. OFFSET_BITS is as for `Offsets` in vectors.cuh, or 0 if there are no offsets.
 template <class ValueType, class ScaleType, int CODE_BITS, int BLOCK, int OFFSET_BITS> struct alignas(16) LineOf {
   typedef ValueType Value;
   static constexpr int BITS = CODE_BITS, PIECE = BITS ? 32 : 8, PIECE_BYTES = BITS ? 4 * BITS : 8 * sizeof(Value);
   static constexpr int PIECES = 128 / PIECE_BYTES, SHARING = BITS ? CEILING(BLOCK, 32) : PIECES, SCALES = CEILING(PIECES, SHARING);
   static constexpr int PIECE_BLOCKS = BLOCK == 16 ? 2 : 1;
   static constexpr bool HAS_OFFSETS = OFFSET_BITS > 0;
-  typedef Several<ScaleType, PIECE_BLOCKS> Scale;  // A piece's.
-  typedef Several<Scale, SCALES> Scales;           // A row's.
+  typedef Several<ScaleType, PIECE_BLOCKS> Scale;  // One piece's scales: two if BLOCK is 16.
+  typedef Several<Scale, SCALES> Scales;           // One row's scales in this line.
   typedef Offsets<ScaleType, BITS, BLOCK, OFFSET_BITS> Offset;
   typedef Several<typename Offset::Stored, HAS_OFFSETS ? SCALES * OFFSET_BITS / 8 / sizeof(typename Offset::Stored) : 1> RowOffsets;
 
   uint4 values[16][8];
   u8 scales_and_offsets[16 * (sizeof(Scales) + SCALES * OFFSET_BITS / 8)];
 
-  // Rows keep their sixteens of bytes in different orders, so that a warp's reads meet in no bank.
+  // Byte offsets within the line. Each row's 16-byte vectors are XOR-swizzled, to avoid bank conflicts.
   static DEVICE u32 offset(int row, int sixteen) { return 128 * row + 16 * (sixteen ^ (row % 2 * 4 + row / 2 % 4)); }
   static DEVICE u32 scales_offset(int row) { return sizeof(values) + row * sizeof(Scales); }
   static DEVICE u32 offsets_offset(int row) { return scales_offset(16) + row * sizeof(RowOffsets); }
 
-  // A word of a piece's codes, for the product of one of its blocks. The other block's codes become
-  // the middle one, which stands for zero, so the whole piece's `start` holds for either.
+  // If BLOCK is 16, a piece is multiplied once for each of its two quantisation blocks. This replaces the
+  // other block's codes by the midpoint, which means zero, so the piece's `Rounding::start` is right both times.
   static DEVICE u32 of_block(int block, int own_block, u32 codes) {
     return PIECE_BLOCKS == 1 || block == own_block ? codes : 0x01010101u << (BITS + 7) % 8;
   }
 
-  // Adds what a block's offset gives with a piece of inputs, whose sum is in their `start`.
+  // Adds the offset's term: the offset per weight times the sum of the piece's inputs, recovered from `start`.
   static DEVICE float with_offset(float sum, const Rounding& rounding, float offset, float scale) {
     const float inputs = rounding.start * rounding.step * (-2.f / (BLOCK << BITS));
     return fmaf(inputs, Offset::total(offset, scale), sum);
   }
 };
 
-// The codes in the low or the high halves of a word's bytes.
+// The four 4-bit codes in the low (`which` is 0) or high nibbles of a word's bytes.
 DEVICE u32 nibbles(u32 word, int which) { return word >> 4 * which & 0x0f0f0f0f; }
 
-// Each form has two steps. `take` reads a unit's LINES lines from an offset in shared memory, which
-// can then be refilled. `multiply` leaves their products with the inputs from piece `first` on. Only
-// `left` pieces remain in the row, and never fewer than LEAST_LEFT.
+// `take` loads a unit into registers from the shared memory at offset `stage`, which can then be refilled.
+// `multiply` computes the unit's dot products with the inputs from piece `first` on, and stores them in
+// `to`, or adds them if `adds`. The row ends after `left` more pieces, which is at least LEAST_LEFT.
 //
-// This form is for floats, or for codes and one token. The lane in place p takes every fourth piece.
+// This version is for float weights, or for codes with one token. Each lane of a quad takes every fourth piece.
 template <class Line, int LINES, int LEAST_LEFT, class Input, int TOKENS, bool BY_TOKEN = (TOKENS > 1 && Line::BITS > 0)>
 struct InnerLoop {
   static constexpr int EACH = Line::PIECES / 4, OWN = LINES * EACH, WORDS = Line::PIECE_BYTES / 4;
   Several<u32, 4> words[OWN][2][WORDS / 4];
   typename Line::Scale scales[OWN][2];
   float offsets[OWN][2];
-  // Where the lane's first weights and scale lie in a line.
+  // The byte offsets in a line of this lane's first weights and first scale.
   const u32 source = Line::offset(lane() / 4, lane() % 4 * WORDS / 4);
   const u32 scale_source = Line::scales_offset(lane() / 4) + lane() % 4 / Line::SHARING * sizeof(scales[0][0]);
 
@@ -102,11 +104,12 @@ struct InnerLoop {
   }
 };
 
-// For codes and several tokens. The matrix unit takes a piece at a time, and its 8 columns are the
-// planes of 4 tokens. The lane in place p gets token p's results, and keeps the four sums itself.
+// The version for codes with several tokens. Each mma multiplies one piece, and its 8 columns are the low
+// and high bytes of 4 tokens' inputs. The lane in place p gets token p's results. It keeps four accumulators,
+// so that it sums in the same order as a quad's four lanes do in the version above.
 template <class Line, int LINES, int LEAST_LEFT, class Input, int TOKENS>
 struct InnerLoop<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
-  static constexpr int SIXTEENS = Line::PIECE_BYTES / 16;  // In a piece.
+  static constexpr int SIXTEENS = Line::PIECE_BYTES / 16;  // 16-byte vectors in a piece.
   typedef typename Line::Scales Scales;
   typedef typename Line::RowOffsets RowOffsets;
   u32 words[8 * LINES][2];

@@ -1,11 +1,11 @@
 // A matmul's inputs, in the form that its inner loop reads.
 //
-// For quantised weights, each piece of 32 inputs is rounded to integers of 16 bits, with a step of
-// its own. Their low and high bytes are two planes, so that the products are of bytes. The sums are
-// then exact, and do not depend on which unit computes them.
+// For quantised weights, each piece of 32 inputs is rounded to 16-bit integers, with its own scale (`step`).
+// The low and high bytes are stored apart, as two "planes", so that 8-bit dot products can be used. A
+// piece's integer sum is exact, and so is the same whether or not tensor cores compute it.
 
-// Where a piece's kth code lies among its 32, in a layout that interleaves so many rows.
-// A piece of MatMulNBits has its codes in order. QMoE's order suits NVIDIA's matrix instructions.
+// The position of a piece's kth code among its 32, in the weight layout that interleaves INTERLEAVE rows.
+// onnxruntime's MatMulNBits keeps the codes in order. Its QMoE permutes them to suit NVIDIA's tensor cores.
 template <int INTERLEAVE> DEVICE int stored_at(int k) {
   if (INTERLEAVE == 4) return k % 8 / 2 * 8 + k % 2 * 4 + k / 8;
   if (INTERLEAVE == 2) return k / 16 * 16 + k % 8 / 2 * 4 + k % 2 * 2 + k % 16 / 8;
@@ -14,13 +14,13 @@ template <int INTERLEAVE> DEVICE int stored_at(int k) {
 
 struct alignas(8) Rounding {
   float step;
-  int start;  // What the codes' zero adds to the piece's sum.
+  int start;  // -midpoint * (the sum of the piece's integers). Adding it centres the unsigned codes on zero.
 };
 
-// Where the planes lie for several tokens: as the matrix unit's lanes read them, two pieces at a time.
+// The layout for several tokens: `byte_mma`'s B fragments, so that one load gives a lane two pieces.
 template <int PIECES, int BITS, int TOKENS> struct Planes {
   struct Pair {
-    Several<u32, 4> words[32];  // By token, plane and place. Each lane has two words of each piece.
+    Several<u32, 4> words[32];  // One for each lane: [token % 4][plane][place]. Two words of each piece.
     Several<Rounding, 2> roundings[4];
   };
   Pair pairs[PIECES / 2][TOKENS / 4];
@@ -32,9 +32,9 @@ template <int PIECES, int BITS, int TOKENS> struct Planes {
   DEVICE Rounding& rounding(int token, int piece) { return pairs[piece / 2][token / 4].roundings[token % 4].at[piece % 2]; }
 };
 
-// For one token: as `piece_dots` reads them.
+// The layout for one token, as `piece_dots` reads it.
 template <int PIECES, int BITS> struct Planes<PIECES, BITS, 1> {
-  Several<u32, 4> words[2][PIECES][2];  // By half of a piece, by piece, then low and high.
+  Several<u32, 4> words[2][PIECES][2];  // [first or last 16 inputs][piece][low or high plane]
   Rounding roundings[PIECES];
 
   DEVICE u32& word(int, int piece, int plane, int index) { return words[index / 4][piece][plane].at[index % 4]; }
@@ -43,13 +43,14 @@ template <int PIECES, int BITS> struct Planes<PIECES, BITS, 1> {
   DEVICE const uint4* planes(int piece) const { return (const uint4*)words[0][piece]; }
 };
 
-// In pieces. A row's last unit may reach past its end, and what it finds there is ignored.
+// The pieces to allocate for `width` inputs. A row's last unit may read past the end, and ignores that data.
 __device__ constexpr int room_for(int width) { return CEILING(width, 64) * 2 + 32; }
 
 template <int WIDTH, int BITS, int INTERLEAVE, int TOKENS> struct Inputs : Planes<room_for(WIDTH), BITS, TOKENS> {
   static constexpr int ROOM = room_for(WIDTH), LARGEST = 127 * 256;
 
-  // Four-bit codes are unpacked a word at a time: the low halves of its bytes, then the high.
+  // The byte at which to store a piece's kth input, to line up with its code. Four-bit codes are
+  // unpacked a word at a time: first the low nibbles, then the high nibbles.
   static DEVICE int byte_of(int k) {
     const int at = stored_at<INTERLEAVE>(k);
     return BITS == 4 ? at / 8 * 8 + at % 2 * 4 + at % 8 / 2 : at;
@@ -57,15 +58,15 @@ template <int WIDTH, int BITS, int INTERLEAVE, int TOKENS> struct Inputs : Plane
 
   template <class S, class V> DEVICE void write(const S& span, int token, const V& v) {
     UNROLL for (int c = 0; c < sizeof(typename S::Floats) / 32; c++) if (span.warp_has(c)) {
-      // As integers, so that NaN and infinity win, and spoil the step.
+      // Magnitudes are compared as integers, so that a NaN or infinity wins and propagates through `step`.
       u32 largest = __float_as_uint(1e-30f);
       UNROLL for (int i = 0; i < 8; i++) largest = max(largest, __float_as_uint(element(v, c, i)) & ~0u >> 1);
       const float step = __uint_as_float(lanes_max<4>(largest)) * (1.f / LARGEST), per = __fdividef(1, step);
       const int piece = (u32)span.at(c) / 32, quarter = lane() % 4;
       u32 rounded[8], sum = 0;
       UNROLL for (int i = 0; i < 8; i++) {
-        // Adding 1.5 * 2^23 leaves the rounded integer in the lowest bits. The low byte is signed, so
-        // 128 more makes the high byte right, and is taken from the low one by flipping its top bit.
+        // Adding 1.5 * 2^23 leaves the rounded integer in the lowest bits. Both bytes must be signed:
+        // the extra 128 rounds the high byte, and flipping the low byte's top bit later subtracts it again.
         const u32 bits = __float_as_uint(fmaf(element(v, c, i), per, 12582912.f + 128));
         sum += rounded[INTERLEAVE > 1 ? i : byte_of(i)] = bits;
       }

@@ -1,8 +1,8 @@
-// Finds a vector's largest elements, in two launches.
+// Top-k: finds a vector's COUNT largest elements, in two launches.
 //
-// `Shortlist` deals the elements to SEARCHERS warps, one by one since likely tokens have neighbouring
-// ids, and each warp keeps its KEPT best. `Ranking` then sorts those that beat everything which was
-// dropped. That is nearly always at least COUNT of them. If it is fewer, it says so.
+// `Shortlist` gives the elements to SEARCHERS warps round-robin, because likely tokens often have
+// neighbouring ids. Each warp keeps its KEPT best. `Ranking` then sorts the kept elements that are certain
+// to beat every dropped one. There are nearly always at least COUNT. If not, it reports the smaller number.
 
 template <class Job> struct Shortlist {
   struct Shared {};
@@ -64,7 +64,8 @@ template <class Job> struct Ranking {
   }
 };
 
-// The three kinds of report.
+// The three `report` functions for `Ranking::run`: for a top-k inside the model, for the host's sampler,
+// and for the assistant draft model.
 
 DEVICE void report_indices(float* indices, int wanted, const u64* sorted, int found) {
   if (thread() < wanted) indices[thread()] = index_of(sorted[min(thread(), found - 1)]);
@@ -82,7 +83,7 @@ DEVICE void report_candidates(Result& result, const Token& token, const u64* sor
   }
 }
 
-// The assistant's next step starts from its last draft.
+// Records a draft token, and makes it the input of the assistant's next step.
 DEVICE void report_draft(Step* step, Carried* carried, int id) {
   if (thread() == 0) {
     step->tokens[0].id = carried->drafts[step->num_drafted] = step->results[step->num_drafted].id = id;

@@ -1,29 +1,31 @@
 // Multiplies a matrix by the vectors of a few tokens, with a fused prologue and epilogue.
 //
-// The matrix has a row for each output. A row is cut into pieces of 32 codes, or of 8 floats.
+// The matrix has a row for each output. Its elements are floats or "codes" (quantised unsigned integers).
 //
-//   a tile    16 rows. A gated job takes 8 of each of two matrices, and combines them pairwise.
-//   a line    128 bytes of each of a tile's rows, with their scales and any offsets.
-//   a unit    LINES consecutive lines of a tile. One warp sums it, and leaves that in shared memory.
-//   a stage   Room for a unit in shared memory. Each warp has STAGES units on their way there, even
-//             before its input exists.
+//   piece   32 consecutive codes of a row, or 8 floats.
+//   tile    16 rows. A gated MLP's tile has 8 gate rows and the 8 matching up rows.
+//   line    128 bytes of each of a tile's rows, with their scales and any offsets.
+//   unit    LINES consecutive lines of a tile. One warp multiplies a unit, and puts its sums in shared memory.
+//   stage   A shared memory buffer for one unit. Each warp keeps STAGES units in flight, and starts
+//           to fetch them before the previous kernel has produced the input.
 //
-// Tiles are dealt to blocks, and a block's units to its warps. A warp's quad q has rows q and q + 8.
-// A unit's pieces go to four sums in turn, so the order of all sums depends only on LINES, and a
-// token's result is the same whatever else is in the step.
+// Tiles go to blocks round-robin, and so do a block's units to its warps. Quad q of a warp (see
+// platform.cuh) handles rows q and q + 8. A unit's piece i adds to accumulator i % 4. The order of
+// summation thus depends only on LINES, so a token's result is the same in any batch.
 //
-// With one token, every block computes the input for itself (INLINE), which saves a launch.
-// Otherwise an earlier job has left it in global memory, and blocks copy it if it fits (HOLDS_INPUT).
-// Routed experts and named rows differ from token to token, so there each token has its own blocks.
+// With one token, every block computes the input vector itself (INLINE), which saves a launch.
+// Otherwise an earlier kernel wrote it to global memory, and blocks copy it if it fits (HOLDS_INPUT).
+// With MoE experts, or rows picked by id (NAMES_ROWS), tokens use different rows and so get separate blocks.
 //
-// Dynamic shared memory holds the warps' stages, then the input, then the units' sums.
+// `Job` is a struct of constants that jobs.py generates. Dynamic shared memory holds the warps' stages,
+// then the input, then the units' sums.
 
 struct MatmulArguments {
   const void* values[2];  // For a tile's first and last 8 rows.
   const void* scales[2];
   const void* offsets[2];
-  const void* inputs;     // Unless they are computed inline.
-  const float* choices;   // The experts' scores, or the ids of the rows.
+  const void* inputs;     // An `Inputs` struct, or null if INLINE.
+  const float* choices;   // The router's score for each expert, or the ids of the rows to use.
   float* outputs;
 };
 
@@ -34,9 +36,9 @@ template <class Job> struct Matmul {
   static constexpr int LINES = Job::LINES, STAGE_BYTES = LINES * sizeof(Line), UNIT_PIECES = LINES * Line::PIECES;
   static constexpr int PARTS = CEILING(PIECES, UNIT_PIECES);              // Units along a row.
   static constexpr int LAST_PIECES = PIECES - (PARTS - 1) * UNIT_PIECES;  // In the last of them.
-  static constexpr int SLOTS = Job::SUMS ? Job::CHOSEN : 1;  // Experts in one sum.
+  static constexpr int SLOTS = Job::SUMS ? Job::CHOSEN : 1;  // Experts that are summed into each output.
   static constexpr int TILE_UNITS = SLOTS * PARTS, TILE_OUTPUTS = Job::GATED ? 8 : 16;
-  // Each unit has room for its sums, or else a warp's units of one row add up in the same room.
+  // A row has ROW_SUMS partial sums: one per unit or, to save shared memory, one per warp.
   static constexpr int ROW_SUMS = Job::ROW_SUMS, TILE_SUMS = SLOTS * ROW_SUMS;
   static_assert(ROW_SUMS == PARTS || ROW_SUMS == WARPS, "");
   static constexpr int TILES = CEILING(Job::OUTPUTS, TILE_OUTPUTS);
@@ -46,8 +48,8 @@ template <class Job> struct Matmul {
   static constexpr int SUMS_AT = INPUT_AT + (Job::HOLDS_INPUT ? sizeof(Input) : 0);
   static_assert(SUMS_AT + CEILING(TILES, Job::BLOCKS) * TILE_SUMS * sizeof(Sums) <= Job::SHARED_BYTES, "");
 
-  // The next kernel starts by fetching its first weights, which would delay this one's own start.
-  // So each warp first sums UNITS_BEFORE_OVERLAP units.
+  // The next kernel begins by prefetching weights, which would compete with this kernel's first loads.
+  // So each warp sums UNITS_BEFORE_OVERLAP units before it lets the next kernel start.
   static constexpr bool IS_SHORT = Job::UNITS_BEFORE_OVERLAP == 0;
 
   struct Shared {
@@ -62,7 +64,7 @@ template <class Job> struct Matmul {
   static DEVICE int slot_of(u32 unit) { return unit % TILE_UNITS / PARTS; }
   static DEVICE Sums* sums() { return shared_at<Sums>(SUMS_AT); }
 
-  // The matrix's row for one of the 16 of a unit's tile.
+  // The matrix row that is row 8 * half + within of this unit's tile.
   DEVICE int row_of(u32 unit, int half, int within) const {
     const int first = (block + unit / TILE_UNITS * Job::BLOCKS) * TILE_OUTPUTS;
     int output = first + (Job::GATED ? 0 : 8 * half) + within;
@@ -77,9 +79,10 @@ template <class Job> struct Matmul {
     return output + (half ? Job::LAST_HALF_ROW : Job::FIRST_HALF_ROW);
   }
 
-  // Together the lanes copy four rows of a line at a time. Interleaved rows take turns, two pieces each.
+  // Starts copying a unit's weights to a stage. Each copy moves 16 bytes per lane, or four rows of a line.
+  // In an interleaved layout, INTERLEAVE rows alternate in global memory, two pieces at a time.
   DEVICE void fetch_values(u32 unit, u32 stage) const {
-    constexpr int RUN = 8 / INTERLEAVE, SHARING = 8 * INTERLEAVE;  // In sixteens of bytes.
+    constexpr int RUN = 8 / INTERLEAVE, SHARING = 8 * INTERLEAVE;  // In 16-byte vectors ("sixteens").
     const int first_row = lane() / SHARING * INTERLEAVE, row = first_row + lane() / RUN % INTERLEAVE;
     const int sixteen = lane() % SHARING / (RUN * INTERLEAVE) * RUN + lane() % RUN, part = unit % PARTS;
     UNROLL for (int half = 0; half < 2; half++) {
@@ -95,7 +98,7 @@ template <class Job> struct Matmul {
     }
   }
 
-  // Two lanes share a row's scales or offsets, which they copy in the largest pieces that are aligned.
+  // Starts copying a unit's scales or offsets. Two lanes share a row, and use the widest aligned copy.
   template <bool OFFSETS> DEVICE void fetch_beside(u32 unit, u32 stage) const {
     constexpr int SIZE = OFFSETS ? Job::OFFSET_BITS : 8 * sizeof(typename Line::Scale);  // In bits.
     const auto& halves = OFFSETS ? arguments.offsets : arguments.scales;
@@ -133,8 +136,8 @@ template <class Job> struct Matmul {
     return sum;
   }
 
-  // `prologue(span, norms)` gives a span of the input, and waits for the previous kernel when it
-  // must. `epilogue(a, b, n)` gives output n, from its row's sum or, if gated, from both rows' sums.
+  // `prologue(span, norms)` computes a span of the input (see vectors.cuh), and calls `wait_for_previous`.
+  // `epilogue(a, b, n)` computes output n from its row's dot product `a` and, if GATED, the other row's `b`.
   template <class Prologue, class Epilogue>
   static DEVICE void run(Shared& shared, int index, const Step* step, const MatmulArguments& arguments,
                          Prologue prologue, Epilogue epilogue) {
@@ -161,8 +164,8 @@ template <class Job> struct Matmul {
       }
     };
 
-    // Weights are fetched before the input exists, unless the previous kernel chooses them. The input
-    // then comes first, since its loads would otherwise queue behind them.
+    // Weights are normally fetched before the input exists. That is impossible if the previous kernel picks
+    // the rows. The input is then loaded first, so that its loads do not queue behind the weights'.
     constexpr bool IS_CHOSEN_LATE = Job::NAMES_ROWS || (Job::EXPERTS > 0 && !Job::SUMS);
     const float* const scores = arguments.choices + self.token * Job::CHOICES_PITCH;
     if (IS_CHOSEN_LATE) wait_for_previous(IS_SHORT);

@@ -1,5 +1,5 @@
-// Joins the partial results of attention's blocks. MERGE_LANES lanes share 4 elements of one head, and
-// each reads a few of the splits.
+// Combines the partial softmax results of attention's SPLITS blocks (see attention.cuh). Each group of
+// MERGE_LANES lanes produces 4 elements of one head, and each of its lanes reads a few of the splits.
 
 template <class Job> struct Merge {
   struct Shared {};

@@ -1,7 +1,7 @@
-// All that differs between GPUs. The other files use only these names, and plain C++17.
+// All vendor-specific code. The other files use only these names, and plain C++17.
 //
-// A warp has 32 lanes. The matrix instructions see it as 8 quads of 4 lanes: a lane's quad is
-// lane / 4, and its place in the quad is lane % 4.
+// A warp has 32 lanes. The tensor core (mma) instructions see it as 8 "quads" of 4 lanes. A lane's
+// quad is lane / 4, and its "place" in the quad is lane % 4.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -33,18 +33,18 @@ DEVICE float widen(Half value) {
 }
 DEVICE void narrow(float value, Half& to) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
 
-// Starts a copy from global to shared memory. `end_copies` closes a group of them, and
-// `wait_for_copies` waits until only the warp's last PENDING groups are on their way.
+// Starts an asynchronous copy from global to shared memory. `end_copies` commits the copies so far
+// as a group, and `wait_for_copies` waits until at most the latest PENDING groups are in flight.
 //
-// What is copied is read once. If it LEAVES_FIRST from the L2 cache, the kernels' code and the small
-// vectors stay there from one layer to the next. But a long run of such copies is slower.
+// The copied data is read only once. LEAVES_FIRST marks it evict-first in the L2 cache, so that the
+// kernels' code and activations stay cached between layers. That hint slows a long run of copies.
 template <int BYTES, bool LEAVES_FIRST = true> DEVICE void copy_ahead(void* to, const void* from) {
   const u32 address = __cvta_generic_to_shared(to);
   if constexpr (BYTES == 2) {
     *(u16*)to = *(const u16*)from;
   } else if constexpr (LEAVES_FIRST) {
-    // Without the mask, ptxas 13 may add a uniform register to the address, and with a policy that
-    // makes an illegal instruction.
+    // Without the mask, ptxas 13 may add a uniform register to the address. Combined with a cache
+    // policy, that produces an illegal instruction.
     const u32 masked = address & 0xfffffffu;
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -62,12 +62,12 @@ template <int PENDING> DEVICE void wait_for_copies() {
   sync_warp();
 }
 
-// Reads what an earlier kernel wrote, even before `wait_for_previous`.
+// Loads past the L1 cache, so a finished kernel's writes are seen even before `wait_for_previous`.
 DEVICE float load_fresh(const float* address) { return __ldcg(address); }
 
-// From Hopper on, the next kernel may start once every block has called `let_next_start`, or ended.
-// No block does so before it has waited for the previous kernel's results. So what precedes
-// `wait_for_previous` may run beside the previous kernel, but not beside the one before that.
+// Programmatic dependent launch, from Hopper on. The next kernel may start once every block of this
+// one has called `let_next_start`, or ended. A block calls it only after `wait_for_previous`. So code
+// before `wait_for_previous` may overlap the previous kernel, but never the kernel before that.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -88,12 +88,12 @@ DEVICE void byte_mma(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// Each lane has 32 unsigned codes of two rows, and multiplies them by its own 32 inputs. An input
-// is 256 times a signed byte of the high plane, plus one of the low plane. `planes` points to the
-// low plane's first 16 bytes. The high plane's follow, and the last 16 of each lie `pitch` later.
-// Lanes with the same place in their quads must give the same inputs.
+// Each lane computes two dot products: 32 quantised weights (`codes`) from each of two rows, times
+// the same 32 inputs. Both sums begin at `start`. An input is 256 * high + low, for signed bytes that
+// are stored apart: planes[0] and planes[pitch] have the low bytes, and planes[1] and planes[pitch + 1]
+// the high bytes. Lanes with the same place in their quads must pass the same inputs.
 //
-// The matrix unit does this with a block-diagonal operand: each place has two of its eight columns.
+// The mma's B operand is block-diagonal: columns 2p and 2p + 1 are place p's low and high bytes.
 DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch, int start, int (&dots)[2]) {
   const int quad = threadIdx.x % 32 / 4;
   uint4 first = {}, last = {};
@@ -123,7 +123,7 @@ DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch,
 TILE_MMA(Half, "f16")
 TILE_MMA(BFloat, "bf16")
 
-#else  // The same functions without NVIDIA's instructions, for hipRTC and for the host.
+#else  // The same functions without NVIDIA's instructions, for hipRTC and for emulation on the CPU.
 
 template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor(value, mask); }
 
@@ -150,8 +150,8 @@ template <class T> DEVICE float pair_dot(T, u32 a, u32 b, float sum) {
 
 #if defined(__HIPCC_RTC__)
 
-// Once it knows that the source is not shared memory, the compiler starts all of a run of loads
-// before it waits for the first.
+// A synchronous copy. Given that the source is in global memory (address space 1), the compiler
+// issues a whole run of loads before it waits for the first.
 template <int BYTES, bool = true> DEVICE void copy_ahead(void* to, const void* from) {
   if constexpr (BYTES == 2) {
     *(u16*)to = *(const __attribute__((address_space(1))) u16*)from;
@@ -200,7 +200,7 @@ DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch,
   dots[1] += start;
 }
 
-// Calls `visit(i, row's word, column's word)` for each pair of words that adds to the lane's c[i].
+// Emulates an mma with shuffles: calls `visit(i, word of a, word of b)` for each term of the lane's c[i].
 template <int PLACE = 0, class Visit> DEVICE void each_word_pair(const u32 (&a)[4], const u32 (&b)[2], Visit visit) {
   UNROLL for (int further = 0; further < 2; further++) {
     u32 rows[2], columns[2];
@@ -216,7 +216,7 @@ template <int PLACE = 0, class Visit> DEVICE void each_word_pair(const u32 (&a)[
 DEVICE void byte_mma(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
   each_word_pair(a, b, [&](int i, u32 row, u32 column) { c[i] = byte_dot(row, column, c[i]); });
 #if defined(__HIPCC_RTC__)
-  // Otherwise the compiler puts the dots off until it has done all the shuffles, and runs out of registers.
+  // Otherwise the compiler does all the shuffles before any dot product, and runs out of registers.
   asm volatile("" : "+v"(c[0]), "+v"(c[1]), "+v"(c[2]), "+v"(c[3]));
   __builtin_amdgcn_sched_barrier(0);
 #endif

@@ -1,16 +1,16 @@
-// Chooses a token's experts. Each block that needs the choice makes it for itself.
+// MoE routing: picks a token's CHOSEN best experts. Every block that needs the result computes it itself.
 
 template <int EXPERTS, int CHOSEN> struct Routing {
   static constexpr int FOURS = CEILING(EXPERTS, 8) * 2, INDEX_MASK = EXPERTS <= 128 ? 127 : 1023;
   Several<u32, 4> keys[FOURS];
   float all[EXPERTS];
-  float scores[CHOSEN];  // Of the chosen, best first.
+  float scores[CHOSEN];  // Of the chosen experts, best first.
   int chosen[CHOSEN];
-  float shares[CHOSEN];  // Ready after the block's next barrier.
+  float shares[CHOSEN];  // The softmax of `scores`. Valid only after the block's next barrier.
 
-  // An expert's rank is the number of keys above its own. Two lanes share the counting. A key's last
-  // bits are its expert's number, so scores that agree to four or five digits count as a tie.
-  // Each thread has loaded its first score already.
+  // An expert's rank is the number of sort keys above its own, which two lanes count together. A key's low
+  // bits hold the expert's index, so scores that agree to four or five digits tie, and the lower index wins.
+  // `first_score` is all_scores[thread()], which the caller has already loaded.
   DEVICE void choose(float first_score, const float* all_scores) {
     for (int expert = thread(); expert < 4 * FOURS; expert += THREADS) {
       u32 key = 0;

@@ -1,23 +1,24 @@
-// What the host and the kernels tell each other. `structs.py` has the same layouts.
-// A model sets GROUPS and TENSORS, which count its cache's, and the type and width of its hidden state.
+// The structs that the host and the kernels exchange. `structs.py` mirrors their layouts, and defines
+// the constants. A model's KV cache has TENSORS tensors, in GROUPS groups that each hold the same positions.
+// "The assistant" is Gemma's draft model for speculative decoding.
 
 struct Rows {
-  int start;  // The position in row 0.
+  int start;  // The sequence position that the cache's row 0 holds.
   int pitch;  // Rows from one head to the next.
 };
 
 struct Token {
-  int id;        // Or -1 - n, for the assistant's nth draft.
+  int id;        // -1 - n stands for the assistant's nth draft token.
   int position;
   int fresh;     // How many of the step's tokens, up to and including this one, belong to its sequence.
   int unused;
   Rows rows[GROUPS];
-  u16* caches[TENSORS];  // Where its sequence's first head lies in each tensor.
+  u16* caches[TENSORS];  // The address of its sequence's first head in each KV cache tensor.
 };
 
-// What the host reads of one token's step.
+// One token's output: the likeliest next tokens, called the candidates.
 struct Result {
-  int id, position;  // Of the token that was computed.
+  int id, position;  // Of the input token.
   int num_candidates;  // No other token's logit is larger than a candidate's.
   int unused;
   int ids[NUM_CANDIDATES];  // Best first.
@@ -26,13 +27,13 @@ struct Result {
 
 typedef Hidden HiddenRow[HIDDEN_WIDTH];
 
-// Everything that changes between steps. The kernels' arguments never do, so their graph can be replayed.
+// Everything that changes between steps. Kernel arguments never change, so a CUDA graph can be replayed.
 struct Step {
   int num_tokens;
   int num_drafted;  // How many tokens the assistant has drafted in this round.
   float* logits;
-  Result* results;    // In the host's memory.
-  HiddenRow* hidden;  // In the host's memory too.
+  Result* results;    // In pinned host memory.
+  HiddenRow* hidden;  // In pinned host memory too.
   Token tokens[MAX_PASS_TOKENS];
 };
 
@@ -56,11 +57,11 @@ struct GpuSamplingParams {
 
 struct Penalty { int id; float amount; };
 
-// A step as the host submits it.
+// A step as the host submits it, in pinned host memory. See begin.cuh.
 struct Request {
   Step step;
   GpuSamplingParams gpu_sampling[MAX_PASS_TOKENS];
-  struct { int id, position; } sampled[MAX_PASS_TOKENS];  // The device writes these.
+  struct { int id, position; } sampled[MAX_PASS_TOKENS];  // The GPU's guesses, for the host to check.
   HiddenRow hidden;                                   // For the assistant to start from.
   Penalty penalties[MAX_PASS_TOKENS][MAX_PENALTIES];
 };

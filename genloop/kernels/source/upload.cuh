@@ -1,15 +1,15 @@
-// Copies a part of a weight from the host's pinned memory to its place on the device, and gives it
-// its layout there. A thread moves 16 bytes, or one piece of codes.
+// Copies part of a weight tensor from pinned host memory to the device, and rearranges it into the layout
+// that the kernels read. A thread moves 16 bytes at a time, or one piece (32 quantised weights).
 //
-// The arguments: the source, the weight's address, the part's offset and size in bytes, and the
-// number of rows and of columns on the device.
+// `source` is the part, and `target` is the start of the whole tensor. `offset` and `bytes` locate the part
+// within the tensor as its file stores it. `rows` and `columns` are the tensor's shape on the device.
 
 struct Upload {
   const u8* source;
   u8* target;
   u64 offset, bytes, rows, columns;
 
-  // Calls `move(offset in the part)` for each of this thread's shares of EACH bytes.
+  // A grid-stride loop over the part, EACH bytes at a time. Calls `move(byte offset in the part)`.
   template <int EACH, class Move> DEVICE void each(Move move) const {
     for (u64 at = ((u64)blockIdx.x * THREADS + thread()) * EACH; at < bytes; at += (u64)gridDim.x * THREADS * EACH) move(at);
   }
@@ -25,7 +25,7 @@ struct Upload {
     });
   }
 
-  // INTERLEAVE rows take turns, two pieces at a time. `columns` counts a row's bytes.
+  // Writes QMoE's layout, in which INTERLEAVE rows alternate two pieces at a time. `columns` is in bytes.
   template <int BITS> DEVICE void interleave() const {
     constexpr int INTERLEAVE = 16 / BITS, PER_WORD = 32 / BITS;
     typedef Several<u32, BITS> Piece;

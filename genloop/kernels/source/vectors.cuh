@@ -1,8 +1,8 @@
-// One token's vectors, held in a block's registers. All that lies between two matmuls is written
-// with these.
+// Operations on one token's vectors, held in a block's registers. expressions.py builds the code between
+// two matmuls from these: norms, residual additions, embedding lookups and so on.
 //
-// A thread has 8 consecutive elements, and the block's threads together have a chunk. A `Span` is
-// as many chunks as are computed at once: all of them if a norm needs the whole vector.
+// A thread holds 8 consecutive elements, and all the block's threads together hold one "chunk". A `Span`
+// is the chunks that are computed at once. It covers the whole vector if a norm needs that.
 
 constexpr int CHUNK = 8 * THREADS;
 
@@ -13,9 +13,9 @@ template <class T, int CHUNKS> DEVICE float element(const Vector<T, CHUNKS>& v, 
   return widen(v.chunks[chunk].at[i]);
 }
 
-// The offset that is added to the weights of each block of codes has two forms. If OFFSET_BITS is the
-// codes' own, a packed zero point takes the place of the middle code. Otherwise a float, of the
-// scale's type, is shared out among the block's weights.
+// Reads the offset of an asymmetric quantisation block of BLOCK weights. `total` gives the offset summed
+// over the block, so each weight gets total / BLOCK. If OFFSET_BITS equals BITS, the stored value is a packed
+// zero point, which replaces the midpoint of the codes. Otherwise it is that total, in the scale's type.
 template <class Scale, int BITS, int BLOCK, int OFFSET_BITS, bool IS_ZERO_POINT = OFFSET_BITS == BITS> struct Offsets {
   typedef Scale Stored;
   static DEVICE float read(const Stored* row, int block) { return widen(row[block]); }
@@ -32,16 +32,16 @@ template <int NORMS> struct NormSums { alignas(16) float of_warps[NORMS + 1][WAR
 template <int WIDTH, int CHUNKS> struct Span {
   typedef Vector<float, CHUNKS> Floats;
   int token;
-  int first;   // Element.
-  bool keeps;  // Whether this block is the one to store what later kernels read.
-  bool lets_next_start = true;  // Once it has waited for the previous kernel.
+  int first;   // The index of the span's first element.
+  bool keeps;  // Several blocks may compute the same span. Only this one stores results for later kernels.
+  bool lets_next_start = true;  // The argument for `wait_for_previous`.
 
   DEVICE int at(int chunk) const { return first + chunk * CHUNK + 8 * thread(); }
   DEVICE bool has(int chunk) const { return at(chunk) < WIDTH; }
   // Warps with no elements skip the arithmetic.
   DEVICE bool warp_has(int chunk) const { return at(chunk) - 8 * lane() < WIDTH; }
 
-  // The values repeat after PERIOD elements.
+  // Loads the span from `values`, whose PERIOD elements are repeated to fill WIDTH.
   template <int PERIOD, class T> DEVICE Vector<T, CHUNKS> read(const T* values) const {
     Vector<T, CHUNKS> v = {};
     UNROLL for (int c = 0; c < CHUNKS; c++)
@@ -64,7 +64,7 @@ template <int WIDTH, int CHUNKS> struct Span {
     return result;
   }
 
-  // Divides each SIZE elements by their root mean square. Each call needs its own `sums`.
+  // An unweighted RMS norm of each group of SIZE elements. Each call needs its own shared memory for `sums`.
   template <int SIZE, class V> DEVICE Floats normalise(const V& v, float epsilon, float* sums) const {
     float squares[CHUNKS] = {};
     UNROLL for (int c = 0; c < CHUNKS; c++) if (has(c))
@@ -89,7 +89,7 @@ template <int WIDTH, int CHUNKS> struct Span {
     return result;
   }
 
-  // Rows of a table, one after another. `index(n)` names the nth. BITS is 0 for plain values.
+  // Gathers, dequantises and concatenates table rows. `index(n)` is the nth row's id. BITS is 0 if unquantised.
   template <int ROWS, int COLUMNS, int BITS, int BLOCK, int OFFSET_BITS, class T, class Scale, class Index>
   DEVICE Floats look_up(const T* values, const Scale* scales, const void* offsets, Index index) const {
     Floats result = {};
@@ -116,7 +116,7 @@ template <int WIDTH, int CHUNKS> struct Span {
   }
 };
 
-// A job that only computes a vector. Each block takes one span of one token.
+// Computes a vector expression that is not fused into a matmul. Each block takes one span of one token.
 template <class Job> struct VectorJob {
   typedef NormSums<Job::NORMS> Shared;
   static constexpr int SPANS = CEILING(Job::WIDTH, Job::CHUNKS * CHUNK);
