@@ -67,11 +67,7 @@ def to_genloop_error(cause: Exception, when: str) -> GenloopError:
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
-    """Raise ProviderError if `problems` is not empty.
-
-    Each problem describes an ONNX node that the device's execution provider would reject or
-    miscompute.
-    """
+    """Raise ProviderError for any `problems`: ONNX nodes that the provider cannot run correctly."""
     if problems:
         more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ProviderError(
@@ -82,11 +78,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_fallback_warning(problems: tuple[str, ...], device: Device) -> str:
-    """Return the text of the warning that the audio encoder falls back to the CPU.
-
-    `problems` describes the ONNX nodes that the device's execution provider would reject or
-    miscompute.
-    """
+    """Return the warning that the audio encoder runs on the CPU, citing the first problem node."""
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -106,10 +98,10 @@ def _pad_step(step: ForwardBatch, padding: int) -> ForwardBatch:
 class Decoder:
     """Runs a model's forward calls on one device, through onnxruntime or genloop's fused kernels.
 
-    A model package may have separate ONNX graphs for decoding, for prefill, for steps with images,
-    and for the encoders. `forward` picks the graph for a step, embeds and pads the tokens if
-    necessary, and passes the step to that graph's `Runner`. If the model has fused kernels, steps
-    of a few tokens run on those kernels instead.
+    A model may have separate ONNX graphs for decoding, for prefill, for steps with images, and for
+    the encoders. `forward` picks the graph for a step (one forward call), embeds and pads the
+    tokens if necessary, and passes the step to that graph's `OrtRunner`. If the model has fused
+    kernels, steps of a few tokens run on those kernels instead.
     """
 
     def __init__(
@@ -143,13 +135,12 @@ class Decoder:
         self._weights = self.fused.model.weights if self.fused else None
         self._has_kv_shared_layers = any(layer.donor is not None for layer in self.plan.layers)
         self._runners: dict[str, OrtRunner] = {}
-        self._text_role = "decoder"  # The program that runs steps with no image.
+        self._text_role = "decoder"  # The graph that runs steps with no image.
         self._encoders: dict[MediaKind, EncoderSession] = {}
         self._embedder = self._load_embedder(placeholder_ids)
-        # With a graph for the cache alone, only scoring and media need the whole decoder.
-        for role in {CACHE_ONLY_GRAPH} & self._graphs.keys() or self.plan.programs.keys() - {
-            "images"
-        }:
+        # If one graph only fills the cache, the others can wait: only scoring and media need them.
+        text_roles = self.plan.programs.keys() - {"images"}
+        for role in {CACHE_ONLY_GRAPH} & self._graphs.keys() or text_roles:
             self.runner(role)
         self.memory = device.make_memory(device)
         if self.fused:
@@ -166,16 +157,14 @@ class Decoder:
         return [kind for kind, role in ENCODER_FIELDS.items() if role in self._graphs]
 
     def runner(self, graph_role: str | None = None) -> OrtRunner:
-        """Return the `Runner` (an onnxruntime session) for one of the model's ONNX graphs.
+        """Return the runner for one of the model's ONNX graphs, opening its session on first use.
 
-        `graph_role` names the graph, such as "prefill" or "images". The default is the graph for ordinary
-        text steps. The session is opened on first use.
+        `graph_role` is, for example, "prefill" or "images". The default is the graph for text.
         """
         graph_role = graph_role or self._text_role
         if graph_role not in self._runners:
-            program = self.plan.programs[
-                "decoder" if graph_role == CACHE_ONLY_GRAPH else graph_role
-            ]
+            program_role = "decoder" if graph_role == CACHE_ONLY_GRAPH else graph_role
+            program = self.plan.programs[program_role]
             if graph_role == CACHE_ONLY_GRAPH:
                 program = replace(program, outputs=(), aliased_outputs=())
             config, arena_shrinker = self._session_config, None
@@ -215,11 +204,11 @@ class Decoder:
                 return predictions
         except KernelError as failure:
             self._disable_fused_kernels(failure)
-            if len(step.caches) > 1:  # They are not laid out for a batch on onnxruntime.
+            if len(step.caches) > 1:  # The caches are not laid out for a batch on onnxruntime.
                 raise
         if self.fused:
             self.fused.synchronize()
-        if step.tokens.item(-1) < 0:  # No device will make this pending draft, so verify zeros.
+        if step.tokens.item(-1) < 0:  # Zeros replace draft tokens that the GPU was to make.
             step = replace(step, tokens=np.maximum(step.tokens, 0))
         num_new = step.tokens.shape[1]
         if num_new > (limit := self.device.provider.max_step_tokens or num_new):
@@ -230,9 +219,8 @@ class Decoder:
         if step.images and "images" in self.plan.programs:
             runner = self._image_runner()
         else:
-            runner = self.runner(
-                "prefill" if num_new > 1 and "prefill" in self.plan.programs else None
-            )
+            uses_prefill = num_new > 1 and "prefill" in self.plan.programs
+            runner = self.runner("prefill" if uses_prefill else None)
         # A KV-shared layer would take the padding for the prompt's end, unless it was rewritten.
         if step.padding_to_add and (
             self.device.provider.capabilities.pads_steps or not self._has_kv_shared_layers
@@ -261,10 +249,7 @@ class Decoder:
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
-        """Fill the KV cache by running a step on onnxruntime.
-
-        The step skips as much other work as possible, and returns no logits.
-        """
+        """Fill the KV cache on onnxruntime, skipping as much of the other work as possible."""
         if self.fused:
             self.fused.synchronize()
         step = replace(_pad_step(step, step.padding_to_add), num_logits=1)
@@ -294,7 +279,7 @@ class Decoder:
             return []
 
     def encode(self, kind: MediaKind, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
-        """Return the features of one image or clip. An encoder is loaded on first use."""
+        """Return the features of one image or audio clip, loading the encoder on first use."""
         if kind not in self._encoders:
             self._encoders[kind] = self._load_encoder(kind)
         return self._encoders[kind].encode(inputs)
@@ -315,13 +300,9 @@ class Decoder:
     def _load_fused(self, program: StepProgram, assistant: DraftStep | None) -> FusedRunner:
         assert self.device.make_gpu is not None
         draft_program = assistant.lowering.program if assistant else None
-        graphs = (
-            self._graphs["decoder"],
-            *([assistant.graph] if assistant and draft_program else []),
-        )
-        files = {
-            f for graph in graphs if isinstance(graph, HeldGraph) for f in graph.files.values()
-        }
+        draft_graphs = [assistant.graph] if assistant and draft_program else []
+        graphs = self._graphs["decoder"], *draft_graphs
+        files = {f for g in graphs if isinstance(g, HeldGraph) for f in g.files.values()}
         try:
             model = FusedModel(self.device.make_gpu(), self.plan, program, draft_program, files)
             return FusedRunner(model, self.plan.vocab_size, self.lock)
@@ -340,10 +321,7 @@ class Decoder:
         warn(f"{FUSED_FALLBACK_WARNING} {failure}.")
 
     def _shared_initializers(self, graph_role: str) -> dict[str, DeviceTensor]:
-        """Return the GPU weights that an ONNX graph can share with the fused kernels.
-
-        `graph_role` names the graph, such as "decoder". The result is keyed by initializer name.
-        """
+        """Return the fused kernels' GPU weights that this ONNX graph reads, by initializer name."""
         addresses = self._weights.addresses if self._weights else {}
         return {
             own.name: DeviceTensor(addresses[own.weight], own.weight.dtype, own.weight.shape)
@@ -366,7 +344,7 @@ class Decoder:
         return runner.run(padded, self._embed(padded, runner), self.memory, kept)
 
     def _image_runner(self) -> OrtRunner:
-        """Return the `Runner` (an onnxruntime session) for steps that contain images.
+        """Return the runner for steps that contain images.
 
         Images and text use separate ONNX graphs. If the device has no room for the weights of both
         graphs, the text graph is closed, and the image graph runs text steps too.
@@ -383,7 +361,7 @@ class Decoder:
                     "until the model is closed. It runs text too, somewhat more slowly."
                 )
                 if isinstance(graph := self._graphs["images"], HeldGraph):
-                    graph.map_weights_if_moved()  # If this raises, the text graph must still be open.
+                    graph.map_weights_if_moved()  # It may raise, so the text graph closes later.
                 self._text_role = "images"
                 if runner := self._runners.pop("decoder", None):
                     runner.close()
@@ -410,12 +388,9 @@ class Decoder:
         if graph and needed:
             # On the host, a second pool of threads would fight the decoder's for the cores.
             on_host = self.device is HOST or self.device.provider.embeds_on_host
-            device, session_config = (
-                (HOST, SessionConfig(1)) if on_host else (self.device, self._session_config)
-            )
-            embedder = Embedder(
-                device.create_session(graph, session_config), graph.name, placeholder_ids
-            )
+            device = HOST if on_host else self.device
+            config = SessionConfig(1) if on_host else self._session_config
+            embedder = Embedder(device.create_session(graph, config), graph.name, placeholder_ids)
         if missing := needed - set(embedder.outputs if embedder else ()):
             raise ModelError(
                 f"{self._graphs['decoder'].name} takes {' and '.join(sorted(missing))}, which no "

@@ -17,10 +17,7 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def to_storage_dtype(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Convert the values to a C-contiguous array of type `dtype`.
-
-    For "bfloat16", the result is a uint16 array of the raw bits.
-    """
+    """Convert to a C-contiguous array of `dtype`. For "bfloat16", return raw bits as uint16."""
     if dtype != "bfloat16":
         return values.astype(dtype, order="C", copy=False)
     import ml_dtypes

@@ -33,10 +33,7 @@ class MediaSpan:
 
     @property
     def is_indivisible(self) -> bool:
-        """Return whether the span must be computed in one step.
-
-        That is true of an image, because its tokens all attend to each other.
-        """
+        """Whether one step must compute the whole span. An image's tokens attend to each other."""
         return self.kind == "image"
 
     def intersect(self, start: int, end: int) -> "MediaSpan":
@@ -71,10 +68,7 @@ def pending_draft(num_drafts: int) -> range:
 
 
 def is_pending_draft(draft: Sequence[int]) -> bool:
-    """Return whether a draft has placeholder ids, for tokens that the GPU has yet to draft.
-
-    See `pending_draft`.
-    """
+    """Return whether a draft holds `pending_draft` placeholders, for the GPU to fill in."""
     return bool(draft) and draft[0] < 0
 
 
@@ -92,17 +86,14 @@ class ForwardBatch:
     tokens: NDArray[np.int64]  # [caches, new tokens]
     num_logits: int  # Logits are returned for this many of the last tokens.
     media: Sequence[MediaSpan] = ()  # The spans that lie within the tokens.
-    padding_to_add: int = (
-        0  # Padding tokens that are still to be added. The caches have room for them.
-    )
+    padding_to_add: int = 0  # In tokens. The caches have room for them.
     padding_added: int = 0  # Padding tokens that were added, and for which no logits are wanted.
     # The target model's hidden states. An MTP head takes one for each token. A pending draft takes
     # the one from which the step's first token was chosen.
     target_hidden: NDArray[Any] | None = None
     sequence_length: int = 0  # The whole sequence's length. This step may be only a chunk of it.
-    gpu_sampling: Sequence[
-        GpuSamplingParams
-    ] = ()  # With one for each cache, the device can run ahead.
+    # Given settings for each cache, the GPU can start the next step before the host has sampled.
+    gpu_sampling: Sequence[GpuSamplingParams] = ()
 
     @property
     def images(self) -> list[MediaSpan]:

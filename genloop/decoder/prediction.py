@@ -39,10 +39,8 @@ class StepOutputs:
         self.other_outputs = other_outputs
         self.all_hidden_states: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
         # Only the fused kernels set the next three.
-        # For each row, how many candidates are valid.
-        self.candidate_counts: list[int] | None = None
-        # The step's input ids, with any pending draft filled in.
-        self.input_ids: list[int] | None = None
+        self.candidate_counts: list[int] | None = None  # How many are valid in each row.
+        self.input_ids: list[int] | None = None  # With any pending draft filled in.
         self.device_seconds: float | None = None  # The device's time for the step.
         self._logits = logits
         self._best_ids: list[int] | None = None
@@ -89,10 +87,7 @@ class Prediction(NamedTuple):
 
     @property
     def hidden(self) -> NDArray[Any] | None:
-        """Return the hidden state after the model's final normalization layer.
-
-        Return None if the model does not output hidden states.
-        """
+        """Return the hidden state after the final norm, or None if the model does not output it."""
         hidden = self.outputs.other_outputs.get("hidden")
         return None if hidden is None else hidden[self.row]
 

@@ -66,10 +66,7 @@ def _release(value: Any, context: Any, release: Callable[[Any], object]) -> None
 
 
 class CudaGpu:
-    """Implements `Gpu` for CUDA.
-
-    All calls use the device's primary context, as onnxruntime does.
-    """
+    """Implements `Gpu` for CUDA, in the device's primary context, which onnxruntime uses too."""
 
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))
@@ -83,10 +80,8 @@ class CudaGpu:
         self._multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._shared_capacity = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self._reserved_shared_bytes = attribute("RESERVED_SHARED_MEMORY_PER_BLOCK")
-        most_shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.settings_by_name = {
-            "default": KernelSettings(self._multiprocessors, most_shared_bytes)
-        }
+        max_shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.settings_by_name = {"default": KernelSettings(self._multiprocessors, max_shared_bytes)}
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._stream = self._new_stream()
@@ -105,9 +100,8 @@ class CudaGpu:
         return compile_cuda(self._architecture, source)[0]
 
     def load(self, image: bytes, names: Sequence[str]) -> list[Any]:
-        module = self._make_handle(
-            self._call(driver.cuModuleLoadData, image), driver.cuModuleUnload
-        )
+        loaded = self._call(driver.cuModuleLoadData, image)
+        module = self._make_handle(loaded, driver.cuModuleUnload)
         get = driver.cuModuleGetFunction
         return [(self._call(get, module.value, name.encode()), module) for name in names]
 
@@ -161,10 +155,7 @@ class CudaGpu:
         return float(self._call(driver.cuEventElapsedTime, first.value, last.value)) / 1000
 
     def _pad_shared_memory(self, launches: Sequence[Launch]) -> list[Launch]:
-        """Pad the launches' shared memory, so that their blocks spread over the multiprocessors.
-
-        `placement.py` explains why that is needed.
-        """
+        """Pad the launches' shared memory to spread their blocks evenly: see `placement.py`."""
         totals = [self._fixed_shared_bytes(own) + own.shared_bytes for own in launches]
         blocks = [own.blocks for own in launches]
         extras = shared_memory_padding(blocks, totals, self._multiprocessors, self._shared_capacity)
@@ -201,7 +192,7 @@ class CudaGpu:
             early.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        # A kernel has one parameter, a struct of words.
+        # A kernel has one parameter, a struct of 64-bit words.
         words = (ctypes.c_uint64 * len(launch.arguments))(*launch.arguments)
         parameters = ctypes.c_void_p(ctypes.addressof(words))
         self._call(
@@ -216,5 +207,5 @@ class CudaGpu:
         return _Handle(value, self._context, release)
 
     def _call(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
-        _checked(driver.cuCtxSetCurrent(self._context))  # Any thread may be taking the step.
+        _checked(driver.cuCtxSetCurrent(self._context))  # Any thread may be the caller.
         return _checked(function(*arguments))

@@ -19,7 +19,7 @@ from genloop_models.planning.step_program import (
     Weight,
 )
 
-# What a kernel is given: an address that is found when the model is loaded, or a word as it is.
+# A kernel's argument: an object that becomes its address when the model is loaded, or a raw value.
 Argument = Weight | VectorRef | WorkBuffer | int
 # Every kernel starts with two arguments: the addresses of the `Step` and of the `Carried` state.
 NUM_FIXED_ARGUMENTS = 2
@@ -106,18 +106,15 @@ def write_expression(
                 operands = ", ".join(names[i] for i in node.arguments)
                 value = f"span.template apply<{node.function}>({operands})"
             case Norm():
-                operands = (
-                    f"{names[node.source]}, {float_literal(node.epsilon)}, norms.of_warps[{norms}]"
-                )
-                value = f"span.template normalise<{node.size}>({operands})"
+                operands = f"{names[node.source]}, {float_literal(node.epsilon)}"
+                value = f"span.template normalise<{node.size}>({operands}, norms.of_warps[{norms}])"
                 norms += node.size == node.width
         kinds: dict[type, list[str]] = {Constant: constants, Input: loads}
         kinds.get(type(node), others).append(f"const auto {names[index]} = {value};")
         if index in expression.stores:
             others.append(_write_store(expression.stores[index], names[index], arguments))
-    return [*constants, "wait_for_previous(span.lets_next_start);", *loads, *others], names[
-        expression.root
-    ]
+    statements = [*constants, "wait_for_previous(span.lets_next_start);", *loads, *others]
+    return statements, names[expression.root]
 
 
 def _write_store(destination: VectorRef, name: str, arguments: ArgumentCollector) -> str:
@@ -144,9 +141,9 @@ def write_epilogue(
 ) -> list[str]:
     """Generate the C++ statements for the elementwise operations fused after a matmul.
 
-    `root` is the index in `nodes` of the final operation. `matmul_outputs` lists the matmul outputs that the
-    operations read: normally one, but two for a gated MLP. In the C++, `a` and `b` are the dot
-    products from those outputs, and `n` is the element's index.
+    `root` is the index in `nodes` of the final operation. The operations read one of the
+    `matmul_outputs`, or two for a gated MLP. In the C++, `a` and `b` are the dot products from
+    those outputs, and `n` is the element's index.
     """
     lines: list[str] = []
     names = dict(zip(matmul_outputs, "ab", strict=False))

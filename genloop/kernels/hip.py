@@ -26,18 +26,14 @@ _MAPPED_AND_COHERENT = 0x2 | 0x40000000
 
 
 def supports_fused_kernels(architecture: str) -> bool:
-    """Return whether the fused kernels can run on this AMD GPU architecture.
-
-    The kernels need 32-lane wavefronts and dot-product instructions.
-    """
+    """Return whether an AMD architecture has 32-lane wavefronts and dot-product instructions."""
     return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
 
 
 def candidate_settings(multiprocessors: int, max_shared_bytes: int) -> dict[str, KernelSettings]:
     """Return the candidate kernel settings to benchmark on an AMD GPU, by name.
 
-    The best guess comes first. `max_shared_bytes` is the most shared memory that a thread block may
-    have.
+    The best guess comes first. `max_shared_bytes` is the device's limit for one thread block.
 
     The candidates differ mainly in the number of blocks per multiprocessor. RDNA has no
     asynchronous copy, so a wavefront cannot prefetch and gets only one staging buffer. Memory
@@ -187,7 +183,7 @@ class HipGpu:
     def capture_graph(self, launches: Sequence[Launch]) -> Any:
         calls = []
         for launch in launches:
-            # A kernel has one parameter, a struct of words.
+            # A kernel has one parameter, a struct of 64-bit words.
             words = (ctypes.c_uint64 * len(launch.arguments))(*launch.arguments)
             parameters = (ctypes.c_void_p * 1)(ctypes.addressof(words))
             sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes

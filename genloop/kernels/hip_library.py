@@ -147,9 +147,7 @@ class HipLibrary:
         except AttributeError:
             raise KernelError(f"{self.path} lacks {function}: it is too old") from None
         entry.argtypes = kinds
-        results = [
-            value for kind, value in zip(kinds, values, strict=True) if kind in _OUTPUT_TYPES
-        ]
+        results = [v for kind, v in zip(kinds, values, strict=True) if kind in _OUTPUT_TYPES]
         return entry(*values), *(result.value or 0 for result in results)
 
     def _error_name(self, status: int) -> str:
@@ -211,14 +209,12 @@ def open_compiler(provider_folder: Path | None) -> HipLibrary:
 
 def _open(name: LibraryName, provider_folder: Path | None) -> HipLibrary:
     if sys.platform == "win32":
-        # Windows gives a library that is loaded already to whoever asks for it by name.
+        # Given a bare name, Windows returns the copy of the library that is already loaded.
         folders = [Path(part) for part in os.environ.get("PATH", "").split(os.pathsep) if part]
-        others = [
-            f"{name}_7.dll",
-            *(path for folder in folders for path in _find_library_files(name, folder)),
-        ]
+        on_path = (path for folder in folders for path in _find_library_files(name, folder))
+        others = [f"{name}_7.dll", *on_path]
     else:
-        # The plain name belongs to a whole ROCm. A runtime alone has only the numbered one.
+        # Only a full ROCm install has the plain name. A runtime-only install has the numbered one.
         others = [f"lib{name}.so.7", f"lib{name}.so"]
     for path in (*_find_library_files(name, provider_folder), *others):
         with suppress(OSError):
@@ -228,10 +224,7 @@ def _open(name: LibraryName, provider_folder: Path | None) -> HipLibrary:
 
 
 def _find_library_files(name: LibraryName, folder: Path | None) -> Iterator[str]:
-    """Yield the paths in `folder` of the shared library `name`, newest version first.
-
-    An example on Windows is amdhip64_7.dll.
-    """
+    """Yield the library's files in `folder`, such as amdhip64_7.dll, newest version first."""
     pattern = f"{name}[_0-9]*.dll" if sys.platform == "win32" else f"lib{name}.so*"
     with suppress(OSError):
         yield from sorted(map(str, folder.absolute().glob(pattern) if folder else ()), reverse=True)

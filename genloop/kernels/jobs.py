@@ -36,7 +36,7 @@ from genloop.kernels.structs import C_TYPES, StructLayouts
 from genloop_models.planning.step_program import Heads, Matmul, Matrix
 
 _MAX_CHUNKS = 6  # A prologue holds this many chunks in registers, unless a norm needs more.
-_SMALL_MATRIX_BYTES = 20 << 20  # Smaller ones leave the L2 cache first: see `copy_ahead`.
+_SMALL_MATRIX_BYTES = 20 << 20  # Smaller ones are evicted from L2 first: see `copy_ahead`.
 _INTERLEAVES = {"interleaved4": 4, "interleaved8": 2}
 
 
@@ -102,19 +102,15 @@ class KernelWriter:
             total, (task, weight) = sum(priorities.values()), priorities.popitem()
             share = max(blocks * weight // total, 1)
             blocks -= share
-            jobs.append(
-                self._matmul_job(task, share, overlaps_next=self._num_tokens == 1 or is_routed)
-            )
+            overlaps_next = self._num_tokens == 1 or is_routed
+            jobs.append(self._matmul_job(task, share, overlaps_next))
         return self._combine_jobs(jobs)
 
     def _bytes_read(self, task: MatmulTask) -> int:
         node = self._matmul_node(task)
-        rows = (
-            self._nodes[task.root].width * len(task.matmul_outputs) * self._num_summed_experts(node)
-        )
-        return (
-            rows * launch_config.row_bytes(node.matrix) * (self._num_tokens if task.choices else 1)
-        )
+        rows = self._nodes[task.root].width * len(task.matmul_outputs)
+        rows *= self._num_summed_experts(node) * (self._num_tokens if task.choices else 1)
+        return rows * launch_config.row_bytes(node.matrix)
 
     def _combine_jobs(self, jobs: Sequence[_Job]) -> GeneratedKernel:
         structs, shared, calls, first = [], [], [], 0
@@ -161,7 +157,7 @@ class KernelWriter:
         """Return how many chunks of a vector one thread block computes at once.
 
         In one chunk, each thread handles 8 elements. If `expression` normalises the whole vector,
-        the block needs every chunk at once. If not, the argument `max_chunks` caps the result.
+        the block needs every chunk at once. If not, `max_chunks` caps the result.
         """
         whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)
@@ -171,25 +167,22 @@ class KernelWriter:
         width, chunks = self._nodes[expression.root].width, self._num_chunks(expression, 1)
         lines, result = write_expression(expression, self._nodes, arguments)
         if task.destination == "hidden":
-            lines += [
-                f"span.write({to}->hidden[span.token], {result});" for to in ("carried", "step")
-            ]
+            targets = "carried", "step"
+            lines += [f"span.write({to}->hidden[span.token], {result});" for to in targets]
         elif task.destination == "drafters_hidden":
             lines.append(f"span.write(carried->drafters_hidden, {result});")
         elif task.destination:
-            buffer, matrix, are_together = task.destination
-            each = self._num_tokens if are_together else 1
-            inputs = (
-                f"{arguments.add_pointer(buffer, _input_type(matrix, each))}[span.token / {each}]"
+            buffer, matrix, packs_tokens = task.destination
+            each = self._num_tokens if packs_tokens else 1
+            inputs = arguments.add_pointer(buffer, _input_type(matrix, each))
+            lines.append(
+                f"{inputs}[span.token / {each}].write(span, span.token % {each}, {result});"
             )
-            lines.append(f"{inputs}.write(span, span.token % {each}, {result});")
-        members = _cpp_members(
-            WIDTH=width, CHUNKS=chunks, NORMS=count_full_norms(expression, self._nodes)
-        )
+        norms = count_full_norms(expression, self._nodes)
+        members = _cpp_members(WIDTH=width, CHUNKS=chunks, NORMS=norms)
         blocks = self._num_tokens * ceil_div(width, 8 * self._settings.threads * chunks)
-        return _Job(
-            "VectorJob", members, blocks, _cpp_lambda("const auto& span, auto& norms", lines)
-        )
+        compute = _cpp_lambda("const auto& span, auto& norms", lines)
+        return _Job("VectorJob", members, blocks, compute)
 
     def _matmul_node(self, task: MatmulTask, part: int = 0) -> Matmul:
         node = self._nodes[task.matmul_outputs[part].node]
@@ -202,15 +195,11 @@ class KernelWriter:
 
     def _matmul_job(self, task: MatmulTask, num_blocks: int, overlaps_next: bool) -> _Job:
         halves, arguments = [self._matmul_node(task, part) for part in (0, -1)], self._arguments
-        node, outputs, is_gated = (
-            halves[0],
-            self._nodes[task.root].width,
-            len(task.matmul_outputs) == 2,
-        )
+        node, outputs = halves[0], self._nodes[task.root].width
+        is_gated = len(task.matmul_outputs) == 2
         matrix, routing = node.matrix, node.routing
-        tokens_per_block, num_token_groups = (
-            (1, self._num_tokens) if task.choices else (self._num_tokens, 1)
-        )
+        tokens_per_block = 1 if task.choices else self._num_tokens
+        num_token_groups = self._num_tokens if task.choices else 1
         tiles, slots = ceil_div(outputs, 8 if is_gated else 16), self._num_summed_experts(node)
         tiling = launch_config.matmul_tiling(
             self._settings,
@@ -227,10 +216,8 @@ class KernelWriter:
         if isinstance(source := task.source, Expression):
             lines, result = write_expression(source, self._nodes, arguments)
             lines.append(f"return {result};")
-            chunks, norms = (
-                self._num_chunks(source, _MAX_CHUNKS),
-                count_full_norms(source, self._nodes),
-            )
+            chunks = self._num_chunks(source, _MAX_CHUNKS)
+            norms = count_full_norms(source, self._nodes)
         else:
             inputs = arguments.add_pointer(source, "const void")
         members = _cpp_members(
@@ -282,13 +269,8 @@ class KernelWriter:
             _cpp_lambda("const auto& span, auto& norms", lines),
             _cpp_lambda("float a, float b, int n", epilogue),
         ]
-        return _Job(
-            "Matmul",
-            members,
-            num_token_groups * tiling.blocks,
-            ",\n    ".join(given),
-            tiling.shared_bytes,
-        )
+        blocks = num_token_groups * tiling.blocks
+        return _Job("Matmul", members, blocks, ",\n    ".join(given), tiling.shared_bytes)
 
     def _attention_members(self, task: AttentionTask) -> str:
         node, tiling = task.node, launch_config.attention_tiling(self._settings, task.node)
@@ -305,19 +287,13 @@ class KernelWriter:
         )
 
     def _partial_result_pointers(self, task: AttentionTask) -> str:
-        """Return C++ pointers into the buffer for attention's partial results.
-
-        This also sets the size of that buffer.
-        """
-        node = task.node
-        count = (
-            node.width
-            // node.head_size
-            * launch_config.attention_tiling(self._settings, node).splits
-        )
+        """Size the buffer for attention's partial results, and return C++ pointers into it."""
+        node, pointer = task.node, self._arguments.add_pointer
+        splits = launch_config.attention_tiling(self._settings, node).splits
+        count = node.width // node.head_size * splits
         task.partials.row_bytes = 4 * count * (node.head_size + 2)
         masses = VectorRef(task.partials, self._num_tokens * count * node.head_size)
-        return f"{self._arguments.add_pointer(task.partials)}, {self._arguments.add_pointer(masses, 'float2')}"
+        return f"{pointer(task.partials)}, {pointer(masses, 'float2')}"
 
     def _attention_job(self, task: AttentionTask) -> _Job:
         node, tiling = task.node, launch_config.attention_tiling(self._settings, task.node)
@@ -333,9 +309,8 @@ class KernelWriter:
             SOFTCAP=float(node.softcap),
             SHARED_BYTES=tiling.shared_bytes,
         )
-        tensor = self._arguments.add_word(
-            sum(self._layouts.tensors_per_group[: node.group]) + node.key_index
-        )
+        first_tensor = sum(self._layouts.tensors_per_group[: node.group])
+        tensor = self._arguments.add_word(first_tensor + node.key_index)
         heads = ", ".join(self._head_arguments(part, task) for part in parts)
         return _Job(
             "Attention",
@@ -360,18 +335,16 @@ class KernelWriter:
 
     def _head_arguments(self, heads: Heads, task: AttentionTask) -> str:
         arguments = self._arguments
-        source, gain = (
-            arguments.add_pointer(task.inputs[heads.source]),
-            arguments.add_weight(heads.gain),
-        )
+        source = arguments.add_pointer(task.inputs[heads.source])
+        gain = arguments.add_weight(heads.gain)
         angles = [arguments.add_pointer(task.inputs[angle]) for angle in heads.angles]
         return f"{{{', '.join([source, gain, *(angles or ['nullptr'] * 2)])}}}"
 
     def _merge_job(self, task: MergeTask) -> _Job:
-        node = task.attention.node
+        node, pointer = task.attention.node, self._arguments.add_pointer
         threads = node.width // 4 * launch_config.attention_tiling(self._settings, node).merge_lanes
         blocks = self._num_tokens * ceil_div(threads, self._settings.threads)
-        given = f"{self._partial_result_pointers(task.attention)}, {self._arguments.add_pointer(task.output)}"
+        given = f"{self._partial_result_pointers(task.attention)}, {pointer(task.output)}"
         return _Job("Merge", self._attention_members(task.attention), blocks, given)
 
     def _shortlist_members(self, task: ShortlistTask) -> str:
@@ -382,7 +355,8 @@ class KernelWriter:
 
     def _shortlist_job(self, task: ShortlistTask) -> _Job:
         searchers, _ = launch_config.shortlist_tiling(task.width, task.top_k)
-        given = f"{self._arguments.add_pointer(task.source)}, {self._arguments.add_pointer(task.output, 'u64')}"
+        pointer = self._arguments.add_pointer
+        given = f"{pointer(task.source)}, {pointer(task.output, 'u64')}"
         blocks = self._num_tokens * ceil_div(searchers, self._settings.warps)
         return _Job("Shortlist", self._shortlist_members(task), blocks, given)
 

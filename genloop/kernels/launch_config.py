@@ -13,7 +13,7 @@ from genloop.kernels.schedule import MAX_INLINE_INPUT_BYTES
 from genloop.kernels.structs import MAX_PASS_TOKENS
 from genloop_models.planning.step_program import ITEM_BYTES, Attention, Matrix
 
-_STATIC_BYTES = 3 << 10  # Of a block's shared memory, for what the kernel declares itself.
+_STATIC_BYTES = 3 << 10  # Set aside in each block for the kernel's static shared memory.
 _LINE_BYTES = 128
 
 
@@ -32,17 +32,16 @@ class KernelSettings:
     max_shared_bytes: int  # The most shared memory that a block may have.
     threads: int = 256
     prefetch_bytes: int = 74 << 10  # A matmul's block prefetches up to this many bytes of weights.
-    # A block's shared memory, where two must fit on a multiprocessor.
+    # The limit on a block's shared memory when two blocks must fit on a multiprocessor.
     overlap_shared_bytes: int = 113 << 10
-    max_unit_lines: int = 3  # In a matmul's unit.
-    # These four count the lines that one warp sums in a matmul.
-    one_line_unit_limit: int = 12  # With no more than this, a unit is one line.
-    lines_before_overlap: int = 4  # It sums these before it lets the next kernel start,
-    min_overlap_lines: int = 6  # as long as these are left,
-    delayed_overlap_limit: int = 24  # unless it has more than these in all.
-    tile_elements: int = 16384  # A tile of attention has this many elements of keys.
-    expert_blocks: int = 2  # Experts' blocks on each multiprocessor, in steps of several tokens.
-    splits_per_lane: int = 4  # Each lane of a merge reads this many of attention's splits.
+    max_unit_lines: int = 3
+    one_line_unit_limit: int = 12  # If a warp has at most this many lines, its units have one each.
+    lines_before_overlap: int = 4  # A warp sums this many before it lets the next kernel start.
+    min_overlap_lines: int = 6  # It sums fewer first, if necessary to leave this many for later.
+    delayed_overlap_limit: int = 24  # A warp with more lines lets the next kernel start at once.
+    tile_elements: int = 16384  # Key elements (rows times head size) in one tile of attention.
+    expert_blocks: int = 2  # Blocks per multiprocessor for MoE matmuls, in steps of several tokens.
+    splits_per_lane: int = 4  # How many of attention's partial results each lane of a merge reads.
 
     @property
     def warps(self) -> int:
@@ -76,14 +75,12 @@ def matmul_tiling(
 ) -> MatmulTiling:
     """Choose a matmul's launch configuration and shared memory layout.
 
-    `num_tiles` is the number of 16-row tiles of the matrix to multiply. `num_summed_experts` is the number of
-    experts summed into each output, or 1 for a dense matmul. `num_tokens` is the number of tokens that
-    each thread block multiplies, and `input_bytes` is the size of one token's input. `num_blocks` is
-    the matmul's share of the GPU's thread blocks.
+    `num_tiles` counts the matrix's 16-row tiles. `num_summed_experts` experts are summed into each
+    output, or 1 for a dense matmul. Each thread block multiplies `num_tokens` inputs of
+    `input_bytes` each. `num_blocks` is the matmul's share of the GPU's thread blocks.
 
-    `is_inline` means that each block computes the input vector itself. `overlaps_next` means that each
-    block must leave enough shared memory for a block of the next launch to start on the same
-    multiprocessor.
+    `is_inline` means that each block computes the input vector itself. `overlaps_next` means that a
+    block must leave enough shared memory for a block of the next launch to start beside it.
     """
     row_lines = ceil_div(row_bytes(matrix), _LINE_BYTES)
 
@@ -92,11 +89,8 @@ def matmul_tiling(
 
     # A unit's own overhead takes about as long as a line.
     usual_tiles = ceil_div(num_tiles, settings.multiprocessors)
-    most = (
-        settings.max_unit_lines
-        if units_of_a_warp(usual_tiles, 1) > settings.one_line_unit_limit
-        else 1
-    )
+    is_long = units_of_a_warp(usual_tiles, 1) > settings.one_line_unit_limit
+    most = settings.max_unit_lines if is_long else 1
     lines = min(range(1, most + 1), key=lambda n: units_of_a_warp(usual_tiles, n) * (n + 1))
     scale_bytes = ITEM_BYTES[matrix.scales.dtype] if matrix.scales else 4
     scales = ceil_div(8 * _LINE_BYTES // matrix.bits, matrix.block) if matrix.bits else 1
@@ -112,10 +106,8 @@ def matmul_tiling(
         row_sums = min(row_sums, settings.warps)
     tile_bytes = row_sums * num_tokens * sums_bytes
 
-    room = min(
-        settings.max_shared_bytes, settings.overlap_shared_bytes if overlaps_next else 1 << 30
-    )
-    room -= _STATIC_BYTES
+    overlap_limit = settings.overlap_shared_bytes if overlaps_next else 1 << 30
+    room = min(settings.max_shared_bytes, overlap_limit) - _STATIC_BYTES
     holds_input = is_inline or num_tokens * input_bytes + tile_bytes + stage_bytes <= room
     held_bytes = num_tokens * input_bytes * holds_input
     most_tiles = max((room - held_bytes - stage_bytes) // tile_bytes, 1)
@@ -126,10 +118,8 @@ def matmul_tiling(
     stages = min(settings.prefetch_bytes, room - others) // stage_bytes
     stages = max(min(stages, units_of_a_warp(own_tiles, lines)), 1)
     turns = units_of_a_warp(own_tiles, lines)
-    alone = min(
-        ceil_div(settings.lines_before_overlap, lines),
-        turns - ceil_div(settings.min_overlap_lines, lines),
-    )
+    latest = turns - ceil_div(settings.min_overlap_lines, lines)
+    alone = min(ceil_div(settings.lines_before_overlap, lines), latest)
     alone = max(alone, 0) if turns * lines <= settings.delayed_overlap_limit else 0
     shared_bytes = stages * stage_bytes + others
     return MatmulTiling(lines, row_sums, num_blocks, stages, alone, holds_input, shared_bytes)

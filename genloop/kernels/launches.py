@@ -23,8 +23,7 @@ class StepLaunches:
     """The kernel launches of one decode step, in order.
 
     This also lays out the workspace, the GPU scratch memory that the launches share. `program`
-    lists the model's operations for one token, and `tokens` is the number of tokens in the step.
-    Set `is_assistant` for Gemma's assistant draft model.
+    lists the model's operations for one token. `is_assistant` is for Gemma's assistant draft model.
     """
 
     def __init__(
@@ -52,9 +51,8 @@ class StepLaunches:
     ) -> list[Launch]:
         """Return the kernel launches with device addresses filled into their arguments.
 
-        `kernels` maps names to loaded kernels, and `weight_addresses` gives each weight's address. The other
-        parameters are addresses too: `workspace_address` of the scratch memory, `step_address` of the struct with
-        the current step's inputs, and `carried_address` of the state that is kept between steps.
+        `kernels` maps names to loaded kernels. The workspace is the launches' scratch memory. The
+        last two addresses are of the `Step` and `Carried` structs: see `source/step.cuh`.
         """
 
         def word(argument: Argument) -> int:
@@ -89,9 +87,8 @@ class StepLaunches:
             if buffer is self.logits_ref.buffer:
                 continue
             size = aligned(buffer.row_bytes * self._schedule.num_tokens)
-            if idle := next(
-                (old for old in holders[size] if old.last_read_launch < buffer.write_launch), None
-            ):
+            free = (old for old in holders[size] if old.last_read_launch < buffer.write_launch)
+            if idle := next(free, None):
                 holders[size].remove(idle)
                 offsets[buffer] = offsets[idle]
             else:

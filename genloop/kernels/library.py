@@ -1,4 +1,4 @@
-"""Compiling a model's kernels, and keeping the machine code on disk."""
+"""Compiles a model's kernels, and caches the machine code on disk."""
 
 import os
 from collections.abc import Mapping
@@ -27,35 +27,22 @@ _MAX_COMPILER_THREADS = 16
 
 
 def _read_source(name: str) -> str:
-    """Return the text of a .cuh file.
-
-    A `#line` directive is prepended, so that compiler errors name the file.
-    """
+    """Return a .cuh file's text, after a `#line` directive so that compiler errors name it."""
     text = (files(__package__) / "source" / f"{name}.cuh").read_text("utf-8")
     return f'#line 1 "{name}.cuh"\n{text}'
 
 
 def translation_units(
-    threads_per_block: int,
-    layouts: StructLayouts,
-    kernel_sources: Mapping[str, str],
-    max_units: int,
+    threads_per_block: int, layouts: StructLayouts, sources: Mapping[str, str], max_units: int
 ) -> list[tuple[str, list[str]]]:
-    """Split the kernels among at most `max_units` C++ sources, for parallel compilation.
+    """Split the kernels among at most `max_units` translation units, to compile in parallel.
 
-    `kernel_sources` maps each kernel's name to its code, and `threads_per_block` is the thread block size. Returns a
-    (source, kernel names) pair for each source.
+    `sources` maps each kernel's name to its code. Returns (C++ text, kernel names) for each unit.
     """
-    header = [
-        f"#define THREADS {threads_per_block}",
-        *map(_read_source, _BASE_HEADERS),
-        layouts.cpp_definitions,
-    ]
-    header += map(_read_source, _TEMPLATES)
+    header = [f"#define THREADS {threads_per_block}", *map(_read_source, _BASE_HEADERS)]
+    header += [layouts.cpp_definitions, *map(_read_source, _TEMPLATES)]
     parts = [(_read_source(name), names) for name, names in _FIXED_KERNELS.items()]
-    parts += [
-        (f'#line 1 "{name}"\n{kernel_sources[name]}', [name]) for name in sorted(kernel_sources)
-    ]
+    parts += [(f'#line 1 "{name}"\n{sources[name]}', [name]) for name in sorted(sources)]
     shares = (parts[first::max_units] for first in range(min(max_units, len(parts))))
     return [
         ("\n".join([*header, *(text for text, _ in share)]), [n for _, own in share for n in own])
@@ -64,18 +51,15 @@ def translation_units(
 
 
 def load_kernels(
-    gpu: Gpu, threads_per_block: int, layouts: StructLayouts, kernel_sources: Mapping[str, str]
+    gpu: Gpu, threads_per_block: int, layouts: StructLayouts, sources: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Load a model's kernels onto the GPU.
+    """Load a model's kernels onto the GPU, compiling them unless they are in the disk cache.
 
-    The kernels are compiled first, unless their machine code is in the disk cache. `kernel_sources` maps
-    each generated kernel's name to its source, and `threads_per_block` is the thread block size.
-
-    Returns the loaded kernels by name, including the fixed kernels of begin.cuh and upload.cuh.
+    `sources` maps each generated kernel's name to its code. Returns the loaded kernels by name,
+    including the fixed kernels of begin.cuh and upload.cuh.
     """
-    units = translation_units(
-        threads_per_block, layouts, kernel_sources, min(os.cpu_count() or 1, _MAX_COMPILER_THREADS)
-    )
+    max_units = min(os.cpu_count() or 1, _MAX_COMPILER_THREADS)
+    units = translation_units(threads_per_block, layouts, sources, max_units)
 
     def compile_all() -> list[bytes]:
         with ThreadPoolExecutor(len(units)) as pool:

@@ -19,17 +19,15 @@ def shared_memory_padding(
 ) -> list[int]:
     """Return the bytes of unused shared memory to add to each kernel launch.
 
-    The padding stops two thread blocks of a launch from sharing a multiprocessor. `block_counts` has each
-    launch's block count, and `shared_bytes` has each launch's shared memory per block. `capacity_bytes`
-    is the shared memory of one multiprocessor.
+    The padding stops two thread blocks of a launch from sharing a multiprocessor. `shared_bytes`
+    has each launch's shared memory per block, and `capacity_bytes` is one multiprocessor's total.
 
     Consecutive launches must overlap in time, so they cannot both be padded. Priority goes to the
     launch whose block count most exceeds the previous launch's, since it gains the most.
     """
     padded, over_half = list(shared_bytes), capacity_bytes // 2 + _GRANULE
-    for index in sorted(
-        range(1, len(block_counts)), key=lambda at: block_counts[at - 1] - block_counts[at]
-    ):
+    indices = range(1, len(block_counts))
+    for index in sorted(indices, key=lambda at: block_counts[at - 1] - block_counts[at]):
         idle = multiprocessors - block_counts[index - 1]
         neighbours = padded[index - 1 : index + 2 : 2]
         if (

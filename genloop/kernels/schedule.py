@@ -28,20 +28,18 @@ from genloop_models.planning.step_program import (
     StepProgram,
 )
 
-MAX_INLINE_INPUT_BYTES = 32 << 10  # Bytes. A launch of its own computes a larger one sooner.
+MAX_INLINE_INPUT_BYTES = 32 << 10  # A larger matmul input is quicker in a launch of its own.
 _PIECE, _PIECE_BYTES = 32, 72
+_HiddenState = Literal["hidden", "drafters_hidden"]
 
 
 @dataclass(eq=False)
 class WorkBuffer:
-    """A GPU scratch buffer that passes values between kernel launches.
-
-    The buffer has one row for each token.
-    """
+    """A GPU scratch buffer, with a row for each token, that passes values between launches."""
 
     row_bytes: int
-    write_launch: int  # The launch that writes it.
-    last_read_launch: int = 0  # The last that reads it.
+    write_launch: int  # Launches are identified by their index in the step.
+    last_read_launch: int = 0
 
 
 class VectorRef(NamedTuple):
@@ -81,9 +79,7 @@ class VectorTask:
     expression: Expression
     # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
     # the input's buffer, the matrix, and whether one block multiplies all the tokens.
-    destination: tuple[WorkBuffer, Matrix, bool] | Literal["hidden", "drafters_hidden"] | None = (
-        None
-    )
+    destination: tuple[WorkBuffer, Matrix, bool] | _HiddenState | None = None
 
 
 class OutputRange(NamedTuple):
@@ -98,7 +94,7 @@ class MatmulTask:
     root: int  # Its epilogue's result.
     matmul_outputs: tuple[OutputRange, ...]  # One, or two for a gated MLP.
     source: Expression | WorkBuffer
-    choices: VectorRef | None
+    choices: VectorRef | None  # The router's scores, or the ids of the matrix rows to use.
     output: VectorRef
 
 
@@ -134,20 +130,17 @@ Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | Ran
 
 
 def input_bytes(width: int, matrix: Matrix) -> int:
-    """Return the bytes that one token's input vector occupies, for a matmul with `matrix`.
-
-    `width` is the vector's number of elements. `source/inputs.cuh` defines the storage format.
-    """
+    """Return the size of one token's input of `width` elements, as `source/inputs.cuh` holds it."""
     return (-(-width // (2 * _PIECE)) * 2 + 32) * _PIECE_BYTES if matrix.bits else 4 * width
 
 
 class Schedule:
     """Assigns the operations of a decode step to kernel launches.
 
-    `program` lists the operations for one token, and `num_tokens` is the number of tokens in the step.
-    Each item of `launches` lists the tasks (matmuls, attentions and so on) that one launch runs.
+    `program` lists the operations for one token. Each item of the attribute `launches` lists the
+    tasks (matmuls, attentions and so on) that one launch runs.
 
-    `candidates` is how many of the likeliest next tokens the step reports. Pass 0 for Gemma's
+    `num_candidates` is how many of the likeliest next tokens the step reports. Pass 0 for Gemma's
     assistant draft model, which reports a single draft token instead.
     """
 
@@ -158,9 +151,7 @@ class Schedule:
         self._vector_refs: dict[int, VectorRef] = {}
         self._computed_by: dict[int, Expression] = {}  # The earliest, for each node.
         self._matmul_inputs: dict[tuple[int, int, str, bool], WorkBuffer] = {}
-        self._cache_write_launches: dict[
-            tuple[int, int], int
-        ] = {}  # The launch that writes each layer's cache.
+        self._cache_write_launches: dict[tuple[int, int], int] = {}  # By layer.
         self._matmul_outputs_of = cache(self._find_matmul_outputs)
         self._ready_launch = cache(self._find_ready_launch)
         for index in self._needed_nodes(program):
@@ -175,14 +166,12 @@ class Schedule:
         if program.hidden is not None:
             launch = max(self._ready_launch(program.hidden), self.logits_ref.buffer.write_launch)
             expression = self._build_expression(program.hidden, launch)
-            self._tasks[launch].append(
-                VectorTask(expression, "hidden" if num_candidates else "drafters_hidden")
-            )
+            task = VectorTask(expression, "hidden" if num_candidates else "drafters_hidden")
+            self._tasks[launch].append(task)
         launch = max(shortlist.output.write_launch + 1, ids.ready_launch if ids else 0)
         self._mark_read(launch, shortlist.output, *([ids.buffer] if ids else []))
-        self._tasks[launch].append(
-            RankingTask(shortlist, "candidates" if num_candidates else "draft", ids)
-        )
+        ranking = RankingTask(shortlist, "candidates" if num_candidates else "draft", ids)
+        self._tasks[launch].append(ranking)
 
     def _needed_nodes(self, program: StepProgram) -> list[int]:
         """Return the indices of the operations that the decode step's outputs depend on.
@@ -192,22 +181,17 @@ class Schedule:
         """
         for index in program.used_indices():
             self._matmul_outputs_of(index, 0)
-        found = {
-            node for node in (program.logits, program.hidden, program.logit_ids) if node is not None
-        }
+        found = {n for n in (program.logits, program.hidden, program.logit_ids) if n is not None}
         for index in reversed(range(len(self.nodes))):
             if index in found:
                 parts = self._epilogue_inputs(index)
                 readers = [part.node for part in parts] or [index]
-                found.update(
-                    operand for reader in readers for operand in self.nodes[reader].operands
-                )
+                found.update(n for reader in readers for n in self.nodes[reader].operands)
         return sorted(found)
 
     def _epilogue_inputs(self, index: int) -> tuple[OutputRange, ...]:
-        return (
-            () if isinstance(self.nodes[index], Slice) else self._matmul_outputs_of(index, 0) or ()
-        )
+        is_slice = isinstance(self.nodes[index], Slice)
+        return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
         """Return the matmul outputs from which node `index` is computed elementwise.
@@ -238,10 +222,7 @@ class Schedule:
         return None
 
     def _matmul_signature(self, index: int) -> object:
-        """Return a key that describes the inputs and the weight format of matmul node `index`.
-
-        Two matmuls have equal keys if they differ only in the addresses of their weights.
-        """
+        """Return a key that two matmul nodes share if only their weights' addresses differ."""
         node = self.nodes[index]
         assert isinstance(node, Matmul)
         matrix = node.matrix
@@ -249,10 +230,7 @@ class Schedule:
         return node.operands, node.routing, matrix.rows, matrix.bits, matrix.block, *types
 
     def _is_stored(self, index: int) -> bool:
-        """Return whether the value of node `index` must be passed through GPU memory.
-
-        Other values can be recomputed by the kernel that needs them.
-        """
+        """Return whether a node's value must pass through GPU memory, rather than be recomputed."""
         is_task = isinstance(self.nodes[index], Slice | Attention | Largest)
         return is_task or bool(self._epilogue_inputs(index))
 
@@ -269,18 +247,16 @@ class Schedule:
         if index not in self._vector_refs:
             node = self.nodes[index]
             if isinstance(node, Slice):
-                self._vector_refs[index] = VectorRef(
-                    self._materialize(node.source).buffer, node.start
-                )
+                buffer = self._materialize(node.source).buffer
+                self._vector_refs[index] = VectorRef(buffer, node.start)
             elif isinstance(node, Attention):
                 self._vector_refs[index] = self._add_attention(node)
             elif isinstance(node, Largest):
                 shortlist = self._add_shortlist(node.source, node.width)
-                self._vector_refs[index] = output = self._new_vector(
-                    index, shortlist.output.write_launch + 1
-                )
-                self._mark_read(output.buffer.write_launch, shortlist.output)
-                self._tasks[output.buffer.write_launch].append(RankingTask(shortlist, output))
+                launch = shortlist.output.write_launch + 1
+                self._vector_refs[index] = output = self._new_vector(index, launch)
+                self._mark_read(launch, shortlist.output)
+                self._tasks[launch].append(RankingTask(shortlist, output))
             elif parts := self._epilogue_inputs(index):
                 self._vector_refs[index] = self._add_matmul(index, parts)
             else:
@@ -295,12 +271,10 @@ class Schedule:
         choices = self._materialize(node.operands[1]) if len(node.operands) > 1 else None
         launch, width = self._ready_launch(node.source), self.nodes[node.source].width
         nbytes = input_bytes(width, node.matrix)
-        is_inline = (
-            self.num_tokens == 1 or choices is not None
-        ) and nbytes <= MAX_INLINE_INPUT_BYTES
-        prepared = (
-            None if is_inline else self._add_matmul_input(node, self.num_tokens > 1 and not choices)
-        )
+        has_one_token_per_block = self.num_tokens == 1 or choices is not None
+        is_inline = has_one_token_per_block and nbytes <= MAX_INLINE_INPUT_BYTES
+        packs_tokens = self.num_tokens > 1 and not choices
+        prepared = None if is_inline else self._add_matmul_input(node, packs_tokens)
         launch = prepared.write_launch + 1 if prepared else launch
         if choices:
             # A matmul that sums experts reads the router's scores before the previous launch ends.
@@ -321,29 +295,24 @@ class Schedule:
         inputs are packed together.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
-        if (
-            key := (node.source, node.matrix.bits, layout, packs_tokens)
-        ) not in self._matmul_inputs:
+        key = node.source, node.matrix.bits, layout, packs_tokens
+        if key not in self._matmul_inputs:
             expression = self._build_expression(node.source, self._ready_launch(node.source))
             matrix = replace(node.matrix, columns=self.nodes[node.source].width)
             nbytes = input_bytes(matrix.columns, matrix)
             buffer = self._matmul_inputs[key] = self._new_buffer(nbytes, expression.launch)
-            self._tasks[expression.launch].append(
-                VectorTask(expression, (buffer, matrix, packs_tokens))
-            )
+            task = VectorTask(expression, (buffer, matrix, packs_tokens))
+            self._tasks[expression.launch].append(task)
         return self._matmul_inputs[key]
 
     def _add_attention(self, node: Attention) -> VectorRef:
         inputs = {operand: self._materialize(operand) for operand in node.operands}
-        launch, layer = (
-            max(place.ready_launch for place in inputs.values()),
-            (node.group, node.key_index),
-        )
+        launch = max(place.ready_launch for place in inputs.values())
+        layer = node.group, node.key_index
         if node.new_rows:
             self._cache_write_launches[layer] = launch
-        elif (
-            layer in self._cache_write_launches
-        ):  # Old rows are read before the previous launch has ended.
+        elif layer in self._cache_write_launches:
+            # Attention reads the cache before the previous launch has ended.
             launch = max(launch, self._cache_write_launches[layer] + 2)
         task = AttentionTask(node, inputs, self._new_buffer(0, launch))
         output = VectorRef(self._new_buffer(4 * node.width, launch + 1))
@@ -355,9 +324,8 @@ class Schedule:
 
     def _add_shortlist(self, index: int, top_k: int) -> ShortlistTask:
         source, width = self._materialize(index), self.nodes[index].width
-        task = ShortlistTask(
-            source, width, min(top_k, width), self._new_buffer(0, source.ready_launch)
-        )
+        output = self._new_buffer(0, source.ready_launch)
+        task = ShortlistTask(source, width, min(top_k, width), output)
         self._mark_read(source.ready_launch, source.buffer)
         self._tasks[source.ready_launch].append(task)
         return task
@@ -386,9 +354,8 @@ class Schedule:
         return expression
 
     def _store(self, index: int, expression: Expression) -> None:
-        self._vector_refs[index] = expression.stores[index] = self._new_vector(
-            index, expression.launch
-        )
+        vector = self._new_vector(index, expression.launch)
+        self._vector_refs[index] = expression.stores[index] = vector
 
     def _new_vector(self, index: int, launch: int) -> VectorRef:
         return VectorRef(self._new_buffer(-(-self.nodes[index].width // 8) * 32, launch))

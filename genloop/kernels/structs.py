@@ -8,8 +8,8 @@ import numpy as np
 
 from genloop_models.planning.draft_plan import MAX_DRAFTS
 
-MAX_PASS_TOKENS = 8  # In one pass through the kernels.
-NUM_CANDIDATES = 128
+MAX_PASS_TOKENS = 8  # In one forward pass. A longer step takes several.
+NUM_CANDIDATES = 128  # How many of the likeliest next tokens the GPU reports.
 MAX_GPU_DRAWS = 10  # The device may use this many random numbers to guess the next token.
 MAX_PENALTIES = 16384
 
@@ -40,7 +40,7 @@ class StructLayouts:
     hidden state.
     """
 
-    tensors_per_group: tuple[int, ...]  # How many cache tensors each group has.
+    tensors_per_group: tuple[int, ...]  # A group is the layers whose KV caches keep the same rows.
     hidden_dtype: str = "float16"
     hidden_width: int = 8
 

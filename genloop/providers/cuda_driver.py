@@ -13,7 +13,7 @@ _COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
 class _CopyEndpoint(ctypes.Structure):
-    """The fields of the driver's CUDA_MEMCPY2D struct that describe a copy's source or target."""
+    """The fields of the driver's CUDA_MEMCPY2D struct that describe one end of a copy."""
 
     _fields_ = (
         ("x", c_size_t),
@@ -74,23 +74,16 @@ class CudaContext:
         return total.value
 
     def compute_capability_major(self) -> int:
-        """Return the major number of the device's compute capability."""
         major = c_int()
         self._call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, self._device)
         return major.value
 
     def copy_2d(
-        self,
-        destination: int,
-        destination_pitch: int,
-        source: int,
-        source_pitch: int,
-        width_bytes: int,
-        height: int,
+        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width_bytes: int, height: int
     ) -> None:
         sides = (
             _CopyEndpoint(kind=_DEVICE_MEMORY, device=address, pitch=pitch)
-            for address, pitch in ((source, source_pitch), (destination, destination_pitch))
+            for address, pitch in ((src, src_pitch), (dst, dst_pitch))
         )
         self._call("cuMemcpy2DUnaligned_v2", byref(_Copy2D(*sides, width_bytes, height)))
 

@@ -85,7 +85,7 @@ class SessionConfig:
     session_options: Mapping[str, str] = field(default_factory=dict)
     provider_options: Mapping[str, str] = field(default_factory=dict)
     profile_prefix: str = ""  # Where onnxruntime writes a profile of every run.
-    # The keys of `session_options` that are the caller's. These override the provider's defaults too.
+    # The keys of `session_options` that the caller set. These override the provider's defaults too.
     user_session_keys: frozenset[str] = frozenset()
 
 
@@ -100,10 +100,8 @@ class Device:
     # Called once a session exists: AMD's umbrella plugin (amdgpu-ep) cannot allocate before then.
     make_memory: Callable[["Device"], Memory] = lambda device: HostMemory(device.free_bytes)
     ep_device: Any = None  # onnxruntime's OrtEpDevice, if the provider is a plugin.
-    forced_options: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Provider options that nothing overrides.
-    option_prefix: str = ""  # Set if the provider reads options from session entries so prefixed.
+    forced_options: Mapping[str, str] = field(default_factory=dict)  # These override the user's.
+    option_prefix: str = ""  # If set, provider options go in session entries with this prefix.
     is_hardware: bool = True  # False for a software adapter, which "auto" passes over.
     total_bytes: int | None = None  # Its memory, where that is known.
     # Set if weights and caches lie in different memories: it returns the free bytes for weights.
@@ -128,7 +126,7 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def with_provider_options(self, options: Mapping[str, str]) -> "Device":
-        """Return this device, with graph capture off if the user's provider `forced_options` disable it.
+        """Return this device, with graph capture off if the user's provider `options` disable it.
 
         This also warns about any of those options that genloop overrides or ignores.
         """
@@ -152,9 +150,9 @@ class Device:
     ) -> ort.InferenceSession:
         """Create an onnxruntime session for a graph on this device.
 
-        `capture` turns on graph capture, as in CUDA graphs. `extra_entries` are extra session config
-        entries. `shared_weights` has weights that are already on the device. The session reads those
-        weights in place, so they must outlive the session.
+        `capture` turns on graph capture, as in CUDA graphs. `extra_entries` are session config
+        entries. `shared_weights` has weights that are already on the device. The session reads them
+        in place, so they must outlive it.
 
         Raise ProviderError if a costly operator, such as MatMul, would fall back to the CPU.
         """
@@ -194,10 +192,9 @@ class Device:
             )
         except Exception as cause:
             when = f"to load {graph.name} on {self.provider.name}"
-            raise convert_ort_error(
-                cause, when, ModelError if on_host else ProviderError
-            ) from cause
-        session.weight_views = mappings, views  # They must last as long as it does.
+            error_type = ModelError if on_host else ProviderError
+            raise convert_ort_error(cause, when, error_type) from cause
+        session.weight_views = mappings, views  # They must last as long as the session.
         _live_sessions.add(session)
         if isinstance(graph, HeldGraph):
             if not mappings and graph.map_weights_if_moved():  # The files moved while it loaded.
@@ -232,11 +229,8 @@ class Device:
             **provider.tuned_matmul_entries,
             provider.tuning_folder_entry: str(cache_dir() / "kernels"),
         }
-        return {
-            key: value
-            for key, value in entries.items()
-            if key not in session_config.session_options
-        }
+        already_set = session_config.session_options
+        return {key: value for key, value in entries.items() if key not in already_set}
 
     def _session_options(
         self,
@@ -258,10 +252,8 @@ class Device:
             elif "." in key:
                 config[key] = value
         if session_config.profile_prefix:
-            settings.enable_profiling, settings.profile_file_prefix = (
-                True,
-                session_config.profile_prefix,
-            )
+            settings.enable_profiling = True
+            settings.profile_file_prefix = session_config.profile_prefix
         if session_config.threads:
             settings.intra_op_num_threads = session_config.threads
         config["session.model_external_initializers_file_folder_path"] = graph.data_root
@@ -287,9 +279,9 @@ class Device:
         }
         if heavy := sorted(filter(_HEAVY_OPERATORS.search, left)):
             raise ProviderError(
-                f"The {self.provider.name} provider cannot run {', '.join(heavy)} in {graph_name}, which "
-                "would fall back to the CPU. Leave rewrites on, convert the checkpoint for this "
-                "provider, or choose provider='cpu'."
+                f"The {self.provider.name} provider cannot run {', '.join(heavy)} in "
+                f"{graph_name}, which would fall back to the CPU. Leave rewrites on, convert the "
+                "checkpoint for this provider, or choose provider='cpu'."
             )
         if left:
             logger.debug("%s computes these on the host: %s", graph_name, ", ".join(sorted(left)))

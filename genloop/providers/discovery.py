@@ -77,10 +77,7 @@ def open_device(provider: Provider, device_id: int, library: Path | None) -> Dev
 
 
 def check_device(device: Device) -> None:
-    """Check that a provider's libraries load, by creating a small session.
-
-    Creating a session is the only reliable test.
-    """
+    """Check that a provider's libraries load. Creating a session is the only reliable test."""
     if device.location.kind != "cpu" and device.provider.capabilities.supported_operators is None:
         device.create_session(_copier(), SessionConfig(1))
 
@@ -154,7 +151,7 @@ def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> De
     library = library or plugins.wheel_library("onnxruntime_ep_webgpu")
     if not library:
         raise ProviderError("its plugin is not installed")
-    if ORT_VERSION < (1, 30):  # Its plugin does not accept the buffers that those allocate.
+    if ORT_VERSION < (1, 30):  # The plugin rejects the buffers that older versions allocate.
         raise ProviderError(f"it needs onnxruntime 1.30 or later, and this is {ort.__version__}")
     device = _pick_device(plugins.plugin_devices(library, "webgpu"), device_id)
     if not plugins.is_gpu(device):
@@ -224,10 +221,7 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
 
 
 def _open_generic(provider: Provider, device_id: int, library: Path | None) -> Device:
-    """Open a device for a provider that has no dedicated function in `_OPENERS`.
-
-    The KV cache for such a device stays in host memory.
-    """
+    """Open a device for a provider that genloop has no special code for, with a host KV cache."""
     if library is None:
         _require_built_in(provider)
         return Device(provider, f"device {device_id}", forced_options={"device_id": str(device_id)})

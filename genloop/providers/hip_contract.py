@@ -40,49 +40,31 @@ _NEEDS_FLOAT16 = f"{_FAILS}: activations must be float16"
 _Value = int | float | str
 
 
-def _require_default(
-    operator: str, attribute: str, default: _Value, consequence: str
-) -> OperatorRule:
-    """Return a rule that requires an operator's attribute to have its default value.
-
-    `consequence` says what goes wrong with any other value.
-    """
+def _require_default(operator: str, attribute: str, default: _Value, effect: str) -> OperatorRule:
+    """Return a rule that an attribute must have its default. `effect` is what goes wrong if not."""
     return OperatorRule(
-        operator, consequence, attribute=attribute, allowed_values=(default,), default=default
+        operator, effect, attribute=attribute, allowed_values=(default,), default=default
     )
 
 
-def _forbid_inputs(operator: str, consequence: str, *positions: int) -> list[OperatorRule]:
-    return [OperatorRule(operator, consequence, input_index=position) for position in positions]
+def _forbid_inputs(operator: str, effect: str, *positions: int) -> list[OperatorRule]:
+    return [OperatorRule(operator, effect, input_index=position) for position in positions]
 
 
-def _forbid_input_types(
-    operator: str, position: int, consequence: str, *types: str
-) -> OperatorRule:
-    return OperatorRule(operator, consequence, input_index=position, input_types=types)
+def _forbid_types(operator: str, position: int, effect: str, *types: str) -> OperatorRule:
+    return OperatorRule(operator, effect, input_index=position, input_types=types)
 
 
 _GQA = "com.microsoft.GroupQueryAttention"
+_KV_QUANTS = "NONE", "PER_CHANNEL"
 _GQA_RULES = [
     _require_default(_GQA, "softcap", 0.0, _IGNORED),
     _require_default(_GQA, "rotary_interleaved", 0, _IGNORED),
     _require_default(_GQA, "sliding_window_cache", 0, _IGNORED),
     _require_default(_GQA, "causal", 1, _IGNORED),
     _require_default(_GQA, "qk_output", 0, _FAILS),
-    OperatorRule(
-        _GQA,
-        _FAILS,
-        attribute="k_quant_type",
-        allowed_values=("NONE", "PER_CHANNEL"),
-        default="NONE",
-    ),
-    OperatorRule(
-        _GQA,
-        _FAILS,
-        attribute="v_quant_type",
-        allowed_values=("NONE", "PER_CHANNEL"),
-        default="NONE",
-    ),
+    OperatorRule(_GQA, _FAILS, attribute="k_quant_type", allowed_values=_KV_QUANTS, default="NONE"),
+    OperatorRule(_GQA, _FAILS, attribute="v_quant_type", allowed_values=_KV_QUANTS, default="NONE"),
     OperatorRule(_GQA, _FAILS, attribute="kv_cache_bit_width", allowed_values=(0, 8), default=8),
     OperatorRule(_GQA, _FAILS, input_index=9),  # position_ids
     *_forbid_inputs(_GQA, _REJECTED, 14, 15, 16),  # Q and K norm weights, query_seqlens
@@ -95,7 +77,7 @@ _ATTENTION_RULES = [
     _require_default("Attention", "softcap", 0.0, _IGNORED),
     _require_default("Attention", "left_window_size", -1, _IGNORED),
     _require_default("Attention", "right_window_size", -1, _IGNORED),
-    _forbid_input_types("Attention", 3, "is not supported: the mask must be additive", "bool"),
+    _forbid_types("Attention", 3, "is not supported: the mask must be additive", "bool"),
     OperatorRule("Attention", _REJECTED, input_index=6),  # nonpad_kv_seqlen
     OperatorRule("Attention", _REJECTED, output_index=3),
     # With no past, it takes the number of keys from the queries.
@@ -113,7 +95,7 @@ _OTHER_ATTENTION_RULES = [
     *_forbid_inputs(_MULTI_HEAD, _FAILS, 3, 4, 5),  # bias and masks
     # A past works only in the fixed-size form that AMD prepares for Whisper.
     *_forbid_inputs(_MULTI_HEAD, _FAILS, 6, 7),
-    _forbid_input_types(_MULTI_HEAD, 0, _NEEDS_FLOAT16, "float32"),
+    _forbid_types(_MULTI_HEAD, 0, _NEEDS_FLOAT16, "float32"),
     OperatorRule(_MULTI_HEAD, _FAILS, output_index=3),
 ]
 
@@ -123,15 +105,15 @@ _GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
 _QUANTISED_RULES = [
     OperatorRule(_NBITS, _FAILS, attribute="bits", allowed_values=(2, 3, 4, 8), default=4),
     _require_default(_NBITS, "weight_prepacked", 0, _IGNORED),
-    _forbid_input_types(_NBITS, 0, _NEEDS_FLOAT16, "float32"),
-    _forbid_input_types(_NBITS, 3, _REJECTED, "float32"),  # zero_points
-    _forbid_input_types(_NBITS, 3, _MISREAD, "float16"),
+    _forbid_types(_NBITS, 0, _NEEDS_FLOAT16, "float32"),
+    _forbid_types(_NBITS, 3, _REJECTED, "float32"),  # zero_points
+    _forbid_types(_NBITS, 3, _MISREAD, "float16"),
     OperatorRule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
     OperatorRule(_NBITS, _MISREAD, condition=_NARROW),
     OperatorRule(_NBITS, _MISREAD, condition="a row of weights that ends within a block"),
     OperatorRule(_NBITS, _FAILS, input_index=4),  # g_idx
     OperatorRule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed_values=(4, 8), default=4),
-    _forbid_input_types(_GATHER_BLOCKS, 0, _MISREAD, "uint4"),
+    _forbid_types(_GATHER_BLOCKS, 0, _MISREAD, "uint4"),
     OperatorRule(
         _GATHER_BLOCKS, _MISREAD, condition="packed zero points for an odd number of blocks"
     ),
@@ -144,20 +126,18 @@ _QMOE_RULES = [
         _QMOE, _IGNORED, attribute="activation_type", allowed_values=("swiglu",), default="relu"
     ),
     _require_default(_QMOE, "expert_weight_bits", 4, _MISREAD),
-    OperatorRule(
-        _QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"
-    ),  # As MatMulNBits.
+    OperatorRule(_QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"),  # As _NBITS.
     OperatorRule(_QMOE, _MISREAD, condition=_NARROW),
     OperatorRule(_QMOE, _MISREAD, condition="a row of weights that ends within a block"),
     OperatorRule(_QMOE, _FAILS, condition="having over 1,024 experts"),
     OperatorRule(_QMOE, _MISREAD, attribute="k", allowed_values=tuple(range(1, 17)), default=1),
-    *(_forbid_input_types(_QMOE, scales, _MISREAD, "float32", "bfloat16") for scales in (3, 6)),
+    *(_forbid_types(_QMOE, scales, _MISREAD, "float32", "bfloat16") for scales in (3, 6)),
     _require_default(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
     _require_default(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
     _require_default(_QMOE, "quant_type", "int", _IGNORED),
     _require_default(_QMOE, "swiglu_limit_after_activation", 0, _IGNORED),
     _require_default(_QMOE, "use_sparse_mixer", 0, _IGNORED),
-    _forbid_input_types(_QMOE, 0, _NEEDS_FLOAT16, "float32"),
+    _forbid_types(_QMOE, 0, _NEEDS_FLOAT16, "float32"),
     *_forbid_inputs(_QMOE, _FAILS, 8, 9, 10, 13, 14),  # fc3 and router_weights
     *_forbid_inputs(_QMOE, _IGNORED, *range(15, 21)),  # global and activation scales
 ]
@@ -166,28 +146,20 @@ _CONV = "com.microsoft.CausalConvWithState"
 _STATE_RULES = [
     _require_default(_CONV, "ndim", 1, _FAILS),
     _require_default(_CONV, "dilation", 1, _IGNORED),
-    *(
-        _require_default(_CONV, name, 0, _IGNORED)
-        for name in ("channels_last", "state_channels_last")
-    ),
+    _require_default(_CONV, "channels_last", 0, _IGNORED),
+    _require_default(_CONV, "state_channels_last", 0, _IGNORED),
     OperatorRule(_CONV, _REJECTED, output_index=2),
 ]
 
 _ONE_BYTE_DTYPES = ("bool", "int8", "uint8")
 _TYPE_RULES = [
-    *(
-        _forbid_input_types(name, 0, _FAILS, "float32")
-        for name in ("ReduceMax", "ReduceMin", "ReduceProd")
-    ),
-    *(
-        _forbid_input_types(name, 0, _FAILS, *_ONE_BYTE_DTYPES)
-        for name in ("Equal", "Gather", "Pad", "Tile")
-    ),
-    _forbid_input_types("Cast", 0, _FAILS, "int8"),
-    _forbid_input_types("Where", 1, _FAILS, *_ONE_BYTE_DTYPES),
-    _forbid_input_types("ReduceMean", 0, _FAILS, "int32", "int64"),
-    _forbid_input_types("MatMul", 0, _MISREAD, "int32", "int64"),
-    _forbid_input_types("TopK", 0, _MISREAD, "int32", "int64"),
+    *(_forbid_types(op, 0, _FAILS, "float32") for op in ("ReduceMax", "ReduceMin", "ReduceProd")),
+    *(_forbid_types(op, 0, _FAILS, *_ONE_BYTE_DTYPES) for op in ("Equal", "Gather", "Pad", "Tile")),
+    _forbid_types("Cast", 0, _FAILS, "int8"),
+    _forbid_types("Where", 1, _FAILS, *_ONE_BYTE_DTYPES),
+    _forbid_types("ReduceMean", 0, _FAILS, "int32", "int64"),
+    _forbid_types("MatMul", 0, _MISREAD, "int32", "int64"),
+    _forbid_types("TopK", 0, _MISREAD, "int32", "int64"),
 ]
 
 _BROADCASTING = """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or
@@ -204,8 +176,8 @@ _SHAPE_RULES = [
     ),
     OperatorRule("Slice", _FAILS, condition="a cut of booleans or bytes that is not fixed"),
     *(
-        OperatorRule(name, _REJECTED, condition="an operand of over four axes")
-        for name in _BROADCASTING
+        OperatorRule(op, _REJECTED, condition="an operand of over four axes")
+        for op in _BROADCASTING
     ),
     *(
         OperatorRule(name, _MISREAD, condition="a broadcast between two axes that both vary")
@@ -253,7 +225,7 @@ RULES: tuple[OperatorRule, ...] = (
 _FUSED_HEAD_SIZES = (64, 128, 256)
 _FUSED_GROUPS = (1, 2, 3, 4, 5, 8, 16)  # Query heads per KV head.
 
-# Only its fused kernel takes an int8 cache, and only on RDNA.
+# Only the provider's fused attention takes an int8 cache, and only on RDNA.
 INT8_CACHE = Int8CacheLimits(("float16",), (64, 128), (64,), _FUSED_GROUPS, supports_cast=False)
 
 

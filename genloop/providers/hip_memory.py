@@ -38,11 +38,7 @@ def memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryIn
 
 
 def try_memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryInfo | None:
-    """Return an AMD GPU's free and total memory, in bytes.
-
-    `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime. Return
-    None if HIP or the GPU is missing.
-    """
+    """Return `memory_info` for an AMD GPU, or None if HIP or the GPU is missing."""
     try:
         return memory_info(device_id, provider_folder)
     except ProviderError:

@@ -23,21 +23,15 @@ class HipRuntime:
             )
 
     def copy_2d(
-        self,
-        dst_ptr: int,
-        dst_pitch: int,
-        src_ptr: int,
-        src_pitch: int,
-        width_bytes: int,
-        height: int,
+        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width_bytes: int, height: int
     ) -> None:
         """Copy `height` rows of `width_bytes` bytes each, and wait for the copy to finish.
 
-        A pitch is the distance in bytes between rows. No source row may overlap a target row.
+        A pitch is the distance in bytes between rows. No source row may overlap a destination row.
         """
         if width_bytes == 0 or height == 0:
             return
-        sides = dst_ptr, dst_pitch, src_ptr, src_pitch
+        sides = dst, dst_pitch, src, src_pitch
         self.library.call("hipMemcpy2D", *sides, width_bytes, height, MEMCPY_DEFAULT)
         # A copy within a device can return early, and the provider runs on a stream of its own.
         self.library.call("hipDeviceSynchronize")
@@ -63,7 +57,7 @@ def has_wave64(runtime: HipRuntime | None) -> bool:
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")
     for node in KFD_TOPOLOGY.glob("*/properties"):
-        with suppress(OSError):  # A container may not read those of the GPUs that it lacks.
+        with suppress(OSError):  # A container cannot read the files of GPUs that it was not given.
             if re.search(rb"(?m)^wave_front_size 64$", node.read_bytes()):
                 return True
     return False

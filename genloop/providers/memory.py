@@ -86,7 +86,7 @@ def _dummy_session() -> ort.InferenceSession:
 def _wrap_as_ort_value(
     session: ort.InferenceSession, device: Any, tensor: DeviceTensor
 ) -> ort.OrtValue:
-    # A binding each: on onnxruntime 1.27, rebinding changes the views given out before.
+    # Each tensor needs its own binding: on onnxruntime 1.27, rebinding changes earlier OrtValues.
     binding, kind = session.io_binding(), ONNX_TYPES[tensor.dtype]
     raw_binding(binding).bind_output("result", device, kind, tensor.shape, tensor.address)
     return binding.get_outputs()[0]
@@ -159,9 +159,8 @@ class GraphCopiedMemory(DeviceMemory):
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
         def numbers(rows: StridedRows) -> NDArray[np.int64]:
-            return (
-                rows.first + np.arange(num_runs)[:, None] * rows.pitch + np.arange(rows_per_run)
-            ).ravel()
+            starts = rows.first + np.arange(num_runs)[:, None] * rows.pitch
+            return (starts + np.arange(rows_per_run)).ravel()
 
         self._scatter(source.buffer, numbers(source), destination.buffer, numbers(destination))
 
@@ -173,48 +172,36 @@ class GraphCopiedMemory(DeviceMemory):
     def _scatter(
         self,
         source: Buffer,
-        source_rows: NDArray[np.int64],
-        destination: Buffer,
-        destination_rows: NDArray[np.int64],
+        from_rows: NDArray[np.int64],
+        target: Buffer,
+        to_rows: NDArray[np.int64],
     ) -> None:
         # One thread writes a whole row, and recurrent state is a single row of megabytes.
         parts, width = 1, source.row_bytes // 4
         if width > _WIDEST_SCATTERED_ROW:
             parts = width // math.gcd(width, _WIDEST_SCATTERED_ROW)
-            source_rows, destination_rows = (
-                (x[:, None] * parts + np.arange(parts)).ravel()
-                for x in (source_rows, destination_rows)
-            )
+            from_rows = (from_rows[:, None] * parts + np.arange(parts)).ravel()
+            to_rows = (to_rows[:, None] * parts + np.arange(parts)).ravel()
         binding, words = self._session.io_binding(), ONNX_TYPES["int32"]
         raw = raw_binding(binding)
         for bind, name, buffer in (
             (raw.bind_input, "source", source),
-            (raw.bind_input, "target", destination),
-            (raw.bind_output, "result", destination),
+            (raw.bind_input, "target", target),
+            (raw.bind_output, "result", target),
         ):
-            bind(
-                name, self._device, words, [buffer.num_rows * parts, width // parts], buffer.address
-            )
+            shape = [buffer.num_rows * parts, width // parts]
+            bind(name, self._device, words, shape, buffer.address)
         # The gathered rows are a temporary, which the session's arena would keep.
         piece = _PIECE_BYTES * parts // source.row_bytes
-        for first in range(0, len(source_rows), piece):
-            binding.bind_cpu_input("rows", source_rows[first : first + piece].astype(np.int32))
-            binding.bind_cpu_input(
-                "to", destination_rows[first : first + piece, None].astype(np.int64)
-            )
+        for first in range(0, len(from_rows), piece):
+            binding.bind_cpu_input("rows", from_rows[first : first + piece].astype(np.int32))
+            binding.bind_cpu_input("to", to_rows[first : first + piece, None].astype(np.int64))
             self._session.run_with_iobinding(binding)
 
 
 class StridedCopier(Protocol):
     def copy_2d(
-        self,
-        destination: int,
-        destination_pitch: int,
-        source: int,
-        source_pitch: int,
-        width_bytes: int,
-        height: int,
-        /,
+        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width_bytes: int, height: int, /
     ) -> None: ...
 
 
@@ -231,13 +218,10 @@ class StridedMemory(DeviceMemory):
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
         size = source.buffer.row_bytes
-        sides = (
-            _address(destination),
-            destination.pitch * size,
-            _address(source),
-            source.pitch * size,
+        to = _address(destination), destination.pitch * size
+        self._copier.copy_2d(
+            *to, _address(source), source.pitch * size, rows_per_run * size, num_runs
         )
-        self._copier.copy_2d(*sides, rows_per_run * size, num_runs)
 
 
 class _CudaAllocation:
@@ -262,9 +246,8 @@ class CudaMemory(StridedMemory):
         super().__init__(location, lambda: max(context.free_bytes() - _RESERVED_BYTES, 0), context)
         self._context = context
         self._pinned = context.allocate_pinned(_PINNED_BYTES)
-        self._staging = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * _PINNED_BYTES).from_address(self._pinned)
-        )
+        raw = (ctypes.c_uint8 * _PINNED_BYTES).from_address(self._pinned)
+        self._staging = np.ctypeslib.as_array(raw)
         weakref.finalize(self, context.free_pinned, self._pinned).atexit = False
 
     def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
@@ -280,17 +263,12 @@ class CudaMemory(StridedMemory):
             self._context.copy(values.ctypes.data, buffer.address, size)
             return values
         self._context.copy(self._pinned, buffer.address, size)
-        return (
-            self._staging[:size]
-            .view(STORAGE_TYPES[buffer.dtype])
-            .reshape(buffer.num_rows, -1)
-            .copy()
-        )
+        staged = self._staging[:size].view(STORAGE_TYPES[buffer.dtype])
+        return staged.reshape(buffer.num_rows, -1).copy()
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype]).reshape(
-            buffer.num_rows, buffer.width
-        )
+        values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype])
+        values = values.reshape(buffer.num_rows, buffer.width)
         self._context.copy(buffer.address, values.ctypes.data, values.nbytes)
 
 
@@ -308,19 +286,15 @@ class ViewCopiedMemory(DeviceMemory):
     def copy(
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
-        ort.copy_tensors(
-            *(
-                [self._view(rows, run, rows_per_run) for run in range(num_runs)]
-                for rows in (source, destination)
-            )
-        )
+        sources = [self._view(source, run, rows_per_run) for run in range(num_runs)]
+        destinations = [self._view(destination, run, rows_per_run) for run in range(num_runs)]
+        ort.copy_tensors(sources, destinations)
 
     def _view(self, rows: StridedRows, run: int, rows_per_run: int) -> ort.OrtValue:
         size = rows.buffer.row_bytes
         address = _address(rows) + run * rows.pitch * size
-        return _wrap_as_ort_value(
-            self._session, self._device, DeviceTensor(address, "uint8", (rows_per_run * size,))
-        )
+        tensor = DeviceTensor(address, "uint8", (rows_per_run * size,))
+        return _wrap_as_ort_value(self._session, self._device, tensor)
 
 
 def _address(rows: StridedRows) -> int:

@@ -54,9 +54,8 @@ def checked_session_options(options: object) -> dict[str, str]:
         elif key in INTEGER_OPTIONS:
             _require(text.isdecimal(), key, "a whole number", text)
         elif key == "graph_optimization_level":
-            _require(
-                text in OPTIMIZATION_LEVELS, key, f"one of {', '.join(OPTIMIZATION_LEVELS)}", text
-            )
+            levels = ", ".join(OPTIMIZATION_LEVELS)
+            _require(text in OPTIMIZATION_LEVELS, key, f"one of {levels}", text)
         elif "." not in key:
             close = difflib.get_close_matches(key, _ATTRIBUTES, 1)
             advice = (

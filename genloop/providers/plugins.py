@@ -47,10 +47,7 @@ def is_hip_library(library: Path) -> bool:
 
 
 def is_umbrella(library: Path) -> bool:
-    """Return whether `library` is AMD's umbrella plugin, amdgpu-ep.
-
-    That plugin delegates to HIP, MIGraphX or DirectML.
-    """
+    """Return whether this is AMD's amdgpu-ep, which delegates to HIP, MIGraphX or DirectML."""
     return "amdgpu" in library.name.lower()
 
 
@@ -65,10 +62,7 @@ def plugin_devices(library: Path, name: str) -> list[Any]:
         raise ProviderError(f"its library {library} does not exist")
     with _lock:
         if library not in _registered_names and not _devices_of(library):
-            taken = {
-                *_registered_names.values(),
-                *(device.ep_name for device in ort.get_ep_devices()),
-            }
+            taken = {*_registered_names.values(), *(ep.ep_name for ep in ort.get_ep_devices())}
             name = f"{name}{len(taken)}" if name in taken else name
             _expose_dll_folders(library)
             try:

@@ -37,13 +37,10 @@ _CAPTURABLE_OPERATORS = frozenset(
 
 @dataclass(frozen=True)
 class CaptureSettings:
-    """Settings for a provider's graph capture, which records and replays kernel launches.
-
-    CUDA graphs are an example.
-    """
+    """Settings for a provider's recording and replay of kernel launches, as in CUDA graphs."""
 
     option: str  # The provider option that turns graph capture on.
-    max_graphs: int  # Graphs held at once.
+    max_graphs: int  # How many may be held at once.
     can_release: bool  # Whether one can be released to make room.
     per_thread: bool  # Whether a graph belongs to the thread that captured it.
 
@@ -63,26 +60,21 @@ class Provider:
     options: Mapping[str, str] = field(default_factory=dict)
     session_entries: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    attention_environment: Mapping[str, str] = field(default_factory=dict)  # If it has `Attention`.
+    # Variables that are set only for a model whose cache inputs must have exactly the rows in use.
+    attention_environment: Mapping[str, str] = field(default_factory=dict)
     # Variables that keep quantised matmuls from rounding activations to 8 bits, for `verify`.
     unrounded_environment: Mapping[str, str] = field(default_factory=dict)
     # Session entries for a decoder's quantised matmuls, whose kernels are then autotuned at load.
     tuned_matmul_entries: Mapping[str, str] = field(default_factory=dict)
-    tuning_folder_entry: str = (
-        ""  # The session entry that names the folder for autotuning's results.
-    )
+    tuning_folder_entry: str = ""  # The session entry for the folder of autotuning's results.
     prefill_chunk: int = 1024
-    max_step_tokens: int | None = None  # In tokens. Its attention is wrong in longer steps.
-    max_score_bytes: int = (
-        256 << 20
-    )  # Prefill steps are shortened to keep scores and logits within this.
+    max_step_tokens: int | None = None  # The provider's attention is wrong in longer steps.
+    max_score_bytes: int = 256 << 20  # Prefill steps shrink to fit attention scores or logits here.
     # Even its GroupQueryAttention materialises the scores, in float32 and in the activations' type.
     materializes_scores: bool = False
     growth_rows: int = 1024  # The least that a cache grows by, if its unused rows are read too.
-    arena_name: str = (
-        ""  # onnxruntime's name for the device, if it can empty a session's arena there.
-    )
-    window_row_multiple: int = 1  # A window's buffer is lengthened to a multiple of this.
+    arena_name: str = ""  # onnxruntime's name for the device, if its arena can be emptied.
+    window_row_multiple: int = 1  # A sliding window's rows are rounded up to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True  # Whether sequences of different lengths may share a step.
     batching_condition: Callable[[Plan], bool] | None = None  # A further condition on the model.
@@ -91,10 +83,8 @@ class Provider:
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
     needs_ascii_paths: bool = False  # It cannot open weights whose path has other characters.
     embeds_on_host: bool = False  # A separate embedding graph runs on the CPU.
-    binds_at_offsets: bool = (
-        False  # Several inputs may lie in one buffer, and be uploaded together.
-    )
-    always_packs_inputs: bool = False  # They do so in every step, and not only in captured ones.
+    binds_at_offsets: bool = False  # Several inputs may share one buffer, and so one upload.
+    always_packs_inputs: bool = False  # Inputs share a buffer even in steps that are not captured.
     capture: CaptureSettings | None = None
     why_no_fused_kernels: str = "genloop has no fused kernels for this provider"  # Or empty.
     # The fused kernels are untested on its real GPUs, so they must pass a trial on each machine.
@@ -105,10 +95,7 @@ class Provider:
         return self.capabilities.name
 
     def can_batch(self, plan: Plan) -> bool:
-        """Return whether this provider can batch sequences of different lengths for a model.
-
-        `plan` describes the model's ONNX graphs.
-        """
+        """Return whether this provider can batch sequences of different lengths for this model."""
         suits = self.batching_condition is None or self.batching_condition(plan)
         return plan.batchable and self.ragged_batches and suits
 
@@ -237,7 +224,7 @@ _HIP = Provider(
         operator_rules=hip_contract.RULES,
         int8_cache=hip_contract.INT8_CACHE,
         cache_writer="GroupQueryAttention",
-        # Not its convolution, whose threads would race over one buffer.
+        # Convolution is left out, because its threads would race if past and present were one.
         in_place_state_operators=frozenset({_LINEAR}),
         reshapes_only_last_axes=True,
         weights_as_inputs=True,
@@ -247,9 +234,9 @@ _HIP = Provider(
         has_serial_top_k=True,
     ),
     "hipgpu",
-    install_hint="AMD's driver and, on Windows, the wheels onnxruntime-directml, onnxruntime-ep-amdgpu "
-    "and onnxruntime-ep-hip from ROCm/hip-ep's release, not from PyPI (see docs/amd.md). Or "
-    "set AMDGPU_EP_PATH or --ep-library to the provider's library",
+    install_hint="AMD's driver and, on Windows, the wheels onnxruntime-directml, "
+    "onnxruntime-ep-amdgpu and onnxruntime-ep-hip from ROCm/hip-ep's release, not from PyPI (see "
+    "docs/amd.md). Or set AMDGPU_EP_PATH or --ep-library to the provider's library",
     config_names=("amdgpu", "morphizenep", "hip"),
     session_entries={
         "session.disable_cpu_ep_fallback": "1",

@@ -38,10 +38,10 @@ class Verdict:
     model: str  # Family, precision and size. Reports show this, so it omits the model's name.
     outcome: Outcome
     reason: str = ""  # Why the kernels are wrong, or how they failed.
-    error: float | None = None  # Of the kernels' logits, relative to the provider's.
+    error: float | None = None  # Of the fused kernels' logits, relative to the provider's.
     limit: float | None = None  # The largest error that passes.
     provider_ms: float | None = None  # The provider's time for one token.
-    fused_ms: dict[str, float] = field(default_factory=dict)  # The kernels', by launch shape.
+    fused_ms: dict[str, float] = field(default_factory=dict)  # The same, by launch settings' name.
 
     @property
     def is_correct(self) -> bool:
@@ -49,15 +49,16 @@ class Verdict:
 
     @property
     def fastest_settings_name(self) -> str:
-        """Return the name of the fastest kernel launch configuration."""
+        """Return the name of the launch settings with which the fused kernels ran fastest."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:
         if not self.is_correct:
             return f"{self.outcome}: {self.reason}"
+        fastest = self.fastest_settings_name
         return (
-            f"right and {self.outcome}: {self.fused_ms[self.fastest_settings_name]:.1f} ms a token with "
-            f"{self.fastest_settings_name}, against the provider's {self.provider_ms:.1f} ms; logits within "
+            f"right and {self.outcome}: {self.fused_ms[fastest]:.1f} ms a token with {fastest}, "
+            f"against the provider's {self.provider_ms:.1f} ms; logits within "
             f"{self.error:.2g} of the provider's (limit {self.limit:.2g})"
         )
 
@@ -68,8 +69,8 @@ class Verdict:
 def verdict_path(device: Device, program_digest: str) -> Path:
     """Return the path of the file that stores a model's kernel test result for this device.
 
-    `program_digest` is a hash of the operations that the fused kernels run for the model. Raise KernelError
-    if the device has no kernel compiler.
+    `program_digest` is a hash of the operations that the fused kernels run for the model. Raise
+    KernelError if the device has no kernel compiler.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 
@@ -81,18 +82,12 @@ def read_all(device: Device) -> list[Verdict]:
 
 
 def read(path: Path) -> Verdict | None:
-    """Read a stored kernel test result.
-
-    Return None if the file is missing, is damaged or has another format version.
-    """
+    """Read a stored verdict. Return None if it is missing, damaged or in another format version."""
     return read_record(path, Verdict, FORMAT_VERSION)
 
 
 def write(path: Path, verdict: Verdict) -> None:
-    """Save a kernel test result to `path`.
-
-    A failure to write the file is ignored.
-    """
+    """Save a verdict, ignoring any failure to write the file."""
     with suppress(OSError):
         write_record(path, verdict, FORMAT_VERSION)
 

@@ -23,11 +23,9 @@ def struct_layouts_for(plan: Plan) -> StructLayouts:
     """Return the memory layouts of the structs that the host shares with the fused kernels."""
     tensors = tuple(len(group.tensors) for group in plan.groups)
     hidden = [output for output in plan.programs["decoder"].outputs if output.role == "hidden"]
-    return (
-        StructLayouts(tensors, hidden[0].dtype, hidden[0].width)
-        if hidden
-        else StructLayouts(tensors)
-    )
+    if hidden:
+        return StructLayouts(tensors, hidden[0].dtype, hidden[0].width)
+    return StructLayouts(tensors)
 
 
 def build_launches(
@@ -38,9 +36,8 @@ def build_launches(
 ) -> dict[GraphKey, StepLaunches]:
     """Return the kernel launches that make up a step, for each token count in `STEP_SIZES`.
 
-    `program` lists the model's operations. `assistant_program` lists the operations of Gemma's assistant
+    `program` and `assistant_program` list the operations of the model and of Gemma's assistant
     draft model, if there is one. The draft model's launches are under the key "assistant".
-    `layouts` has the layouts of the structs that the host shares with the kernels.
     """
     launches: dict[GraphKey, StepLaunches] = {
         size: StepLaunches(program, size, settings, layouts) for size in STEP_SIZES
@@ -64,82 +61,57 @@ class FusedModel:
         assistant_program: StepProgram | None,
         weight_files: Iterable[HeldFile],
     ) -> None:
-        self.gpu, self.layouts, self._programs = (
-            gpu,
-            struct_layouts_for(plan),
-            (program, assistant_program),
-        )
-        self.outputs_hidden, self.has_assistant = (
-            program.hidden is not None,
-            assistant_program is not None,
-        )
+        self.gpu, self.layouts = gpu, struct_layouts_for(plan)
+        self._programs = program, assistant_program
+        self.outputs_hidden = program.hidden is not None
+        self.has_assistant = assistant_program is not None
         self.apply_settings(next(iter(gpu.settings_by_name.values())))
-        self.weights = DeviceWeights(
-            gpu, [program, assistant_program] if assistant_program else [program]
-        )
+        programs = [program, assistant_program] if assistant_program else [program]
+        self.weights = DeviceWeights(gpu, programs)
         self.weights.upload(weight_files, self._kernels, self._threads)
         self._gpu_graph(1)
 
     def apply_settings(self, settings: KernelSettings) -> None:
-        """Compile the kernels with these launch settings, and switch to them.
-
-        Call this only while no kernel is running.
-        """
+        """Compile and switch to kernels with these launch settings. No kernel may be running."""
         self._threads = settings.threads
         self._launches = build_launches(*self._programs, settings, self.layouts)
         every = self._launches.values()
         sources = {kernel.name: kernel.source for own in every for kernel in own.kernels}
         self._kernels = load_kernels(self.gpu, settings.threads, self.layouts, sources)
 
-        self.logits_ref = self._launches[
-            1
-        ].logits_ref  # Where a token's logits lie in a step's buffer.
+        self.logits_ref = self._launches[1].logits_ref  # The logits' place in each token's row.
         self.logits_bytes = max(MAX_PASS_TOKENS * own.logits_ref.buffer.row_bytes for own in every)
         sizes = self.layouts.step.itemsize, self.layouts.carried_bytes
-        self._memory = self.gpu.allocate(
-            sum(map(aligned, sizes)) + max(o.workspace_bytes for o in every)
-        )
+        workspace_bytes = max(own.workspace_bytes for own in every)
+        self._memory = self.gpu.allocate(sum(map(aligned, sizes)) + workspace_bytes)
         self._step_address = self._memory.address
         self._carried_address = self._step_address + aligned(sizes[0])
         self._workspace_address = self._carried_address + aligned(sizes[1])
         self._graphs: dict[GraphKey, Any] = {}
 
     def launch_setup(
-        self,
-        request_address: int,
-        num_tokens: int,
-        previous_rows_per_sequence: int,
-        for_assistant: bool,
+        self, request_address: int, num_tokens: int, num_previous_rows: int, for_assistant: bool
     ) -> None:
         """Launch the kernel that sets up the inputs of a forward pass of `num_tokens` tokens.
 
-        `request_address` is the address of the struct that describes the forward pass.
+        `request_address` points to the `Request` struct that describes the pass.
 
-        `previous_rows_per_sequence` is a row count: the number of output rows per sequence in the previous
-        forward pass. The GPU samples each input token from those rows, without waiting for the
-        host. Pass 0 to use the token ids in the struct instead.
+        If `num_previous_rows` is 0, the input tokens are those in the struct. Otherwise the GPU
+        samples them from the previous pass, which gave that many rows of logits per sequence.
 
         `for_assistant` says that Gemma's assistant draft model runs next. The kernel then also sets
         the draft model's initial hidden state. See `kernels/source/begin.cuh`.
         """
-        arguments = [
-            request_address,
-            self._step_address,
-            self._carried_address,
-            previous_rows_per_sequence,
-            for_assistant,
-        ]
+        addresses = request_address, self._step_address, self._carried_address
+        arguments = [*addresses, num_previous_rows, for_assistant]
         self.gpu.launch(Launch(self._kernels["begin"], num_tokens, self._threads, arguments))
 
     def launch_forward(self, num_tokens: int) -> None:
-        """Queue the model's kernels for a forward pass of `num_tokens` tokens.
-
-        `launch_setup` must already have set up the inputs.
-        """
+        """Queue the model's kernels for a forward pass. Call `launch_setup` first."""
         self.gpu.replay(self._gpu_graph(next(size for size in STEP_SIZES if size >= num_tokens)))
 
     def launch_draft(self, num_drafts: int) -> None:
-        """Queue `num_drafts` steps of Gemma's assistant draft model, which drafts one token per step."""
+        """Queue `num_drafts` steps of Gemma's assistant draft model. Each drafts one token."""
         for _ in range(num_drafts):
             self.gpu.replay(self._gpu_graph("assistant"))
 
@@ -150,12 +122,8 @@ class FusedModel:
         model. The graph is recorded on first use.
         """
         if key not in self._graphs:
-            addresses = (
-                self.weights.addresses,
-                self._workspace_address,
-                self._step_address,
-                self._carried_address,
-            )
-            launches = self._launches[key].bind_addresses(self._kernels, *addresses)
+            addresses = self._workspace_address, self._step_address, self._carried_address
+            weights = self.weights.addresses
+            launches = self._launches[key].bind_addresses(self._kernels, weights, *addresses)
             self._graphs[key] = self.gpu.capture_graph(launches)
         return self._graphs[key]

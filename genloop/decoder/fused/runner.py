@@ -26,26 +26,23 @@ from genloop.kernels.structs import MAX_PASS_TOKENS
 from genloop_kv import Buffer, Memory, RowLocation, SequenceCache, StridedRows
 from genloop_models.planning.plan import OutputRole
 
-# Besides its passes, a forward call may submit a draft and work that runs ahead. The previous
-# call's may also still be running.
+# Besides its forward passes, a call may submit a draft and work that runs ahead. The work that the
+# previous call queued ahead may also still be running.
 _EXTRA_SUBMISSIONS = 3
 
 
 class _RunAhead(NamedTuple):
-    """A decode step or draft that was queued on the GPU before the engine asked for it.
-
-    `cache_places` records where each KV cache was in memory at that time.
-    """
+    """A decode step or draft that was queued on the GPU before the engine asked for it."""
 
     submission: Submission
-    cache_places: list[tuple[SequenceCache, dict[int, RowLocation]]]
+    cache_locations: list[tuple[SequenceCache, dict[int, RowLocation]]]  # When it was queued.
     is_draft: bool
 
 
 class FusedRunner:
     """Runs model steps and speculative drafts on genloop's fused GPU kernels.
 
-    A long step is split into forward passes of up to `MOST_TOKENS` tokens each.
+    A long step is split into forward passes of up to `MAX_PASS_TOKENS` tokens each.
     """
 
     def __init__(self, model: FusedModel, vocab_size: int, lock: threading.RLock) -> None:
@@ -60,7 +57,7 @@ class FusedRunner:
         self._is_submitting = False
 
     def run(self, step: ForwardBatch, num_cached: int = 0) -> list[Prediction]:
-        """Run a step and return its predictions. The first `num_cached` tokens are already cached."""
+        """Run a step, skipping its first `num_cached` tokens, which are already in the KV cache."""
         self._reserve_submissions(step.tokens[:, num_cached:].size)
         self._start_submitting()
         tokens = [
@@ -69,9 +66,8 @@ class FusedRunner:
             for offset, id_ in enumerate(ids, num_cached)
         ]
         num_drafts = sum(token.id < 0 for token in tokens)
-        drafting = (
-            [self._submit_draft(tokens[0], step.target_hidden, num_drafts)] if num_drafts else []
-        )
+        hidden = step.target_hidden
+        drafting = [self._submit_draft(tokens[0], hidden, num_drafts)] if num_drafts else []
         claimed = self._claim_run_ahead(tokens, is_draft=False)
         passes = [claimed] if claimed else self._submit(tokens)
         if step.gpu_sampling and len(passes) == 1:
@@ -125,10 +121,7 @@ class FusedRunner:
         self._is_busy = self._is_submitting = True
 
     def _submit(self, tokens: Sequence[InputToken]) -> list[Submission]:
-        """Queue forward passes for these tokens, with up to `MOST_TOKENS` tokens in each.
-
-        Return a `Submission` for each forward pass, to wait on and read results from.
-        """
+        """Queue forward passes of up to `MAX_PASS_TOKENS` tokens, and return a handle for each."""
         passes = []
         for first in range(0, len(tokens), MAX_PASS_TOKENS):
             passes.append(submission := self._next_submission())
@@ -163,19 +156,15 @@ class FusedRunner:
         return ahead.submission if ahead.submission.matches_input(tokens) else None
 
     def _run_ahead(
-        self,
-        tokens: Sequence[InputToken],
-        gpu_sampling: Sequence[GpuSamplingParams],
-        num_drafts: int,
+        self, tokens: Sequence[InputToken], sampling: Sequence[GpuSamplingParams], num_drafts: int
     ) -> None:
         """Queue the work that the engine is likely to ask for next, so the GPU starts early.
 
-        The current step runs on `tokens`, of which `num_drafts` are draft tokens. If there are any, the
-        draft model is queued to propose as many again. Otherwise the next decode step is queued, if
-        the KV caches have room. The GPU samples that work's first token itself, with each
-        sequence's sampling settings from `gpu_sampling`.
+        The current step runs on `tokens`. If `num_drafts` of them are draft tokens, the draft model
+        is queued to propose as many again. If none is, the next decode step is queued, provided the
+        KV caches have room. The GPU itself samples the input token, with each sequence's settings.
         """
-        tokens_per_sequence = len(tokens) // len(gpu_sampling)
+        tokens_per_sequence = len(tokens) // len(sampling)
         last = tokens[tokens_per_sequence - 1 :: tokens_per_sequence]
         has_room = all(
             position + 1 - place.start < place.pitch
@@ -185,7 +174,7 @@ class FusedRunner:
         if num_drafts or (tokens_per_sequence == 1 and has_room):
             submission = self._next_submission()
             submission.launch_setup(
-                last, gpu_sampling, tokens_per_sequence, for_assistant=bool(num_drafts)
+                last, sampling, tokens_per_sequence, for_assistant=bool(num_drafts)
             )
             if num_drafts:
                 submission.draft_up_to(num_drafts)
@@ -195,10 +184,7 @@ class FusedRunner:
             self._ahead = _RunAhead(submission, places, bool(num_drafts))
 
     def _collect(self, passes: Sequence[Submission], first_wanted: int) -> StepOutputs:
-        """Combine the outputs of a step's finished forward passes.
-
-        `first_wanted` is the index, within the step, of the first token whose outputs are wanted.
-        """
+        """Combine the outputs of a step's finished passes, from token index `first_wanted` on."""
         results = np.concatenate([own.results[: own.num_tokens] for own in passes])
         wanted = results[first_wanted:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -207,14 +193,11 @@ class FusedRunner:
             "logit_sum": wanted["logits"][:, :1],  # A NaN would be the first candidate.
         }
         if self.model.outputs_hidden:
-            others["hidden"] = np.concatenate([own.hidden[: own.num_tokens] for own in passes])[
-                first_wanted:
-            ]
+            hidden = np.concatenate([own.hidden[: own.num_tokens] for own in passes])
+            others["hidden"] = hidden[first_wanted:]
 
         def read_logits() -> Logits:
-            starts = (
-                max(first_wanted - MAX_PASS_TOKENS * index, 0) for index in range(len(passes))
-            )
+            starts = (max(first_wanted - MAX_PASS_TOKENS * i, 0) for i in range(len(passes)))
             with self._lock:
                 parts = [
                     own.read_logits(start, self._vocab_size, self._staging)
@@ -224,10 +207,8 @@ class FusedRunner:
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
         outputs = StepOutputs(read_logits, others)
-        outputs.candidate_counts, outputs.input_ids = (
-            wanted["num_candidates"].tolist(),
-            results["id"].tolist(),
-        )
+        outputs.candidate_counts = wanted["num_candidates"].tolist()
+        outputs.input_ids = results["id"].tolist()
         for submission in passes:
             submission.unread_outputs = weakref.ref(outputs)
         return outputs
@@ -263,7 +244,7 @@ class SynchronizingMemory:
         self._memory.write(buffer, values)
 
     def free_bytes(self) -> int | None:
-        self._synchronize()  # Blocks that only a finished step still holds are then freed.
+        self._synchronize()  # This frees cache blocks that only a finished step still holds.
         return self._memory.free_bytes()
 
     def _synchronize(self) -> None:

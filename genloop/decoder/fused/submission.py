@@ -33,24 +33,21 @@ class Submission:
         self._model, self._gpu, layouts = model, model.gpu, model.layouts
         self._request = self._allocate_pinned(layouts.request, 1)
         # These views are made once, since the device may be idle while a request is written.
-        tokens, self._request_num_tokens = (
-            self._request["step"]["tokens"][0],
-            self._request["step"]["num_tokens"],
-        )
+        tokens = self._request["step"]["tokens"][0]
+        self._request_num_tokens = self._request["step"]["num_tokens"]
         self._words = tokens.view(np.int32).reshape(MAX_PASS_TOKENS, -1)  # Id, position, fresh, ...
         self._rows, self._caches = tokens["rows"], tokens["caches"]
         self._address = self._request.ctypes.data
         self.results = self._allocate_pinned(RESULT_DTYPE, MAX_DRAFTS)
-        hidden = self._allocate_pinned(
-            layouts.hidden_row.base, MAX_PASS_TOKENS * layouts.hidden_width
-        )
+        hidden_size = MAX_PASS_TOKENS * layouts.hidden_width
+        hidden = self._allocate_pinned(layouts.hidden_row.base, hidden_size)
         self.hidden = hidden.reshape(MAX_PASS_TOKENS, -1)
         self._logits = self._gpu.allocate(model.logits_bytes)
         addresses = self._logits.address, self.results.ctypes.data, hidden.ctypes.data
         for name, address in zip(("logits", "results", "hidden"), addresses, strict=True):
             self._request["step"][name] = address
         self._begun, self._done = self._gpu.new_event(), self._gpu.new_event()
-        self.num_tokens = 0  # The number of its tokens, or of the draft tokens that it makes.
+        self.num_tokens = 0  # For a draft, this counts the tokens that it makes.
         self.blocks: list[Block] = []  # Held so that they are not freed under the kernels.
         # Outputs whose logits are still in `_logits`.
         self.unread_outputs: weakref.ref[StepOutputs] | None = None
@@ -59,16 +56,15 @@ class Submission:
         self,
         tokens: Sequence[InputToken],
         gpu_sampling: Sequence[GpuSamplingParams] = (),
-        previous_rows_per_sequence: int = 0,
+        num_previous_rows: int = 0,
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
         """Set up the inputs of a forward pass on the GPU.
 
-        Without `gpu_sampling`, the pass runs on `tokens`. With `gpu_sampling`, which are each sequence's
-        sampling settings, the GPU samples the input tokens from the previous pass's logits.
-        `tokens` then only identifies the sequences, and `previous_rows_per_sequence` is how many rows of logits
-        the previous pass gave for each sequence.
+        Normally the pass runs on `tokens`. Given each sequence's settings in `gpu_sampling`, the
+        GPU instead samples the input tokens from the previous pass, which gave `num_previous_rows`
+        rows of logits per sequence. `tokens` then only identifies the sequences.
 
         `for_assistant` says that Gemma's assistant draft model runs next, rather than the main
         model. `hidden` is the hidden state that the draft model starts from.
@@ -92,9 +88,7 @@ class Submission:
             self._write_sampling_params(index, params)
         if hidden is not None:
             self._request["hidden"] = hidden
-        self._model.launch_setup(
-            self._address, len(tokens), previous_rows_per_sequence, for_assistant
-        )
+        self._model.launch_setup(self._address, len(tokens), num_previous_rows, for_assistant)
         self._gpu.record_event(self._begun)
 
     def launch_forward(self, num_tokens: int) -> None:

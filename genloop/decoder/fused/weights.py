@@ -30,10 +30,7 @@ def _dedup_key(weight: Weight) -> Weight:
 
 
 class DeviceWeights:
-    """One GPU allocation that holds every weight that the fused kernels use.
-
-    The weights are taken from `programs`, where each `StepProgram` lists one model's operations.
-    """
+    """One GPU allocation that holds all the weights that the fused kernels read for `programs`."""
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu
@@ -50,7 +47,7 @@ class DeviceWeights:
         """Copy the weights from their files to the GPU, in the layouts that the kernels read.
 
         Several host threads read the files, each through its own pinned buffer. `kernels` has the
-        compiled upload kernels, and `threads_per_block` is their number of GPU threads per block.
+        compiled upload kernels, by name.
         """
         gpu, held = self._gpu, list(files)
         for file in held:
@@ -63,12 +60,8 @@ class DeviceWeights:
             staging, sent = gpu.allocate_pinned(_PART_BYTES), gpu.new_event()
             for weight, offset, part in parts[first::readers]:
                 staging[: len(part)] = part
-                sizes = (
-                    offset,
-                    len(part),
-                    prod(weight.shape[:-1]),
-                    weight.shape[-1] if weight.shape else 1,
-                )
+                rows, columns = prod(weight.shape[:-1]), weight.shape[-1] if weight.shape else 1
+                sizes = offset, len(part), rows, columns
                 kind = weight.layout.replace("transposed", f"transposed{ITEM_BYTES[weight.dtype]}")
                 arguments = [staging.ctypes.data, self.addresses[weight], *sizes]
                 blocks = 1 + len(part) // _BLOCK_BYTES

@@ -48,10 +48,7 @@ class ArenaShrinker:
     """
 
     def __init__(self, arena_name: str) -> None:
-        """Set up the management of one device's memory arena.
-
-        `arena_name` is onnxruntime's name for the device, such as "gpu:0".
-        """
+        """Manage the arena of the device that onnxruntime calls `arena_name`, such as "gpu:0"."""
         self._shrink_options = ort.RunOptions()
         self._shrink_options.add_run_config_entry(
             "memory.enable_memory_arena_shrinkage", arena_name
@@ -62,11 +59,9 @@ class ArenaShrinker:
     def run_options_for(
         self, step: ForwardBatch, views: Sequence[GroupView]
     ) -> Iterator[ort.RunOptions | None]:
-        """Yield the onnxruntime run options to use for this step.
+        """Yield run options that empty the memory arena after this step, or None to keep the arena.
 
-        If the memory arena should be emptied after the step, the options request that. Otherwise
-        None is yielded. `views` describes the KV cache buffers, whose size affects the step's
-        memory use.
+        `views` describes the KV cache buffers, whose size affects the step's memory use.
         """
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
         sizes, held = (tokens, tokens * rows, step.num_logits), self._held_sizes

@@ -39,7 +39,7 @@ class Binding:
         self._packs_inputs = device.provider.binds_at_offsets
         self._fixed_buffers: dict[str, Buffer | None] = {}
         self._is_replayed = False
-        # One buffer for all the fixed inputs that change, and the host array that they lie in.
+        # A device buffer for all the fixed-address inputs that change, and its copy on the host.
         self._packed_inputs: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
         self.use_count = 0
@@ -67,19 +67,14 @@ class Binding:
     def bind_outputs(self, outputs: OutputBuffers, batch_size: int, num_new: int) -> None:
         self.outputs = outputs
         for output, width, address in outputs.iter_addresses():
-            kind, shape = (
-                ONNX_TYPES[output.dtype],
-                [batch_size, outputs.num_rows // batch_size, width],
-            )
+            shape = [batch_size, outputs.num_rows // batch_size, width]
+            kind = ONNX_TYPES[output.dtype]
             self._raw.bind_output(output.name, self._device, kind, shape, address)
         for output in (output for output in self._program.outputs if output.role == "every_hidden"):
-            self.all_hidden_states = self._memory.allocate(
-                batch_size * num_new, output.width, output.dtype
-            )
+            hidden = self._memory.allocate(batch_size * num_new, output.width, output.dtype)
+            self.all_hidden_states = hidden
             kind, shape = ONNX_TYPES[output.dtype], [batch_size, num_new, output.width]
-            self._raw.bind_output(
-                output.name, self._device, kind, shape, self.all_hidden_states.address
-            )
+            self._raw.bind_output(output.name, self._device, kind, shape, hidden.address)
 
     @property
     def num_output_rows(self) -> int:
@@ -99,9 +94,8 @@ class Binding:
     ) -> None:
         """Set this step's small inputs, such as token ids and positions.
 
-        Inputs that can change between steps are uploaded again. `views` describes the KV cache
-        buffers. `embeddings` has the outputs of any separate embedding graph, such as
-        "inputs_embeds".
+        `views` describes the KV cache buffers. `embeddings` has the outputs of any separate
+        embedding graph, such as "inputs_embeds".
         """
         is_replayed, changed = self._is_replayed, []
         for feed in self._program.feeds:
@@ -149,11 +143,7 @@ class Binding:
         return buffer, words
 
     def _send_input(self, feed: Feed, values: NDArray[Any]) -> None:
-        """Pass one input's values to onnxruntime.
-
-        If the input has a fixed device buffer, the values are written to that buffer. Otherwise the
-        host array itself is bound.
-        """
+        """Write an input to its fixed device buffer, or bind the host array if it has none."""
         kind = ONNX_TYPES[feed.dtype], values.shape
         if feed.name not in self._fixed_buffers:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)

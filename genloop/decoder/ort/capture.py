@@ -22,7 +22,7 @@ from genloop_models.package.weights import SerialisedGraph
 logger = logging.getLogger("genloop")
 
 _UNCAPTURED = -1
-_LOCK_WAIT_SECONDS = 0.05  # Seconds that a capture waits for another model's step to end.
+_LOCK_WAIT_SECONDS = 0.05  # How long a capture waits for another model's step to end.
 
 
 class _HasIoBinding(Protocol):
@@ -33,10 +33,7 @@ B = TypeVar("B", bound=_HasIoBinding)  # A kind of binding.
 
 
 def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
-    """Return run options that capture or replay the GPU graph with this id.
-
-    With the default id, the options give an ordinary run, without capture.
-    """
+    """Return run options that capture or replay this GPU graph. The default id does neither."""
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
@@ -146,9 +143,8 @@ class CapturedStepCache(Generic[B]):
         return len(self._steps) < self._settings.max_graphs
 
     def add(self, key: Hashable, binding: B, blocks: Sequence[Block]) -> CapturedStep[B]:
-        step = self._steps[key, self._needs_worker_thread()] = CapturedStep(
-            next(self._ids), binding, blocks
-        )
+        step = CapturedStep(next(self._ids), binding, blocks)
+        self._steps[key, self._needs_worker_thread()] = step
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
@@ -196,9 +192,8 @@ class CapturedStepCache(Generic[B]):
         threads may be short-lived, so all threads except the main thread share one long-lived
         worker.
         """
-        return (
-            self._settings.per_thread and threading.current_thread() is not threading.main_thread()
-        )
+        is_main = threading.current_thread() is threading.main_thread()
+        return self._settings.per_thread and not is_main
 
     def _release(self, key: Hashable) -> None:
         if not (step := self._steps.pop(key)).needs_capture:
@@ -208,7 +203,7 @@ class CapturedStepCache(Generic[B]):
 class CapturingSession(Generic[B]):
     """An onnxruntime session with its I/O bindings and any captured GPU graphs.
 
-    This is the base class of `Runner` and `Drafter`. `captured_steps` is None if graph capture is off.
+    `OrtRunner` and `Drafter` derive from this. `captured_steps` is None if graph capture is off.
     """
 
     _activity: str  # How warnings name the session's work, such as "Decoding".
@@ -230,8 +225,8 @@ class CapturingSession(Generic[B]):
         the session without capture. `why_uncaptured` is the reason that capture is impossible, if
         the caller already knows one.
 
-        `tunes_matmuls` turns on autotuning of quantized matmuls. `shared_weights` has the initializers that
-        are already on the device.
+        `tunes_matmuls` turns on autotuning of quantized matmuls. `shared_weights` has the
+        initializers that are already on the device.
         """
         capture = device.provider.capture if wants_capture else None
         entries = device.tuned_matmul_entries(config) if tunes_matmuls else {}
@@ -244,20 +239,14 @@ class CapturingSession(Generic[B]):
         except ProviderError as reason:
             if not capture:
                 raise
-            self.session, capture = (
-                device.create_session(graph, config, False, entries, shared_weights),
-                None,
-            )
+            self.session = device.create_session(graph, config, False, entries, shared_weights)
+            capture = None
             self._warn_uncaptured(str(reason))
         self.captured_steps: CapturedStepCache[B] | None = None
-        self._uncaptured_options: ort.RunOptions | None = (
-            None  # The options for a run that is not captured.
-        )
+        self._uncaptured_options: ort.RunOptions | None = None
         if capture:
-            self.captured_steps, self._uncaptured_options = (
-                CapturedStepCache(self.session, capture),
-                run_options(),
-            )
+            self.captured_steps = CapturedStepCache(self.session, capture)
+            self._uncaptured_options = run_options()
         self._has_room_to_capture = True
         self._bindings: dict[Hashable, B] = {}  # For steps that are not captured.
 
@@ -268,15 +257,12 @@ class CapturingSession(Generic[B]):
         del self.session, self.captured_steps
 
     def _make_room_to_capture(self, captured_steps: CapturedStepCache[B]) -> bool:
-        """Try to make room for one more captured GPU graph, and return whether there is room.
-
-        The first failure issues a warning.
-        """
+        """Return whether one more GPU graph can be captured, and warn the first time none can."""
         if self._has_room_to_capture and not captured_steps.make_room():
             self._has_room_to_capture = False
             self._warn_uncaptured(
-                f"The provider holds {len(captured_steps)} graphs and cannot release any, so steps on "
-                "new buffers or shapes are not captured until the model is reloaded."
+                f"The provider holds {len(captured_steps)} graphs and cannot release any, so steps "
+                "on new buffers or shapes are not captured until the model is reloaded."
             )
         return self._has_room_to_capture
 

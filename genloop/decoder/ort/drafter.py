@@ -74,14 +74,12 @@ class DraftBuffers:
             uploaded |= {f"{read.layer_type}.{part}": form for part, form in parts.items()}
         # Each upload waits for the device, so they share a buffer where the provider allows.
         is_joined = device.provider.binds_at_offsets
-        upload_groups = (
-            [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
-        )
-        self.uploads = [self._allocate(share) for share in upload_groups]
+        groups = [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
+        self.uploads = [self._allocate(share) for share in groups]
         for name, form in state.items():
             self._allocate({f"{name}.1": form})
-        for turn in (0, 1):
-            self._allocate({f"drafts.{turn}": ("int32", (1, MAX_DRAFTS))})
+        for parity in (0, 1):
+            self._allocate({f"drafts.{parity}": ("int32", (1, MAX_DRAFTS))})
 
     def stage_inputs(
         self, token: int, hidden: NDArray[Any], position: int, cache_starts: Sequence[int]
@@ -89,8 +87,8 @@ class DraftBuffers:
         """Write the draft model's initial inputs into host arrays, ready for upload.
 
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
-        hidden state from which `token` was sampled. `cache_starts` has the sequence position of the first
-        row in each KV cache buffer.
+        hidden state from which `token` was sampled. `cache_starts` has the sequence position of the
+        first row in each KV cache buffer.
         """
         tensors = self.tensors
         tensors["token.0"].staged[0] = token
@@ -105,10 +103,7 @@ class DraftBuffers:
             bias[max(end - (read.window or end), 0) : end] = 0
 
     def draft_token_buffer(self, num_steps: int) -> Buffer:
-        """Return the device buffer that holds the draft tokens after `num_steps` draft steps.
-
-        The newest token comes first in the buffer.
-        """
+        """Return the device buffer with the draft tokens after `num_steps` steps, newest first."""
         return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
     def _make_rope_tables(self, positions: range) -> None:
@@ -125,11 +120,7 @@ class DraftBuffers:
         self._rope_positions = positions
 
     def _allocate(self, specs: Mapping[str, _TensorSpec]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Allocate one device buffer to hold several tensors.
-
-        `specs` maps each tensor's name to its dtype and shape. Return the buffer and a host array
-        of the same size to upload from.
-        """
+        """Allocate one device buffer for the named tensors. Return it with a host staging array."""
         sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in specs.values()]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer, offset = self._memory.allocate(1, len(words), "int32"), 0
@@ -144,7 +135,7 @@ class DraftBinding:
     """An onnxruntime I/O binding for Gemma's assistant draft model, on one set of KV cache buffers.
 
     Draft steps alternate between two sets of inputs and outputs. So a binding serves either the
-    even steps (`turn` is 0) or the odd steps (`turn` is 1).
+    even steps (`parity` is 0) or the odd steps (`parity` is 1).
     """
 
     def __init__(
@@ -194,12 +185,8 @@ class Drafter(CapturingSession[DraftBinding]):
         memory: Memory,
         session_config: SessionConfig,
     ) -> None:
-        self._step, self._target_tensors, self._device, self._memory = (
-            step,
-            target_tensors,
-            device,
-            memory,
-        )
+        self._step, self._target_tensors = step, target_tensors
+        self._device, self._memory = device, memory
         self._check_weights_fit()
         super().__init__(
             device,
@@ -233,7 +220,7 @@ class Drafter(CapturingSession[DraftBinding]):
             self._target_tensors, self._step.angle_dtype, rows, self._memory, self._device
         )
         self._buffers[rows] = buffers
-        steps = [self._get_step(views, buffers, turn) for turn in range(min(num_drafts, 2))]
+        steps = [self._get_step(views, buffers, parity) for parity in range(min(num_drafts, 2))]
         buffers.stage_inputs(token, hidden, position, starts)
         for buffer, words in buffers.uploads:
             self._memory.write(buffer, words)
@@ -245,13 +232,10 @@ class Drafter(CapturingSession[DraftBinding]):
                 self.session.run_with_iobinding(step.io, self._uncaptured_options)
             elif self.captured_steps is not None:
                 self.captured_steps.run(step)
-        newest_first = (
-            self._memory.read(buffers.draft_token_buffer(num_drafts)).ravel()[:num_drafts].tolist()
-        )
+        newest_first = self._memory.read(buffers.draft_token_buffer(num_drafts)).ravel()
+        drafted = newest_first[:num_drafts].tolist()[::-1]
         # A kernel that failed unreported leaves whatever the buffer held.
-        return list(
-            takewhile(lambda id_: 0 <= id_ < self._target_tensors.vocab_size, newest_first[::-1])
-        )
+        return list(takewhile(lambda id_: 0 <= id_ < self._target_tensors.vocab_size, drafted))
 
     def _target_cache_views(self, cache: SequenceCache) -> tuple[list[GroupView], list[int]]:
         """Return the target model's KV cache buffers that the draft model attends to.
@@ -259,9 +243,7 @@ class Drafter(CapturingSession[DraftBinding]):
         The second list has the sequence position of each buffer's first row.
         """
         views, groups = cache.views(0), [read.group for read in self._target_tensors.caches]
-        return [views[group] for group in groups], [
-            cache.locations[group].start for group in groups
-        ]
+        return [views[g] for g in groups], [cache.locations[g].start for g in groups]
 
     def _get_step(
         self, views: Sequence[GroupView], buffers: DraftBuffers, parity: int
@@ -269,8 +251,7 @@ class Drafter(CapturingSession[DraftBinding]):
         """Return the captured GPU graph for one step of the draft model.
 
         If capture is unavailable, return a plain I/O binding instead. `views` describes the KV
-        cache buffers. `parity` is 0 for a draft's even steps and 1 for its odd steps, because the two
-        use different buffers.
+        cache buffers. `parity` is 0 for a draft's even steps and 1 for its odd steps.
         """
         # A binding holds the cache's addresses, and is found only by the same addresses.
         key = parity, *[(view.block.address_key, view.past_arena, view.past_rows) for view in views]

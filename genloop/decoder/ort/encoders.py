@@ -30,11 +30,8 @@ class HostIoSession:
     def __init__(self, session: ort.InferenceSession, name: str, known_inputs: set[str]) -> None:
         self._session = session
         self.inputs = {entry.name: entry for entry in session.get_inputs()}
-        if unknown := [
-            n
-            for n, entry in self.inputs.items()
-            if n not in known_inputs or entry.type not in _DTYPES
-        ]:
+        inputs = self.inputs.items()
+        if unknown := [n for n, e in inputs if n not in known_inputs or e.type not in _DTYPES]:
             raise ModelError(f"{name} has inputs that genloop cannot fill: {', '.join(unknown)}.")
         self.outputs = [entry.name for entry in session.get_outputs()]
 
@@ -63,7 +60,7 @@ class EncoderSession:
         self._role = ENCODER_FIELDS[kind]
 
     def encode(self, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
-        """Return the features of one image or clip, with a row for each of its tokens."""
+        """Return the features of one image or audio clip, with a row for each of its tokens."""
         features = as_float32(self._graph.run(inputs)[self._graph.outputs[0]])
         if not np.isfinite(features).all():
             raise ProviderError(

@@ -29,8 +29,8 @@ def compute_feed(
 
     `feed` describes the input, and `views` describes the KV cache buffers.
 
-    `is_replayed` says that the step is captured as a GPU graph. A replay does not see changes to inputs
-    that are read on the host, so such an input needs a value that stays valid for later steps.
+    `is_replayed` says that the step is captured as a GPU graph. A replay does not see changes to
+    inputs that are read on the host, so such an input needs a value that suits later steps too.
 
     Small values are returned as plain lists, because NumPy calls are slow just after a model has
     run, when the CPU's caches are cold.
@@ -45,17 +45,15 @@ def compute_feed(
         case "last_row":
             return [cache.num_rows(feed.group) + num_new - 1 for cache in step.caches]
         case "last_wanted_row":
-            return [
-                cache.num_rows(feed.group) + num_new - 1 - step.padding_added
-                for cache in step.caches
-            ]
+            last_wanted = num_new - 1 - step.padding_added
+            return [cache.num_rows(feed.group) + last_wanted for cache in step.caches]
         case "row_count" if is_replayed:
             return [views[feed.group].present_rows]
         case "row_count":
             return [max([cache.num_rows(feed.group) for cache in step.caches]) + num_new]
         case "position_ids":
             positions = [list(_position_ids(feed, step, cache)) for cache in step.caches]
-            # Qwen's have a row each for time, height and width. For text, those are equal.
+            # Qwen has separate ids for time, height and width. For text, the three are equal.
             return [positions] * feed.shape[0] if len(feed.shape) == 3 else positions
         case "first_new_row":
             return [cache.num_rows(feed.group) for cache in step.caches]
@@ -79,10 +77,8 @@ def compute_feed(
         case "token_numbers":
             return np.arange(batch_size * num_new).reshape(batch_size, num_new)
         case "repeated_tokens":
-            return np.resize(
-                np.arange(batch_size * num_new),
-                max(views[feed.group].present_rows, batch_size * num_new),
-            )
+            count = batch_size * num_new
+            return np.resize(np.arange(count), max(views[feed.group].present_rows, count))
         case "image_features":
             features = [np.zeros((1, feed.shape[1])), *(span.features for span in step.media)]
             return to_storage_dtype(np.concatenate(features), feed.dtype)

@@ -44,10 +44,8 @@ class OutputBuffers:
         self._logits = memory.allocate(num_rows, vocab_size, self._logits_output.dtype)
         # The small outputs share a buffer where the provider allows, since each read is a wait.
         small = [output for output in program.outputs if output.role not in _READ_APART]
-        buffer_groups = (
-            [small] if small and provider.binds_at_offsets else [[output] for output in small]
-        )
-        self._small_outputs = [self._allocate(outputs) for outputs in buffer_groups]
+        groups = [small] if small and provider.binds_at_offsets else [[output] for output in small]
+        self._small_outputs = [self._allocate(outputs) for outputs in groups]
         self._unread_outputs: weakref.ref[StepOutputs] | None = None
 
     def iter_addresses(self) -> Iterator[tuple[GraphOutput, int, int]]:
@@ -72,10 +70,9 @@ class OutputBuffers:
             self._memory.write(logits, np.full((logits.num_rows, logits.width), nan))
 
     def read(self, kept_rows: slice) -> StepOutputs:
-        """Download the outputs, keeping only the rows that the slice `kept_rows` selects.
+        """Download the outputs, and return their `kept_rows`.
 
-        If the ONNX graph also outputs the top-k tokens, the full logits are downloaded only on
-        demand.
+        If the ONNX graph also outputs the top-k tokens, the full logits are fetched only on demand.
         """
         others: dict[OutputRole, NDArray[Any]] = {}
         for buffer, placed in self._small_outputs:
@@ -95,7 +92,7 @@ class OutputBuffers:
         if len(logits) < self.num_rows:
             logits = logits.copy()  # So that the other rows are freed.
         if self._fails_silently:
-            # A head that rounds to 8 bits makes zeros of NaN, and so would hide an overflow.
+            # An LM head with 8-bit activations turns NaN into zeros, which would hide an overflow.
             logits[~logits[:, :_SAMPLED_LOGITS].any(axis=-1)] = np.nan
         return logits
 

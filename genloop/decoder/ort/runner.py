@@ -52,8 +52,8 @@ class OrtRunner(CapturingSession[Binding]):
         """Open an onnxruntime session for the ONNX graph `graph`.
 
         `plan` describes the model's KV cache, and `program` describes this graph's inputs and
-        outputs. `shared_weights` has the initializers that are already on the device. `arena_shrinker` manages
-        the session's memory arena, and is given only for a prefill-only session.
+        outputs. `shared_weights` has the initializers that are already on the device.
+        `arena_shrinker` is given only for a prefill-only session.
         """
         self._lock, self._arena_shrinker = lock, arena_shrinker
         self.program, self._plan, self._device = program, plan, device
@@ -66,11 +66,10 @@ class OrtRunner(CapturingSession[Binding]):
             tunes_matmuls=program.tuned_matmuls,
             shared_weights=shared_weights,
         )
-        if not program.outputs:  # A graph that is cut down to its cache has lost some inputs.
+        if not program.outputs:  # A graph that only fills the cache lacks some of the inputs.
             taken = {entry.name for entry in self.session.get_inputs()}
-            self.program = replace(
-                program, feeds=tuple(f for f in program.feeds if f.name in taken)
-            )
+            feeds = tuple(feed for feed in program.feeds if feed.name in taken)
+            self.program = replace(program, feeds=feeds)
         self._on_host = set() if self.captured_steps is None else self._host_inputs()
         # A replay would miss any change to a value that is read on the host.
         if stale := self._on_host - {f.name for f in program.feeds if f.role == "row_count"}:
@@ -93,14 +92,8 @@ class OrtRunner(CapturingSession[Binding]):
         batch_size, num_new = step.tokens.shape
         num_rows = {"wanted": step.num_logits, "all": num_new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(num_new)
-        key = (
-            batch_size,
-            num_new,
-            num_rows,
-            step.padding_added,
-            *[(view.block.address_key, *view[1:]) for view in views],
-        )
         shape, captured = (batch_size, num_new, num_rows), None
+        key = *shape, step.padding_added, *[(view.block.address_key, *view[1:]) for view in views]
         if step.media:
             binding = self._new_binding(views, shape, memory)
         elif captured := self._captured_step(key, views, shape, memory):
@@ -115,21 +108,16 @@ class OrtRunner(CapturingSession[Binding]):
             self._run_uncaptured(binding, step, views)
         outputs = binding.outputs.read(kept_rows)
         if binding.all_hidden_states:
-            outputs.all_hidden_states = memory.read(binding.all_hidden_states).reshape(
-                batch_size, num_new, -1
-            )
+            hidden = memory.read(binding.all_hidden_states)
+            outputs.all_hidden_states = hidden.reshape(batch_size, num_new, -1)
         if num_new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.keep_as_spare = True
-        return [
-            Prediction(outputs, row) for row in range(len(range(batch_size * num_rows)[kept_rows]))
-        ]
+        num_kept = len(range(batch_size * num_rows)[kept_rows])
+        return [Prediction(outputs, row) for row in range(num_kept)]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
-        """Run a step that only fills the KV cache.
-
-        The ONNX graph must have no other outputs.
-        """
+        """Run a step that only fills the KV cache. The ONNX graph must have no other outputs."""
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, len(step.caches))
@@ -176,9 +164,7 @@ class OrtRunner(CapturingSession[Binding]):
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)
             # A binding with many rows of output holds much memory, so the next new one evicts it.
-            kept = [
-                (old, kept) for old, kept in self._bindings.items() if kept.num_output_rows <= 32
-            ]
+            kept = [(old, own) for old, own in self._bindings.items() if own.num_output_rows <= 32]
             self._bindings = dict([*kept[-_MAX_BINDINGS:], (key, binding)])
         elif self._device.copies_when_bound:
             binding.bind_cache(self._plan.groups, views, shape[0])
