@@ -63,5 +63,5 @@ def _three_drafts():
     return patch.multiple(
         DraftPolicy,
         best_length=lambda policy, record, longest: 3,
-        record_of=lambda policy, proposer: DraftStats(),
+        stats_for=lambda policy, proposer: DraftStats(),
     )

@@ -234,7 +234,7 @@ def _describe(writer, model) -> None:
         numbers |= {key: full.head_size, f"{key}_swa": sliding.head_size}
     if model.experts:
         numbers["expert_count"] = model.experts.count
-        numbers["expert_used_count"] = model.experts.routed
+        numbers["expert_used_count"] = model.experts.top_k
         numbers["expert_feed_forward_length"] = model.experts.size
     for key, number in numbers.items():
         writer.add_uint32(f"gemma4.{key}", number)

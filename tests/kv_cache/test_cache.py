@@ -85,7 +85,7 @@ def forward(caches, histories, new_tokens):
     assert [cache.length for cache in caches] == [len(history) for history in histories]
     columns = [np.array(h + t)[:, None] for h, t in zip(histories, new_tokens, strict=True)]
     for group, view in enumerate(caches[0].views(new)):
-        view.block.worth_keeping = len(histories[0]) % 2 == 0
+        view.block.keep_as_spare = len(histories[0]) % 2 == 0
         for index, tensor in enumerate(view.block.spec.tensors):
             past = present = bound(view.block, view.past_arena, index, len(caches), view.past_rows)
             assert np.isfinite(past).all()
@@ -95,7 +95,7 @@ def forward(caches, histories, new_tokens):
                 )
                 assert np.isfinite(present).all()
             for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
-                if view.block.spec.is_state:
+                if view.block.spec.is_recurrent:
                     assert (past[slot] == summary(history)).all()
                     present[slot] = summary(history + new_tokens[slot])
                     continue
@@ -136,7 +136,7 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
                 del history[length:]
         elif action == "fail":
             feed(cache, history, [7])
-            cache.fall_back()
+            cache.recover_from_failed_step()
             assert cache.length == max((c.length for c in cache.checkpoints), default=0)
             del history[cache.length :]
         elif action == "rewind":
@@ -148,7 +148,7 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
             cache.checkpoint(byte_limit=16_000)
             assert cache.stats().checkpoint_bytes <= 16_000
         elif action == "narrow":
-            cache.narrow(byte_limit=int(rng.choice([0, 16_000])))
+            cache.shrink_windows(byte_limit=int(rng.choice([0, 16_000])))
         elif action == "prompts" and not swap:
             chosen = [caches[index], caches[other]]
             for emptied in chosen:
@@ -158,7 +158,7 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
             tokens = rng.integers(1000, size=(2, CHUNK)).tolist()
             forward(order, [histories[caches.index(c)] for c in order], tokens)
         elif action == "park":
-            cache.park()
+            cache.compact()
         elif action == "fork":
             cache.clear()
             cache.copy_from(caches[other], int(rng.integers(len(histories[other]) + 1)))

@@ -22,7 +22,7 @@ def test_an_error_is_shown_and_pickled_under_its_public_name(kind):
 
 def test_the_cache_managers_error_keeps_its_sizes_when_pickled():
     copy = pickle.loads(pickle.dumps(genloop_kv.CacheTooLargeError(9, 4)))
-    assert (copy.needed, copy.free) == (9, 4)
+    assert (copy.needed_bytes, copy.free_bytes) == (9, 4)
     assert traceback.format_exception_only(copy) == [
         "genloop_kv.CacheTooLargeError: 9 bytes are needed and 4 are free\n"
     ]

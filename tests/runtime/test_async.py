@@ -104,7 +104,7 @@ def test_cancelling_the_task_ends_the_answer(model, made, how):
         with pytest.raises(asyncio.CancelledError):
             await task
         if how == "between chunks":
-            await until(lambda: made[0].is_over and not runtime_of(model).scheduler.running)
+            await until(lambda: made[0].is_finished and not runtime_of(model).scheduler.running)
         assert made[0].result.finish_reason == "cancelled"
 
     run(main())
@@ -118,7 +118,7 @@ def test_ctrl_c_in_run_until_complete_stops_the_steps(model, made, then):
         raise KeyboardInterrupt
 
     def at_third_token(ids, logits):
-        if made[0].generation.generated == 2:
+        if made[0].generation.num_generated == 2:
             loop.call_soon_threadsafe(press)
             is_stopped.wait(60)
         return logits
@@ -130,7 +130,7 @@ def test_ctrl_c_in_run_until_complete_stops_the_steps(model, made, then):
     is_stopped.set()
     run(until(lambda: not is_stepping(model)))
     expected = model.generate("hi", **options)  # These steps leave it alone too.
-    assert made[0].generation.generated == 3
+    assert made[0].generation.num_generated == 3
     if then == "runs again":
         assert loop.run_until_complete(asyncio.wait_for(task, 60)) == expected
     loop.close()
@@ -145,7 +145,7 @@ def test_an_unread_stream_pauses_and_ends_when_it_is_dropped_or_cancelled(model,
         await until(lambda: not is_stepping(model))
         assert [len(request.unread) for request in made] == [MAX_UNREAD_CHUNKS] * 2
         del dropped
-        await until(lambda: made[0].is_over)
+        await until(lambda: made[0].is_finished)
         await asyncio.to_thread(kept.cancel)
         assert [chunk.finish_reason async for chunk in kept][-1] == "cancelled"
 

@@ -39,7 +39,7 @@ def full_reads(monkeypatch):
     reads, read = [], OutputBuffers._read_logits
 
     def counted(buffers, kept):
-        reads.extend(buffers._small[:1])
+        reads.extend(buffers._small_outputs[:1])
         return read(buffers, kept)
 
     monkeypatch.setattr(OutputBuffers, "_read_logits", counted)

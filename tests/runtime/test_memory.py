@@ -39,7 +39,7 @@ class Meter:
         self.nbytes = self.peak = 0
         self._memory = pools[0].memory
         for pool in pools:
-            for spec in (spec for spec in pool.groups if spec.is_state):
+            for spec in (spec for spec in pool.groups if spec.is_recurrent):
                 for tensor in spec.tensors:
                     pool.zeros(tensor)  # A constant, and no part of any cache.
             pool.memory = self

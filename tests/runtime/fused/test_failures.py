@@ -49,7 +49,7 @@ def load_on(checkpoint, tmp_path):
         pytest.skip("the host build needs g++, on Linux")
 
     def load(gpu, **options):
-        gpu.compiler = str(tmp_path)  # So that nothing is compiled yet.
+        gpu.compiler_id = str(tmp_path)  # So that nothing is compiled yet.
         with host_gpu.as_the_device(gpu, WithSessions):
             return genloop.load(checkpoint("llama"), precision="int4", **options)
 

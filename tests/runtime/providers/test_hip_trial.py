@@ -74,7 +74,7 @@ def test_the_kernels_prove_right_beside_the_real_provider(load, expected, trials
         assert model.generate(PROMPT, **GREEDY).token_ids == expected
     (verdict,) = trials
     print(verdict)
-    assert (verdict.is_right, len(verdict.fused_ms)) == (True, 3)
+    assert (verdict.is_correct, len(verdict.fused_ms)) == (True, 3)
     assert 0 < verdict.error < verdict.limit == 0.01
 
 
