@@ -6,6 +6,7 @@ still be JSON, so that llguidance can enforce their schemas.
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -161,11 +162,7 @@ class CallGrammarBuilder:
         length = f"/(?s:.){{{least},{'' if most is None else int(most)}}}/"
         if not isinstance(pattern := schema.get("pattern"), str):
             return length
-        # A schema's pattern may match anywhere in the string, and llguidance's has no anchors.
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-        both = f"{length} & /{before}(?:{inner}){after}/"
+        both = f"{length} & /{regex_to_lark(_whole_string_regex(pattern), 'dw')}/"
         return length if self._try_compile(f"start: TEXT\nTEXT: {both}") else both
 
     def _literal_arguments(self, schema: Schema, syntax: LiteralSyntax) -> str:
@@ -346,3 +343,24 @@ def _enum_values(schema: Schema) -> list[Any] | None:
 
 def _argument_name(key: str, syntax: LiteralSyntax) -> str:
     return (key if key.isidentifier() else write_key(key, syntax)) + syntax.assign
+
+
+def _whole_string_regex(pattern: str) -> str:
+    """Convert a JSON schema's `pattern`, which may match anywhere, to a regex for the whole string.
+
+    llguidance has no anchors, so `^` and `$` are removed, and each unanchored end gets a wildcard.
+    """
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    # An atom is an escape, a character class or one character. A class may be unclosed, so that
+    # many `[` cannot take quadratic time.
+    for atom in re.findall(r"(?s)\\.|\[(?:\\.|[^]\\])*]?|.", pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    for atoms in alternatives:
+        atoms[:] = atoms[1:] if atoms[:1] == ["^"] else ["(?s:.*)", *atoms]
+        atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, "(?s:.*)"]
+    return "|".join(map("".join, alternatives))

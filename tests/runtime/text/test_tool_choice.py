@@ -1,6 +1,7 @@
 """Requiring, forbidding and limiting tool calls."""
 
 import json
+import re
 from typing import Annotated, Literal
 
 import pydantic
@@ -54,6 +55,19 @@ def test_a_random_model_makes_a_valid_call_in_its_own_dialect(family):
         (call,) = result.tool_calls
         assert call.name == "plan"
         Trip.model_validate_json(json.dumps(call.arguments))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["b", "^a|b$", "^ab$|^b$", r"b\$", "^(a|x)b$", r"^[|(]|\|$", r"^a\\$"]
+)
+def test_a_string_argument_is_allowed_exactly_if_it_matches_its_pattern(pattern):
+    model, schema = speaking("Gemma-4"), {"type": "string", "pattern": pattern, "maxLength": 3}
+    tool = {"name": "f", "strict": True, "parameters": {"properties": {"s": schema}}}
+    for text in ("ab", "ax", "xb", "xax", "b$x", "(x", "x|", "a\\"):
+        options = urging(model, f"<|tool_call>call:f{{s:{Q}{text}{Q}}}<tool_call|>")
+        result = model.generate("hi", tools=[tool], tool_choice="f", **options)
+        is_allowed = result.tool_calls[:1] == [ToolCall("f", {"s": text})]
+        assert is_allowed == bool(re.search(pattern, text)), text
 
 
 @pytest.mark.parametrize("family", ["Gemma-4", "Qwen XML", "Mistral [ARGS]", "DeepSeek-V3.1"])
