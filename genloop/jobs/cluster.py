@@ -100,6 +100,6 @@ def _pin_source(source: str) -> str:
     A path is made absolute, since a worker has a different working directory. A Hub id is pinned to
     a commit, since a worker may have downloaded a different commit.
     """
-    if Path(source).exists():
-        return str(Path(source).absolute())
+    if (path := Path(source).expanduser()).exists():
+        return str(path.absolute())
     return hub.pin_to_commit(source) if hub.HUB_ID.fullmatch(source) else source

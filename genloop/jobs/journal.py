@@ -44,7 +44,7 @@ class JobOutputFile:
         self._identify_model = identify_model  # It may be slow, so it is called after other checks.
         self._stamp: OutputRecord = {}  # The version and the model's digest, for each line.
         self._path, self._input_path, self._input_lines = path, input_path, input_lines
-        self._lock_path = path.with_name(f".{path.name}.lock")
+        self._lock_path = path.parent / f".{path.name}.lock"
         self._lock = FileLock(self._lock_path, timeout=0)
         self.num_done = self.num_failed = 0
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from genloop.decoder.decoder import Decoder
+from genloop.jobs import cluster
 from support import DATA, copy_package, package, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -99,9 +100,16 @@ def test_input_may_be_piped_and_the_output_must_be_a_file_of_its_own(cli, tmp_pa
     content = (source := write_job(tmp_path / "in", 2)).read_bytes()
     assert cli("batch", "-", "-o", tmp_path / "out", *FLAGS, stdin=content)[0] == 0
     assert [record["id"] for record in records(tmp_path / "out")] == [0, 1]
-    for output, cause in ((source, "is the input"), ("-", "be a file"), (tmp_path, "be a file")):
+    not_files = dict.fromkeys(("-", ".", tmp_path), "be a file")
+    for output, cause in {source: "is the input", **not_files}.items():
         status, _, notes = cli("batch", source, "-o", output, *FLAGS)
         assert (status, cause in notes, source.read_bytes()) == (1, True, content)
+
+
+def test_ray_workers_get_a_path_that_needs_no_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path))
+    (tmp_path / "model").mkdir()
+    assert cluster._pin_model_and_adapter("~/model", {}) == (str(tmp_path / "model"), {})
 
 
 def test_whole_numbers_may_have_a_decimal_point(cli, tmp_path):
