@@ -21,6 +21,7 @@ from genloop_models.package.package import read_package
 from genloop_models.planning import planner
 from genloop_models.planning.cache import prepare_model
 from genloop_models.planning.prepared import PlanOptions
+from genloop_models.store import graphs as graph_cache
 from support import (
     DATA,
     assert_close,
@@ -95,7 +96,7 @@ def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provide
     """The plan keeps the provider's rules, so the load also fails if the graph breaks one."""
     options = PlanOptions(PROVIDERS[provider].capabilities)
     monkeypatch.setattr(LoadOptions, "plan_options", lambda *_: options)
-    model = fresh_model(name, prefill_chunk=7)
+    model = fresh_model(name, cache_mode="inplace")
     for case in cases(name).values():
         check_case(model, case)
 
@@ -229,6 +230,18 @@ def test_cached_graphs_and_merged_weights_are_never_stale(tmp_path, monkeypatch)
     shutil.rmtree(folder)
     fresh_model("llama-optimum")
     assert not list(cache.rglob("*.weights"))
+
+
+def test_an_upgrade_leaves_no_merged_weights_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(graph_cache, "code_fingerprint", lambda: "an older version")
+        fresh_model("gemma2-oga-gqa", cache_mode="inplace")  # Its options are not today's either.
+    (old,) = tmp_path.rglob("*.weights")
+    fresh_model("gemma2-oga-gqa")
+    (new,) = tmp_path.rglob("*.weights")
+    fresh_model("gemma2-oga-gqa", cache_mode="inplace")
+    assert (old.exists(), new.exists()) == (False, True)
 
 
 def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):

@@ -87,13 +87,15 @@ class CachedConversion:
 
         If `find` gives none, `write` is called to convert the checkpoint into a new folder.
         """
+        earlier_record = self.record()
         if found := self.find(origin, is_same_output):
             return found
         from filelock import FileLock
 
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / _LOCK):
-            if found := self.find(origin):  # Another process has just made it.
+            # Another process, perhaps of another version, may have converted it meanwhile.
+            if self.record() != earlier_record and (found := self.find(origin, is_same_output)):
                 return found
             self._delete_packages()
             package = self.folder / uuid.uuid4().hex[:8]

@@ -1,14 +1,14 @@
 """The disk cache of rewritten ONNX graphs, and of any weights that the rewrites merged.
 
-    graphs/KEY.lock         Held while the entry is written.
-    graphs/KEY/             An entry, for one model package and one set of options.
+    graphs/CODE-KEY.lock    Held while the entry is written.
+    graphs/CODE-KEY/        An entry, for one model package and one set of options.
         package             A file that holds the path of the package's folder.
         FINGERPRINT/
             graphs.bin      The rewritten graphs.
             *.weights       The merged weights.
 
-FINGERPRINT changes with the package's files and with genloop's code. So a process that is still
-loading an older graph never reads newer weights.
+CODE changes with genloop's code, and FINGERPRINT with the package's files. So a process that is
+still loading an older graph never reads newer weights.
 """
 
 import os
@@ -45,7 +45,7 @@ def load_or_build(
     Each `key` has its own cached result, which is replaced when `settings`, genloop's code or a
     file that `build` reads has changed. `list_input_files` names those files, on a cache miss only.
     """
-    entry = cache_dir() / "graphs" / digest(package_dir.resolve(), key)
+    entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 
     def fingerprint(inputs: list[str]) -> str:
         paths = sorted({resolve_package_file(package_dir, name) for name in inputs})
@@ -109,13 +109,18 @@ def remove(entries: Iterable[Path]) -> None:
             entry.with_suffix(".lock").unlink()
 
 
+def _entry_prefix() -> str:
+    return f"{code_fingerprint()[:8]}-"
+
+
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
     """Run `build` to make a new result for the graph cache entry of the model in `package_dir`.
 
     `build` writes any new weight files to `result_dir`. If that fails, `build` runs again with
     None, and writes no files.
 
-    The entry's older results are deleted first, as are the entries of models that no longer exist.
+    The entry's older results are deleted first. So are this model's entries from other versions of
+    genloop, and the entries of models that no longer exist.
     """
     entry = result_dir.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
@@ -127,6 +132,8 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
     for other, entries in entries_by_package().items():
         if not os.path.lexists(other):
             remove(entries)
+        elif entry in entries:
+            remove(old for old in entries if not old.name.startswith(_entry_prefix()))
     try:
         return build(result_dir.resolve())
     except OSError as cause:  # The disk is full, or the package is on another Windows drive.

@@ -1,7 +1,9 @@
 """After an upgrade, a checkpoint is converted again only if the result would differ."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 
+import filelock
 import pytest
 
 import genloop_models.convert
@@ -66,6 +68,22 @@ def test_only_the_conversions_that_it_changes_are_made_again(
     monkeypatch.setattr(module, name, value)
     changed = [get_or_convert(CHECKPOINTS["qwen3"], p, CPU) != old[p] for p in old]
     assert changed == [True, changes_int8]
+
+
+def test_a_package_that_another_version_finishes_during_the_wait_is_kept(upgrade, monkeypatch):
+    arguments, theirs = (CHECKPOINTS["llama"], "int8", CPU), []
+
+    @contextmanager
+    def lock_after_their_conversion(path):
+        monkeypatch.setattr(filelock, "FileLock", real_lock)
+        monkeypatch.setattr(genloop_models.convert, "code_fingerprint", lambda: "theirs")
+        theirs.append(get_or_convert(*arguments))
+        yield
+
+    upgrade()
+    real_lock = filelock.FileLock
+    monkeypatch.setattr(filelock, "FileLock", lock_after_their_conversion)
+    assert [get_or_convert(*arguments)] == theirs
 
 
 def test_the_releases_record_needs_no_new_conversion():
