@@ -37,8 +37,8 @@ def prepare_draft_step(
 ) -> DraftStep:
     """Return the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    The result comes from the disk cache if possible. `draft_folder` holds the converted draft
-    model. `error_prefix` starts the ArgumentError raised if the two models do not fit.
+    The result is cached on disk. If the converted model in `draft_folder` is incompatible with the
+    target model, raise an ArgumentError whose message starts with `error_prefix`.
     """
 
     def build(scratch: Path | None) -> DraftStep:

@@ -1,8 +1,8 @@
-"""Reads and writes genloop_plan.json, the file that says how to run a compiled package.
+"""Reads and writes genloop_plan.json, which says how to run a precompiled ONNX package.
 
-A compiled package holds graphs that a provider has precompiled. Such graphs cannot be analysed, so
-the package stores its `Plan`. The file holds `version`, `provider`, `graphs` (the file of each kind
-of graph) and `plan` (see plan_format.py).
+genloop normally inspects a graph to learn its inputs, outputs and KV cache layout, and records them
+in a `Plan`. A graph that a provider has precompiled is opaque, so this file stores the `Plan`
+instead. plan_format.py defines the JSON.
 """
 
 import json
@@ -29,7 +29,8 @@ def is_compiled(folder: Path) -> bool:
 
 
 def write_plan_file(folder: Path, plan: Plan, provider: str, graph_names: dict[str, str]) -> None:
-    """Write genloop_plan.json. `graph_names` gives the file name of each kind of graph."""
+    """Write genloop_plan.json, which tells later loads how to call a precompiled model's graphs."""
+    # `graph_names` maps each kind of graph, such as "decoder" or "vision", to its file name.
     header = {"version": VERSION, "provider": provider, "graphs": graph_names}
     stored = {**header, "plan": encode_plan(plan)}
     (folder / PLAN_FILE).write_text(json.dumps(stored, indent=1), "utf-8")

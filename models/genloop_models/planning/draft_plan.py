@@ -42,7 +42,7 @@ class TargetCache:
 
 @dataclass(frozen=True)
 class TargetTensors:
-    """The target model's final hidden state and KV caches, which Gemma's assistant reads."""
+    """The target model's final hidden state and KV caches, which Gemma's draft model reads."""
 
     hidden: GraphOutput
     caches: tuple[TargetCache, ...]
@@ -52,22 +52,22 @@ class TargetTensors:
 
 @dataclass(frozen=True)
 class DraftStep:
-    """An ONNX graph that drafts one token, with facts about how the provider can run the graph."""
+    """An ONNX graph that drafts one token, with its run settings, such as CUDA graph capture."""
 
     graph: SerialisedGraph
     angle_dtype: str  # The type of its cosines and sines.
     why_uncaptured: str  # Empty if the provider can capture it.
-    tuned_matmuls: bool  # As in `Program`.
-    problems: tuple[str, ...]  # As in `Plan`.
+    tuned_matmuls: bool  # Every MatMulNBits has a size that the provider's tuned kernels get right.
+    problems: tuple[str, ...]  # Nodes that the provider would reject or miscompute.
     lowering: Lowering
 
 
 def match_target(
     assistant: AssistantArchitecture, target_plan: Plan, error_prefix: str
 ) -> TargetTensors:
-    """Check that Gemma's assistant draft model fits the target model, and return what it reads.
+    """Find the target model's hidden state and KV caches that Gemma's assistant draft model needs.
 
-    On a mismatch, raise an ArgumentError whose message starts with `error_prefix`.
+    If the two models are incompatible, raise an ArgumentError with `error_prefix` in front.
     """
 
     def require_equal(what: str, wanted: object, found: object) -> None:

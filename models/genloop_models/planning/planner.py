@@ -126,7 +126,7 @@ def _start_plan(decoder: DecoderGraph) -> Plan:
 
 
 def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
-    """Complete `plan` with facts about the rewritten graphs, such as nodes that cannot run."""
+    """Add what depends on the final graphs, such as batching support, to a model's run plan."""
     graph, capabilities = decoder.graph_file.model.graph, decoder.options.capabilities
 
     def width_of(kind: str, name: str) -> int | None:
@@ -162,10 +162,11 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
 def _serialise(
     files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the graphs, adding a decoder that only writes the KV cache if that speeds prefill.
+    """Serialise the model's ONNX graphs, and return them with an updated `lowering`.
 
-    Also return `lowering`, the decoder's translation for the fused kernels, extended with any
-    weights that the added graph shares with those kernels.
+    `lowering` lists the operations and weights of genloop's fused GPU kernels. If those kernels run
+    a model with KV-shared layers, this may add a faster prefill graph that omits those layers. The
+    weights which that graph shares with the kernels are then recorded in `lowering`.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

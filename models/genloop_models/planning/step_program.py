@@ -38,10 +38,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight matrix, with one row for each output. Experts' matrices are stacked as one."""
+    """A weight matrix, shaped [outputs, inputs], that may be block-quantised."""
 
     values: Weight  # Floats, or unsigned quantised integers (codes) whose midpoint means zero.
-    rows: int
+    rows: int  # In a MoE layer, all the experts' matrices are concatenated along this axis.
     columns: int
     bits: int = 0  # The bits in each code, or 0 for floats.
     scales: Weight | None = None
@@ -91,7 +91,7 @@ class Number(Node):
 
 @dataclass(frozen=True)
 class Constant(Node):
-    """A constant vector: the values of `weight`, repeated to fill `width` elements."""
+    """Outputs a stored vector, such as a norm's weight, tiled end to end to `width` elements."""
 
     weight: Weight
 
@@ -102,9 +102,9 @@ class Constant(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """Gathers and concatenates the rows of `table` whose numbers the node `index` outputs."""
+    """Gathers rows of `table`, as in an embedding lookup, and concatenates them."""
 
-    index: int
+    index: int  # The earlier node that outputs the row indices.
     table: Matrix
 
     @property
@@ -156,15 +156,11 @@ class Norm(Node):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a matmul chooses among MoE experts.
+    """Top-k routing for a MoE matmul. Experts are weighted by the softmax of the top k scores."""
 
-    Each token uses the `chosen` best of the `experts` experts, by the scores that the node `scores`
-    outputs. The experts' outputs are weighted by the softmax of the chosen scores.
-    """
-
-    scores: int
-    experts: int
-    chosen: int
+    scores: int  # The earlier node that outputs the router's scores.
+    experts: int  # The total number of experts.
+    chosen: int  # k, the number of experts that each token uses.
     # False: the chosen experts read one input, and their results lie side by side.
     # True: their inputs lie side by side, and their results are weighed and summed.
     sums: bool
@@ -191,9 +187,9 @@ class Matmul(Node):
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention's queries, keys or values, with any RMS norm and rotary embedding of each head."""
+    """Tells the attention kernel where to read Q, K or V, and which RMS norm and RoPE to apply."""
 
-    source: int
+    source: int  # The earlier node that outputs the heads, before that norm and RoPE.
     epsilon: float | None = None  # The norm's epsilon, or None if there is no norm.
     gain: Weight | None = None  # The norm's weight.
     angles: tuple[int, ...] = ()  # The cosines and sines by which a head's two halves are rotated.

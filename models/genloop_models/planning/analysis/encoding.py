@@ -80,10 +80,9 @@ def _ones() -> Floats:
 def exported_encoding(
     writer: AttentionSite, graph_file: GraphFile, has_weights: bool
 ) -> Int8Encoding:
-    """Return the scales of a KV cache that was exported as int8.
+    """Describe an already-int8 KV cache, using the scales of the attention node that writes it.
 
-    They are inputs of `writer`, the attention node that writes the cache. If `has_weights` is
-    false, they are not read.
+    Pass `has_weights=False` if the weight files may be absent. The scales are then placeholders.
     """
     keys, values = (weight_reader(scale, graph_file) for scale in writer.int8_scales)
     sizes = {math.prod(dims(scale) or ()) for scale in writer.int8_scales}
@@ -98,9 +97,9 @@ def hadamard_encoding(
 ) -> Int8Encoding:
     """Choose how to store a float KV cache as int8: a Hadamard rotation, and a scale per head.
 
-    `writer` is the attention node that writes the cache. Raise PatternMismatchError unless the
-    weights show that one scale is enough for each head. If `has_weights` is false, the weight files
-    are not read and no scales are computed.
+    `writer` is the attention node that writes the cache. The scales are estimated from the norm and
+    projection weights. Raise PatternMismatchError if that fails, or predicts outlier channels too
+    large for int8. With `has_weights=False`, the scales and the outlier check are skipped.
     """
     width = writer.kv_heads * writer.head_size
     if writer.key is None:
@@ -162,14 +161,14 @@ def require_int8_kernel(
 def hadamard(size: int) -> Floats:
     """Return an orthogonal matrix that spreads each channel evenly over all the channels.
 
-    Hadamard matrices come in powers of two, so a Hartley matrix covers any odd factor of the size.
-    Rows are negated pseudo-randomly. Otherwise a vector whose channels are all equal would be
-    concentrated in one channel.
+    Keys and values are multiplied by it before rounding to int8, to flatten outlier channels.
     """
+    # Hadamard matrices come in powers of two, so a Hartley matrix covers the size's odd factor.
     odd = size // (size & -size)
     angles = np.outer(range(odd), range(odd)) * math.tau / odd
     rows = np.cos(angles) + np.sin(angles)
     while len(rows) < size:
         rows = np.kron([[1, 1], [1, -1]], rows)
+    # Without pseudo-random row signs, a vector of equal channels would collapse into one channel.
     bits = np.frombuffer(hashlib.shake_128(HADAMARD.encode()).digest(size), np.uint8) & 1
     return np.asarray(np.where(bits, -1, 1)[:, None] * rows / math.sqrt(size), np.float32)

@@ -142,13 +142,13 @@ def read_interface(graph: ir.Graph, package: Package, graph_name: str) -> Decode
 
 
 def is_self_evicting(layer: CacheLayer) -> bool:
-    """Return whether the layer's attention node itself drops the rows that leave its window."""
+    """Return whether the attention operator itself evicts KV entries outside its sliding window."""
     node = match_producer(layer.present[0], GQA)
     return node is not None and attribute(node, "sliding_window_cache", 0) == 1
 
 
 def _is_slice_start(num_logits: ir.Value) -> bool:
-    """Return whether some Slice's start is computed from `num_logits`."""
+    """Return whether the graph input `num_logits_to_keep` sets a Slice's start, as in `x[-n:]`."""
     pending, seen = [num_logits], {num_logits}
     for value in pending:
         for node, position in value.uses():
@@ -233,7 +233,7 @@ def _separate_tensor(past: ir.Value, present: ir.Value, package: Package) -> Cac
 
 
 def _find_states(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> list[StateTensor]:
-    """Return the inputs that are recurrent state. Raise ValueError if one cannot be cached."""
+    """Find the decoder's recurrent-state inputs. Raise ValueError for a bad dtype or shape."""
     states = []
     for name, past in inputs.items():
         if (present := _find_state_output(past, outputs)) is None:

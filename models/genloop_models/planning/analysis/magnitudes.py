@@ -61,9 +61,10 @@ class ChannelMagnitudes(NamedTuple):
 def estimate_magnitudes(
     value: ir.Value | None, graph_file: GraphFile, depth: int = 0
 ) -> ChannelMagnitudes:
-    """Estimate the mean square of each of a value's channels, from the weights that produce it.
+    """Estimate the mean square of each channel of an activation, from the weights alone.
 
-    Raise PatternMismatchError if the value cannot be followed back to a norm.
+    The estimate starts at the preceding norm, whose output has a known scale. Raise
+    PatternMismatchError if the path back to a norm is not recognised. `depth` tracks recursion.
     """
     value = trace_through(value, *_PASS_THROUGH_OPS)
     node = value.producer() if value is not None else None
@@ -144,10 +145,10 @@ def _apply_scale(magnitudes: ChannelMagnitudes, factor: LazyFloats) -> ChannelMa
 
 
 def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
-    """Return the weight scale from a MatMulInteger's `input_scale * weight_scale` product.
+    """Return `weight_scale` if `scale` is `input_scale * weight_scale`, and otherwise `scale`.
 
-    The input scale is dropped because it only undoes the input's dynamic quantisation. A scale of
-    any other form is returned unchanged.
+    That product dequantises a MatMulInteger's output. Magnitudes are estimated as if the input had
+    never been quantised, so the input's scale must be left out.
     """
     both = match_producer(scale, "Mul")
     is_dynamic = match_producer(input_of(both, 0), "DynamicQuantizeLinear")

@@ -113,9 +113,9 @@ def _match_length_source(value: ir.Value | None) -> ir.Value | None:
 
 
 def _compares_positions(node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether the node's inputs are the query positions and then the key positions.
+    """Return whether the node's two inputs are `query_pos[:, :, None]` and `key_pos[:, None, :]`.
 
-    The first must be a column and the second a row, so that they broadcast to a mask.
+    Causal and sliding-window masks are built from this pair. The node's operator is not checked.
     """
     keys = _unsqueeze_input(node.inputs[1], 1)
     last = match_producer(_unsqueeze_input(node.inputs[0], 2), "Slice")

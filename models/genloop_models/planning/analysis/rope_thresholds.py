@@ -51,11 +51,11 @@ class RopeLengthCheck:
 
 
 class _LengthExpr(NamedTuple):
-    """A graph value that equals `past * cached_tokens + new * step_tokens + offset`."""
+    """The coefficients of a graph value that is linear in the numbers of cached and new tokens."""
 
-    past: int
-    new: int
-    offset: float = 0
+    past: int  # Multiplies the number of cached tokens.
+    new: int  # Multiplies the number of new tokens.
+    offset: float = 0  # The constant term. The last token's position is (1, 1, -1).
 
 
 _LengthExprs = dict[ir.Value | None, _LengthExpr]
@@ -190,15 +190,14 @@ def _match_length_check(node: ir.Node, exprs: _LengthExprs) -> RopeLengthCheck |
 def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
     """Return whether a node could make the RoPE angles depend on the sequence's total length.
 
-    Such a node compares the length with a scalar, or scales positions or frequencies by the length.
-    Arithmetic on tensor sizes is ignored. `exprs` holds the values that are known functions of the
-    token counts.
+    Such a node compares the length with a scalar, as in LongRoPE, or scales positions or
+    frequencies by it, as in dynamic NTK. `exprs` identifies the graph values that hold lengths.
     """
     totals = [value for value in node.inputs if value in exprs and exprs[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:
         # A comparison with each token's position makes a mask, which is the same for any length.
         return bool(totals) and all(x in exprs or scalar(x) is not None for x in node.inputs)
-    # The length scales positions or frequencies. Sizes are only ever multiplied by other sizes.
+    # The length scales positions or frequencies. A product of sizes alone only computes a shape.
     if node.op_type in _SCALING_OPS and totals and not all(map(_is_size, node.inputs)):
         return True
     # Sizes are whole numbers, so a length that was made a float is on its way to a frequency.
@@ -206,9 +205,9 @@ def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
 
 
 def _is_size(value: ir.Value | None) -> bool:
-    """Return whether the value is a size, and not per-token data.
+    """Return whether the value is a size, such as a sequence length, and not per-token data.
 
-    A size is computed only from constants, tensor shapes and the results of ReduceMax or ReduceSum.
+    A size comes only from constants, shapes and reductions such as `sum(attention_mask)`.
     """
     seen, pending = set[ir.Value](), [value]
     while pending:

@@ -47,7 +47,7 @@ _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_
 class AttentionSite:
     """One attention node of the exported graph, with its head counts, scale and mask.
 
-    One site writes each KV cache. The cache's other sites belong to KV-shared layers.
+    The node either writes its own KV cache or, in a KV-shared layer, only reads another layer's.
     """
 
     node: ir.Node

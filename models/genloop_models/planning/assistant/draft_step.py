@@ -42,13 +42,13 @@ def rewrite_as_draft_step(
     capabilities: Capabilities,
     for_fused_kernels: bool,
 ) -> Lowering:
-    """Rewrite Gemma's assistant draft model in place, so that one run drafts one token.
+    """Rewrite Gemma's assistant draft model in place, to map a token id to the next drafted id.
 
-    `embedding_graph` is the target model's graph that embeds tokens. `encodings` describes each
-    int8 KV cache, by the name of the draft model's key input.
+    The rewrite adds an argmax, and the target model's embedding lookup from `embedding_graph`.
+    `encodings` gives the scales of each int8 KV cache, under an input name such as `full.key`.
 
-    Return the graph's translation for the fused kernels, or the reason why there is none.
-    Translation is tried only if `for_fused_kernels` is true.
+    If `for_fused_kernels` is true, the result lists the same computation as operations for
+    genloop's fused GPU kernels, or says why they cannot run it.
     """
     hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
     editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
@@ -105,9 +105,9 @@ def rewrite_as_draft_step(
 def _lower_draft_step(
     graph_file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], target: TargetTensors
 ) -> Lowering:
-    """Translate the draft model's graph for genloop's fused kernels, or say why that fails.
+    """Convert the draft model to operations for genloop's fused GPU kernels, or say why not.
 
-    The graph must already embed `token` with the target model's embedding table.
+    Call this after `copy_embedding_lookup`, so that the graph starts from the token id `token`.
     """
     graph, specs = graph_file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
@@ -157,10 +157,10 @@ def _build_attention(
 ) -> ir.Value:
     """Rebuild a draft model's `Attention` node as MatMuls over the target model's KV cache.
 
-    The new nodes attend for one token, in the float type `cache_dtype`. `encoding` is given if the
-    cache is int8. The runtime computes the mask and feeds it as a graph input, since all the steps
-    of one draft use the same mask.
+    The query is a single token. The MatMuls compute in the float type `cache_dtype`. If the cache
+    is int8, `encoding` says how to dequantise it.
     """
+    # The runtime computes the mask, `bias`, since all the steps of one draft use the same mask.
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
     keys.type = values.type = bias.type = tensor_type(dtype)
@@ -208,13 +208,14 @@ def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
     """Replace a TopK node with pairwise comparisons, for a provider whose TopK uses one thread.
 
     Gemma's assistant draft model uses this TopK to pick the best 32 of 2,048 vocabulary clusters.
-    Each score is ranked, in parallel, by counting the higher scores. Two equal scores leave a rank
-    empty, and cluster 0 fills it. Ties are rare in float32, and cost at most a rejected draft.
+    The replacement may miss a cluster when scores tie. Ties are rare in float32, and cost at most a
+    rejected draft.
     """
     scores, (chosen, *_) = node.inputs[0], constant_list(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
     if not 0 < chosen <= count <= _MAX_RANKED_SCORES:
         return
+    # A score's rank is the number of higher scores. A rank that a tie skips gets index 0.
     column = builder.reshape(scores, count, 1)
     is_below = builder.op("Less", column, builder.reshape(scores, 1, count))
     # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.

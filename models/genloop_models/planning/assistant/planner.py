@@ -70,7 +70,7 @@ def _read_int8_encodings(
 ) -> dict[str, Int8Encoding]:
     """Return the scales and rotation of the target model's int8 caches that the draft model reads.
 
-    The result is keyed by the name of the draft model's key input.
+    Each entry is named after the draft model's input for that cache's keys, such as `full.key`.
     """
     reads = [read for read in target_tensors.caches if read.tensor.dtype == "int8"]
     if not reads:

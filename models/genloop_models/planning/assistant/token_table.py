@@ -30,11 +30,11 @@ def copy_embedding_lookup(
     token: ir.Value,
     embedding_input: ir.Value,
 ) -> ir.Value:
-    """Copy the target model's token lookup from `embedding_graph` into `draft_graph`.
+    """Copy the target model's embedding lookup from `embedding_graph` into `draft_graph`.
 
-    `editor` must edit `draft_graph`. Return the unscaled embedding of `token`, with the type and
-    shape of `embedding_input`. The new nodes read the target model's own weight file. Raise
-    PatternMismatchError if the lookup is not recognised.
+    `editor` must edit `draft_graph`. Return the embedding of `token`, without Gemma's sqrt(hidden
+    size) factor, ready to replace the draft model's input `embedding_input`. The new nodes read the
+    target model's own weight file. Raise PatternMismatchError if the lookup is not recognised.
     """
     lookup = _find_token_lookup(embedding_graph.model.graph)
     factor = read_folded_scale(embedding_graph.model, TABLE_FACTOR_KEY)
@@ -74,13 +74,14 @@ def _find_token_lookup(graph: ir.Graph) -> ir.Node:
 
 
 def _lookup_result(lookup: ir.Node) -> ir.Value:
-    """Return the rows that an embedding lookup gives, with any quantisation offsets added."""
+    """Find the graph value that holds an embedding lookup's fully dequantised result."""
+    # An asymmetrically quantised table has a separate Add for its offsets. See graph/offsets.py.
     results = (node.outputs[0] for node in lookup.outputs[0].consumers())
     return next((value for value in results if find_offsets(value)), lookup.outputs[0])
 
 
 def _are_token_ids(value: ir.Value | None) -> bool:
-    """Return whether the value is `input_ids`, perhaps with the ids of media tokens replaced."""
+    """Return whether the value is `input_ids`, or a form like `Where(is_image, 0, input_ids)`."""
     value = trace_through(value, "Cast", "Identity")
     if value and (node := value.producer()):
         return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))

@@ -43,7 +43,7 @@ class AttentionSpec(NamedTuple):
 def lower_attention(
     specs: dict[ir.Node, AttentionSpec], tracer: Tracer, node: ir.Node
 ) -> list[TracedValue | None]:
-    """Translate an attention node for the fused kernels, from its description in `specs`."""
+    """Convert an attention node, described in `specs`, to an operation for the fused kernels."""
     require(node in specs, "what it attends to is not proved")
     spec, is_gqa = specs[node], operator(node) == GQA
     size, query = spec.head_size, tracer.resolve(spec.query)

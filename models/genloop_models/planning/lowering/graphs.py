@@ -23,10 +23,11 @@ def lower_decoder(
     logits: ir.Value,
     hidden: ir.Value | None,
 ) -> Lowering:
-    """Translate a decoder graph into a `StepProgram` for genloop's fused kernels.
+    """Convert an ONNX decoder to the operations that genloop's fused GPU kernels run for a token.
 
-    The program handles text tokens only. The result holds the program, or the reason why
-    translation failed. `specs` must describe every attention node.
+    The result holds those operations, or the reason why conversion failed. Only text tokens are
+    handled. `feeds` describes the graph's non-cache inputs, `specs` describes every attention node,
+    and `logits` and `hidden` are the outputs to compute.
     """
     tracer = make_tracer(graph_file, specs)
     inputs = {value.name: value for value in graph_file.model.graph.inputs}

@@ -93,11 +93,9 @@ def _with_zero_points(tracer: Tracer, node: ir.Node, matrix: Matrix) -> Matrix:
 
 
 def _lower_add(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
-    """Translate an ONNX Add for the fused kernels.
-
-    If the Add applies quantisation offsets to a matmul or lookup, the offsets are folded into that
-    operation instead.
-    """
+    """Convert an ONNX Add to an operation for genloop's fused GPU kernels."""
+    # With asymmetric quantisation, an Add after a matmul or embedding lookup applies the weights'
+    # offsets (see graph/offsets.py). Such an Add is folded into that matmul or lookup.
     if (found := find_offsets(node.outputs[0])) is None:
         return [emit_elementwise(tracer, "add", *map(tracer.resolve, node.inputs))]
     result = tracer.resolve(node.inputs[0])
@@ -186,11 +184,11 @@ def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
-    """Translate a Gather from the activation `x` for the fused kernels.
+    """Convert a Gather on an activation, `x`, to an operation for genloop's fused GPU kernels.
 
-    Two cases are supported. A Gather of image or audio features gives zeros, since the fused
-    kernels run only text tokens. A Gather at a constant index, such as one layer's row of Gemma's
-    per-layer inputs, becomes a slice.
+    Gathering image or audio features gives zeros, since those kernels run only text tokens.
+    Gathering at a constant index, such as one layer's share of Gemma's per-layer inputs, becomes a
+    slice. No other case is supported.
     """
     if tracer.nodes[x.node_index] == Number(1, 0):
         return TracedValue(x.node_index, (*index.shape, 1), index.num_token_axes)
@@ -203,7 +201,7 @@ def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: i
 
 
 def _lower_transpose(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
-    """Translate `Transpose(Gather(table, ids, axis=1))` into a lookup for the fused kernels.
+    """Convert `Transpose(Gather(table, ids, axis=1))` to a lookup for genloop's fused GPU kernels.
 
     That pattern reads an embedding table that is stored transposed. No other Transpose of an
     activation is supported.

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph to build a `StepProgram`, the fused kernels' operations for one token."""
+"""Converts ONNX nodes to the list of operations that genloop's fused GPU kernels run per token."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,9 +33,9 @@ _MAX_EXACT_INTEGER = 1 << 24
 
 
 class TracedValue(NamedTuple):
-    """An ONNX value: the `StepProgram` operation that computes it, and its shape for one token."""
+    """Records which operation of genloop's fused GPU kernels computes a given ONNX tensor."""
 
-    node_index: int
+    node_index: int  # The operation's index in `Tracer.nodes`.
     shape: tuple[int, ...]  # Without the axes that count tokens.
     num_token_axes: int  # 2 for [batch, tokens, ...], 1 if those are flattened, otherwise 0.
 
@@ -56,10 +56,10 @@ LoweringRule = Callable[["Tracer", ir.Node], list[TracedValue | None]]
 
 
 class Tracer:
-    """Translates ONNX nodes into a `StepProgram`, the fused kernels' operations for one token.
+    """Converts ONNX nodes to the list of operations that genloop's fused GPU kernels run.
 
-    `rules` holds a translation function for each ONNX operator. A rule adds operations to the
-    program, and returns a `TracedValue` for each of the ONNX node's outputs.
+    `rules` holds a conversion function for each ONNX operator. A rule appends operations to the
+    list, and returns a `TracedValue` for each of the ONNX node's outputs.
     """
 
     def __init__(self, graph_file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
@@ -78,9 +78,9 @@ class Tracer:
         return self._node_indices[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
-        """Translate the ONNX nodes that these outputs depend on into fused-kernel operations.
+        """Convert the ONNX nodes that `outputs` depend on to operations for the fused GPU kernels.
 
-        If a node cannot be translated, `resolve` raises the error later, when asked for its output.
+        An unsupported node raises nothing here. Looking up its result with `resolve` raises later.
         """
         needed = upstream_nodes(outputs)
         for node in (node for node in self.graph_file.model.graph if node in needed):

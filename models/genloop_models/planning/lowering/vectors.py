@@ -170,9 +170,10 @@ def _lower_split(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def emit_rope_lookup(tracer: Tracer, table: ir.Value | None, position: int) -> int:
-    """Add an operation that looks up a position's row in a RoPE cosine or sine table.
+    """Append an operation to `tracer` that reads RoPE's cosines or sines: `table[token_position]`.
 
-    `position` and the return value are indices into `tracer.nodes`.
+    `position` is the index of the operation that outputs the token's position. Return the index of
+    the new operation.
     """
     matrix = unquantised_matrix(table, tracer.graph_file, outputs_first=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))

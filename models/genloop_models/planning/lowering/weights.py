@@ -90,7 +90,11 @@ def quantised_matrix(
 
 
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """Return a quantised matrix with `offsets`: a uint8 zero point or a float for each block."""
+    """Return a copy of a block-quantised matrix with one offset attached to each block.
+
+    uint8 `offsets` are zero points. A float offset is divided by the block size, then added to each
+    dequantised weight of its block.
+    """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
     block, blocks = matrix.block, matrix.columns // matrix.block
