@@ -40,7 +40,10 @@ def _group_spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> Gr
 
 
 def _retention(group: CacheGroup, context_length: int, growth: int, row_multiple: int) -> Retention:
-    """Return a cache group's retention rule. Its buffers grow by at least `growth` rows."""
+    """Return the rule for what a group of layers caches: all tokens, a window or recurrent state.
+
+    A buffer that has to grow gains room for at least `growth` tokens.
+    """
     if group.retention == "state":
         return StateRetention()
     if group.window and group.retention == "graph":

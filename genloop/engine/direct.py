@@ -46,7 +46,7 @@ def all_logits(
 
 
 def take_step(engine: Engine, sequences: Items[Sequence], draft: Items[int] = ()) -> None:
-    """Run one model step for these sequences, and record the results in them.
+    """Run one model step, which updates the sequences' KV caches and logits but samples nothing.
 
     `draft` has speculative tokens to verify, and may be given only for a single sequence.
     """

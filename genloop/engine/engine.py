@@ -56,10 +56,10 @@ class Engine:
     ) -> None:
         """Create the engine and its KV cache pool.
 
-        `groups` describes the cache tensors. `max_idle_bytes` (the load option
-        `prefix_cache_bytes`) limits the memory that is kept for reuse, such as the prefix cache. If
-        it is None, a default applies. `max_bytes` (the load option `max_cache_bytes`) limits the
-        whole pool.
+        `groups` has the cache layout of each group of layers, such as the sliding-window layers.
+        `max_bytes` (the load option `max_cache_bytes`) limits the whole pool. `max_idle_bytes` (the
+        option `prefix_cache_bytes`, None for a default) limits the prefix cache plus unused
+        buffers.
         """
         self.limits = limits
         self.pool = BlockPool(groups, decoder.memory, max_bytes=max_bytes)
@@ -88,7 +88,7 @@ class Engine:
 
     @property
     def is_fused(self) -> bool:
-        """Return whether steps of a few tokens run on genloop's own kernels."""
+        """Return whether steps of a few tokens run on genloop's fused GPU kernels."""
         return self._decoder.fused is not None
 
     def run(self, works: Items[StepWork]) -> list[StepResult]:
@@ -114,10 +114,10 @@ class Engine:
                 sequence.cache.clear()
 
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
-        """Raise OutOfMemoryError unless the sequence's KV cache could grow to `length` tokens.
+        """Raise OutOfMemoryError if the sequence's KV cache could never grow to `length` tokens.
 
-        Memory held by the sequences in `others` counts as free. Return the bytes that would be left
-        for `others` after that growth, or infinity if the free memory is unknown.
+        The check assumes that the sequences in `others` can be preempted to make room. Return the
+        bytes that they could keep, or infinity if the free memory is unknown.
         """
         with self.locked(f"for {length:,} tokens"):
             room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
@@ -139,7 +139,7 @@ class Engine:
         """Return `function()`, retrying once if memory runs out.
 
         This is for functions that allocate outside the KV cache pool. Before the retry, the pool
-        frees its unused buffers, cache checkpoints and cached prefixes. `activity` is a phrase for
+        frees its unused buffers, KV cache snapshots and cached prefixes. `activity` is a phrase for
         error messages, such as "in a step".
         """
         with self.lock:
@@ -151,11 +151,11 @@ class Engine:
 
     @contextmanager
     def locked(self, activity: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the engine's lock for the duration of a `with` block.
+        """Hold the engine's lock in a `with` block, and convert its errors into GenloopError.
 
-        Wrap every use of the KV cache pool or the decoder in this. Any error in the block is
-        converted into a GenloopError. `activity` is a phrase for that error's message. If
-        `uses_weights` is true, a change to a memory-mapped weight file also raises an error.
+        Wrap every use of the KV cache pool or the decoder in this. `activity` is a phrase for the
+        error's message. If `uses_weights` is true, entering and leaving the block both check that
+        no memory-mapped weight file has changed on disk since the model was loaded.
         """
         self.require_not_forked()
         with self.lock:
@@ -195,7 +195,7 @@ class Engine:
     def _default_max_idle_bytes(self) -> int:
         """Return the default memory limit for the prefix cache and unused KV cache buffers.
 
-        The limit is an eighth of the free memory. It is raised if a long chat would not fit.
+        The limit is an eighth of the free memory, or more if needed to cache a 16K-token chat.
         """
         if (free := self.pool.free_bytes()) is None:
             return _FALLBACK_IDLE_BYTES
@@ -266,9 +266,10 @@ class Engine:
         return predictions
 
     def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
-        """Free memory before a long step, by shrinking sliding windows that a prefill enlarged.
+        """Free memory for a step of `num_tokens` tokens, unless that step is short.
 
-        Nothing is done if `num_tokens` is small. The step's own KV cache, `keep`, is not shrunk.
+        A prefill enlarges a sequence's sliding-window buffers to hold a whole chunk. This shrinks
+        such buffers back, in every active KV cache except `keep`.
         """
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
             if cache is not keep and cache.idle_since is None:
@@ -342,12 +343,10 @@ class Engine:
     def _build_result(self, work: StepWork, predictions: list[Prediction]) -> StepResult:
         """Build one sequence's step result from the model's predictions.
 
-        If the logits are not finite, the KV cache is cleared and the result carries an error. If
-        the draft in `work` has placeholder ids, the result gets the tokens that the GPU drafted in
-        their place.
+        If the logits are not finite, the KV cache is cleared and the result carries an error.
         """
         if all(prediction.is_finite for prediction in predictions):
-            if is_pending_draft(work.draft):
+            if is_pending_draft(work.draft):  # Placeholders, which the GPU filled in as it ran.
                 computed = predictions[0].outputs.input_ids
                 work = work._replace(draft=computed[1:] if computed else [0] * len(work.draft))
             return StepResult(work, predictions)

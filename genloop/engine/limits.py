@@ -30,16 +30,16 @@ def window_slack(window: int) -> int:
 
 @dataclass(frozen=True)
 class StepLimits:
-    """The numbers and flags that scheduling needs to know about a model."""
+    """Limits on a model's forward steps, such as the context length and the prefill chunk size."""
 
     context_length: int
     chunk_size: int  # The most prompt tokens in one step.
     longest_step: int  # The most tokens in any step: a chunk, a whole image or a draft.
-    checkpoint_interval: int  # Tokens between the cache checkpoints of a long prefill.
+    checkpoint_interval: int  # Tokens between the KV cache snapshots of a long prefill.
     max_logit_rows: int  # The most rows of logits in a step that scores every token.
     can_batch: bool = False  # Whether sequences of different lengths can share a forward call.
     can_batch_prompts: bool = False  # Whether short prompts can share a prefill call.
-    is_fused: bool = False  # Steps of a few tokens run on genloop's own kernels.
+    is_fused: bool = False  # Steps of a few tokens run on genloop's fused GPU kernels.
     low_memory_step: int = _MAX_SLACK  # The longest step for which no window's buffer has to widen.
     # The budget for attention scores, as new tokens times total length. None if there is none.
     max_attention_scores: int | None = None
@@ -54,7 +54,7 @@ class StepLimits:
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     rope_thresholds: tuple[int, ...] = ()
     has_recurrent_state: bool = False  # Or convolution state. Neither can be truncated.
-    prompt_tail_tokens: int = 0  # State is checkpointed this many tokens before a prompt's end.
+    prompt_tail_tokens: int = 0  # State is snapshotted this many tokens before a prompt's end.
 
     def next_chunk_size(
         self,
@@ -66,7 +66,7 @@ class StepLimits:
     ) -> int:
         """Return the number of tokens in the prefill step that begins at position `start`.
 
-        `stop` is a position at which a step should end, for example to checkpoint the KV cache.
+        `stop` is a position at which a step should end, for example to snapshot the KV cache.
         `all_logits` says that every token's logits are wanted.
         """
         num_keys = min(sequence_length, start + self.chunk_size)
@@ -95,34 +95,36 @@ class StepLimits:
         return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, num_tokens: int) -> int:
-        """Return how many padding tokens bring a step up to the next length in `step_sizes`.
+        """Return how many dummy tokens to add to a step that begins at position `start`.
 
-        The step begins at position `start`. Return 0 if padding would exceed the context length.
+        Some execution providers tune their kernels for each new token count, so their steps are
+        padded to a few fixed counts. Return 0 if padding would exceed the context length.
         """
         size = next((size for size in self.step_sizes if size >= num_tokens), num_tokens)
         return size - num_tokens if self.can_pad and start + size <= self.context_length else 0
 
     def prompt_padding(self, start: int, num_tokens: int) -> int:
-        """Return the padding for a prefill step of `num_tokens` tokens that begins at `start`.
+        """Return how many dummy tokens to add to a prefill step that begins at position `start`.
 
-        On the CPU, steps are padded to an even length, so that results do not depend on how the
-        prompt was chunked. onnxruntime's CPU kernels process rows in pairs, and round an unpaired
-        row differently.
-
-        If the model decodes on genloop's fused kernels, long steps are padded to whole matmul
-        tiles. That costs little, and cuBLAS takes milliseconds to choose kernels for each new
-        length.
+        On a GPU, padding saves time, because kernels are chosen anew for each distinct step length.
+        On the CPU, it makes the results independent of how the prompt was split into chunks.
         """
         room, is_long = self.context_length - start, num_tokens > MAX_FUSED_STEP_TOKENS
         if self.is_fused and self.can_pad and not self.step_sizes and is_long:
+            # Whole matmul tiles cost little extra, and cuBLAS takes milliseconds to choose kernels
+            # for each new length.
             padding = -num_tokens % (128 if num_tokens > 512 else 64 if num_tokens > 32 else 32)
             return padding if num_tokens + padding <= min(self.chunk_size, room) else 0
         if self.pads_prompt_to_even and num_tokens < min(self.longest_step, room):
+            # onnxruntime's CPU kernels take tokens in pairs, and round an unpaired one differently.
             return num_tokens % 2
         return self.padding(start, num_tokens)
 
     def max_chunk_size(self, num_keys: int) -> int:
-        """Return the longest prefill chunk over `num_keys` keys, within `max_attention_scores`."""
+        """Return the longest prefill chunk whose attention scores fit their memory budget.
+
+        `num_keys` is the number of tokens that the chunk attends to, including its own.
+        """
         budget = self.max_attention_scores
         if budget is None or budget >= self.chunk_size * num_keys:
             return self.chunk_size
@@ -158,11 +160,11 @@ def step_limits(
     max_image_tokens: int,
     is_fused: bool = False,
 ) -> StepLimits:
-    """Work out a model's limits on the number of tokens in a step.
+    """Work out a model's prefill chunk size, step padding and support for batching.
 
     `chunk_size` is the load option `prefill_chunk`, or None to choose a size that fits memory
-    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` says that short
-    steps run on genloop's fused kernels.
+    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` says that the
+    model decodes on genloop's fused GPU kernels, which can always batch sequences.
     """
     program = plan.programs.get("prefill", plan.programs["decoder"])
     max_scores = None
@@ -224,7 +226,7 @@ def _max_attention_scores(
 
 
 def _supports_padding(plan: Plan) -> bool:
-    """Return whether a step can be padded without affecting its tokens or later steps."""
+    """Return whether dummy tokens can be appended to a step without affecting real tokens."""
     program = plan.programs["decoder"]
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
     # Padding could run past the end of the RoPE table that serves up to a RoPE threshold.
@@ -234,9 +236,9 @@ def _supports_padding(plan: Plan) -> bool:
 
 
 def _step_sizes(chunk_size: int, longest_step: int, can_pad: bool) -> tuple[int, ...]:
-    """Return the allowed step lengths for a provider that tunes its kernels for each length.
+    """Return the token counts that a step may have, if the provider tunes kernels for each count.
 
-    If steps cannot be padded, every short length is allowed too.
+    They are mostly powers of two up to 256, and multiples of 256 beyond that.
     """
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     multiples = range(_SIZE_INTERVAL, longest_step, _SIZE_INTERVAL)

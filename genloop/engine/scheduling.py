@@ -1,12 +1,12 @@
-"""Decides each step's work: chunk sizes, draft lengths, cache checkpoints and batching.
+"""Decides each step's work: prefill chunk sizes, draft lengths, batching and KV cache snapshots.
 
 These functions only read. They change no sequence and no cache, and run no model.
 
-A cache checkpoint is a saved copy of the sliding windows and recurrent state, to rewind to. Sliding
-windows can also resume a little before a checkpoint, so they need few. Recurrent state can resume
-only at a checkpoint's exact length. It is therefore checkpointed once per chunk, even while
-decoding, and shortly before a prompt's end, where a retry or a chat's next turn is likely to
-resume.
+Sliding-window and recurrent layers forget earlier tokens, so rewinding them needs a snapshot of
+their cache, called a checkpoint. A window's checkpoint holds some extra tokens, so it also serves
+slightly earlier positions, and few checkpoints are needed. Recurrent state can be restored only at
+the exact position where it was saved. It is therefore saved every `chunk_size` tokens, and shortly
+before a prompt's end, where a retry or a chat's next turn is likely to resume.
 """
 
 from collections.abc import Sequence as Items
@@ -35,9 +35,7 @@ def schedule_step(
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
     `draft` has speculative tokens to verify, and is used only if a single token is left to compute.
-
-    If the sequence is `for_prefix_cache`, even a one-token prefill step is padded, so that its KV
-    cache rows get the same floating-point rounding as in any other prefill step.
+    `for_prefix_cache` says that later requests may reuse this sequence's KV cache.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
@@ -57,6 +55,7 @@ def schedule_step(
             count = min(stop - start, MAX_FUSED_STEP_TOKENS)
         end, draft, num_logits = _align_chunk_to_images(sequence, start, start + count), (), 1
     work = _build_work(sequence, limits, start, end, draft, num_logits)
+    # Padding affects rounding, so even a lone prompt token gets it if its cache may be reused.
     if end <= sequence.prompt_length and not draft and (for_prefix_cache or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
     if sequence.max_step_tokens == limits.low_memory_step and end + work.padding > length:
@@ -69,7 +68,8 @@ def schedule_scoring(
 ) -> StepWork:
     """Plan a sequence's next prefill chunk, of at most `max_positions` tokens, with all logits.
 
-    If the sequence is `for_prefix_cache`, the step takes cache checkpoints, as any prefill does.
+    Set `for_prefix_cache` if later requests may reuse this sequence's KV cache. The step may then
+    take snapshots of the cache, so that those requests can resume partway through the prompt.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     stop = _next_prefill_stop(sequence, limits, start) if for_prefix_cache else length
@@ -84,11 +84,9 @@ def schedule_decode_batch(
 ) -> dict[Sequence, StepWork]:
     """Plan a batched forward call with one token for each sequence.
 
-    Sequences that cannot join the batch are left out. The result is empty unless at least two can
-    join.
-
-    A prompt can join when only its last token is left to compute. That happens when a request asks
-    for several completions of one prompt.
+    Only a sequence with exactly one token left to compute can join. That token may be a prompt's
+    last, as when several completions share one prefill. The result omits the sequences that cannot
+    join, and is empty unless at least two can.
     """
     if not limits.can_batch or len(sequences) < 2:
         return {}
@@ -186,7 +184,10 @@ def _align_chunk_to_images(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimits) -> StepWork:
-    """Return `work`, flagged for any cache checkpoint that is due before or after the step."""
+    """Return the planned step `work`, flagged if the KV cache needs a snapshot before or after it.
+
+    Snapshots let a sequence rewind its sliding-window and recurrent layers.
+    """
     start, num_new = work.start, len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
     prompt_ends = sequence.prompt_results
@@ -206,13 +207,13 @@ def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimit
 def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
     """Return whether a sequence can join a decode batch.
 
-    The sequence must have a non-empty KV cache and exactly one text token left to compute. A
-    sequence cannot join if its sliding windows are due to be checkpointed at that token.
+    It must have a non-empty KV cache and exactly one text token left to compute.
     """
     last = len(sequence.tokens) - 1
     if not 0 < last == next_step_start(sequence) or any(span.end > last for span in sequence.media):
         return False
     is_prompt = last < sequence.prompt_length
+    # A prompt token runs alone if the sliding windows need a snapshot there.
     return limits.has_recurrent_state or not (
         is_prompt and any(_window_checkpoints_due(sequence, limits, last, last + 1))
     )
@@ -229,9 +230,10 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
 
 
 def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
-    """Return the next position after `start` at which prefill must pause for a cache checkpoint.
+    """Return the next position after `start` at which a prefill step must end.
 
-    If no pause is needed, return the sequence's length.
+    That is the sequence's end, or an earlier position where a later prompt is likely to diverge
+    from this one. The KV cache can be snapshotted for such a prompt only between steps.
     """
     length, stops = len(sequence.tokens), list(sequence.branch_points)
     if limits.prompt_tail_tokens:
@@ -243,7 +245,7 @@ def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> in
 
 
 def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
-    """Return whether to checkpoint recurrent state before a step from `start` to `end`."""
+    """Return whether to snapshot recurrent state before a step from `start` to `end`."""
     last, points = sequence.cache.last_checkpoint_length(start), sequence.branch_points
     if start == last:
         return False
@@ -257,12 +259,12 @@ def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return whether to checkpoint the sliding windows (before, after) a step.
+    """Return two flags: whether to snapshot the sliding-window caches before a step, and after it.
 
-    The step runs from position `start` to `end`. An `end` of None rules out a checkpoint after it.
+    The step runs from position `start` to `end`. An `end` of None rules out a snapshot after it.
 
-    Checkpoints are due at regular intervals. A checkpoint is also due where a later prompt is
-    likely to diverge from this sequence, provided that it would save recomputing a prefill chunk.
+    Snapshots allow rewinding, and are taken at regular intervals. One is also taken where a later
+    prompt is likely to diverge from this sequence, if it would save recomputing a prefill chunk.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]

@@ -19,11 +19,11 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """The model's results at the end of a prompt, kept in case the prompt is repeated.
+    """The logits that follow a prompt, and the speculative drafts that its completion used.
 
-    The results are the first token's prediction and the speculative drafts that followed. With
-    these and the prefix cache, a repeated request gets exactly the same completion. Recomputing the
-    results would use steps of other lengths, whose floating-point rounding differs.
+    A repeated request reuses these along with the prefix cache, and so gets exactly the same
+    completion. Recomputing them could change it, because floating-point rounding depends on how the
+    tokens are split into steps.
     """
 
     prediction: Prediction  # Of the first generated token.
@@ -65,10 +65,10 @@ class Sequence:
 
     Only this class's methods write its attributes.
 
-    The token list is the source of truth, and the cache only saves recomputation. Cache rows are
-    valid only for the first `num_computed` tokens, and even those rows may have been evicted. The
-    next step drops any later rows, such as those of a rejected draft or an interrupted step. Each
-    method lowers `num_computed` before changing the tokens, and raises it last. So Ctrl-C at any
+    The token list is the source of truth, and the cache only saves recomputation. The cache is
+    valid only for the first `num_computed` tokens, and even those may have been evicted. The next
+    step drops whatever is cached beyond them, such as a rejected draft. Methods decrease
+    `num_computed` before changing the tokens, and increase it only afterwards. So Ctrl-C at any
     line costs some recomputation but never gives a wrong result.
 
     In some models, RoPE's scaling changes at each sequence length in `rope_thresholds`. Crossing
@@ -90,7 +90,7 @@ class Sequence:
         self.last_hidden: NDArray[Any] | None = None
         self.hidden = HiddenStates()
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
-        # Prefill stops at each, and takes a cache checkpoint.
+        # Prefill stops at each, and takes a KV cache snapshot.
         self.branch_points: list[int] = []
         # While memory is short, its steps have at most so many tokens, and no draft.
         self.max_step_tokens: int | None = None
@@ -120,7 +120,10 @@ class Sequence:
         return [*points, self.prompt_length - 1, *own_end]
 
     def resume_point(self, length: int) -> int:
-        """Return the length of the longest prefix, up to `length`, that needs no recomputing."""
+        """Return the greatest length, at most `length`, that the KV cache can be rewound to.
+
+        Not every length works, since sliding-window and recurrent layers forget earlier tokens.
+        """
         length = min(length, self.num_computed)
         while (point := self.cache.resume_point(self._snap_to_image_start(length))) != length:
             length = point
@@ -164,8 +167,8 @@ class Sequence:
         """Add a generated token to the sequence.
 
         This is the only place where speculative draft tokens are accepted or rejected. If `token`
-        matches the next draft token, the last step has already computed it, and the following
-        prediction is available at once. Otherwise the rest of the draft is dropped.
+        matches the next draft token, the logits after it are already known, and become the
+        sequence's `prediction`. Otherwise the rest of the draft is dropped.
         """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
@@ -189,7 +192,7 @@ class Sequence:
         self.media = [span.intersect(0, length) for span in self.media if span.start < length]
 
     def set_prompt_length(self, length: int) -> None:
-        """Count the tokens from position `length` on as generated, for limits and penalties."""
+        """Set where the prompt ends. Length limits and penalties treat the rest as generated."""
         self.prompt_length = length
 
     def set_branch_points(self, lengths: Items[int]) -> None:
@@ -263,11 +266,11 @@ class Sequence:
     def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Restore the KV cache from exported rows.
+        """Restore the KV cache from saved tensors, which cover `length` token positions.
 
-        `length` is the exported cache's length, and its first `num_computed` positions are valid
-        for this sequence. `checkpoints` has saved sliding windows and recurrent state, keyed by
-        position. Nothing is loaded if `rows` lacks positions that the cache needs.
+        The sequence reuses the first `num_computed` positions, and recomputes any after them.
+        `checkpoints` has earlier snapshots for rewinding, by position. If `rows` is incomplete,
+        nothing is loaded, and the next steps recompute the tokens.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):

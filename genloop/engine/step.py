@@ -30,7 +30,7 @@ class StepWork(NamedTuple):
     max_step_tokens: int | None = None  # The sequence's `max_step_tokens` when this was scheduled.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
-    likely_resume_points: Sequence[int] = ()  # Lengths whose cache checkpoints are dropped last.
+    likely_resume_points: Sequence[int] = ()  # Lengths whose KV cache snapshots are dropped last.
     target_hidden: NDArray[Any] | None = None  # See `ForwardBatch.target_hidden`.
     gpu_sampling: GpuSamplingParams | None = None
 

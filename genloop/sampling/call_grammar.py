@@ -141,7 +141,7 @@ class CallGrammarBuilder:
         return " ".join(arguments)
 
     def _raw_string(self, schema: Schema, terminator: str) -> str:
-        """Return the Lark expression for an unescaped string and a `terminator`, such as a tag."""
+        """Return a Lark expression for unescaped text that fits `schema`, then `terminator`."""
         if (values := _enum_values(schema)) is not None:
             return self._add_rule(
                 " | ".join(f"{self._marked_text(v)} {self._text(terminator)}" for v in values)
@@ -235,11 +235,11 @@ class CallGrammarBuilder:
     def _marked_text(self, marked: str) -> str:
         """Return the Lark expression that matches exactly the text `marked`.
 
-        In `marked`, each delimiter token is a one-character code. The expression matches such a
-        token by id. Every other character becomes its own lexeme, since llguidance cannot backtrack
-        within a longer lexeme.
+        The caller has replaced each marker token, such as `<tool_call>`, with a one-character code.
+        The expression matches those tokens by id.
         """
         ids = self._markers.ids
+        # Each character is its own lexeme, since llguidance cannot backtrack within a lexeme.
         parts = (f"<[{ids[c]}]>" if c in ids else json.dumps(c, ensure_ascii=False) for c in marked)
         return " ".join(parts) or _EMPTY
 
@@ -289,11 +289,11 @@ def _has_composed_objects(schema: Schema) -> bool:
 
 
 def _standardise_schema(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
-    """Convert a tool's parameter schema to standard JSON Schema.
+    """Convert a tool's parameter schema to standard JSON Schema, for llguidance to compile.
 
-    This undoes simplifications made for chat templates, such as `nullable`. `relax` is applied to
-    each subschema, and may drop keywords. The caller must nest the result at `#/$defs/parameters`,
-    because each local `$ref` is rewritten to start with that path.
+    For example, `nullable: true`, which some chat templates need, becomes a union with null.
+    `relax` is applied to each subschema, to drop keywords that llguidance cannot enforce. The
+    caller must nest the result at `#/$defs/parameters`, where its local `$ref`s now point.
     """
     schema = relax(without_keys(schema, "$id", "$schema"))
     schema = map_children(schema, lambda child: _standardise_schema(child, relax))
@@ -317,7 +317,7 @@ def _keep_core_keywords(schema: Schema) -> Schema:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    """Return an object's properties, including those that are required but not described."""
+    """Return a JSON schema's `properties`, plus an empty schema for any other `required` name."""
     return dict.fromkeys(_required_keys(schema), Schema()) | properties_of(schema)
 
 

@@ -1,7 +1,7 @@
-"""Reads a model's default options from generation_config.json.
+"""Collects a model's default sampling settings, length limits, stop strings and banned tokens.
 
-An unsupported key causes a warning. Sampling settings and stop token ids come from `Package`
-instead, because it also looks for them in genai_config.json.
+They come from generation_config.json and genai_config.json in the model folder. A transformers
+setting that genloop does not support causes a warning.
 """
 
 from dataclasses import dataclass

@@ -45,7 +45,7 @@ def top_k_ids(logits: Logits, k: int) -> NDArray[np.intp]:
 
 
 def _top_k_by_partition(logits: Logits, k: int) -> NDArray[np.intp]:
-    """Return the same ids as `top_k_ids`, by partitioning the whole array."""
+    """Return the ids of the `k` largest logits, sorted by id. Lower ids win a tie."""
     if len(logits) <= k:
         return np.arange(len(logits))
     least = np.partition(logits, -k)[-k]

@@ -213,9 +213,6 @@ class GrammarRule:
 
     The grammar does not apply while the model is reasoning. A grammar may allow several forms of
     output, such as text or tool calls. The rule tracks each form that the completion still matches.
-
-    Computing a mask holds a lock that all of a request's completions share. If the caller uses
-    `prefetch_mask`, only worker threads take that lock, so the caller never waits for it.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
@@ -231,17 +228,18 @@ class GrammarRule:
     ) -> None:
         """Start computing the next token mask on a worker thread.
 
-        Computing a mask may take far longer than a decode step. `submit` hands a function to the
-        worker thread.
+        Computing a mask may take far longer than a decode step, and holds a lock that all of a
+        request's completions share. Prefetching keeps both the work and that lock off the calling
+        thread. `submit` hands a function to the worker thread.
         """
         if self._branches and not self._allowed_future:
             self._allowed_future = submit(self._compute_allowed)
 
     @property
     def pending_mask(self) -> Future[AllowedTokens] | None:
-        """The future of the token mask that a worker thread is still computing, or None.
+        """Return a `Future` if a worker thread is still computing the next token mask, else None.
 
-        `apply` and `is_complete` block until the future is done.
+        Until it is done, this rule's `apply` and `is_complete` would block.
         """
         future = self._allowed_future
         return future if future and not future.done() else None
@@ -344,7 +342,7 @@ def _check_grammar_length(name: str, source: str) -> None:
 class _TokenizerAdapter:
     """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode.
 
-    Delimiter tokens such as `<think>` are declared special, so that the same characters in a
+    Marker tokens, such as `<think>`, are declared special, so that the same characters in a
     grammar's text never match such a token.
     """
 

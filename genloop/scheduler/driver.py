@@ -100,10 +100,10 @@ class AsyncDriver:
 
 
 class AsyncAnswer:
-    """One asyncio request in progress, which is the implementation behind an `AsyncStream`.
+    """Runs one generation request for asyncio code, which reads the output from an `AsyncStream`.
 
-    Timers and chats refer to this object rather than to the stream. An unused stream can therefore
-    be garbage-collected, which cancels the request.
+    Garbage-collecting the stream cancels the request. So anything else that needs the request, such
+    as its timeout timer, must refer to this object and not to the stream.
 
     The constructor's `prepare` builds the request in a worker thread. If `prepare` is omitted, the
     caller must build the request and pass it to `start`.
@@ -202,10 +202,10 @@ class AsyncAnswer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """Pass the request's result to the `on_end` callback, if there is one.
+        """Pass the request's result to its `on_end` callback, if it has one, at most once.
 
-        The callback is called at most once. A request that is still running is cancelled first,
-        which blocks until the current step is done.
+        An unfinished request is cancelled to get its partial result. This method then blocks until
+        the model's current forward step ends.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None
@@ -239,7 +239,7 @@ class AsyncAnswer:
             self._reader_task = task
 
     def _detach(self) -> None:
-        """Cancel the timeout timer, and stop watching the task that reads the output."""
+        """Remove the callbacks that end the request on a timeout or when its task is cancelled."""
         self._watch_reader(None)
         timer, self._timer = self._timer, None
         if timer:

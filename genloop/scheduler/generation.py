@@ -78,7 +78,7 @@ class Generation:
     ) -> None:
         """Start generating a completion.
 
-        If the options ask for structured output and `grammar` is None, it is compiled here.
+        Structured output uses `grammar` if given, and otherwise compiles a grammar from `options`.
         """
         self.options = options
         self.sequence = sequence
@@ -139,11 +139,11 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
     def propose_repeatable_draft(self) -> Items[int]:
-        """Return speculative draft tokens. A repeated request gets the same drafts as before.
+        """Return speculative draft tokens, reusing earlier drafts for the same prompt and output.
 
         Fresh drafts could change the output, because their lengths depend on measured timings, and
-        a step's length affects floating-point rounding. If there is no earlier draft to reuse, this
-        calls `propose_draft`.
+        a step's length affects floating-point rounding. Drafts are kept with the prompt in the
+        prefix cache.
         """
         saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (saved and self._speculator and self.sequence.is_decoding):
@@ -164,17 +164,17 @@ class Generation:
 
     @property
     def pending_mask(self) -> Future[AllowedTokens] | None:
-        """Return the future of a grammar's token mask that is still being computed, or None.
+        """Return a `Future` if the grammar's next token mask is still being computed, else None.
 
-        `sample_and_append` would block until the mask is ready.
+        Until it is done, `sample_and_append` would block.
         """
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
     def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
-        """Return the settings with which the GPU can sample this step's token by itself.
+        """Return the sampling settings with which the GPU can guess the token that the host picks.
 
-        The GPU can then start the next step without waiting. The host still samples the real token,
-        and discards the GPU's work if the two tokens differ.
+        The GPU starts the next step from its guess, without waiting for the host. That work is
+        discarded if the guess was wrong.
 
         `draft` has the draft tokens that this step verifies, and `is_batched` says that other
         sequences share the step. Return None if the next step needs the host, for example to

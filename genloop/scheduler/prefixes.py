@@ -17,12 +17,12 @@ _ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the an
 class PrefixCache:
     """Holds finished sequences for prefix reuse, within the engine's `max_idle_bytes`.
 
-    The newest entry stays in its working buffers, so that a chat's next turn can take over those
-    buffers without a copy. Older entries are moved to compact buffers. The KV cache pool evicts
+    The newest entry keeps the buffers that it ran in, so that a chat's next turn can take them over
+    without a copy. Older entries move to buffers with no spare room. The KV cache pool evicts
     entries when memory is needed.
 
-    A fully cached prompt is not computed at all. It gets the same KV cache rows and the same first
-    prediction as before, and so the same output.
+    An entry also stores the logits that follow its prompt. A repeat of that prompt therefore needs
+    no prefill, and starts from exactly the same logits.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -82,10 +82,8 @@ class PrefixCache:
         keys = sequence.prefix_keys()
 
         def shared_length(other: Sequence) -> int:
-            """Return the length of the prefix that `sequence` shares with `other`.
-
-            The last token of `sequence` counts only if the two have the same length.
-            """
+            """Return how many tokens the new prompt could reuse once `other` is prefilled."""
+            # The last token must be run for its logits, unless `other` ends there and saves them.
             wanted = keys if len(other.tokens) == len(keys) else keys[:-1]
             return common_prefix_length(wanted, other.prefix_keys())
 
@@ -132,17 +130,16 @@ class PrefixCache:
             return sequence.num_computed
 
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
-        """Save the prediction that follows a prompt, for later requests with the same prompt.
+        """Save the logits that follow a prompt, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. A prompt with logprobs is
-        always computed afresh, so its prediction is saved only if the prefix cache does not already
-        have the whole prompt.
+        This does nothing unless the last step completed the prompt. Logits that the prefix cache
+        already holds are not replaced, so that repeated requests keep getting the same output.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
             return
         if has_prompt_logprobs:
-            # It was computed afresh, in other steps, and must not displace an earlier result.
+            # Such a prompt is recomputed even if it is cached, and may then round differently.
             if self.find_longest_prefix(sequence)[1] == length:
                 return
             # The copy lets go of the other positions' logits.
@@ -180,7 +177,7 @@ class PrefixCache:
         entry.cache.idle_since = next(self._lru_clock)
 
     def _compact_entries(self) -> None:
-        """Move the entries into compact buffers, freeing their working buffers for reuse."""
+        """Move the entries into exact-size buffers, freeing the larger ones that they ran in."""
         for entry in list(self._entries):
             try:
                 with self._protect_from_eviction(entry):
@@ -211,11 +208,10 @@ class PrefixCache:
                 self._evict_oldest()
 
     def _prune_checkpoints(self) -> bool:
-        """Free memory by dropping some recurrent-state checkpoints from one prefix cache entry.
+        """Free memory by dropping some recurrent-state snapshots from one prefix cache entry.
 
-        Return whether anything was dropped. The checkpoints that a later prompt is most likely to
-        use are kept. Checkpoints are numerous and large, so this is tried before evicting a whole
-        entry.
+        Return whether anything was dropped. The snapshots that a later prompt is most likely to use
+        are kept. Snapshots are many and large, so this is tried before evicting a whole entry.
         """
         return self._has_recurrent_state and any(
             entry.cache.prune_checkpoints([*entry.likely_resume_points, entry.num_computed])
@@ -241,13 +237,14 @@ def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bo
     """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
 
     Taking over discards all but the first `num_reusable` tokens of the entry's KV cache. That is
-    allowed if those tokens cover the entry's whole prompt, so that a repeat of the prompt is still
-    cached. It is also allowed if `sequence` is the next turn of the entry's chat, and the chat
-    template has rewritten only the end of the entry's prompt.
+    allowed if the entry's whole prompt survives, so that a repeat of it is still cached. It is also
+    allowed if only a short tail of that prompt is lost and `sequence` contains the end of the
+    entry's answer, as the next turn of a chat does.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:
         return True
+    # A chat template may drop the end of an earlier prompt, such as an opening `<think>`.
     generated = entry.tokens[entry.prompt_length : -1]  # Without the stop token.
     quoted = generated[-_ANSWER_TAIL_TOKENS:]
     if not quoted or lost > max(num_reusable // 16, 8):

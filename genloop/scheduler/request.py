@@ -33,7 +33,10 @@ class PromptScorer:
         return len(self.logprobs) == len(self._prompt) - 1
 
     def record(self, result: StepResult) -> None:
-        """Record the logprobs of the prompt tokens that this step predicted, skipping repeats."""
+        """Record the logprobs of the prompt tokens that this step predicted.
+
+        Positions already recorded are skipped, since a preempted request computes them again.
+        """
         predictions = result.predictions or ()
         first_predicted = result.work.end - len(predictions) + 1
         for position, prediction in enumerate(predictions, first_predicted):

@@ -102,13 +102,13 @@ class Scheduler:
             self._preempt_for(oldest, starved[oldest])
 
     def _preempt_for(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Preempt a request, because `starved` ran out of memory with nothing left to evict.
+        """Free one request's KV cache, because `starved` ran out of memory with nothing to evict.
 
-        A paused or waiting request is chosen first. Otherwise the newest request is chosen, even if
-        that is `starved`.
+        A request that holds memory without making progress is chosen first. Otherwise the newest
+        request is chosen, even if that is `starved`.
 
-        If no other request has a KV cache, `starved` is recomputed in short steps. If that was
-        already tried, `starved` fails with `error`.
+        If no other request has a KV cache, `starved` is recomputed in short steps, which need less
+        temporary memory. If that was already tried, `starved` fails with `error`.
         """
         sequence = starved.sequence
         holders = self._requests_holding_cache()

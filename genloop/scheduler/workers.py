@@ -16,9 +16,8 @@ _MAX_THREADS = 256
 class WorkerThreads:
     """Thread pools for tasks that must not block a model step or an event loop.
 
-    Each kind of heavy task has its own "lane", a queue with one thread, so a flood of such tasks
-    uses only one core. A lock shared by many threads would do that too, but would cost more memory,
-    because the allocator keeps freed memory for each thread.
+    Each kind of heavy task, such as compiling grammars or decoding images, has its own "lane": a
+    queue with one thread. A flood of tasks of one kind therefore uses only one core.
     """
 
     def __init__(self) -> None:
@@ -33,5 +32,6 @@ class WorkerThreads:
 
 
 def _new_pools() -> dict[Lane | None, ThreadPoolExecutor]:
+    # Many threads behind a lock would cost more memory: the allocator keeps freed memory for each.
     pools = {lane: ThreadPoolExecutor(1, f"genloop-{lane}") for lane in get_args(Lane)}
     return pools | {None: ThreadPoolExecutor(_MAX_THREADS, "genloop")}

@@ -168,11 +168,17 @@ class Speculator:
         return []
 
     def is_paused_at(self, length: int) -> bool:
-        """Return whether speculation will certainly be paused when the sequence has this length."""
+        """Return whether drafting is sure to be off when the sequence has `length` tokens.
+
+        When drafts do not speed up decoding, drafting pauses for a set number of tokens.
+        """
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Draft one token only to measure the acceptance rate, and return the seconds it took."""
+        """Test whether drafting would help again, and return the seconds that the test took.
+
+        This drafts one token, which is later compared with the token that the model generates.
+        """
         started = timing.clock()
         self._propose(sequence, 1, drafts_in_step=False)
         return timing.clock() - started

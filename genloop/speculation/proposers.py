@@ -47,8 +47,8 @@ class Proposer(ABC):
     def drafts_in_step(self) -> bool:
         """Return whether the GPU can draft tokens and verify them within a single step.
 
-        Such a step is given placeholder ids from `pending_draft`, and the step's measured time
-        includes the drafting.
+        The host then passes placeholder ids as the draft, and the GPU replaces them with the tokens
+        that it drafts. The step's measured time includes the drafting.
         """
         return False
 
@@ -78,7 +78,7 @@ class NgramProposer(Proposer):
 
     @property
     def stats_key(self) -> None:
-        """Return None: n-gram acceptance depends on the text, so each request measures its own."""
+        """Return None, so that requests share no acceptance rate. That rate depends on the text."""
         return None
 
     def for_sequence(self, sequence: Sequence) -> Proposer:
@@ -157,7 +157,10 @@ class ModelProposer(Proposer):
 
 
 class AssistantProposer(Proposer):
-    """Drafts with Gemma 4's assistant, which reads the target's KV cache and hidden state."""
+    """Proposes tokens with Gemma 4's draft model, which Google calls an "assistant".
+
+    That draft model reads the main model's KV cache and last hidden state.
+    """
 
     def __init__(self, engine: Engine, decoder: Decoder) -> None:
         self._engine = engine
