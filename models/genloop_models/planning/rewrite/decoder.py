@@ -35,11 +35,12 @@ _REMEDY = "Load the model's checkpoint instead, which genloop converts, or expor
 
 
 class DecoderGraph:
-    """One loaded decoder graph, with the choice of how to rewrite each layer's attention.
+    """An ONNX decoder graph, loaded and analysed so that `rewrite_decoder` can optimise it.
 
-    `graph_name` is the graph's file in the package. If `has_weights` is false, the weight files
-    need not exist. `for_images` selects the variant of the graph in which an image's tokens attend
-    to each other bidirectionally.
+    `choices` records how each layer's attention will be implemented, such as by
+    GroupQueryAttention. `graph_name` is the graph's file in the model folder. If `has_weights` is
+    false, the weight files need not exist. `for_images` selects the variant of the graph in which
+    an image's tokens attend to each other bidirectionally.
     """
 
     def __init__(
@@ -92,7 +93,10 @@ class DecoderGraph:
 
     @property
     def hidden_role(self) -> OutputRole | None:
-        """The kind of hidden-state output that speculative decoding needs, or None if none."""
+        """Whether a draft model needs the final hidden state of all tokens or those with logits.
+
+        None means that it needs neither, or that there is no draft model.
+        """
         if self.package.graphs.mtp:
             return "every_hidden"
         return "hidden" if self.options.exposes_hidden else None
@@ -112,8 +116,8 @@ class DecoderGraph:
     def merge_rope_tables(self) -> None:
         """Concatenate LongRoPE's short-context and long-context tables into one, where possible.
 
-        The graph must have exactly one length threshold, and every layer's attention must be
-        rewritten.
+        This does nothing if any layer will keep its exported attention nodes, or if the graph
+        chooses between the tables in more than one place.
         """
         if len(self._rope_checks) == 1 and all(choice.is_rewritten for choice in self.choices):
             feeds = concat_rope_tables(self.graph_file.model, self.interface, self._rope_checks[0])
@@ -152,9 +156,9 @@ class DecoderGraph:
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
     def _patch_rope_checks(self, graph_name: str) -> list[RopeLengthCheck]:
-        """Make the graph's LongRoPE length checks use the whole prompt's length, and return them.
+        """Make LongRoPE pick its short-context or long-context table by the whole prompt's length.
 
-        Otherwise, in a chunked prefill, the checks would miss the chunks still to come.
+        The export ignores later prefill chunks. Return the comparisons that pick the table.
         """
         try:
             found = find_rope_length_checks(self.graph_file.model.graph, self.interface)

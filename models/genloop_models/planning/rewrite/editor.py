@@ -15,9 +15,9 @@ from genloop_models.planning.plan import Feed
 
 
 class Editor(GraphBuilder):
-    """A `GraphBuilder` that edits an existing ONNX graph.
+    """Adds and replaces nodes and inputs in an existing ONNX graph.
 
-    `feeds` records what the runtime must put in each graph input.
+    Edits can add or remove graph inputs, so `feeds` keeps a current description of each input.
 
     A rewrite appends new nodes and calls `replace`. Until `sort_and_prune` is called, the replaced
     nodes stay in the graph and the new nodes are not in topological order.
@@ -33,9 +33,9 @@ class Editor(GraphBuilder):
         self.opset = model.opset_imports.get("", 0)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        """Add a small constant as a new initializer.
+        """Add a small constant as a new initializer, even if an equal one was added before.
 
-        An equal, earlier constant is never reused, because `sort_and_prune` may have removed it.
+        The earlier one may since have been removed from the graph as unused.
         """
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
@@ -43,8 +43,9 @@ class Editor(GraphBuilder):
     def import_constant(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
         """Add another graph's constant as an initializer, without copying any weight file.
 
-        `prefix` is prepended to `name`, and to the tensor's external-data location. The caller must
-        add the prefixed location to this graph's `GraphFile.real_paths`.
+        `prefix` goes before the tensor's name and its weight file's name, so that neither clashes
+        with this graph's own. The prefixed file name is only an alias: the caller must map it to
+        the file's path on disk, in this graph's `GraphFile.real_paths`.
         """
         name = f"{prefix}{name}"
         if not isinstance(tensor, ir.ExternalTensor):

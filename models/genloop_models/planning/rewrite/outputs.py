@@ -83,9 +83,10 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 
 
 def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
-    """Return a scale factor that checkpoint conversion folded into the weights.
+    """Return the factor by which genloop's converter multiplied a weight, or 1 if it did not.
 
-    The model's metadata records the factor under `metadata_key`. Without that key it is 1.
+    The converter may pre-scale the embedding table or the final norm to save a kernel, and records
+    the factor under `metadata_key`. A draft model needs the values with that factor divided out.
     """
     text = model.metadata_props.get(metadata_key, "1")
     try:

@@ -52,7 +52,7 @@ class RewriteResult(NamedTuple):
 
 
 def exported_program(interface: DecoderInterface) -> Program:
-    """Describe how to call a graph that is run with no rewrites."""
+    """Return a description of an ONNX decoder's inputs and logits output, as it was exported."""
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
@@ -69,13 +69,12 @@ def rewrite_decoder(
     for_fused_kernels: bool = False,
     prefill_only: bool = False,
 ) -> RewriteResult:
-    """Apply all the rewrites to a decoder graph, in place.
+    """Optimise an ONNX decoder graph in place, by replacing its attention and fusing nodes.
 
-    Projections are merged only if there is a `merged_weights_path` to write their weights to.
-
-    If `for_fused_kernels` is true, the graph is also translated into a `StepProgram` for genloop's
-    fused kernels. `prefill_only` is true if those kernels will run decode, leaving this graph only
-    prefill.
+    Projections such as Q, K and V are merged only if there is a `merged_weights_path` to write to.
+    If `for_fused_kernels` is true, the graph is also translated for genloop's fused GPU kernels.
+    `prefill_only` says that the graph will never run decode, so attention may launch more kernels
+    in order to use less memory.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")

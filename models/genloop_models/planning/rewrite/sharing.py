@@ -1,4 +1,4 @@
-"""Makes onnxruntime's graphs read the same copy of the weights as genloop's fused kernels."""
+"""Makes onnxruntime's graphs read the same copy of the weights as genloop's fused GPU kernels."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -57,25 +57,27 @@ def share_weights(
 
 
 def _should_feed_as_input(value: ir.Value) -> bool:
-    """Return whether a weight is worth feeding as a graph input, to avoid a second device copy.
+    """Return whether to turn a weight into a graph input, so that its GPU copy can be shared.
 
-    That is so if only matmuls and lookups read the weight. Vectors are too small to matter, and a
-    weight that is cast must stay constant for onnxruntime to fold the Cast at load.
+    Some providers make their own copy of every initializer, even if genloop already holds that
+    weight on the GPU. A weight qualifies if only matmuls and table lookups read it.
     """
+    # Vectors are too small to matter, and a Cast's input must stay constant to be folded at load.
     readers = {node.op_type for node in value.consumers()}
     return readers <= _MATRIX_READERS and not value.is_graph_input()
 
 
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Prune a decoder graph to the nodes that write the KV cache, for use in prefill.
+    """Prune a decoder graph to the nodes that are needed to fill the KV cache during prefill.
 
-    The pruned graph omits the KV-shared layers, which only a prompt's last token needs. The fused
-    kernels run that token instead: their whole forward pass is several times faster than launching
-    just those layers in onnxruntime.
+    In models such as Gemma 4, the last layers reuse earlier layers' caches. They affect only the
+    logits, so prefill can skip them for all but the prompt's last token. That token runs on
+    genloop's fused GPU kernels instead of onnxruntime.
 
-    `lowering` is the decoder's translation for the fused kernels. Return a copy of `lowering` that
-    also lists the weights that the pruned graph shares with those kernels.
+    `lowering` is the decoder's translation for those kernels. Return a copy that also lists the
+    weights that the pruned graph takes from them.
     """
+    # The fused kernels' whole pass is several times faster than onnxruntime on just those layers.
     editor = Editor(graph_file.model)
     presents = {tensor.present for group in plan.groups for tensor in group.tensors}
     for output in [value for value in editor.graph.outputs if value.name not in presents]:
@@ -97,9 +99,10 @@ def _as_stored(weight: Weight) -> Weight:
 def _adapt_to_layout(
     editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
 ) -> bool:
-    """Adapt the nodes that read the initializer `value` to the device layout of `weight`.
+    """Make the nodes that use an initializer read the copy that genloop already holds on the GPU.
 
-    Return False if some node cannot read that layout.
+    `value` is the initializer and `weight` is that copy. If the copy is transposed, for example, a
+    MatMul must multiply by its transpose. Return False if some node cannot be adapted.
     """
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":

@@ -1,4 +1,4 @@
-"""Chooses how each layer's attention is implemented, and how the layer's KV cache is managed."""
+"""Decides whether to replace each layer's attention nodes and update its KV cache in place."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -66,7 +66,7 @@ class AttentionChoice:
 
     @property
     def tensors(self) -> list[CacheTensor]:
-        """The layer's cache tensors, with the shapes and types that the rewrites will give them."""
+        """The layer's KV cache tensors once this choice is applied, which may make them int8."""
         tensors = list(self.layer.tensors)
         if self.form == "exported":
             return tensors
@@ -78,9 +78,10 @@ class AttentionChoice:
 
 
 def distinct_cache_settings(choices: list[AttentionChoice]) -> list[CacheGroup]:
-    """Return the distinct cache settings of these layers, each as a `CacheGroup` with no tensors.
+    """Return each distinct way in which the layers' KV caches are managed, such as by window size.
 
-    Layers with equal settings form one cache group. A group's number is its index in the list.
+    Layers with equal settings form one cache group, whose number is its index in the list. Each
+    `CacheGroup` holds only the settings: its `tensors` field is still empty.
     """
     return list(dict.fromkeys(choice.cache_settings for choice in choices))
 
@@ -92,9 +93,9 @@ def choose_attention(
     cache_mode: CacheMode,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Choose how to implement a layer's attention.
+    """Decide whether to keep a layer's attention nodes or use GroupQueryAttention or MatMuls.
 
-    `why_no_rewrites` is "" unless the graph must run as it was exported.
+    If `why_no_rewrites` gives a reason, such as "the graph has fixed shapes", the nodes are kept.
     """
     exported = _exported_settings(layer, cache_mode, capabilities)
     try:
@@ -128,11 +129,11 @@ def choose_int8_encoding(
     has_weights: bool,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Return `choice`, updated to store the layer's KV cache as int8 where that applies.
+    """Return a layer's attention `choice`, changed to use an int8 KV cache where that is possible.
 
-    Int8 applies if the cache was exported as int8, or if `options` asks for int8. `has_weights` is
-    false when planning without the weight files. `why_no_rewrites` is "" unless the graph must run
-    as it was exported.
+    This applies if the cache was exported as int8 or `options` asks for int8. A non-empty
+    `why_no_rewrites` is a reason to leave the graph as exported, so the cache keeps its type.
+    `has_weights` is false if the weight files must not be read.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
@@ -203,7 +204,7 @@ def _prefers_masked(
 def _exported_settings(
     layer: CacheLayer, cache_mode: CacheMode, capabilities: Capabilities
 ) -> CacheGroup:
-    """Return the `CacheGroup`, with no tensors, for a layer whose attention is not rewritten."""
+    """Return the KV cache settings, such as in-place update, that a layer needs if left as is."""
     writer = match_producer(layer.present[0], GQA, "TensorScatter")
     settings = CacheGroup(
         "swap" if cache_mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows

@@ -25,7 +25,7 @@ from genloop_models.planning.rewrite.speed.prologue import QkNormRopeFuser
 
 @dataclass
 class RewrittenAttention:
-    """A record of the nodes and outputs that the attention rewrite added, for later rewrites."""
+    """The nodes and outputs that replaced a whole decoder's attention, for later optimisations."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
     placeholders: list[AttentionPlaceholder] = field(default_factory=list)
@@ -102,8 +102,8 @@ def _slice_masks(
 ) -> None:
     """Slice each `Attention` node's mask to the most recent keys, for a sliding-window cache.
 
-    The cache can then drop the tokens outside the window. `group_index` is the cache's index in
-    `Plan.groups`. `sliced_masks` memoises the sliced masks, so that layers can share a mask.
+    The cache can then drop the tokens outside the window. `sliced_masks` memoises the results, so
+    that layers with the same mask and the same cache settings (`group_index`) share one Slice.
     """
     for site in sites:
         bias = site.node.inputs[3]

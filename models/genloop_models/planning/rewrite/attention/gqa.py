@@ -61,7 +61,8 @@ def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> Non
 def length_inputs(editor: Editor, group_index: int) -> tuple[ir.Value, ir.Value]:
     """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`.
 
-    `group_index` is the KV cache's index in `Plan.groups`. Missing inputs are added.
+    Sliding-window layers cache fewer tokens than full-attention layers, so each such group of
+    layers has its own pair of inputs. `group_index` selects the pair, which is added if missing.
     """
     last_row = editor.get_or_add_input(Feed("", "last_row", "int32", (-1,), group_index))
     return last_row, editor.get_or_add_input(Feed("", "row_count", "int32", (1,), group_index))
@@ -75,14 +76,14 @@ def rewrite_as_gqa(
     keeps_rotary: bool,
     quantiser: KvQuantiser | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
-    """Replace each attention node that uses one layer's cache with a GroupQueryAttention node.
+    """Replace the attention nodes that use one layer's KV cache with GroupQueryAttention nodes.
 
-    `sites` describes the old nodes. `group_index` is the KV cache's index in `Plan.groups`. If
-    `keeps_rotary` is true, the new nodes apply RoPE themselves. The new nodes take their sequence
-    lengths from graph inputs that the runtime fills.
+    `sites` lists that layer's node, then those of any later layers that reuse its cache.
+    `group_index` identifies the cache's group of layers, such as the sliding-window layers.
+    `keeps_rotary` makes the new nodes apply RoPE themselves. `quantiser` is for an int8 cache.
 
-    Return the new nodes, and pairs of output names that must be bound to one buffer (see
-    `Program.aliased_outputs`).
+    Return the new nodes, and pairs of output names. Every new node outputs the same cache, so the
+    runtime must bind both outputs of a pair to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []

@@ -3,9 +3,9 @@
 analysis/encoding.py defines the cache's format, which may include a Hadamard rotation. Rotating Q
 and K alike leaves their dot products unchanged, and V's rotation is undone on attention's output.
 
-GroupQueryAttention scales and rounds by itself. Attention that is built from MatMuls, in masked.py
-or in a draft model, casts the cache to floats. It applies K's scale to the queries and V's scale to
-the output, since those are smaller than the cache.
+GroupQueryAttention quantises and dequantises by itself. Attention that is built from MatMuls only
+casts the cache to floats, then multiplies the queries by K's scale and the output by V's scale.
+That takes fewer multiplications than scaling the whole cache.
 """
 
 from typing import Any
@@ -103,7 +103,7 @@ class KvQuantiser:
     def _declare_shape(self, x: ir.Value, *sizes: int) -> ir.Value:
         """Declare `x` to have attention's float type and the shape [batch, tokens, *sizes].
 
-        speed/rows.py needs that shape to drop unwanted tokens. Return `x`.
+        A later optimisation needs the shape to skip tokens that need no logits. Return `x`.
         """
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

@@ -36,8 +36,8 @@ _SPLIT_NUM_OUTPUTS_OPSET = 18
 class AttentionPlaceholder:
     """A temporary node that stands in for one layer's attention over the KV cache.
 
-    While attention is a single node, speed/rows.py can drop the queries whose logits are not
-    needed. `expand_placeholders` later replaces the placeholder with MatMuls and a mask.
+    The optimisation that skips tokens whose logits are not needed handles attention only as a
+    single node. After it has run, `expand_placeholders` replaces this node with MatMuls and a mask.
     """
 
     node: ir.Node
@@ -54,11 +54,11 @@ def rewrite_as_masked(
     write_operator: CacheWriter,
     quantiser: KvQuantiser | None,
 ) -> list[AttentionPlaceholder]:
-    """Rewrite one layer's attention as a KV cache write followed by placeholder attention nodes.
+    """Begin rewriting the attention nodes `sites`, which share one KV cache, as MatMuls and a mask.
 
-    `sites` describes the attention nodes to replace. `group_index` is the KV cache's index in
-    `Plan.groups`. Return the placeholders, for `expand_placeholders` to turn into MatMuls and a
-    mask.
+    This adds the cache write, but leaves one placeholder node for each attention, so that later
+    optimisations can treat it as a unit. Return those placeholders, for `expand_placeholders` to
+    finish. `group_index` identifies the cache's group of layers, such as the sliding-window layers.
     """
     if quantiser:
         quantiser.quantise_new_kv(sites[0])
@@ -126,10 +126,10 @@ def _split_heads(editor: Editor, x: ir.Value | None, heads: int, head_size: int)
 def _write_with_gqa(
     editor: Editor, layer: CacheLayer, writer: AttentionSite, group_index: int
 ) -> list[ir.Value]:
-    """Append `writer`'s keys and values to the KV cache with a GroupQueryAttention node.
+    """Use a GroupQueryAttention node only to append new keys and values to the KV cache.
 
-    The node's attention output is ignored. This is for a provider on which no other operator writes
-    in place. Return the updated key and value tensors.
+    This is for a provider on which no other operator writes in place. The keys and values come from
+    `writer`, the layer's original attention node. Return the updated key and value caches.
     """
     inputs = writer.key, writer.key, writer.value, *layer.past, *length_inputs(editor, group_index)
     heads = {"num_heads": writer.kv_heads, "kv_num_heads": writer.kv_heads}
@@ -154,7 +154,7 @@ def expand_placeholders(
     capabilities: Capabilities,
     prefill_only: bool,
 ) -> int:
-    """Replace each placeholder node with MatMuls and a mask.
+    """Replace the temporary attention nodes from `rewrite_as_masked` with MatMuls and a mask.
 
     Layers with equal masks share one mask. `trimmed_nodes` holds the nodes that run only on the
     tokens whose logits are needed.
@@ -254,7 +254,7 @@ def attention_scores(
 ) -> ir.Value:
     """Add nodes that compute `queries @ keys.T` without making a transposed copy of the keys.
 
-    Unless the provider has FusedMatMul, the queries and the result are transposed instead.
+    This uses FusedMatMul if the provider has it, and otherwise computes `(keys @ queries.T).T`.
     """
     if has_fused_matmul:
         return builder.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
@@ -280,13 +280,13 @@ def _build_mask(
     is_trimmed: bool,
     repeats: int,
 ) -> ir.Value:
-    """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache rows].
+    """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache length].
 
-    `group_index` is the KV cache's index in `Plan.groups`. If `is_trimmed` is true, the queries are
-    only the tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
-
-    The mask compares cache row indices as floats, since every provider can compare floats.
+    It hides the keys that `visibility` rules out, such as future tokens. `repeats` is the number of
+    query heads stacked along the query axis. If `is_trimmed` is true, the queries are only the
+    tokens whose logits are needed.
     """
+    # Cache indices are compared as floats, since every provider can compare floats.
     numbers = editor.get_or_add_input(Feed("", "row_numbers", "float32", (-1,), group_index))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
     bias = editor.constant(0, "float32")

@@ -29,10 +29,10 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def add_tokens_to_come_input(model: ir.Model, checks: list[RopeLengthCheck]) -> None:
-    """Make each LongRoPE length check also count the prompt tokens in later prefill chunks.
+    """Make LongRoPE's table choice also count the prompt tokens in later prefill chunks.
 
-    A new graph input gives the number of those tokens. Chunked prefill would otherwise cache wrong
-    keys, so this change is made even when rewrites are off.
+    `checks` are the comparisons that choose, and a new graph input gives the count. Without it, a
+    long prompt's first chunks would use the short-context table. So `rewrite=False` keeps this fix.
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
@@ -79,10 +79,10 @@ def concat_rope_tables(
 
 
 def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether RoPE operators are the only consumers of the RoPE tables and `position_ids`.
+    """Return whether only RoPE operators read `position_ids` and the outputs of `if_node`.
 
-    `if_node` is the `If` node that outputs the tables. Each consumer must use exactly these tables
-    with these positions.
+    `if_node` picks LongRoPE's short-context or long-context tables. Every RoPE operator must take
+    its tables from that node, and any explicit positions from the graph's `position_ids` input.
     """
     positions = interface.inputs.get("position_ids")
     values = [*if_node.outputs, *([positions] if positions else [])]

@@ -1,1 +1,1 @@
-"""Rewrites that work around what a provider lacks or gets wrong."""
+"""Edits ONNX graphs to avoid an onnxruntime execution provider's bugs and missing features."""

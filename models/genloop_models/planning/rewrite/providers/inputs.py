@@ -1,4 +1,4 @@
-"""Simplifies two inputs that some providers cannot take: 3-D positions and `num_logits_to_keep`."""
+"""Turns M-RoPE's 3-D position ids into plain ones, and removes `num_logits_to_keep` slices."""
 
 import onnx_ir as ir
 

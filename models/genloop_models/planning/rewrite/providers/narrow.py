@@ -1,7 +1,7 @@
-"""Pads the small 4-bit matrices that a provider may miscompute.
+"""Pads small 4-bit weight matrices to sizes that the HIP provider computes correctly.
 
-`has_narrow_matrix` says which matrices those are. The padding has quantisation scales of zero. A
-node that cannot be padded is left unchanged, and graph/preflight.py then reports that node.
+The padding dequantises to zero, so results are unchanged. A node that cannot be padded is left as
+it is, and graph/preflight.py then reports it.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,10 @@ _MAX_PADDED_BYTES = 4 << 20  # The limit for a padded weight, since it is stored
 
 
 def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> int:
-    """Pad the 4-bit matrices that the provider would miscompute. Return how many nodes changed."""
+    """Pad 4-bit matrices to sizes that avoid a provider's bug, and return how many nodes changed.
+
+    HIP may miscompute a matrix with at most 64 outputs whose input size is an odd multiple of 32.
+    """
     if not any(rule.condition == NARROW_MATRIX for rule in capabilities.operator_rules):
         return 0
     editor, done = Editor(graph_file.model, prefix="genloop/narrow/"), 0
@@ -65,7 +68,7 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
 def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
 
-    The padded size avoids the HIP kernel bug that `has_narrow_matrix` describes.
+    HIP may miscompute a matrix with at most 64 outputs whose input size is an odd multiple of 32.
     """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")

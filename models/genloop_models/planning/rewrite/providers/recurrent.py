@@ -24,8 +24,9 @@ _FLOAT = ir.DataType.FLOAT
 def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
     """Rewrite recurrent and convolution nodes to run on the provider's own kernels.
 
-    The exporter's ONNX function definitions for those operators are removed. Each node also keeps
-    only its latest state, with no history.
+    An exporter may define those operators as ONNX functions, which onnxruntime could run instead of
+    the kernels, so the definitions are removed. Nodes that keep a state for each of the last few
+    tokens are changed to keep only the latest.
 
     `has_fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise
     those operators are replaced with standard operators.

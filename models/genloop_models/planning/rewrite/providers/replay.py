@@ -53,9 +53,10 @@ def _capture_obstacle(node: ir.Node, capabilities: Capabilities) -> str:
 
 
 def _is_uneven_split(node: ir.Node) -> bool:
-    """Return whether the node is a Split whose kernel would copy a table of sizes from host memory.
+    """Return whether the node is a Split with unequal parts that would prevent graph capture.
 
-    Providers need no such table for equal parts, or for three parts along the last axis.
+    Such a Split copies its sizes from host memory on each run. onnxruntime's kernels need no copy
+    in one special case, three parts along the last axis, so that case returns False.
     """
     if node.op_type != "Split" or input_of(node, 1) is None:
         return False

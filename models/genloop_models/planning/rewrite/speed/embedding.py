@@ -1,11 +1,10 @@
-"""Merges a package's embedding graph into the decoder, so that a forward pass is one call.
+"""Merges a model's embedding graph into its decoder graph, so that a forward pass is one call.
 
-The embedding graph finds each image or audio token's features by counting placeholder tokens. The
-counting uses operators that prevent graph capture on every provider.
+As exported, the embedding graph finds each image or audio token's features by counting placeholder
+tokens. The counting prevents graph capture on every provider, so two new inputs replace it.
 
-The runtime already knows where the media are, so two new inputs replace the counting.
-`image_features` holds a row of zeros, then the features of both images and audio. `feature_rows`
-gives each token's row in `image_features`. Both inputs stay constant while there is only text.
+`image_features` is a table of both image and audio features, and `feature_rows` gives each token's
+index in it. Text tokens point at row 0, which is zeros, so neither input changes for plain text.
 """
 
 import posixpath
@@ -84,9 +83,10 @@ def merge_embedding(
 
 
 def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
-    """Make the embedding graph gather media features at the indices in the `feature_rows` input.
+    """Make the embedding graph look up image and audio features by a new input, `feature_rows`.
 
-    This replaces the graph's own counting of placeholder tokens. `editor` edits that graph.
+    The input gives each token's index among the features. The exported graph computes that index
+    itself, with operators that prevent graph capture.
     """
     features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
@@ -207,7 +207,7 @@ def _copy_nodes(editor: Editor, embedder: Editor, copies: dict[ir.Value, ir.Valu
 
 
 def _cast_and_reshape(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
-    """Cast and reshape an embedding to match the decoder input that it replaces."""
+    """Convert an embedding graph's output to the type and shape of the decoder input `feed`."""
     dtype = DTYPES[feed.dtype]
     if feed.shape and len(dims(value) or ()) != len(feed.shape):
         value, given = editor.reshape(value, 0, 0, *feed.shape[2:]), value.type

@@ -1,7 +1,7 @@
-"""Rewrites that replace several ONNX nodes with fewer or quicker ones, and need no new weights.
+"""Replaces patterns of ONNX nodes with fewer or quicker nodes, without rewriting weight files.
 
-A skip norm is SkipSimplifiedLayerNormalization, which adds two inputs and takes the RMS norm of
-their sum.
+For example, a residual Add and the RMS norm after it become one SkipSimplifiedLayerNormalization
+node, called a skip norm here.
 """
 
 from collections import defaultdict
@@ -61,9 +61,9 @@ def fuse_rms_norms(editor: Editor) -> int:
 
 
 def fuse_l2_norms(editor: Editor) -> int:
-    """Replace each L2 normalisation with an RMS norm node, and return how many there were.
+    """Replace each L2 normalisation with an equivalent RMS norm node, and return how many.
 
-    An RMS norm is one kernel, and allows graph capture on every provider.
+    The RMS norm is one kernel. The L2 operators are also not known to be safe under graph capture.
     """
     fused = 0
     for node in list(editor.graph):

@@ -34,7 +34,10 @@ _Tables = dict[tuple[RopeInputs, int, int], list[ir.Value]]
 
 
 def merge_qkv_norm_rope(editor: Editor) -> int:
-    """Give each layer one norm and one RoPE node for Q, K and V. Return how many layers changed."""
+    """Make Q, K and V share a single norm node and a single RoPE node, which leaves V unrotated.
+
+    Return how many layers changed.
+    """
     tables: _Tables = {}
     return sum(_merge_layer(editor, n, tables) for n in list(editor.graph) if operator(n) == GQA)
 
@@ -87,9 +90,9 @@ def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
 def _repeat_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
-    """Repeat the RoPE cosines and sines for each head, as [batch, tokens, heads, head_size / 2].
+    """Return RoPE's [cosines, sines], each repeated to [batch, tokens, heads, head_size / 2].
 
-    `is_rotated` says whether to rotate each head. A head that is not rotated gets an angle of zero.
+    `is_rotated` is a mask shaped [heads, 1]. It is false for V's heads, which get an angle of zero.
     """
     is_turned, axis = editor.constant(is_rotated, "bool"), editor.constant([2])
     return [
@@ -101,11 +104,11 @@ def _repeat_angles_per_head(
 def _compute_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """Compute each head's RoPE cosines and sines directly from the positions and frequencies.
+    """Compute RoPE's [cosines, sines] for each head directly from the positions and frequencies.
 
-    `is_rotated` says whether to rotate each head. The result is the same as from
-    `_repeat_angles_per_head`, but takes two fewer kernel launches. Return None if the graph reads
-    its angles from a table instead of computing them.
+    That takes two fewer kernel launches than repeating the graph's own cosines and sines.
+    `is_rotated` is a mask shaped [heads, 1]. It is false for V's heads, which get an angle of zero.
+    Return None if the graph reads its angles from a table.
     """
     cosine, sine = (
         match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)

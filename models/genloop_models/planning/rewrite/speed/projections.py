@@ -1,6 +1,6 @@
 """Merges projections that share an input into one matmul: Q, K and V, or gate and up.
 
-This is the only rewrite that writes a new weight file. It is cached with the rewritten graphs.
+No other rewrite writes a weight file. The merged weights are cached on disk with the edited graphs.
 """
 
 from collections import defaultdict

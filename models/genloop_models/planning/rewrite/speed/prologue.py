@@ -2,9 +2,9 @@
 
 That saves up to four kernel launches in each layer.
 
-By default, GroupQueryAttention indexes a RoPE table by each token's row in the KV cache, which is
-wrong once the runtime has moved rows. So the node is given a table of only this step's angles, and
-each token's index in that table. No table for the whole context is needed.
+By default, GroupQueryAttention takes a token's index in the KV cache as its RoPE position. The two
+differ once a sliding window has dropped earlier tokens. So the node is given a RoPE table for only
+the current forward pass's tokens, and each token's index in that table.
 """
 
 from typing import NamedTuple
@@ -46,17 +46,17 @@ class _HeadNorm(NamedTuple):
 
 
 class QkNormRopeFuser:
-    """Fuses the norms and RoPE of Q and K into attention nodes, sharing tables between layers."""
+    """Fuses the norms and RoPE of Q and K into attention nodes, which share cos and sin tables."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
-        """Fuse the RoPE of Q and K into a GroupQueryAttention node.
+        """Fuse the RoPE of Q and K, and their norms if recognised, into a GroupQueryAttention node.
 
-        The norms of Q and K are fused too, if they are recognised. `group_index` is the KV cache's
-        index in `Plan.groups`. Return a description of what was fused, or None if nothing was.
+        `group_index` identifies the cache's group of layers, such as the sliding-window layers.
+        Return a description of what was fused, or None if nothing was.
         """
         rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
         angles, key_angles = (read_rope_inputs(rotation, head_size) for rotation in rotations)
@@ -87,11 +87,11 @@ class QkNormRopeFuser:
     def _step_table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group_index: int
     ) -> ir.Value:
-        """Build a RoPE table with one row for each token of the current step.
+        """Build a RoPE table whose row `i` is for token `i` of the current forward pass.
 
-        `angles` holds cosines or sines, and is indexed by `positions` if those are given. The rows
-        are repeated, because GroupQueryAttention requires a table at least as long as the KV cache
-        buffer. `group_index` is the KV cache's index in `Plan.groups`.
+        `angles` holds cosines or sines, and is indexed by `positions` if those are given.
+        GroupQueryAttention requires a table at least as long as the KV cache buffer, so the table
+        is tiled to the buffer length of the layers in cache group `group_index`.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
@@ -106,7 +106,7 @@ class QkNormRopeFuser:
 def read_rope_inputs(rope_node: ir.Node | None, head_size: int) -> RopeInputs | None:
     """Return a rotary embedding node's cosine, sine and position inputs.
 
-    Return None unless the node rotates whole heads, each token by its own position.
+    Return None for partial RoPE, packed batches, or position ids not shaped [batch, tokens].
     """
     if rope_node is None or attribute(rope_node, "rotary_embedding_dim", 0) not in (0, head_size):
         return None

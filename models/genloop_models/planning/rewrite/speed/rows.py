@@ -1,9 +1,9 @@
-"""Drops the tokens whose logits are not wanted, as early in the graph as is safe.
+"""Drops the tokens whose logits are not needed, as early in the graph as is safe.
 
-A row here is one token's activations. A prompt needs logits for its last token only, so the other
-rows can be dropped before the LM head. Where attention allows, they are dropped as soon as the last
-cache is written. In Gemma-4's E2B and E4B, every KV-shared layer then runs on one token. A node
-that sees only the wanted rows is said to be *trimmed*.
+A prompt needs logits for its last token only, so the other tokens can skip the LM head. They can
+often also skip final layers that reuse an earlier layer's KV cache, as in Gemma-4's E2B and E4B.
+
+A *row* here is one token's activations. A *trimmed* node runs on only the remaining rows.
 """
 
 from collections.abc import Collection
@@ -60,8 +60,8 @@ def trim_to_logit_rows(
     """Make the graph drop the tokens whose logits are not needed, as early as is safe.
 
     Return the nodes that now run only on the remaining tokens. `kv_shared_nodes` are the attention
-    nodes of KV-shared layers, which write no cache and so can skip tokens. Other attention nodes
-    must see every token, to cache its key and value.
+    nodes that reuse an earlier layer's KV cache, and so can skip tokens. Other attention nodes must
+    see every token, to cache its key and value.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
@@ -98,11 +98,11 @@ def trim_to_logit_rows(
 
 
 def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
-    """Make GroupQueryAttention treat the last token that needs logits as the sequence's end.
+    """Set `seqlens_k` of GroupQueryAttention nodes to end at the last token that needs logits.
 
-    Only the nodes in `kv_shared_nodes` are changed. GroupQueryAttention assumes that its queries
-    are the sequence's last tokens. That is false when a step is padded and only the tokens that
-    need logits are kept as queries.
+    `kv_shared_nodes` are the nodes to change. They reuse an earlier layer's KV cache, and get
+    queries only for the tokens that need logits. The operator assumes that its queries are the
+    sequence's last tokens, which would be false when padding tokens follow them.
     """
     for node in (n for n in editor.graph if n in kv_shared_nodes and operator(n) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
@@ -127,10 +127,10 @@ def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
 
 
 def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
-    """Return the inputs to trim so that `node` runs on only a subset of the tokens.
+    """Return the inputs of `node` from which to drop the tokens whose logits are not needed.
 
-    The result maps each input's index to that input's rank. It is empty unless the node treats each
-    token independently.
+    The result maps each input's index to its number of axes. `output_rank` is that number for the
+    node's output. Return an empty dict unless the node treats each token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
