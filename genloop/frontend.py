@@ -46,7 +46,7 @@ class PreparedAnswer(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """A snapshot of a model's load: the running and queued requests, and the KV cache sizes."""
+    """How busy a model is: its request counts, and the bytes of KV cache that it holds."""
 
     num_running: int
     num_waiting: int

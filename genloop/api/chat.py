@@ -81,13 +81,11 @@ class Chat:
     def send(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
         """Send a message, and return the model's completion.
 
-        `message` is text, content parts, one message, or several messages such as tool results.
-        Both `message` and the completion are added to `messages`. If generation fails, neither is
-        added.
+        `message` is text, content parts, one message, or several messages such as tool results. The
+        chat adds it and the completion to its history, unless generation fails.
 
         With the option `continue_final_message`, `message` is the start of the completion, and the
-        model continues from there. If `message` is then empty, the model continues its previous
-        completion.
+        model continues from there. Pass an empty message to extend the previous completion.
         """
         return read_to_end(self.stream(message, **options))
 
@@ -212,7 +210,11 @@ class Chat:
 
 
 def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: bool = False) -> Chat:
-    """Read a saved chat. `force_trim` gives it `trim=True`, whatever the saved setting was."""
+    """Read a saved chat from a file.
+
+    With `force_trim`, the chat drops its oldest turns when the context fills, even if it was saved
+    with that setting off.
+    """
     with saved_chat.read(path, runtime) as (saved, sequence):
         chat = Chat(runtime, None, saved.tools, saved.trim or force_trim, sequence)
         chat.messages = saved.messages

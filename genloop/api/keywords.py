@@ -74,7 +74,8 @@ class GenerationOptions(TypedDict, total=False):
     The first token has none. Such a request cannot reuse a cached prefix.
     """
     logits_processors: Annotated["Sequence[LogitsProcessor] | None", Flag(None)]
-    """Functions `(token_ids, logits) -> logits`, which are given every token so far."""
+    """Functions `(token_ids, logits) -> logits`, which edit the logits before each token is
+    sampled. `token_ids` holds the prompt and the answer so far."""
     system: str | None
     """A system prompt.
 
@@ -117,8 +118,9 @@ class GenerationOptions(TypedDict, total=False):
     speculate: Annotated[
         "Literal['ngram', False] | Model | None", Flag(str, extra_help="Give off for no drafts.")
     ]
-    """Where speculative decoding gets its drafts: "ngram" looks them up in the text so far, or a
-    smaller model with the same vocabulary writes them. Default: the `drafter` or MTP head, if any.
+    """The source of draft tokens for speculative decoding: "ngram" (a lookup in the text so far),
+    or a smaller model with the same vocabulary. The default is the draft model loaded as `drafter`,
+    or else the model's multi-token prediction head, or else no drafts.
 
     False turns drafting off.
     """
@@ -143,7 +145,8 @@ class LoadArguments(TypedDict, total=False):
     provider: str
     """The execution provider: auto (the default), hip, migraphx, cuda, webgpu or cpu."""
     cache_mode: str
-    """How each step updates the KV cache: inplace, swap, or auto for each layer's best."""
+    """How each step updates the KV cache: inplace, swap (copy between two buffers, for debugging),
+    or auto (the default: in place wherever possible)."""
     rewrite: bool
     """Rewrite the graph at load time (the default), or run it as exported."""
     prefill_chunk: int | None
@@ -151,31 +154,32 @@ class LoadArguments(TypedDict, total=False):
     threads: int | None
     """The number of CPU threads."""
     precision: str | None
-    """fp32, fp16, bf16, int8 or int4: what to convert to, or which variant of a package to take."""
+    """fp32, fp16, bf16, int8 or int4: what to convert to, or which ONNX variant to load."""
     kv_precision: str | None
-    """int8 stores the KV cache in 8 bits, in each layer where the provider can."""
+    """Set to int8 to quantize the KV cache, in the layers where the execution provider supports
+    that. By default, the cache keeps the model's own type."""
     fused_decode: bool | None
-    """Require genloop's own decode kernels, or never use them. Default: wherever they can run."""
+    """Require genloop's fused GPU kernels, or never use them. Default: wherever they can run."""
     device_id: int
-    """The index of the device to use, among the provider's."""
+    """Which of the execution provider's devices to use, counting from 0."""
     ep_library: Annotated[str | os.PathLike[str] | None, Flag(str, "--ep-library -epl")]
-    """The path of a provider plugin."""
+    """The path of an execution provider plugin."""
     prefix_cache_bytes: int | None
     """The limit on memory for cached prefixes that no request is using. 0 turns reuse off."""
     max_cache_bytes: int | None
     """The limit on all KV cache memory. By default, whatever is free."""
     drafter: Annotated[str | os.PathLike[str] | None, Flag(str)]
-    """The model's Gemma 4 assistant, for speculative decoding: a folder or a Hub id."""
+    """For Gemma 4 only: the matching "assistant" draft model, as a folder or a Hub id."""
     adapter: Annotated[str | os.PathLike[str] | None, Flag(str)]
     """A PEFT LoRA adapter to merge into the checkpoint: a folder or a Hub id."""
     provider_options: Annotated[
         "OptionValues | None", Flag(list[str], "--provider-option", "Give KEY=VALUE.")
     ]
-    """The provider's own options, which override the package's."""
+    """The execution provider's options, which override those in the model folder."""
     session_options: Annotated[
         "OptionValues | None", Flag(list[str], "--session-option", "Give KEY=VALUE.")
     ]
-    """onnxruntime's session options, which override the package's."""
+    """onnxruntime's session options, which override those in the model folder."""
 
 
 class LoadAndGenerationOptions(GenerationOptions, LoadArguments, total=False):

@@ -1,7 +1,7 @@
 """Computes the columns of a benchmark's results from the measured times.
 
 The columns are those of onnxruntime-genai's benchmark_e2e.py, plus some that genloop adds.
-Throughputs count the tokens that the whole batch processed, regardless of `max_length`.
+Throughputs count the tokens that the whole batch actually processed.
 """
 
 import statistics

@@ -43,7 +43,7 @@ class LoadedResults(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricChange:
-    """The difference in one metric between an old and a new benchmark result of the same shape."""
+    """The change in one metric between two benchmarks with the same batch size and lengths."""
 
     row: RowKey
     metric: Metric
@@ -109,7 +109,8 @@ class BenchComparison:
         """Return the metric changes that are too noisy to rule out a regression.
 
         Such a change is not statistically significant, but its confidence interval reaches past the
-        allowed slowdown. Only decode time and time to first token count, since only they can fail.
+        allowed slowdown. Only the metrics that can fail a comparison are considered: decode time
+        and time to first token.
         """
         return [
             change
@@ -186,10 +187,11 @@ def compare_files(
 
 
 def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
-    """Parse each file's records into results, grouped by arm (benchmark configuration).
+    """Parse benchmark files, and group each file's results by arm (benchmark configuration).
 
-    Every file's runs are aggregated alike, by mean or by median. The first file decides which,
-    unless a later file lacks per-run times and so cannot be aggregated again.
+    To be comparable, all files must summarise repeated timings alike, by mean or by median. The
+    first file's method is used, unless a later file stores only its summaries. In that case, the
+    later file's method is used.
     """
     aggregation, read = "mean", []
     try:

@@ -48,7 +48,10 @@ def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) 
 def independent_ratio(
     old: Sequence[float], new: Sequence[float], confidence: float
 ) -> RatioEstimate:
-    """Estimate the ratio new/old from unpaired measurements. One side must have two or more."""
+    """Estimate the ratio new/old of the geometric means of two unpaired sets of measurements.
+
+    At least one of the sets must hold two or more measurements.
+    """
     fewer, more = ([math.log(figure) for figure in side] for side in sorted((old, new), key=len))
     if len(fewer) == 1:
         # A single process is taken to vary as much as those of the other side do.

@@ -90,7 +90,7 @@ class MetricValues(NamedTuple):
 
 @dataclass(frozen=True)
 class ArmResult:
-    """The validated results of one arm (benchmark configuration) for one row of a sweep."""
+    """The results of one arm (benchmark configuration) at one batch size and set of lengths."""
 
     arm: str
     row: RowKey

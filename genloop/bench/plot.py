@@ -57,7 +57,7 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
 
 
 def _group_by_series(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Group benchmark records by their plot line's legend label, in order of prompt length."""
+    """Group benchmark results into plot lines, as `{legend label: results by prompt length}`."""
     varied = {
         flag: key
         for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))

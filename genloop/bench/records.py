@@ -151,8 +151,9 @@ def read(path: Path) -> list[Record]:
 def sweep_failures(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    A benchmark that fails early leaves no records, so only its status in the report reveals the
-    failure. Other kinds of file give no messages. Call `read` first, to validate the file.
+    A benchmark that fails early leaves no timings, so only its status reveals the failure. A file
+    from `genloop bench` gives no messages. The file must already have passed this module's `read`,
+    which validates it.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}

@@ -57,13 +57,13 @@ def run_interleaved(
 def _run_sequential_round(
     round_jobs: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
-    """Run one benchmark round, with only one worker process alive at a time.
+    """Run each benchmark job once, with only one worker process alive at a time.
 
-    `prompts` holds the token ids to give an onnxruntime-genai job. If it is None, the ids come from
-    the first process that succeeds. Return the ids, for the next round.
+    A job times either genloop or its baseline, onnxruntime-genai. The baseline is given genloop's
+    prompt token ids, because their tokenizers can differ. `prompts` holds these ids, or is None
+    until a job has succeeded. Return the ids, for the next call.
     """
     for measurement, job in round_jobs:
-        # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
         arguments = asdict(job), prompts if job.runtime == "oga" else None
         device_id = job.load.get("device_id", 0)
         try:

@@ -30,8 +30,9 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 class TimedRuntime(Protocol):
     """The interface of a loaded model that a benchmark can time.
 
-    `run` generates one completion for each prompt. It returns the measured times, including the
-    caller's `tokenize_seconds`, and the token ids of the first completion.
+    `run` generates one completion for each prompt, and returns the timings and the first
+    completion's token ids. Its argument `tokenize_seconds` is the time that the caller spent
+    tokenizing, which is added to the wall-clock time.
     """
 
     vocab_size: int

@@ -51,7 +51,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class PreparedArm:
-    """A benchmark configuration, with the provider and files that its first load selected."""
+    """An arm (benchmark configuration), with the execution provider and model files to use."""
 
     arm: Arm
     resolved: ResolvedModel

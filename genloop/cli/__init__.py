@@ -90,7 +90,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Text generation over ONNX decoders, on an in-place, window-bounded KV cache."""
+    """Run language models on ONNX Runtime: generate text, chat, serve and benchmark."""
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

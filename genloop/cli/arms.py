@@ -1,7 +1,7 @@
 """Parses the configurations that `genloop bench` compares, which are called arms.
 
-Each `--arm NAME:KEY=VALUE,...` flag defines one arm. Alternatively, repeating -epl defines one arm
-for each provider plugin.
+Each `--arm NAME:KEY=VALUE,...` flag defines one arm. Alternatively, repeating `--ep-library PATH`
+defines one arm for each execution provider plugin.
 """
 
 import difflib
@@ -37,9 +37,9 @@ class ArmOverrides:
 def parse_arms(specs: Sequence[str], ep_libraries: Sequence[str]) -> list[ArmOverrides]:
     """Return the configurations (arms) that a benchmark's command line asks for.
 
-    `specs` holds the values of --arm, and `ep_libraries` holds the provider plugins from -epl. If
-    there are several plugins, each plugin becomes an arm. A single plugin is the default for every
-    arm. With no --arm and at most one plugin, there is one arm.
+    `specs` holds the values of `--arm`. `ep_libraries` holds those of `--ep-library`, which are
+    execution provider plugins. A single plugin is the default for every arm. Several plugins become
+    one arm each, and cannot be combined with `--arm`. The result has at least one arm.
     """
     if len(ep_libraries) > 1 and specs:
         raise ArgumentError(

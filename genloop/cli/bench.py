@@ -232,8 +232,9 @@ def parse_shapes(
 ) -> list["RowShape"]:
     """Return every combination of batch size, prompt length and generation length to benchmark.
 
-    Each argument is a comma-separated list from the command line: -b, -l, -g and -m, in that order.
-    `max_lengths` holds values for onnxruntime-genai's `max_length`.
+    Each argument is a comma-separated list from the command line. `max_lengths` adds no
+    combinations: it sets onnxruntime-genai's `max_length`, with one value for all, or one for each
+    pair of prompt length and generation length.
     """
     from genloop.bench.sweep import RowShape
 

@@ -64,10 +64,10 @@ class _WindowsPipe(io.FileIO):
 
 
 def set_up_outputs() -> list[TextIO]:
-    """Set the text encoding of stdout and stderr.
+    """Make stdout and stderr write UTF-8, unless they are terminals, and return those that exist.
 
-    Return the streams, leaving out any stream that is None. The caller should flush the returned
-    streams, because Typer may replace `sys.stdout` and `sys.stderr` with wrappers that hide errors.
+    Flush the returned streams before exiting, to detect a closed pipe. Flushing `sys.stdout` is not
+    enough, because Typer may replace it with a wrapper that hides the error.
     """
     sys.stdout = _configure_stream(sys.stdout, sys.__stdout__)
     sys.stderr = _configure_stream(sys.stderr, sys.__stderr__)

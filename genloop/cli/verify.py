@@ -33,7 +33,8 @@ def verify(
 ) -> None:
     """Check a provider's logits against those of the unmodified graph on the CPU.
 
-    The checks cover text, media, batching and speculative decoding.
+    The checks cover text, media, batching and speculative decoding. If the model has sliding-window
+    attention, the default text is long enough that old tokens are evicted from the KV cache.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -41,8 +41,8 @@ _REFUSED_KEYS = {
 def is_ignored_key(key: str) -> bool:
     """Return whether to ignore a key in a batch job's input line.
 
-    Unknown keys are ignored. The exception is a key that looks like a misspelled option, which is
-    kept so that it causes an error.
+    A key that genloop does not recognise is ignored, unless it resembles a generation option. Such
+    a key is probably a typo, so it is left for option validation to reject.
     """
     is_known = key in (*_NON_OPTION_KEYS, *_REFUSED_KEYS, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)

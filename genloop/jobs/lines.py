@@ -28,12 +28,12 @@ class InputLine:
 
 
 def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
-    """Read a batch job's input file.
+    """Read a batch job's JSON Lines input file.
 
-    Return the non-blank lines, and the JSON keys in those lines that will be ignored.
+    Return the non-blank lines, and the unrecognised keys in them, which the job will ignore.
 
-    `settings` holds everything besides the input that affects the completions. Each line's digest
-    covers `settings`, so a job cannot be resumed with different settings.
+    `settings` holds everything else that affects the completions. Each returned line carries a hash
+    of its text and `settings`, so that a job cannot be resumed after either has changed.
     """
     job = json.dumps(settings, sort_keys=True)
 

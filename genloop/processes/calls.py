@@ -1,6 +1,6 @@
 """Calls a function in a separate worker process.
 
-A crash in the worker, or a native library that the worker loads, cannot affect the caller.
+The caller survives if the function crashes, and never loads the function's native libraries.
 """
 
 import json
@@ -163,7 +163,8 @@ def _prepare_call(
     """Yield the command line and environment for a worker process that will call `function`.
 
     The function's name and arguments are written to a temporary file, whose path is also yielded.
-    `takes_turns` makes the worker pause at each `wait_for_turn` until the parent resumes it.
+    With `takes_turns`, `function` can pause until the parent resumes it, by calling
+    `wait_for_turn`.
     """
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"

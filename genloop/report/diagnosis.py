@@ -101,7 +101,8 @@ def _describe_provider(name: str, plugin_path: str | None) -> Facts:
 def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
     """Yield (provider name, device description) for each device of an execution provider.
 
-    Indices are tried from 0 until one fails, so the iteration normally ends with a GenloopError.
+    After the last device, this generator raises GenloopError, which the caller must catch. It finds
+    the end of the list only by failing to open the next device.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 

@@ -33,8 +33,8 @@ class ReportFolder:
         Raise an error if the folder holds a report.json or report.md that is not a genloop report.
 
         `metadata` holds the model's name and load arguments, which go into the report.
-        `make_redactor` is called for each write, because a model's name stays hidden until a
-        finished download proves that it is a public Hub id.
+        `make_redactor` returns a filter that removes private paths and names, so that the report
+        can be shared.
         """
         self.json = OutputFile(folder / "report.json")
         self.markdown = OutputFile(folder / "report.md")
@@ -43,6 +43,7 @@ class ReportFolder:
             if path.exists() and not (path.is_file() and opening.match(path.read_bytes())):
                 raise ArgumentError(f"{path} holds something else. Change -o.")
         folder.mkdir(parents=True, exist_ok=True)
+        # Called for each write, since a model's name is private until it has been downloaded.
         self._make_redactor = make_redactor
         self._metadata = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **metadata}
 

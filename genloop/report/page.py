@@ -65,7 +65,7 @@ def render(report: JsonObject) -> str:
 
 
 def _render_part(name: str, part: JsonObject) -> Iterator[str]:
-    """Yield the Markdown for one stage of the report, such as the stage named "verify"."""
+    """Yield the Markdown section for one part (step) of `genloop report`, such as "verify"."""
     if part["result"]:
         yield from _RENDERERS[name](part["result"])
     if part["records"]:

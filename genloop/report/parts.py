@@ -44,7 +44,7 @@ class _SkippedError(Exception):
 
 @dataclass(frozen=True)
 class ReportRequest:
-    """What a report is asked to check and measure."""
+    """The settings of a `genloop report` run: the model to test, and how to benchmark it."""
 
     job: BenchJob  # The model, its load arguments, the number of runs, and any image to use.
     model_label: str
@@ -143,9 +143,10 @@ class ReportRunner:
         part.result = found
 
     def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled_dir: str) -> None:
-        """Check that the compiled (EPContext) model works when a new process loads it.
+        """Check that a new process can load the EPContext model from the report's "compile" step.
 
-        `part` receives the load time, and a comparison of the logits with the original model's.
+        Store the load time in `part.result`, with a comparison of that model's logits against the
+        uncompiled model's.
         """
         made = self._parts["compile"].result
         if not made:
@@ -189,9 +190,9 @@ class ReportRunner:
         self._run_sweep(part, workers, prepare_arm(self._make_arm(image), workers))
 
     def _run_sweep(self, part: ReportPart, workers: WorkerProcesses, arm: PreparedArm) -> None:
-        """Benchmark a configuration at each requested length, and store the results in `part`.
+        """Benchmark `arm`, a model configuration, at each requested prompt and completion length.
 
-        Lengths that exceed the model's context are skipped with a warning.
+        The results go into `part`. Lengths that exceed the context are skipped with a warning.
         """
         shapes = []
         for shape in self._request.shapes:
@@ -227,11 +228,10 @@ def _write_test_image(path: Path) -> str:
 
 
 def verify(source: str, load_args: dict[str, Any], reference_source: str | None) -> dict[str, Any]:
-    """Return the result of `genloop verify` as JSON.
+    """Check a model's logits against a CPU run, as `genloop verify` does, and return JSON.
 
-    `load_args` holds the arguments for `genloop.load`. If `source` is a compiled model,
-    `reference_source` is the model that it was compiled from. This function runs in a worker
-    process.
+    This function runs in a worker process. `load_args` holds the arguments for `genloop.load`. If
+    `source` is a precompiled (EPContext) model, the CPU runs its original, `reference_source`.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -143,13 +143,13 @@ class Redactor:
 def make_redactor(
     sources: Sequence[str], private_paths: Sequence[str], model_label: str | None
 ) -> Redactor:
-    """Return a `Redactor` that hides the user's private paths and model names.
+    """Return a `Redactor` that removes private paths and model names from a report's text.
 
-    `sources` holds the path or Hub id of the model, and then of any adapter or draft model. Only a
-    Hub id that has been downloaded stays visible, since any other apparent Hub id could be a
-    mistyped private path.
+    `sources` holds the path or Hub id of the model, and then of any adapter or draft model. A Hub
+    id is kept only if it has been downloaded, which proves that it is not a mistyped private path.
 
-    `model_label` is the user's own name for the model. If a label is given, all Hub ids are hidden.
+    `model_label` is a name that the user chose to show for the model. With a label, even downloaded
+    Hub ids are removed.
     """
     names = [*sources, *filter(None, map(_adapter_base_model, sources))]
     public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]

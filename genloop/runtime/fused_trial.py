@@ -1,8 +1,8 @@
-"""Tests genloop's fused kernels on this machine before a model relies on them.
+"""Tests that genloop's fused GPU kernels are correct and faster on this machine, before use.
 
-The model runs first on the provider's kernels and then on the fused kernels. Each run is in a
-worker process with a time limit, and the result is cached. The workers' code is in
-`verify/fused_trial.py`.
+The model runs first on the onnxruntime execution provider's kernels, and then on the fused kernels.
+Each run is in a worker process with a time limit, and the result is cached on disk. The workers'
+code is in `verify/fused_trial.py`.
 """
 
 import logging
@@ -78,9 +78,10 @@ def validate_fused_kernels(
 
 
 def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -> Verdict:
-    """Test the fused kernels against the provider's kernels, in worker processes.
+    """Compare the logits and speed of genloop's fused GPU kernels with the execution provider's.
 
-    If something other than the fused kernels fails, raise `KernelError`, so nothing is cached.
+    Return the result, even if the fused kernels crash. If the test itself cannot run, as when
+    memory runs out, raise `KernelError`, so that the caller stores no result against the kernels.
     """
 
     def call(name: str, timeout: float, *args: object) -> Any:
@@ -120,7 +121,7 @@ def _short_message(failure: Exception) -> str:
 
 
 def _model_label(planned: "PlannedModel") -> str:
-    """Describe a model for a kernel test's result, by its family, precision and size."""
+    """Return a display label for a model, made of its family, precision and size."""
     size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
     family = planned.package.model_type or "a model"
     label = f"{family} in {planned.prepared.plan.precision}, {size}"

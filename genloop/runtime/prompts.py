@@ -72,12 +72,12 @@ class PromptEncoder:
         add_generation_prompt: bool = True,
         max_length: int | None = None,
     ) -> tuple[list[int], list[MediaSpan]]:
-        """Return a prompt's token ids, and a span of encoder features for each image or clip.
+        """Tokenize a prompt, and run the encoders on its images and audio clips.
 
-        The ids may exceed the context length, so the caller should check them with `check_length`.
-        If `max_length` is given, a prompt that clearly has more tokens than that is refused early.
-        That rough check only counts given ids, tokenizes the start of a huge text, and reads the
-        headers of media files.
+        Return the token ids, and each image's or clip's features with their position in the ids.
+
+        `max_length` refuses a clearly oversized prompt before the costly work. That check is only
+        an estimate, so the caller should still pass the number of ids to `check_length`.
         """
         ids, media = self._tokenise(prompt, options, add_generation_prompt, max_length)
         if not ids:
@@ -167,7 +167,10 @@ class PromptEncoder:
     def _locate_spans(
         self, ids: list[int], kind: MediaKind, spans: list[MediaSpan]
     ) -> list[MediaSpan]:
-        """Return copies of `spans`, each starting at its first placeholder token in `ids`."""
+        """Return copies of `spans`, with `start` set to each one's position in `ids`.
+
+        A span holds one image's or clip's features, which replace a run of placeholder tokens.
+        """
         positions, noun = self._placeholder_positions(ids, kind), MEDIA_NOUNS[kind]
         if not spans:
             if any(first + 1 == second for first, second in pairwise(positions)):

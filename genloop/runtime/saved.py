@@ -1,14 +1,15 @@
 """Writes and reads a saved `Generator` or `Chat`: one safetensors file, tied to its model.
 
-A file holds only the current tokens and their KV cache rows, never any that were rewound.
+A file holds only the current tokens with their keys and values, never any that were rewound.
 
 In format version 2, the metadata has these keys:
 - `format` ("genloop.generator" or "genloop.chat"), `version` and `checksum`.
 - `model`: a hash of the model's ONNX files, or "" if unknown.
-- `converter`, `precision` and `adapter` (a merged LoRA adapter's digest), all optional.
-- `state`: JSON. In its `sequence` object, `trusted` is the number of computed tokens, and the
-  optional `encodings` says how the cache is encoded. If the restoring model encodes its cache
-  differently, the cache is recomputed.
+- `converter` (identifies the genloop code that converted the model to ONNX), `precision` and
+  `adapter` (a merged LoRA adapter's digest), all optional.
+- `state`: JSON. In its `sequence` object, `trusted` is how many tokens have valid keys and values.
+  The optional `encodings` describes the cache's quantization and RoPE scaling. If the restoring
+  model differs in these, the cache is recomputed.
 
 The tensors are:
 - `tokens`, `features/N` for each image or audio clip, and any tensors that `state` names.
@@ -131,10 +132,13 @@ def write(
 def read(
     path: str | os.PathLike[str], kind: str, runtime: Runtime
 ) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
-    """Open a saved `Chat` or `Generator`, and yield `(sequence, JSON state, tensors)`.
+    """Open a saved `Chat` or `Generator`, as a context manager of `(sequence, state, tensors)`.
 
-    `kind` is "chat" or "generator". A file from another model is refused. The caller parses the
-    state inside its `with` block, so an unexpected exception there is reported as a damaged file.
+    `kind` is "chat" or "generator". `sequence` has the tokens and KV cache, or is None if none were
+    saved. `state` is the file's JSON. A file from another model is refused.
+
+    Parse `state` inside the `with` block: any exception there, other than a `GenloopError`, is
+    turned into an error that says the file is damaged.
     """
     if not (file := _as_path(path)).is_file():
         raise ArgumentError(f"{path} is not a file.")
@@ -281,14 +285,15 @@ def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[st
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add earlier copies of a sequence's recurrent state to `tensors`, for saving.
+    """Add up to two cache checkpoints (snapshots for rewinding) to `tensors`, for saving.
 
-    These checkpoints let a restored sequence rewind cheaply. There are at most two: one before the
-    last token, and one before the completion. One at `saved_length` is skipped, because the saved
-    cache has that state. Return `{checkpoint length: {tensor name: first position}}`.
+    Recurrent state cannot be rewound without a snapshot. These two let a restored sequence redo its
+    last token or its whole completion cheaply. Return an index of what was added, as `{tokens in
+    the snapshot: {tensor name: token position at which the tensor starts}}`.
     """
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
+    # The main saved cache already has the state at `saved_length`.
     for length in {sequence.resume_point(max(n, 0)) for n in wanted} - {0, saved_length}:
         for name, start, rows in sequence.cache.export_checkpoint(length):
             tensors[f"checkpoint/{length}/{name}"] = rows
@@ -301,7 +306,7 @@ def _load_rows(
 ) -> None:
     """Fill a sequence's KV cache from a saved file's tensors.
 
-    Rows that this model cannot use are skipped, and are later recomputed from the tokens.
+    Keys and values that this model cannot use are skipped, and later recomputed from the tokens.
     """
     length, computed = layout["length"], layout["trusted"]
     rows = _compatible_rows(runtime, tensors, "cache", layout["starts"], length)
@@ -320,10 +325,10 @@ def _load_rows(
 def _compatible_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
-    """Select the saved cache tensors whose shape and type match this model's cache.
+    """Return the saved tensors named `prefix/NAME` that fit this model's cache, and skip the rest.
 
-    Only tensors named `prefix/NAME` are considered. `starts` maps each NAME to the tensor's first
-    position, and every tensor must end at `length`.
+    A tensor fits if it has the right type and shape to hold the token positions from `starts[NAME]`
+    up to `length`.
     """
     rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
@@ -378,8 +383,8 @@ def _relative_distance(
 ) -> float:
     """Return the median relative L2 distance between two cache tensors, over shared positions.
 
-    `start` and `saved_start` are the tensors' first positions. The median ignores outliers, which
-    occur when rounding routes a token to different experts in a mixture-of-experts model.
+    `start` and `saved_start` are the token positions at which the tensors begin. The median ignores
+    outliers, which occur when rounding changes a token's routing in a mixture-of-experts model.
     """
     if saved.shape[::2] != rows.shape[::2]:
         return math.inf

@@ -75,10 +75,10 @@ def read(
 def _shared_prefix(
     runtime: Runtime, cached: Sequence, messages: list[Message], tools: Any
 ) -> Sequence:
-    """Return a read-only view of the prefix that a cached sequence shares with the messages.
+    """Return the part of a chat's tokens and KV cache that may be saved, as a read-only view.
 
-    `cached` is from the chat's last turn. It may hold messages that have since been edited or
-    removed, or tools that were given only for that turn. Such content must not be saved.
+    `cached` is from the chat's last turn. Only the prefix that still matches `messages` and `tools`
+    is returned, so that edited or removed messages, and one-off tools, stay out of the file.
     """
     length = 0
     # Some templates mark thinking in the first turn, and a chat does not record that option.
@@ -92,7 +92,7 @@ def _shared_prefix(
 
 
 def _as_arrays(decoded_media: Any) -> saved.Tensors:
-    """Convert audio samples, image patches or a PIL image to the arrays that a file stores."""
+    """Convert audio samples, image patches or a PIL image to named tensors for a saved chat."""
     if isinstance(decoded_media, np.ndarray):
         return {"samples": decoded_media}
     if isinstance(decoded_media, Mapping):

@@ -48,11 +48,9 @@ class MoeWarmupGraph:
         self._width = shape.width
 
     def run(self, num_tokens: int) -> None:
-        """Run the graph with `num_tokens` tokens routed to the first expert.
-
-        One extra token goes to the second expert, because a step of a single token would use a
-        different kernel.
-        """
+        """Run the graph so that the provider tunes for an expert that gets `num_tokens` tokens."""
+        # The second expert gets one more token, so the input is never a single token. For that, the
+        # provider would use another kernel than the one to be tuned.
         scores = np.array([[1, 0]] * num_tokens + [[0, 1]], np.float16)
         x = np.zeros((1, num_tokens + 1, self._width), np.float16)
         self._session.run(None, {"x": x, "scores": scores})

@@ -129,9 +129,10 @@ def _overall_error(
 ) -> float:
     """Return the overall relative logit error, which `verify` checks against the tolerance.
 
-    Each array has one entry per compared position. `is_rerouted` marks the tokens that rounding
-    routed to different experts, which are left out. Rerouting also changes later logits, so the
-    positions after the first rerouted token count only through their median error.
+    Each array has one entry per compared token. In a mixture-of-experts model, rounding can send a
+    token to other experts than in the reference run. `is_rerouted` marks those tokens, and their
+    errors are ignored. They disturb later tokens too, so the result is the larger of two errors:
+    the L2 error before the first such token, and the median error after it.
     """
     if not is_rerouted.any():
         return _relative_l2(error_norms, reference_norms)

@@ -1,8 +1,8 @@
-"""The worker processes that test genloop's fused kernels against the provider's kernels.
+"""The worker processes that test the logits and speed of genloop's fused GPU kernels.
 
-One worker runs the provider's kernels, and the other worker runs the fused kernels. Both feed the
-model the same fixed text, which is longer than the sliding window. Both then time a completion.
-Arguments and results are JSON.
+One worker runs the onnxruntime execution provider's kernels as a baseline, and the other runs the
+fused kernels. Both compute the logits of the same fixed text, and then time a completion. Arguments
+and results are JSON.
 """
 
 import os
@@ -54,9 +54,10 @@ def record_baseline(source: str, load_options: dict[str, Any], baseline_path: st
 def check_fused_kernels(
     source: str, load_options: dict[str, Any], baseline_path: str
 ) -> dict[str, Any] | None:
-    """Run the model on genloop's fused kernels, and compare with `record_baseline`'s file.
+    """Compare the logits and speed of genloop's fused GPU kernels with onnxruntime's.
 
-    Return the fields of a `Verdict`, or None if memory ran out.
+    `baseline_path` holds onnxruntime's results. Return the outcome ("wrong", "slower" or "quicker")
+    and its details as a dict, or None if memory ran out.
     """
     with np.load(baseline_path) as stored:
         baseline = dict(stored)
@@ -122,8 +123,9 @@ def _logits_by_step_size(
 ) -> tuple[list[Logits], list[int]]:
     """Compute the logits of a fixed continuation of `prompt`, once for each step size.
 
-    Return one array of logits for each of `STEP_SIZES` (tokens per forward call), and any draft
-    tokens. All step sizes read the same KV cache, so their logits should agree closely.
+    A step size is the number of tokens per forward call. All sizes read the same KV cache, so their
+    logits should agree closely. Return one array of logits per size. Also return the tokens that
+    the draft model proposed, if one is loaded, so that the caller can check those too.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -143,14 +145,15 @@ def _logits_by_step_size(
 def _decode_one_by_one(
     runtime: Runtime, sequence: Sequence, tokens: list[int]
 ) -> tuple[Logits, list[int]]:
-    """Feed `tokens` to the model one at a time, and return the logits and any draft tokens.
+    """Feed `tokens` to the model one at a time, and return the logits and a list of draft tokens.
 
-    If there is a draft model, it proposes one token after each input token. Input tokens whose
-    index is a multiple of `max(STEP_SIZES)` get no draft.
+    The draft tokens are the draft model's next-token guesses along the way, if one is loaded.
     """
     rows, drafts = [], list[int]()
     for index, token in enumerate(tokens):
         sequence.append(token)
+        # `_logits_by_step_size` rewinds before these tokens, which loses the hidden state that a
+        # draft needs. The baseline skips them too, so that the two lists of drafts line up.
         if runtime.drafter and index % max(STEP_SIZES):
             drafts += runtime.drafter.propose(sequence, 1) or [-1]
         rows.append(scenarios.checked_next_logits(runtime, sequence))

@@ -243,7 +243,7 @@ def _synthetic_image(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
 
 
 def _synthetic_clip() -> Samples:
-    """Return audio samples of a rising tone over noise, so that no two frames are alike."""
+    """Return a test audio clip whose spectrum keeps changing: a rising tone over noise."""
     seconds = np.arange(int(_CLIP_SECONDS * SAMPLE_RATE)) / SAMPLE_RATE
     tone = np.sin(2 * np.pi * 2000 * seconds**2)
     return (0.3 * tone + np.random.default_rng(42).normal(0, 0.05, len(tone))).astype(np.float32)
