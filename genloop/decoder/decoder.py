@@ -78,7 +78,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_fallback_warning(problems: tuple[str, ...], device: Device) -> str:
-    """Return the warning that the audio encoder runs on the CPU, citing the first problem node."""
+    """Return a warning that the audio encoder runs on the CPU, naming a node `device` fails on."""
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -249,7 +249,7 @@ class Decoder:
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
-        """Fill the KV cache on onnxruntime, skipping as much of the other work as possible."""
+        """Run a forward pass through onnxruntime just to fill the KV cache, returning no logits."""
         if self.fused:
             self.fused.synchronize()
         step = replace(_pad_step(step, step.padding_to_add), num_logits=1)
@@ -330,15 +330,15 @@ class Decoder:
         }
 
     def _forward_padded(self, step: ForwardBatch, runner: OrtRunner) -> list[Prediction]:
-        """Run a step with padding tokens added, and return only the real tokens' predictions.
+        """Run a step with padding tokens appended, and return only the real tokens' outputs.
 
-        Padding keeps the number of distinct tensor shapes small. For the same reason, logits are
-        computed either for one token or for every token.
+        Padding rounds the step's length up, so that onnxruntime sees few distinct tensor shapes.
         """
         num_new, padded = step.tokens.shape[1], _pad_step(step, step.padding_to_add)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
             padded = replace(padded, padding_added=step.padding_to_add)
             return runner.run(padded, self._embed(padded, runner), self.memory, _ALL)
+        # Ask for every token's logits, since each other count would be one more tensor shape.
         padded = replace(padded, num_logits=num_new + step.padding_to_add)
         kept = slice(num_new - step.num_logits, num_new)
         return runner.run(padded, self._embed(padded, runner), self.memory, kept)

@@ -1,7 +1,6 @@
 """Conversions between float32 and the types in which tensors are stored.
 
 bfloat16 tensors are held as 16-bit words, since onnxruntime's Python interface takes no other form.
-ml_dtypes is imported only to round to bfloat16, since importing it adds a second or two to a load.
 """
 
 from typing import Any
@@ -20,6 +19,6 @@ def to_storage_dtype(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     """Convert to a C-contiguous array of `dtype`. For "bfloat16", return raw bits as uint16."""
     if dtype != "bfloat16":
         return values.astype(dtype, order="C", copy=False)
-    import ml_dtypes
+    import ml_dtypes  # Imported late, since it adds a second or two to a model's load.
 
     return as_float32(values).astype(ml_dtypes.bfloat16, order="C").view(np.uint16)

@@ -33,7 +33,7 @@ class MediaSpan:
 
     @property
     def is_indivisible(self) -> bool:
-        """Whether one step must compute the whole span. An image's tokens attend to each other."""
+        """Whether prefill must not split the span. True for images, which may attend both ways."""
         return self.kind == "image"
 
     def intersect(self, start: int, end: int) -> "MediaSpan":
@@ -68,7 +68,10 @@ def pending_draft(num_drafts: int) -> range:
 
 
 def is_pending_draft(draft: Sequence[int]) -> bool:
-    """Return whether a draft holds `pending_draft` placeholders, for the GPU to fill in."""
+    """Return whether a speculative draft holds negative placeholder ids instead of real tokens.
+
+    The GPU generates such a draft's tokens at the start of the step that verifies them.
+    """
     return bool(draft) and draft[0] < 0
 
 

@@ -24,11 +24,11 @@ class Candidates(NamedTuple):
 
 
 class StepOutputs:
-    """The outputs of one forward call, as host arrays with one row per position.
+    """The outputs of one forward call, with one row for each token position.
 
-    If the device also selects the top-k tokens, the constructor's `logits` is a function that
-    downloads the full logits. The function is called only on demand, because the top-k tokens are
-    usually enough for sampling.
+    `logits` is either a host array or a function that downloads the array on first use. The
+    function is for steps whose top-k tokens were selected on the device. Those are usually enough
+    for sampling, so the download is often avoided.
     """
 
     def __init__(
@@ -105,6 +105,6 @@ class Prediction(NamedTuple):
 
 
 def stacked_logits(predictions: Sequence[Prediction]) -> Logits:
-    """Return the logits of consecutive predictions of one forward call, with no copy."""
+    """Return a [tokens, vocabulary] view of the logits for adjacent tokens of one forward call."""
     first = predictions[0]
     return first.outputs.logits()[first.row : first.row + len(predictions)]

@@ -70,9 +70,10 @@ def count_full_norms(expression: Expression, nodes: Sequence[Node]) -> int:
 def write_expression(
     expression: Expression, nodes: Sequence[Node], arguments: ArgumentCollector
 ) -> tuple[list[str], str]:
-    """Generate the C++ that computes a vector expression.
+    """Generate the C++ for a chain of elementwise and norm operations on a token's activations.
 
-    Returns the statements, and the name of the variable that holds the result.
+    `expression` picks the operations from `nodes`. The pointers and scalars that the code needs are
+    appended to `arguments`. Returns the statements, and the name of the result's variable.
     """
     names = {index: f"v{n}" for n, index in enumerate([*expression.reads, *expression.computes])}
     # Constants are loaded while the previous kernel runs. The other loads then wait together.

@@ -31,19 +31,19 @@ def supports_fused_kernels(architecture: str) -> bool:
 
 
 def candidate_settings(multiprocessors: int, max_shared_bytes: int) -> dict[str, KernelSettings]:
-    """Return the candidate kernel settings to benchmark on an AMD GPU, by name.
+    """Return the launch settings to benchmark for genloop's fused kernels on an AMD GPU, by name.
 
     The best guess comes first. `max_shared_bytes` is the device's limit for one thread block.
 
-    The candidates differ mainly in the number of blocks per multiprocessor. RDNA has no
-    asynchronous copy, so a wavefront cannot prefetch and gets only one staging buffer. Memory
-    latency is hidden only by running other wavefronts. More blocks hide more latency, but each
-    block recomputes the matmul's input, and all the blocks must fit in the multiprocessor's 128 KiB
-    of shared memory.
+    The candidates differ mainly in the number of thread blocks per multiprocessor. More blocks hide
+    more memory latency. But they repeat more work, such as the norm before a matmul, and they must
+    all fit in the multiprocessor's 128 KiB of shared memory.
     """
     one = KernelSettings(
         multiprocessors,
         max_shared_bytes,
+        # RDNA has no asynchronous copy, so a wavefront gets one staging buffer and cannot prefetch.
+        # Only running other wavefronts hides memory latency.
         prefetch_bytes=0,
         overlap_shared_bytes=max_shared_bytes,
         max_unit_lines=2,

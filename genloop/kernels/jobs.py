@@ -154,10 +154,10 @@ class KernelWriter:
         return self._ranking_job(task)
 
     def _num_chunks(self, expression: Expression, max_chunks: int) -> int:
-        """Return how many chunks of a vector one thread block computes at once.
+        """Return how many chunks of `expression`'s result one thread block holds in registers.
 
-        In one chunk, each thread handles 8 elements. If `expression` normalises the whole vector,
-        the block needs every chunk at once. If not, `max_chunks` caps the result.
+        A chunk is 8 elements for each thread of the block. The count is capped at `max_chunks`,
+        unless `expression` has a norm over the whole vector, which needs every chunk.
         """
         whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)

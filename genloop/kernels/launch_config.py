@@ -75,12 +75,13 @@ def matmul_tiling(
 ) -> MatmulTiling:
     """Choose a matmul's launch configuration and shared memory layout.
 
-    `num_tiles` counts the matrix's 16-row tiles. `num_summed_experts` experts are summed into each
-    output, or 1 for a dense matmul. Each thread block multiplies `num_tokens` inputs of
+    `num_tiles` counts the matrix's 16-row tiles. `num_summed_experts` is how many MoE experts add
+    into each output (1 for a dense matmul). Each thread block multiplies `num_tokens` inputs of
     `input_bytes` each. `num_blocks` is the matmul's share of the GPU's thread blocks.
 
-    `is_inline` means that each block computes the input vector itself. `overlaps_next` means that a
-    block must leave enough shared memory for a block of the next launch to start beside it.
+    `is_inline` means that the operations before the matmul, such as a norm, are fused into it.
+    `overlaps_next` means that a block must leave enough shared memory for a block of the next
+    launch to start beside it.
     """
     row_lines = ceil_div(row_bytes(matrix), _LINE_BYTES)
 

@@ -51,8 +51,9 @@ class StepLaunches:
     ) -> list[Launch]:
         """Return the kernel launches with device addresses filled into their arguments.
 
-        `kernels` maps names to loaded kernels. The workspace is the launches' scratch memory. The
-        last two addresses are of the `Step` and `Carried` structs: see `source/step.cuh`.
+        `kernels` maps names to loaded kernels. The workspace is the launches' scratch memory.
+        `step_address` points to the step's inputs, such as token ids. `carried_address` points to
+        the results that stay on the GPU for the next step, such as hidden states and draft tokens.
         """
 
         def word(argument: Argument) -> int:

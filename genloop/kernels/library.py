@@ -56,7 +56,7 @@ def load_kernels(
     """Load a model's kernels onto the GPU, compiling them unless they are in the disk cache.
 
     `sources` maps each generated kernel's name to its code. Returns the loaded kernels by name,
-    including the fixed kernels of begin.cuh and upload.cuh.
+    including the built-in ones that upload weights and set up each step's inputs.
     """
     max_units = min(os.cpu_count() or 1, _MAX_COMPILER_THREADS)
     units = translation_units(threads_per_block, layouts, sources, max_units)

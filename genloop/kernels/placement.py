@@ -1,9 +1,9 @@
-"""Pads launches with unused shared memory, so that their blocks spread evenly over the GPU.
+"""Pads launches with unused shared memory, so that their thread blocks spread evenly over the GPU.
 
-A kernel starts while the previous one still runs. If the previous kernel left some multiprocessors
-idle, each of those may get two of the new blocks, which then take up to twice as long as the rest.
-Asking for over half of a multiprocessor's shared memory prevents that, since two such blocks do not
-fit. Consecutive launches cannot both ask for that much, since they could then not overlap.
+genloop uses CUDA's programmatic dependent launch, so a kernel starts while the previous one still
+runs. A multiprocessor that the previous kernel left idle may then get two of the new blocks, which
+take up to twice as long as the rest. Padding a block to over half of a multiprocessor's shared
+memory prevents that, since two such blocks do not fit.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,15 @@ def shared_memory_padding(
 ) -> list[int]:
     """Return the bytes of unused shared memory to add to each kernel launch.
 
-    The padding stops two thread blocks of a launch from sharing a multiprocessor. `shared_bytes`
-    has each launch's shared memory per block, and `capacity_bytes` is one multiprocessor's total.
-
-    Consecutive launches must overlap in time, so they cannot both be padded. Priority goes to the
-    launch whose block count most exceeds the previous launch's, since it gains the most.
+    A padded thread block takes over half of a multiprocessor's `capacity_bytes`, so the launch's
+    blocks each get a different multiprocessor. `shared_bytes` has each launch's own need per block.
     """
     padded, over_half = list(shared_bytes), capacity_bytes // 2 + _GRANULE
     indices = range(1, len(block_counts))
+    # A launch with many more blocks than the previous one gains the most, so it is padded first.
     for index in sorted(indices, key=lambda at: block_counts[at - 1] - block_counts[at]):
         idle = multiprocessors - block_counts[index - 1]
+        # Adjacent launches overlap only if a block of each fits, so they cannot both be padded.
         neighbours = padded[index - 1 : index + 2 : 2]
         if (
             0 < idle < block_counts[index] <= multiprocessors

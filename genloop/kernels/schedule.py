@@ -29,7 +29,7 @@ from genloop_models.planning.step_program import (
 )
 
 MAX_INLINE_INPUT_BYTES = 32 << 10  # A larger matmul input is quicker in a launch of its own.
-_PIECE, _PIECE_BYTES = 32, 72
+_PIECE, _PIECE_BYTES = 32, 72  # The layout of a quantized matmul's input: see `source/inputs.cuh`.
 _HiddenState = Literal["hidden", "drafters_hidden"]
 
 
@@ -43,7 +43,7 @@ class WorkBuffer:
 
 
 class VectorRef(NamedTuple):
-    """The location of a vector of floats: a buffer, and an offset within each token's row."""
+    """The place of an activation vector in a GPU buffer: `start` floats into each token's row."""
 
     buffer: WorkBuffer
     start: int = 0
@@ -60,7 +60,10 @@ class VectorRef(NamedTuple):
 
 @dataclass(eq=False)
 class Expression:
-    """A set of elementwise and norm operations that a thread block computes in registers."""
+    """A chain of elementwise and norm operations with one result, such as an add then an RMSNorm.
+
+    A thread block computes it in registers, either as a matmul's prologue or on its own.
+    """
 
     root: int
     launch: int
@@ -71,10 +74,7 @@ class Expression:
 
 @dataclass(eq=False)
 class VectorTask:
-    """The part of a kernel launch that computes a standalone vector expression.
-
-    The expression gets its own thread blocks, instead of being fused into a matmul.
-    """
+    """Elementwise and norm operations that run in their own thread blocks, outside any matmul."""
 
     expression: Expression
     # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
@@ -130,7 +130,10 @@ Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | Ran
 
 
 def input_bytes(width: int, matrix: Matrix) -> int:
-    """Return the size of one token's input of `width` elements, as `source/inputs.cuh` holds it."""
+    """Return the bytes of GPU memory for one token's `width` input activations to a matmul.
+
+    They are float32, or 16-bit integers with scales if the weight `matrix` is quantized.
+    """
     return (-(-width // (2 * _PIECE)) * 2 + 32) * _PIECE_BYTES if matrix.bits else 4 * width
 
 
@@ -174,10 +177,10 @@ class Schedule:
         self._tasks[launch].append(ranking)
 
     def _needed_nodes(self, program: StepProgram) -> list[int]:
-        """Return the indices of the operations that the decode step's outputs depend on.
+        """Return the indices in `program.nodes` of the operations that the outputs depend on.
 
-        A matmul and the elementwise operations fused into it count once, under the index of the
-        final operation.
+        Where elementwise operations are fused after a matmul, only the last of that chain is
+        listed.
         """
         for index in program.used_indices():
             self._matmul_outputs_of(index, 0)
@@ -194,12 +197,12 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs from which node `index` is computed elementwise.
+        """Return the matmul outputs from which the operation `index` is computed elementwise.
 
-        Such a node can be fused into the matmul as an epilogue. `start` is the offset of the first
-        element wanted from the node's vector.
+        Such an operation can be fused into the matmul as an epilogue. `start` is an offset into the
+        operation's result, for a reader that takes a slice, such as half of a gate/up projection.
 
-        Returns None if the node cannot be fused. Returns an empty tuple for a constant.
+        Returns None if the operation cannot be fused. Returns an empty tuple for a constant.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -235,7 +238,7 @@ class Schedule:
         return is_task or bool(self._epilogue_inputs(index))
 
     def _find_ready_launch(self, index: int) -> int:
-        """Return the index of the first kernel launch that can use the value of node `index`."""
+        """Return the earliest kernel launch in which the result of `nodes[index]` is available."""
         if self._is_stored(index):
             return self._materialize(index).ready_launch
         node = self.nodes[index]
@@ -288,11 +291,11 @@ class Schedule:
         return output
 
     def _add_matmul_input(self, node: Matmul, packs_tokens: bool) -> WorkBuffer:
-        """Schedule the computation of a matmul's input ahead of the matmul itself.
+        """Schedule the operations before a matmul, such as a norm, in an earlier kernel launch.
 
-        Returns the buffer that will hold the input. Matmuls with the same input and format share
-        the buffer. `packs_tokens` means that one thread block multiplies all the tokens, so their
-        inputs are packed together.
+        Returns the buffer that will hold their result, laid out as the matmul reads it. Matmuls
+        that need the same values and layout share the buffer. `packs_tokens` means that one thread
+        block multiplies all the tokens, so their inputs are packed together.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
         key = node.source, node.matrix.bits, layout, packs_tokens

@@ -112,9 +112,9 @@ class Device:
     def copies_when_bound(self) -> bool:
         """Return whether onnxruntime copies an input's data at the time the input is bound.
 
-        If so, each step must bind its inputs again. The copy happens when a device other than the
-        CPU keeps its buffers in host memory. That is the case for a plugin provider that genloop
-        has no specific support for.
+        If so, each step must bind its inputs again. This happens with a provider that genloop has
+        no device allocator for. genloop then keeps its buffers in host memory, and onnxruntime
+        copies them to the device.
         """
         return self is not HOST and self.location.kind == "cpu"
 

@@ -1,7 +1,7 @@
-"""Describes the operators and types that AMD's HIP provider supports.
+"""Describes the operators and types that AMD's HIP execution provider supports.
 
-The rules come from reading the source of ROCm/hip-ep at commit 6f33472. That provider's compiler
-and kernels were run on a CPU, but never on an AMD GPU. Element types have their NumPy names.
+The rules come from reading the provider's source (ROCm/hip-ep, commit 6f33472). They have been
+tested only under emulation on a CPU, never on an AMD GPU. Element types have their NumPy names.
 """
 
 from genloop_models.capabilities import Condition, Int8CacheLimits, OperatorRule

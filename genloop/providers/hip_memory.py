@@ -38,7 +38,10 @@ def memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryIn
 
 
 def try_memory_info(device_id: int, provider_folder: Path | None = None) -> MemoryInfo | None:
-    """Return `memory_info` for an AMD GPU, or None if HIP or the GPU is missing."""
+    """Return an AMD GPU's free and total bytes of memory, or None if HIP or the GPU is missing.
+
+    `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime.
+    """
     try:
         return memory_info(device_id, provider_folder)
     except ProviderError:

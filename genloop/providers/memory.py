@@ -273,10 +273,10 @@ class CudaMemory(StridedMemory):
 
 
 class ViewCopiedMemory(DeviceMemory):
-    """Device memory that copies cache rows with `ort.copy_tensors`, using one view per head.
+    """A KV cache allocator for AMD's provider, used when the HIP runtime is missing.
 
-    AMD's provider uses this class when the HIP runtime is missing. The alternative is to copy by
-    running an ONNX graph, but the provider would have to compile that graph.
+    It copies within the device by wrapping each attention head's contiguous bytes as a tensor for
+    `ort.copy_tensors`. Copying with an ONNX graph instead would make the provider compile one.
     """
 
     def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:

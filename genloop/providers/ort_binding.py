@@ -1,7 +1,7 @@
 """Binds raw device addresses to an onnxruntime session, through onnxruntime's private API.
 
-No other module uses the private API. The public binding calls drop a device's vendor id, and
-onnxruntime needs that id to find AMD's memory.
+The public API loses a device's vendor id, without which onnxruntime cannot find memory on an AMD
+GPU. No other module uses the private API.
 """
 
 from typing import Any

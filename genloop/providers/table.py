@@ -287,9 +287,9 @@ _MIGRAPHX = replace(
 
 
 def without_newest_kernels(provider: Provider) -> Provider:
-    """Return a copy of the provider without the features that need recent software or hardware.
+    """Return a copy of the provider with its newest optimizations, such as tuned matmuls, off.
 
-    Those features need onnxruntime 1.32. On NVIDIA they also need an Ampere or later GPU.
+    Call this for an onnxruntime older than 1.32, or an NVIDIA GPU older than Ampere.
     """
     experts = provider.capabilities.expert_kernel
     capabilities = replace(

@@ -1,6 +1,7 @@
-"""Stores the results of testing genloop's fused kernels against a provider's kernels.
+"""Stores whether genloop's fused GPU kernels are correct and faster than onnxruntime's.
 
-Each result is a `Verdict`, and is valid for one model, GPU, driver and build of genloop.
+On an AMD GPU, genloop tests this before it uses the kernels. Each result is a `Verdict`, and is
+valid for one model, GPU, driver and build of genloop.
 """
 
 from contextlib import suppress
@@ -49,7 +50,7 @@ class Verdict:
 
     @property
     def fastest_settings_name(self) -> str:
-        """Return the name of the launch settings with which the fused kernels ran fastest."""
+        """Return the fastest kernel launch configuration in the benchmark, such as "2 blocks"."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:
@@ -67,27 +68,36 @@ class Verdict:
 
 
 def verdict_path(device: Device, program_digest: str) -> Path:
-    """Return the path of the file that stores a model's kernel test result for this device.
+    """Return the file that records whether genloop's fused GPU kernels suit a model and device.
 
-    `program_digest` is a hash of the operations that the fused kernels run for the model. Raise
-    KernelError if the device has no kernel compiler.
+    They suit if a test found them correct and faster than onnxruntime's. `program_digest` is a hash
+    of the model's operations. Raise KernelError if the device has no kernel compiler.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 
 
 def read_all(device: Device) -> list[Verdict]:
-    """Return the stored kernel test results for this device, driver and build of genloop."""
+    """Return each model's saved accuracy and speed results for genloop's fused GPU kernels.
+
+    Only the results for this device, driver and build of genloop are included.
+    """
     pattern = verdict_path(device, "*")
     return list(filter(None, map(read, sorted(pattern.parent.glob(pattern.name)))))
 
 
 def read(path: Path) -> Verdict | None:
-    """Read a stored verdict. Return None if it is missing, damaged or in another format version."""
+    """Read the saved result of an accuracy and speed test of genloop's fused GPU kernels.
+
+    Return None if the file is missing, damaged or in another format version.
+    """
     return read_record(path, Verdict, FORMAT_VERSION)
 
 
 def write(path: Path, verdict: Verdict) -> None:
-    """Save a verdict, ignoring any failure to write the file."""
+    """Save the result of an accuracy and speed test of genloop's fused GPU kernels.
+
+    A failure to write is ignored, since the only cost is that the next model load tests again.
+    """
     with suppress(OSError):
         write_record(path, verdict, FORMAT_VERSION)
 
@@ -95,7 +105,7 @@ def write(path: Path, verdict: Verdict) -> None:
 def _setup_digest(device: Device) -> str:
     """Return a hash of the GPU, the driver, the libraries and genloop's code.
 
-    A change to any of these invalidates the stored results of kernel tests.
+    After a change to any of these, genloop's fused GPU kernels are tested again on this machine.
     """
     gpu = device.make_gpu() if device.make_gpu else None
     assert isinstance(gpu, HipGpu)

@@ -34,9 +34,9 @@ def build_launches(
     settings: KernelSettings,
     layouts: StructLayouts,
 ) -> dict[GraphKey, StepLaunches]:
-    """Return the kernel launches that make up a step, for each token count in `STEP_SIZES`.
+    """Return the kernel launches of a forward pass, keyed by its number of tokens (1, 4 or 8).
 
-    `program` and `assistant_program` list the operations of the model and of Gemma's assistant
+    `program` lists the model's operations. `assistant_program` lists those of Gemma's assistant
     draft model, if there is one. The draft model's launches are under the key "assistant".
     """
     launches: dict[GraphKey, StepLaunches] = {
@@ -92,12 +92,12 @@ class FusedModel:
     def launch_setup(
         self, request_address: int, num_tokens: int, num_previous_rows: int, for_assistant: bool
     ) -> None:
-        """Launch the kernel that sets up the inputs of a forward pass of `num_tokens` tokens.
+        """Launch the kernel that copies a forward pass's inputs to the GPU.
 
-        `request_address` points to the `Request` struct that describes the pass.
+        `request_address` points to the struct in which the host wrote the `num_tokens` inputs.
 
-        If `num_previous_rows` is 0, the input tokens are those in the struct. Otherwise the GPU
-        samples them from the previous pass, which gave that many rows of logits per sequence.
+        If `num_previous_rows` is not 0, the kernel instead samples each sequence's next token from
+        the previous pass's logits. The number says how many tokens per sequence that pass ran.
 
         `for_assistant` says that Gemma's assistant draft model runs next. The kernel then also sets
         the draft model's initial hidden state. See `kernels/source/begin.cuh`.

@@ -97,7 +97,7 @@ class FusedRunner:
     def synchronize(self) -> None:
         """Wait until the GPU is idle, so that other code can safely use the KV caches.
 
-        Any step or draft that was queued ahead of time is discarded.
+        If the GPU started the next step early, on guessed tokens, that work is discarded.
         """
         self._ahead = None
         if self._is_busy:
@@ -132,10 +132,10 @@ class FusedRunner:
     def _submit_draft(
         self, token: InputToken, hidden: NDArray[Any] | None, num_drafts: int
     ) -> Submission:
-        """Queue the draft model's steps for `num_drafts` tokens that follow `token`.
+        """Queue the draft model on the GPU, to propose `num_drafts` tokens that follow `token`.
 
-        `hidden` is the target model's hidden state from which `token` was sampled. If a matching
-        draft was already queued ahead of time, that draft is reused.
+        `hidden` is the target model's hidden state from which `token` was sampled. If the previous
+        step guessed `token` correctly and already started this draft, that work is reused.
         """
         if not (submission := self._claim_run_ahead([token], is_draft=True)):
             submission = self._next_submission()
@@ -144,10 +144,11 @@ class FusedRunner:
         return submission
 
     def _claim_run_ahead(self, tokens: Sequence[InputToken], is_draft: bool) -> Submission | None:
-        """Return the forward pass that was queued ahead of time, if its input matches `tokens`.
+        """Return the GPU work that the previous step started early, or None if it is of no use.
 
-        Otherwise discard that forward pass and return None. `is_draft` says that the caller wants a
-        run of the draft model rather than of the target model.
+        To keep the GPU busy, a step may guess the next tokens and start a forward pass on them.
+        That pass is usable if the guess equals `tokens` and the KV caches have not moved. It must
+        also be of the right model: the draft model if `is_draft`, or else the target model.
         """
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.locations) for token in tokens]
@@ -158,11 +159,12 @@ class FusedRunner:
     def _run_ahead(
         self, tokens: Sequence[InputToken], sampling: Sequence[GpuSamplingParams], num_drafts: int
     ) -> None:
-        """Queue the work that the engine is likely to ask for next, so the GPU starts early.
+        """Queue the likely next step on the GPU, without waiting for the host to sample.
 
-        The current step runs on `tokens`. If `num_drafts` of them are draft tokens, the draft model
-        is queued to propose as many again. If none is, the next decode step is queued, provided the
-        KV caches have room. The GPU itself samples the input token, with each sequence's settings.
+        The GPU guesses each sequence's next token, using the settings in `sampling`. `tokens` is
+        the current step's input, and includes `num_drafts` draft tokens. After a step with drafts,
+        this queues another draft of the same length. After a plain decode step, it queues another
+        decode step, provided that the KV caches have room.
         """
         tokens_per_sequence = len(tokens) // len(sampling)
         last = tokens[tokens_per_sequence - 1 :: tokens_per_sequence]
@@ -184,7 +186,7 @@ class FusedRunner:
             self._ahead = _RunAhead(submission, places, bool(num_drafts))
 
     def _collect(self, passes: Sequence[Submission], first_wanted: int) -> StepOutputs:
-        """Combine the outputs of a step's finished passes, from token index `first_wanted` on."""
+        """Join the outputs of a step's slices of tokens, dropping tokens before `first_wanted`."""
         results = np.concatenate([own.results[: own.num_tokens] for own in passes])
         wanted = results[first_wanted:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -215,10 +217,10 @@ class FusedRunner:
 
 
 class SynchronizingMemory:
-    """A wrapper for device memory that waits for the fused kernels before every operation.
+    """A KV cache allocator that waits for genloop's fused GPU kernels before every operation.
 
-    Otherwise a KV cache could be moved or freed while the GPU is still using it for a step that was
-    queued ahead of time.
+    The GPU may start the next decode step early, while the host samples. Without the wait, the host
+    could move or free a KV cache that this step is using.
     """
 
     def __init__(self, memory: Memory, runner: FusedRunner) -> None:

@@ -60,11 +60,11 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """Set up the inputs of a forward pass on the GPU.
+        """Send a forward pass's input tokens, and their KV cache addresses, to the GPU.
 
-        Normally the pass runs on `tokens`. Given each sequence's settings in `gpu_sampling`, the
-        GPU instead samples the input tokens from the previous pass, which gave `num_previous_rows`
-        rows of logits per sequence. `tokens` then only identifies the sequences.
+        To start a pass before the host has sampled, give each sequence's settings in
+        `gpu_sampling`. The GPU then ignores the ids in `tokens`, and samples its own from the
+        previous pass's logits. `num_previous_rows` is that pass's number of tokens per sequence.
 
         `for_assistant` says that Gemma's assistant draft model runs next, rather than the main
         model. `hidden` is the hidden state that the draft model starts from.
@@ -104,10 +104,10 @@ class Submission:
             self._gpu.record_event(self._done)
 
     def matches_input(self, tokens: Sequence[InputToken]) -> bool:
-        """Return whether the GPU's guess of this forward pass's input matches `tokens`.
+        """Return whether this forward pass, which was started early, runs on `tokens`.
 
-        A forward pass that is queued ahead of time samples its own input tokens on the GPU. This
-        method waits for that guess, and then compares both ids and positions.
+        The pass was queued before the host had sampled, so the GPU guessed the host's choice from
+        the previous pass's logits. This waits for the guess, then compares ids and positions.
         """
         self._gpu.wait(self._begun)
         sampled: list[list[int]] = self._request["sampled"][0, : len(tokens)].tolist()

@@ -30,7 +30,7 @@ def _dedup_key(weight: Weight) -> Weight:
 
 
 class DeviceWeights:
-    """One GPU allocation that holds all the weights that the fused kernels read for `programs`."""
+    """One GPU allocation that holds every weight that genloop's fused GPU kernels read."""
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu

@@ -39,12 +39,12 @@ def prefill_session_config(
 
 
 class ArenaShrinker:
-    """Decides when to empty onnxruntime's memory arena.
+    """Decides after which steps onnxruntime should free the unused memory in its arena.
 
-    The arena keeps every region that it has allocated, and cannot merge regions. A small step
-    reuses the regions of an earlier, larger step. A step that is larger than the earlier steps adds
-    new regions beside the old, so the arena is emptied afterwards. The arena is also emptied
-    between prefill chunks, because each chunk needs more memory than the last.
+    By default, the arena never frees or merges its regions. A step that is larger than any before
+    it allocates new regions, and the old ones go to waste. So this class asks for the arena to be
+    emptied after such a step. It also asks between prefill chunks, because each chunk needs more
+    memory than the last.
     """
 
     def __init__(self, arena_name: str) -> None:

@@ -78,14 +78,14 @@ class Binding:
 
     @property
     def num_output_rows(self) -> int:
-        """Return the number of rows in the longest output."""
+        """Return how many token positions the logits or hidden states cover, whichever is more."""
         return self.all_hidden_states.num_rows if self.all_hidden_states else self.outputs.num_rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Keep the named inputs in device buffers whose addresses never change.
 
-        A captured GPU graph requires fixed addresses. `is_replayed` says that this binding is for
-        such a graph. Pass False if the binding is for ordinary runs.
+        Replaying a captured GPU graph requires this. It also lets several inputs share one upload,
+        so ordinary runs may use it too. For those, pass `is_replayed=False`.
         """
         self._fixed_buffers, self._is_replayed = dict.fromkeys(names), is_replayed
 
@@ -143,7 +143,7 @@ class Binding:
         return buffer, words
 
     def _send_input(self, feed: Feed, values: NDArray[Any]) -> None:
-        """Write an input to its fixed device buffer, or bind the host array if it has none."""
+        """Bind an input from the host, or copy it to a device buffer if its address must stay."""
         kind = ONNX_TYPES[feed.dtype], values.shape
         if feed.name not in self._fixed_buffers:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)

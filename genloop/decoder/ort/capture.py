@@ -50,18 +50,18 @@ class CaptureGuard:
     def __init__(self) -> None:
         self._registry_lock = threading.Lock()  # A capture holds it throughout.
         self._model_locks = weakref.WeakSet[threading.RLock]()
-        self._loading: list[int] = []  # The ids of threads that are loading a model.
+        self._loading: list[int] = []  # Threads loading a model, whose lock is not yet registered.
 
     def register(self, lock: threading.RLock) -> None:
-        """Register a model. `lock` is the lock that the model holds while it uses its device."""
+        """Make GPU graph captures first take `lock`, which a model holds while it uses the GPU."""
         with self._registry_lock:
             self._model_locks.add(lock)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Keep other threads from capturing graphs while this thread loads a model.
+        """Keep other threads from capturing GPU graphs while this thread loads a model.
 
-        A model that is still loading has not yet registered its lock.
+        Loading allocates GPU memory, and CUDA fails an allocation during another thread's capture.
         """
         thread = threading.get_ident()
         with self._registry_lock:
@@ -73,7 +73,10 @@ class CaptureGuard:
 
     @contextmanager
     def try_lock_all(self) -> Iterator[bool]:
-        """Try to lock every model for a graph capture, and yield whether that succeeded."""
+        """Try to keep this process's other models off the GPU, and yield whether that succeeded.
+
+        Capture a GPU graph only on success, because another thread's CUDA calls can spoil it.
+        """
         with ExitStack() as held:
 
             def take(lock: "threading.Lock | threading.RLock", seconds: float) -> bool:
@@ -121,7 +124,11 @@ class CapturedStepCache(Generic[B]):
         return len(self._steps)
 
     def find(self, key: Hashable) -> CapturedStep[B] | None:
-        """Return the captured step for this key and the calling thread, if there is one."""
+        """Return the cached GPU graph for `key`, a step's shapes and buffer addresses, or None.
+
+        Some providers tie a graph to the thread that captured it. On those, the main thread has its
+        own graphs, and all other threads share a second set.
+        """
         # Release the graphs whose cache blocks are gone. They would keep the buffers allocated, and
         # a new block may get the same handle.
         for stale, step in list(self._steps.items()) if self._settings.can_release else ():

@@ -103,7 +103,7 @@ class DraftBuffers:
             bias[max(end - (read.window or end), 0) : end] = 0
 
     def draft_token_buffer(self, num_steps: int) -> Buffer:
-        """Return the device buffer with the draft tokens after `num_steps` steps, newest first."""
+        """Return the device buffer that holds a finished `num_steps`-token draft, newest first."""
         return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
     def _make_rope_tables(self, positions: range) -> None:
@@ -132,10 +132,10 @@ class DraftBuffers:
 
 
 class DraftBinding:
-    """An onnxruntime I/O binding for Gemma's assistant draft model, on one set of KV cache buffers.
+    """An onnxruntime I/O binding that runs Gemma's assistant draft model for one token.
 
-    Draft steps alternate between two sets of inputs and outputs. So a binding serves either the
-    even steps (`parity` is 0) or the odd steps (`parity` is 1).
+    Each draft step reads the previous step's outputs, so the input and output buffers swap roles at
+    every step. A binding therefore serves either the even steps (`parity` 0) or the odd steps (1).
     """
 
     def __init__(
@@ -210,8 +210,8 @@ class Drafter(CapturingSession[DraftBinding]):
         hidden state from which `token` was sampled.
 
         `cache` is the target model's KV cache. It must hold every position before `position`, and
-        any later rows are ignored. The cache must not share buffers with a batch, or be in the
-        prefix cache's compact storage.
+        later positions are ignored. It must be in writable buffers of its own, not a batch's or the
+        prefix cache's. `cache.reserve` moves it into such buffers.
         """
         num_drafts = min(num_drafts, MAX_DRAFTS)
         views, starts = self._target_cache_views(cache)
@@ -248,10 +248,10 @@ class Drafter(CapturingSession[DraftBinding]):
     def _get_step(
         self, views: Sequence[GroupView], buffers: DraftBuffers, parity: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        """Return the captured GPU graph for one step of the draft model.
+        """Return the captured GPU graph, or failing that an I/O binding, that drafts one token.
 
-        If capture is unavailable, return a plain I/O binding instead. `views` describes the KV
-        cache buffers. `parity` is 0 for a draft's even steps and 1 for its odd steps.
+        `views` describes the KV cache buffers. Consecutive draft steps swap their input and output
+        buffers, so even steps (`parity` 0) and odd steps (`parity` 1) need separate graphs.
         """
         # A binding holds the cache's addresses, and is found only by the same addresses.
         key = parity, *[(view.block.address_key, view.past_arena, view.past_rows) for view in views]

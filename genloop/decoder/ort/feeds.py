@@ -25,12 +25,12 @@ CONSTANT_ROLES = (
 def compute_feed(
     feed: Feed, step: ForwardBatch, views: Sequence[GroupView], is_replayed: bool
 ) -> ArrayLike:
-    """Return the value of one ONNX graph input for this step.
+    """Return the value of one ONNX graph input, such as the position ids, for this step.
 
     `feed` describes the input, and `views` describes the KV cache buffers.
 
-    `is_replayed` says that the step is captured as a GPU graph. A replay does not see changes to
-    inputs that are read on the host, so such an input needs a value that suits later steps too.
+    `is_replayed` says that the step is captured as a GPU graph. The total sequence length is then
+    given as the cache's capacity, because a replay may keep the value that it was captured with.
 
     Small values are returned as plain lists, because NumPy calls are slow just after a model has
     run, when the CPU's caches are cold.
@@ -112,15 +112,16 @@ def _position_ids(feed: Feed, step: ForwardBatch, cache: SequenceCache) -> range
 
 
 def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list[int]]]:
-    """Return the cache row of each new token, plus `offset`, in the shape [batch, new, 1]."""
+    """Return each new token's index in the KV cache, plus `offset`, shaped [batch, tokens, 1]."""
     firsts = (cache.num_rows(feed.group) + offset for cache in step.caches)
     return [[[row] for row in range(first, first + step.tokens.shape[1])] for first in firsts]
 
 
 def _attention_bounds(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
-    """Return the first or last cache row that each new token may attend to.
+    """Return the first or last KV cache index that each new token may attend to.
 
-    `feed.role` says which: "first_visible" or "last_visible".
+    `feed` describes the ONNX input to fill, and its role says first or last. The result has the
+    shape [batch, new tokens, 1].
     """
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:

@@ -49,7 +49,7 @@ class OutputBuffers:
         self._unread_outputs: weakref.ref[StepOutputs] | None = None
 
     def iter_addresses(self) -> Iterator[tuple[GraphOutput, int, int]]:
-        """Yield (output, values per row, device address) for each of the ONNX graph's outputs."""
+        """Yield (ONNX graph output, values per token position, device address) for each output."""
         yield self._logits_output, self._logits.width, self._logits.address
         for buffer, placed in self._small_outputs:
             for output, offset in placed:

@@ -84,10 +84,11 @@ class OrtRunner(CapturingSession[Binding]):
         memory: Memory,
         kept_rows: slice,
     ) -> list[Prediction]:
-        """Run a step, and return its predictions.
+        """Run one forward pass, and return the logits and other outputs for each selected token.
 
-        `embeddings` has the outputs of any separate embedding graph, such as "inputs_embeds". The
-        batch's logits have one row per output position, and `kept_rows` selects the rows to return.
+        `kept_rows` selects among the tokens for which the graph computes logits, across the batch.
+        `embeddings` has the outputs of any separate embedding graph, such as "inputs_embeds".
+        `memory` allocates the device buffers for inputs and outputs.
         """
         batch_size, num_new = step.tokens.shape
         num_rows = {"wanted": step.num_logits, "all": num_new, "last": 1}[self.program.logit_rows]
@@ -117,7 +118,7 @@ class OrtRunner(CapturingSession[Binding]):
         return [Prediction(outputs, row) for row in range(num_kept)]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
-        """Run a step that only fills the KV cache. The ONNX graph must have no other outputs."""
+        """Fill the KV cache for a step. The ONNX graph must be pruned to output only the cache."""
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, len(step.caches))
@@ -136,8 +137,8 @@ class OrtRunner(CapturingSession[Binding]):
     ) -> CapturedStep[Binding] | None:
         """Return the captured GPU graph for a step, or None to run the step without capture.
 
-        `key` identifies the step's tensor shapes and buffer addresses. A new graph is set up only
-        for a short step whose key has been seen repeatedly.
+        `key` identifies the step's tensor shapes and buffer addresses. A step is captured only if
+        its key has recurred, and it has at most 8 new tokens per sequence.
         """
         if self.captured_steps is None:
             return None
