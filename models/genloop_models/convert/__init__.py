@@ -149,9 +149,10 @@ def get_or_convert(
 
 @contextmanager
 def skip_weights(folder: Path) -> Iterator[None]:
-    """Make `get_or_convert()` skip writing weights, inside a `with` block.
+    """Turn the conversions inside a `with` block into dry runs, for previewing a model.
 
-    If a model has no cached conversion, its ONNX graphs and settings are written to `folder`.
+    A dry run writes the ONNX graphs and settings to `folder`, but no weights. This affects only
+    `get_or_convert()`, which still returns a cached conversion if there is one.
     """
     token = _graphs_folder.set(folder)
     try:
@@ -161,7 +162,10 @@ def skip_weights(folder: Path) -> Iterator[None]:
 
 
 def conversion_note(package: Path) -> str:
-    """Return the converter's note on which GGUF weights lost their quantisation, or else ""."""
+    """Return the note for the user that a GGUF conversion left in a model folder, or else "".
+
+    The note may say, for example, that some tensors had to be requantised to 8 bits.
+    """
     return str(files.read_json(package, "config.json").get(NOTE_KEY, ""))
 
 
@@ -176,7 +180,8 @@ def has_sources(checkpoint: Path) -> bool:
 def is_current(origin: ConversionOrigin) -> bool:
     """Return whether a cached conversion's source files and converter version are unchanged.
 
-    False means that the next load would convert again. An adapter on the Hub is not checked.
+    False means that the next load would convert again. If a LoRA adapter from the Hugging Face Hub
+    was merged into the model, that adapter is assumed to be unchanged.
     """
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():

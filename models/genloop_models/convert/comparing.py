@@ -1,8 +1,8 @@
-"""Checks whether converting again would change a converted model, without a full conversion.
+"""Checks cheaply whether a newer genloop would convert a model to the same bytes as an older one.
 
-Every file but the weight file is compared whole. The graphs fix each tensor's type, shape and
-offset, so only the arithmetic that fills the tensors can still differ. That arithmetic is the same
-in every layer, so a sample of rows is enough.
+Every file but the weight file is generated again and compared whole. That includes the ONNX graphs,
+which record each tensor's type, shape and offset, so only the tensors' values can still differ.
+Those are computed in the same way in every layer, so comparing a sample of rows is enough.
 """
 
 import re

@@ -36,9 +36,9 @@ class WeightSizes(NamedTuple):
 
 
 class ConversionEstimate:
-    """Predicts the precision and size of a converted model from the checkpoint's config.json.
+    """Predicts the precision and size of a converted model, before any weights are downloaded.
 
-    The folder needs no other file. The model's type must be in `families.FAMILIES`.
+    `folder` must hold the checkpoint's config.json, with a model type from `families.FAMILIES`.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class ConversionEstimate:
         return WeightSizes(weights.nbytes, sum(region.nbytes for m in held for region in m.regions))
 
     def write_graphs(self, output: Path) -> None:
-        """Write every file of the converted model to `output`, except the weight file."""
+        """Write the ONNX graphs and settings to `output`, without weights, to preview the model."""
         write_graphs_and_configs(self._folder, output, self._model, self._build(self._recipe)[0])
 
     def _build(self, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:

@@ -49,10 +49,10 @@ def write_gguf_skeleton(
 ) -> tuple[WeightFile, Checkpoint]:
     """Convert a GGUF model into the folder `output`, writing every file except the weight file.
 
-    Return the weight file's layout, and the checkpoint to fill it from.
+    Return the weight file's layout, and a reader of the GGUF tensors that will fill it.
 
-    With no `precision`, the GGUF file's own quantisation is kept where possible, and config.json
-    notes the exceptions under `note_key`.
+    With no `precision`, tensors keep their GGUF quantisation where possible. If some must be
+    requantised, a note for the user is saved in config.json under `note_key`.
     """
 
     def start(model: GgufModel) -> tuple[WeightFile, Checkpoint]:
@@ -154,7 +154,10 @@ def _stored_precision(matrices: Weights) -> str | None:
 
 
 def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> StorageForm:
-    """Return a GGUF matrix's own format if the provider runs that well, or else an 8-bit one."""
+    """Choose the format in which the ONNX model stores the GGUF matrix `name`.
+
+    The matrix keeps its format if the provider handles it well. Otherwise it gets 8 bits.
+    """
     form = matrices[name].form
     if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):
         return REQUANTISED
@@ -169,9 +172,8 @@ def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> St
 def _fused_expert_overrides(forms: dict[str, StorageForm]) -> dict[str, StorageForm]:
     """Find the expert matrices that onnxruntime's MoE and QMoE operators cannot take as stored.
 
-    Return an 8-bit replacement format for each such matrix. The operators need a layer's
-    gate-and-up matrix and down matrix to match: either both are floats, or both have the same bit
-    width and no offsets.
+    Map each to an 8-bit format instead. The operators need all of a layer's expert matrices in one
+    format, which must be floats, Q4_0 or Q8_0.
     """
     changed = {}
     for name, form in forms.items():

@@ -54,10 +54,10 @@ class ConversionJob:
             oga_builder.write_package(self.checkpoint, output, self.recipe)
 
     def would_reproduce(self, package: Path) -> bool:
-        """Return whether running this conversion would reproduce the files in the folder `package`.
+        """Return whether running this conversion would reproduce the model folder `package`.
 
-        Models that are converted by onnxruntime-genai's model builder are not checked, and always
-        give True.
+        The check regenerates and compares the small files and a sample of the weights. A model that
+        needs onnxruntime-genai's model builder is not checked, and always gives True.
         """
         from genloop_models.convert.comparing import is_same_package
 

@@ -24,7 +24,7 @@ class LazyMatrix:
     num_rows: int
     num_columns: int
     read: Callable[[Checkpoint, int, int], Floats]
-    # Whether the weights already fit 4 bits exactly (quantize/grid.py). To keep that, rows may be
+    # Whether int4 stores the weights losslessly (quantize/grid.py). To keep that, rows may be
     # moved or multiplied, but columns only moved in whole quantisation blocks.
     on_grid: bool = False
     form: StorageForm | None = None  # How a GGUF import stores it. None leaves that to the recipe.

@@ -29,15 +29,14 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 
 
 class LayerRescale(NamedTuple):
-    """How the residual stream is rescaled after one layer.
+    """The constants that rescale the residual stream between one layer and the next.
 
-    The graph stores the residual divided by a scale. Gemma 4 multiplies the residual by a learned
-    scalar after each layer. The graph gets the same effect by changing the scale to `next_scale`,
-    and multiplying the stored residual by `factor`.
+    A graph may store the stream divided by a constant, for example to fit float16. That divisor can
+    differ from layer to layer.
     """
 
-    factor: float  # Usually 1.
-    next_scale: float
+    factor: float  # Multiplies the stored values. It is usually 1, which needs no node.
+    next_scale: float  # The next layer's divisor.
 
 
 def parse_precision(name: str) -> Precision:
@@ -76,9 +75,9 @@ class Recipe:
     def __repr__(self) -> str:
         """Return a stable text form of these settings, for hashing.
 
-        The hashes are stored on disk, in cache folder names and converter ids. So the text must
-        stay the same even if fields are added or renamed. The text covers only the fields that
-        `choose` sets.
+        The hashes name cached conversions on disk, so the text must stay the same even if fields
+        are added or renamed. Fields that depend on the model are left out: a cached conversion's
+        name also hashes the model's path.
         """
         return (
             f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, "
@@ -121,11 +120,11 @@ class Recipe:
     def form_for(self, num_columns: int, on_grid: bool, tensor_name: str = "") -> StorageForm:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        If no block size divides `num_columns`, the matrix stays in floats. `on_grid` means that the
-        matrix fits 4 bits exactly, as after quantisation-aware training.
+        If no block size divides `num_columns`, the matrix stays in floats. `on_grid` means that
+        int4 stores the matrix losslessly, as after quantisation-aware training.
 
-        An int4 conversion uses 8 bits for a large LM head, which is recognised by `tensor_name`,
-        and for any matrix that was left out when most of the model was trained for 4 bits.
+        An int4 conversion keeps two kinds of matrix in 8 bits: a large LM head, recognised by
+        `tensor_name`, and a matrix that is not `on_grid` in a model where most are.
         """
         if not self.bits:
             return FLOAT_FORM
@@ -139,8 +138,8 @@ class Recipe:
     def should_balance(self, num_columns: int, on_grid: bool) -> bool:
         """Return whether a matrix's columns should be rescaled to reduce quantisation error.
 
-        Only 4-bit matrices are rescaled, and never those that are `on_grid`: their weights already
-        fit 4 bits exactly.
+        Only 4-bit matrices are rescaled. A matrix that is `on_grid` is left alone, because int4
+        already stores it losslessly.
         """
         return self.form_for(num_columns, on_grid).bits == 4 and not on_grid
 
@@ -148,7 +147,7 @@ class Recipe:
         """Return a copy of these conversion settings, adapted to `model`.
 
         The model affects the float type, the mixture-of-experts kernel, and whether the residual
-        stream is scaled.
+        stream is scaled down to avoid float16 overflow.
         """
         # Gemma's residual overflows float16, and float32 would cost a cast at every branch.
         is_wide = self.bits and self.has_bfloat16 and model.sandwich_norms

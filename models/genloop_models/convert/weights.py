@@ -41,7 +41,7 @@ class Region:
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """One matrix's byte ranges in the weight file, and the function that encodes rows for them."""
+    """Where a matrix goes in the weight file, and a function that casts or quantises its rows."""
 
     matrix: LazyMatrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
@@ -191,10 +191,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a checkpoint that replaces each 4-bit weight with its quantisation scale.
+    """A view of a 4-bit checkpoint in which each matrix element reads as its quantisation scale.
 
-    A `LazyMatrix` may rearrange the weights that it reads. Reading it from this view gives the
-    scales in that same arrangement. Unquantised matrices read as zeros. Vectors are unchanged.
+    Code that slices or stacks weights can be run on this view, to slice or stack their scales in
+    the same way. Unquantised matrices read as zeros. Vectors are unchanged.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -214,8 +214,8 @@ def _stored_scales(
 ) -> Floats | None:
     """Return the scales that a 4-bit checkpoint stores for `num_rows` rows of `matrix`.
 
-    If `matrix` rearranges the checkpoint's weights, the scales are rearranged to match. Return None
-    for a checkpoint that stores floats.
+    `matrix` may be sliced or stacked from the checkpoint's tensors, and the scales follow its
+    layout. Return None for a checkpoint that stores floats.
     """
     if not checkpoint.int4_names:
         return None

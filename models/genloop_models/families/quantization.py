@@ -17,7 +17,7 @@ _ADVICE = (
 def check_quantization(config: Section) -> None:
     """Raise ModelError if config.json declares a quantisation method that cannot be converted.
 
-    The only supported method is compressed-tensors' w4a16, as in the `qat-w4a16-ct` releases.
+    The only supported method is compressed-tensors' w4a16 (4-bit weights, 16-bit activations).
     """
     if is_trained_for_q4_0(config):
         return

@@ -1,8 +1,8 @@
-"""Tests whether a node uses its operator in a way that a provider rejects or miscomputes.
+"""Detects uses of ONNX operators that an execution provider would reject or miscompute.
 
-Each such use is a `Condition`. Most of the tests model bugs in the HIP provider's compiler and
-kernels, so that preflight.py can name a node that would trigger one. An axis is static if its size
-is known at load, and otherwise dynamic. A condition's text says "fixed" and "varies" instead.
+`CONDITIONS` maps a description of each use, which error messages quote, to the function that
+detects it. Most of these uses trigger bugs in AMD's `hip` provider, either in its graph compiler or
+in its kernels. preflight.py runs the functions before a model loads, to name the node at fault.
 """
 
 import math
@@ -33,7 +33,7 @@ NARROW_MATRIX: Condition = (
     "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
 )
 _PAST_KEY = 4  # Among the inputs of `Attention`.
-_MAX_BOUND_DEPTH = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
+_MAX_BOUND_DEPTH = 8  # The `hip` provider follows a Slice's bound back through this many nodes.
 
 
 def _uses_non_last_axis(node: ir.Node, shapes: InferredShapes) -> bool:
@@ -60,31 +60,31 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
 
 
 def has_narrow_matrix(node: ir.Node) -> bool:
-    """Return whether a node has a 4-bit matrix that HIP's autotuned kernels may read out of bounds.
+    """Return whether a node has a *narrow* 4-bit matrix.
 
-    Such a *narrow* matrix has at most 64 outputs, and its input size is an odd multiple of 32.
+    Such a matrix has at most 64 outputs, and its input size is an odd multiple of 32. The autotuned
+    kernels of AMD's `hip` provider may read it out of bounds.
     """
     bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(n <= NARROW_MAX_OUTPUTS and k % 64 == 32 for n, k in matrices)
 
 
 def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether HIP would miscompute a matrix whose rows end in a partial quantisation block.
+    """Return whether a matrix's rows end in a partial quantisation block that would be misread.
 
-    HIP's kernels ignore the padding that completes such a block. The exception is a 4-bit
-    MatMulNBits whose input size is not a multiple of 32: HIP runs it with its slowest kernel, which
-    is correct.
+    Such a block is padded to full size, but AMD's `hip` provider reads the rows as if unpadded.
     """
     (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
+    # A 4-bit MatMulNBits with an input size not divisible by 32 gets a slow but correct kernel.
     has_exception = bits == 4 and node.op_type == "MatMulNBits"
     return any(size % block and not (has_exception and size % 32) for _, size in matrices)
 
 
 def _has_odd_zero_points(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether a 4-bit lookup table has an odd number of zero points in each row.
+    """Return whether a 4-bit embedding table has an odd number of zero points in each row.
 
-    Each row's zero points are then padded to a whole byte, and the HIP provider's
-    GatherBlockQuantized ignores that padding.
+    Each row's zero points are then padded to a whole byte, but AMD's `hip` provider reads them as
+    if unpadded.
     """
     blocks = (dims(node.inputs[2]) or (0,))[-1]
     return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
@@ -125,8 +125,8 @@ def _has_rank_over_four(node: ir.Node, shapes: InferredShapes) -> bool:
 def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether two operands have different symbolic sizes along one axis.
 
-    HIP's compiler gives the result the first operand's size, which is wrong when that size is 1 at
-    run time.
+    Such a broadcast can trigger a bug in AMD's `hip` provider. It gives the result the first
+    operand's size, which is wrong when that size is 1 at run time.
     """
     operands = [shapes.shape_of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
@@ -155,9 +155,9 @@ def _expands_dynamic_axis_with_one(node: ir.Node, shapes: InferredShapes) -> boo
 
 
 def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether HIP's compiler would compute the wrong shape for this Reshape.
+    """Return whether AMD's `hip` provider would compute the wrong shape for this Reshape.
 
-    The compiler infers the shape from the static sizes of the input and the result, and reads the
+    The provider infers the shape from the static sizes of the input and the result, and reads the
     shape operand only if that inference is ambiguous. When it does read the operand, it treats a 0,
     which means "copy the input's size", as a size of zero.
     """
@@ -170,7 +170,7 @@ def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
         groups = _merged_axis_groups(*sorted((old, new), key=len, reverse=True))
         if groups and (len(new) < len(old) or all(group.count(None) < 2 for group in groups)):
             return False
-    elif old == new:  # The compiler assumes that this Reshape does nothing.
+    elif old == new:  # The provider assumes that this Reshape does nothing.
         return any(map(shapes.sizes_differ, source, result)) and set(source) == set(result)
     elif (axis := _absorbing_axis(old, new)) is not None:
         is_kept = source[axis] is not None and source[axis] == result[axis]
@@ -221,10 +221,10 @@ def _product(sizes: _StaticSizes) -> int | None:
 
 
 def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
-    """Return the dynamic axis that HIP's compiler assumes will absorb a Reshape's change of size.
+    """Return the dynamic axis that AMD's `hip` provider would resize to make a Reshape fit.
 
     `old` and `new` are the shapes before and after, with None for a dynamic size. When one static
-    axis grows or shrinks, the compiler assumes that an adjacent dynamic axis changes to keep the
+    axis grows or shrinks, the provider assumes that an adjacent dynamic axis changes to keep the
     element count. Return None unless exactly one static axis changes, by an integer factor, and has
     a dynamic neighbour.
     """
@@ -257,9 +257,9 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 
 
 def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether HIP's kernel would run this reduction over the wrong axes.
+    """Return whether AMD's `hip` provider would run this reduction over the wrong axes.
 
-    The kernel ignores the node's `axes`, and guesses them from the input and output shapes (see
+    Its kernel ignores the node's `axes`, and guesses them from the input and output shapes (see
     `_assumed_stride`). It can also reduce only axes that are adjacent.
     """
     source = _static_sizes(shapes.shape_of(node.inputs[0]) or ())
@@ -279,10 +279,10 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Return the stride between reduced elements that HIP assumes for a Reduce node.
+    """Return the stride that AMD's `hip` provider would use between the elements of a reduction.
 
-    `source` and `result` are the node's input and output shapes. The stride is the product of the
-    trailing sizes that both shapes share. If the input has a dynamic axis, the stride is 1.
+    The provider guesses the stride, sometimes wrongly, from the input shape `source` and the output
+    shape `result`. It multiplies the trailing sizes that they share, or uses 1 for a dynamic input.
     """
     if None in source:
         return 1
@@ -293,7 +293,7 @@ def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
 def _shifts_dynamic_axis(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether a reduction without `keepdims` moves a dynamic axis to a lower index.
 
-    HIP's compiler gets that axis's size wrong, because it reads the input's size at the new index.
+    AMD's `hip` provider gets that axis's size wrong: it reads the input's size at the new index.
     """
     source = shapes.shape_of(node.inputs[0]) or ()
     reduced = _reduced_axes(node, len(source))
@@ -323,10 +323,10 @@ def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
 
 
 def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: int = 0) -> bool:
-    """Return whether HIP's compiler can evaluate a Slice's start or end when it infers shapes.
+    """Return whether AMD's `hip` provider can evaluate a Slice's start or end in shape inference.
 
     The bound must be computed from constants and tensor dimensions with only Add, Sub and Mul. Even
-    an Unsqueeze or a Neg defeats the compiler.
+    an Unsqueeze or a Neg defeats the provider.
     """
     if depth > _MAX_BOUND_DEPTH:
         return False
@@ -346,9 +346,10 @@ def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: i
 
 
 def _is_misinferred_slice(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether HIP's compiler would fail to infer the length of this Slice's result.
+    """Return whether AMD's `hip` provider would fail to infer the length of this Slice's result.
 
-    The compiler then wrongly assumes that the result is as long as the input.
+    That happens, for example, if the step is computed at run time. The provider then wrongly
+    assumes that the result is as long as the input.
     """
     starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
     if _is_static_slice(node, shapes) or not shapes.is_dynamic(node.outputs[0], _sliced_axes(node)):
@@ -370,7 +371,7 @@ def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether this Slice would send bool or 8-bit data to HIP's Slice kernel.
+    """Return whether AMD's `hip` provider would need its Slice kernel for bool or 8-bit data.
 
     That kernel does not support those types. A forward Slice with constant bounds on static axes is
     only a view, and needs no kernel.
@@ -380,6 +381,7 @@ def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
     return has_bytes and (_has_negative_step(node) or not _is_static_slice(node, shapes))
 
 
+# In these descriptions, "fixed" means known at load (static), and "varies" means dynamic.
 CONDITIONS: dict[Condition, Callable[[ir.Node, InferredShapes], bool]] = {
     "being used": lambda node, shapes: True,
     "an inner axis": _uses_non_last_axis,

@@ -35,10 +35,10 @@ _MAX_SHAPE_ELEMENTS = 64  # A constant with more elements is no shape, so its va
 
 
 class InferredShapes:
-    """The inferred shape and element type of each value in a model.
+    """Looks up the shape and element type of any value in an ONNX graph.
 
-    Shape inference is slow. Pass no model to skip inference and get only the shapes that the graph
-    declares.
+    The constructor runs shape inference on `model`, which is slow. If `model` is None, lookups
+    return only the shape and type that are declared on the value itself.
     """
 
     def __init__(self, model: ir.Model | None = None) -> None:

@@ -23,9 +23,9 @@ ExpertMatmul = Callable[[Value, int], Value]
 class AsymmetricExpertMatmul(NamedTuple):
     """The three functions that build an MoE expert's matmul over asymmetrically quantised weights.
 
-    The matmul is `symmetric(x) + offsets(means(x))`, as offsets.py explains. `means` averages the
-    input over each quantisation block. The functions are separate so that those means are computed
-    once, for all the experts.
+    Each weight is `integer * scale + offset`. A block of weights shares one offset, so the offsets
+    need only each block's mean input. The matmul is thus `symmetric(x) + offsets(means(x))`.
+    `means` is separate so that it runs once, for all the experts.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.

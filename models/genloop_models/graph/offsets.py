@@ -33,9 +33,10 @@ from genloop_models.graph.patterns import (
 
 
 class OffsetMatch(NamedTuple):
-    """A matmul or lookup on weights of the form scale * code + offset, as found in a graph.
+    """A matmul or embedding lookup on asymmetrically quantised weights, as found in a graph.
 
-    One node handles the scaled codes, and further nodes add the offsets' share to its output.
+    Each weight is `integer * scale + offset`. `node` computes the result without the offsets, and
+    later nodes correct for them.
     """
 
     node: ir.Node
@@ -44,10 +45,11 @@ class OffsetMatch(NamedTuple):
 
 
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
-    """Add the weights' quantisation offsets to `matmul`, the result of a MatMulNBits node.
+    """Correct a MatMulNBits node's result, `matmul`, for asymmetrically quantised weights.
 
-    `matmul` has `rank` axes. `offset_sums` is shaped [blocks, outputs], and holds each quantisation
-    block's offset times the block size.
+    Each weight is `integer * scale + offset`, and the node leaves out the offsets. The correction
+    is the mean of each block of the node's input, matrix-multiplied by `offset_sums`. That table is
+    [blocks, outputs], and holds the sum of each block's offsets. `matmul` has `rank` axes.
     """
     node = matmul.producer()
     assert node is not None
@@ -68,10 +70,11 @@ def block_means(
 def add_lookup_offsets(
     graph: GraphBuilder, rows: Value, offset_sums: Value, num_columns: int, block_size: int
 ) -> Value:
-    """Add the table's quantisation offsets to `rows`, the result of a GatherBlockQuantized node.
+    """Finish dequantising `rows`, the embeddings that a GatherBlockQuantized node looked up.
 
-    `rows` is shaped [batch, tokens, columns]. `offset_sums` is shaped [batch, tokens, blocks], and
-    holds each quantisation block's offset times the block size.
+    Each element should be `integer * scale + offset`, but the node leaves out the offset, which a
+    block of elements shares. `offset_sums` is [batch, tokens, blocks], and holds each offset times
+    `block_size`, the form that a tied LM head's matmul needs. `rows` is [batch, tokens, columns].
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
     offsets = graph.scaled(offset_sums, 1 / block_size)
@@ -79,9 +82,10 @@ def add_lookup_offsets(
 
 
 def find_offsets(value: Value | None) -> OffsetMatch | None:
-    """Match `value` as a quantised matmul or lookup plus a term for its quantisation offsets.
+    """Recognise a matmul or embedding lookup on asymmetrically quantised weights, or return None.
 
-    Return None unless `value` has the pattern of `add_matmul_offsets` or `add_lookup_offsets`.
+    Each weight is `integer * scale + offset`. `value` must be the sum of two terms: a MatMulNBits
+    or GatherBlockQuantized node that leaves out the offsets, and the correction for them.
     """
     add = match_producer(value, "Add")
     if add and (node := match_producer(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)):

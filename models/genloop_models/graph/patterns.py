@@ -93,10 +93,10 @@ def match_producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
 
 
 def trace_through(value: ir.Value | None, *operators: str) -> ir.Value | None:
-    """Return the value that feeds a chain of `operators` nodes ending in `value`.
+    """Walk backwards from `value`, skipping every node whose operator is among `operators`.
 
-    The chain is followed backwards through each node's first input. If no such node produces
-    `value`, return `value` itself.
+    Each step goes to the node's first input. Return the first value that no such node produces,
+    which may be `value` itself.
     """
     while node := match_producer(value, *operators):
         value = node.inputs[0]

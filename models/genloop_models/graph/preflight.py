@@ -61,9 +61,9 @@ def _label(node: ir.Node) -> str:
 def _find_unused_values(
     graph: ir.Graph, capabilities: Capabilities, shapes: InferredShapes
 ) -> Iterator[str]:
-    """Yield a message for each unused graph input or node result, since those crash HIP.
+    """Yield a message for each unused graph input or node result, which crash AMD's `hip` provider.
 
-    HIP's importer keeps unused inputs, and turns the results of a node with no consumers into graph
+    That provider keeps unused inputs, and turns the results of a node with no consumers into graph
     outputs. onnxruntime then passes the compiled graph fewer tensors than it expects.
     """
     for value in graph.inputs:
@@ -96,10 +96,9 @@ def _provider_nodes(
 
 
 def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShapes) -> str | None:
-    """Describe the part of the node that breaks a provider's rule, such as "input 3".
+    """Return a phrase that says how a node breaks a provider's rule, or None if it obeys the rule.
 
-    The part is an attribute, an input, an output or a `Condition`. Return None if the node obeys
-    the rule.
+    Examples are "input 3" and "more padding at one end than the other".
     """
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None

@@ -1,7 +1,7 @@
 """Turns a clip into an audio encoder's input, as Gemma 4's feature extractors do.
 
-E2B and E4B read a log-mel spectrogram. 12B has only a projection, which reads frames of raw
-samples.
+The E2B and E4B sizes of Gemma 4 read a log-mel spectrogram. The 12B size reads frames of raw
+samples, since its audio encoder is only a linear projection.
 """
 
 import math
@@ -126,8 +126,8 @@ class LogMel(_AudioProcessor):
 def _count_frames(num_samples: int) -> int:
     """Return the number of spectrogram frames in a clip of `num_samples` samples.
 
-    The first frame is centred on the first sample. A frame counts only if the clip extends at least
-    one sample past the frame's end.
+    The first frame is centred on the first sample. Each frame needs one extra sample after its end,
+    to match Gemma 4's feature extractor in transformers.
     """
     return max((num_samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 

@@ -46,7 +46,10 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """Preprocesses images for a vision encoder, given a patch size and a token limit."""
+    """An image preprocessor, and its settings.
+
+    It resizes an image to fit `max_soft_tokens` tokens, and cuts it into patches for the encoder.
+    """
 
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.

@@ -1,4 +1,4 @@
-"""Code shared by images and audio clips: reading their bytes, and `MediaProcessor`."""
+"""Reads the bytes of images and audio clips, and defines the interface of their preprocessors."""
 
 import base64
 import binascii

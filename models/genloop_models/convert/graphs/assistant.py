@@ -160,9 +160,10 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
-    """Return the token ids sorted by vocabulary cluster, for the draft model's clustered LM head.
+    """Return the checkpoint's list of token ids, as a one-row matrix that is read on demand.
 
-    The result is read lazily. Reading raises ModelError if an id is outside the vocabulary.
+    The draft model scores only a few clusters of tokens, and this list gives each cluster's tokens
+    in turn. Reading it raises ModelError if an id is outside the vocabulary.
     """
     ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 

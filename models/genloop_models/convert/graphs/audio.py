@@ -127,7 +127,7 @@ class _ConformerBuilder:
         return self._linear(graph.reshape(mixed, 1, -1, width), f"{name}.post", width, width)
 
     def _query_scales(self, name: str) -> Value:
-        """Return the learned factor for each query channel, repeated for every head."""
+        """Return the learned vector by which the attention module `name` multiplies its queries."""
         graph, heads = self._graph, self._conformer.heads
         head = self._width // heads
         source = graph.weight_file.declare_tensor(f"{name}.per_dim_scale", head)
@@ -140,9 +140,10 @@ class _ConformerBuilder:
         return graph.float_initializer(matrix, np.float32, self._width)
 
     def _relative_position_keys(self, name: str) -> Value:
-        """Return the relative position term that is added to each neighbour's key.
+        """Return the vectors that add relative position to the keys of attention module `name`.
 
-        It does not depend on the clip, so it is computed during conversion.
+        There is one vector for each position in the local attention window. They do not depend on
+        the audio, so they are computed during conversion.
         """
         graph, width, codes = self._graph, self._width, self._relative_position_encoding()
         source = graph.weight_file.declare_tensor(f"{name}.relative_k_proj.weight", width, width)
@@ -154,10 +155,9 @@ class _ConformerBuilder:
         return graph.float_initializer(matrix, np.float32, len(codes), width)
 
     def _relative_position_encoding(self) -> NDArray[np.float32]:
-        """Return the sinusoidal position encoding of each query-to-key distance.
+        """Return a sinusoidal encoding of each query-to-key distance in the attention window.
 
-        Each row has the sines, then the cosines. It is zeros if the distance is negative after
-        `distance_offset` is added.
+        Each distance gets one row: its sines, then its cosines.
         """
         positions = (self._distances + self._conformer.distance_offset)[:, None]
         angles = positions * np.geomspace(1, 1 / _LONGEST_PERIOD, self._width // 2)
@@ -181,7 +181,7 @@ class _ConformerBuilder:
         values, gates = graph.split(both, [width, width])
         x = graph.op("Mul", values, graph.op("Sigmoid", gates))
         kernel = self._tensor(f"{name}.depthwise_conv1d.weight", width, 1, size)
-        # HIP's Conv cannot pad one end alone, and onnxruntime would fold a Pad into the Conv.
+        # The `hip` provider's Conv cannot pad one end alone, and onnxruntime folds a Pad into it.
         if size > 1:
             silence = graph.constant(np.zeros((1, size - 1, width)), np.float32)
             x = graph.op("Concat", silence, x, axis=1)

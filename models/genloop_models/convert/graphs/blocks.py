@@ -81,10 +81,10 @@ class TransformerBuilder(NewGraphBuilder):
         return self.weight(f"{matrix.name}.offsets", region, shape[::-1] if transposed else shape)
 
     def matmul(self, x: Value, matrix: LazyMatrix, rank: int = 3) -> Value:
-        """Multiply `x` by a weight matrix, which is stored quantised if the `Recipe` says so.
+        """Multiply `x` by a weight matrix, which is stored as the conversion settings require.
 
-        `rank` is the number of dimensions of `x`. It matters only for a GGUF matrix that has
-        per-block offsets.
+        `rank` is the number of axes of `x`. It is used only to reshape `x` for a GGUF matrix that
+        is quantised asymmetrically.
         """
         if x in self._norm_weights:
             self.weight_file.input_norm_weights[matrix.name] = self._norm_weights[x].matrix
@@ -200,7 +200,7 @@ class TransformerBuilder(NewGraphBuilder):
         return self.op("Transpose", found, perm=[1, 2, 0]) if is_transposed else found
 
     def norm_weight(self, name: str, size: int) -> LazyMatrix:
-        """Return the weight of the norm called `name`, plus any offset such as Gemma 3's 1."""
+        """Return the vector that the norm `name` multiplies by. In Gemma 3, it is `1 + weight`."""
         return self.weight_file.declare_tensor(f"{name}.weight", size).plus(self._norm_offset)
 
     def norm(

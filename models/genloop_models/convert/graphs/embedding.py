@@ -15,9 +15,9 @@ from genloop_models.package.media import FEATURE_INPUTS
 def folded_embedding_scale(graph: TransformerBuilder, model: Architecture) -> float:
     """Return the factor by which the embedding table is multiplied before it is stored.
 
-    With `Recipe.saves_launches`, the factor is the model's embedding scale, which saves a Mul node.
-    Otherwise the factor is 1. It is also 1 if the table is already quantised to 4 bits, because
-    multiplying would round the table's quantisation scales again.
+    For a provider whose kernel launches are costly, the factor is the model's embedding scale,
+    which saves a Mul node. Otherwise the factor is 1. It is also 1 for a table that is already
+    quantised, because multiplying would round the table's quantisation scales again.
     """
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
     return model.embedding_scale if is_folded else 1

@@ -109,7 +109,7 @@ class MoEBuilder:
         return self._graph.op("Reshape", x, [-1, width])
 
     def _build_grouped(self, x: Value, router_logits: Value) -> Value:
-        """Run each expert on only the tokens routed to it, sorting them with standard operators."""
+        """Sort the tokens by expert and run each expert on its share, with no fused MoE node."""
         graph = self._graph
 
         def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | AsymmetricExpertMatmul:
@@ -212,7 +212,11 @@ class MoEBuilder:
     def _map_experts(
         self, gate_up: LazyMatrix, transform: Callable[[Floats], Floats], rows_per_expert: int
     ) -> LazyMatrix:
-        """Transform each expert's rows of `gate_up` into `rows_per_expert` rows, and stack them."""
+        """Apply `transform`, such as padding, to each expert's weights separately.
+
+        `gate_up` and the result both stack all the experts' gate and up projections. After the
+        transform, each expert has `rows_per_expert` rows.
+        """
         each = 2 * self._mlp_size
 
         def expert(number: int) -> LazyMatrix:

@@ -36,7 +36,7 @@ class NewGraphBuilder(GraphBuilder):
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
-        """Return the initializer `name`, adding it if new. Its data is a weight file `region`."""
+        """Return the initializer `name`, adding it if new. `region` locates its bytes on disk."""
         if name in self._graph.initializers:
             return self._graph.initializers[name]
         dtype = ir.DataType.from_numpy(region.dtype)

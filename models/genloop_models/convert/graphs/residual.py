@@ -1,14 +1,16 @@
-"""Builds the residual stream, and chooses a scale for Gemma's residual stream.
+"""Builds the residual stream, and chooses how to scale it in Gemma models.
 
-A Gemma graph may store the residual divided by this scale, which saves kernel launches in two ways.
+A Gemma graph may store the residual stream divided by a constant, the *divisor*, which can differ
+from layer to layer. The RMS norms that read the stream cancel the divisor. Dividing saves kernel
+launches in two ways.
 
-First, the scaled residual fits float16, so the attention and MLP outputs need no casts to float32.
-Gemma adds only norm outputs to the residual, and their elements never exceed
-`sqrt(width) * weight`. So the norms' weights give a scale that is safe for any input.
+First, the divided stream fits float16, so the attention and MLP outputs need no casts to float32.
+Gemma adds only norm outputs to the stream, and their elements never exceed `sqrt(width) * weight`.
+So the norms' weights give divisors that are safe for any input.
 
-Second, Gemma 4 multiplies the residual by a scalar after each layer. The converter multiplies the
-scale by that scalar instead, which needs no kernel. A Mul node, by a power of two, is added only
-where the stored residual would otherwise drift out of range.
+Second, Gemma 4 multiplies the stream by a learned number after each layer. Multiplying the next
+layer's divisor instead has the same effect, and needs no kernel. Where the stored values would then
+become too large or too small, a Mul node shifts them by a power of two.
 """
 
 import math
@@ -49,19 +51,21 @@ class ResidualBuilder:
     def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        Any RMS norm called `norm_name` is applied to `branch` first, in the dtype of `branch` or of
-        the stream, whichever is wider. The stream may be stored divided by a scale, to avoid
-        overflow. Set `is_scaled` if `branch` is already divided by that scale.
+        If `norm_name` is given, `branch` first goes through that RMS norm. The stream may be stored
+        divided by a constant, to avoid overflow. Set `is_scaled` if `branch` is divided by it too.
         """
         graph, dtype = self._graph, dtype_of(self.value())
-        if dtype.itemsize >= dtype_of(branch).itemsize:
+        if dtype.itemsize >= dtype_of(branch).itemsize:  # The norm runs in the wider dtype.
             branch = graph.cast(branch, dtype)
         if norm_name:
             branch = graph.norm(branch, norm_name, self._size, is_scaled, scale_output=True)
         self._pending = graph.cast(branch, dtype)
 
     def norm(self, name: str, weight_factor: float = 1) -> Value:
-        """Return the stream after the RMS norm `name`, with `weight_factor` times its weight."""
+        """Apply the RMS norm `name` to the residual stream, and return the result.
+
+        The norm's learned weight is multiplied by `weight_factor` during conversion.
+        """
         graph, size = self._graph, self._size
         if self._pending is None:
             return graph.norm(self._value, name, size, is_scaled=True, weight_factor=weight_factor)
@@ -70,23 +74,21 @@ class ResidualBuilder:
         return normed
 
     def value(self) -> Value:
-        """Return the residual, with any deferred addition applied."""
+        """Return the residual stream, including every sublayer output that was added so far."""
         if self._pending is not None:
             self._value, self._pending = self._graph.op("Add", self._value, self._pending), None
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
-        """Apply the learned scalar by which Gemma 4 multiplies the residual stream after a layer.
+        """Finish layer `index`, multiplying the residual stream by the layer's learned number.
 
-        `has_scalar` is false for a model without such scalars. The stream may be stored divided by
-        a per-layer scale (`Recipe.layer_rescales`). In that case the scale absorbs the scalar, and
-        usually no node is added.
+        `has_scalar` says whether the model has such numbers, as Gemma 4 does.
         """
         graph = self._graph
-        # The scalar is declared even if a scale replaces it, or it would be reported as unused.
+        # The scalar is declared even if no node reads it, or it would be reported as unused.
         name = f"layers.{index}.layer_scalar"
         scalar = graph.weight_file.declare_tensor(name, 1) if has_scalar else None
-        if graph.recipe.layer_rescales:
+        if graph.recipe.layer_rescales:  # The stream's next divisor already includes the number.
             factor, graph.residual_scale = graph.recipe.layer_rescales[index]
             if factor != 1:
                 self._value = graph.scaled(self.value(), factor)
@@ -104,16 +106,15 @@ class _ResidualRange(NamedTuple):
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Choose a divisor for the residual stream in each layer, so that the stream fits float16.
+    """Choose a constant to divide the residual stream by in each layer, to save kernel launches.
 
-    Return `recipe`, the conversion settings, with the divisors filled in. They are derived from the
-    checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in float32.
-
-    If `recipe.residual_scale` is None, the stream need not fit float16. A quantised bfloat16
-    conversion may still get divisors, to absorb Gemma 4's per-layer scalars (`fold_layer_scalars`).
+    Return a copy of the conversion settings, `recipe`, with these divisors. If the settings ask for
+    a float16 stream, the divisors keep it from overflowing. If no divisors can do that, warn and
+    use float32. In a quantised bfloat16 model, the divisors only replace the multiplication that
+    ends each Gemma 4 layer. Other models get no divisors.
     """
     if recipe.for_model(model).residual_scale is None:
-        # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if
+        # The divisor is folded into each per-layer gate's matrix, which costs no accuracy only if
         # that matrix is yet to be rounded.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
         is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
@@ -138,13 +139,12 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Remove the multiplication by a learned scalar that ends each Gemma 4 layer.
+    """Remove the Mul node that multiplies the residual stream by a number after each Gemma 4 layer.
 
-    The graph stores the residual stream divided by a scale, and that scale absorbs the scalars.
-    Return `recipe`, the conversion settings, with each layer's scale filled in. If any scalar is
-    extreme, return `recipe` unchanged.
+    The graph then holds the stream divided by the running product of those numbers. Return a copy
+    of the conversion settings, `recipe`, with that divisor for each layer.
 
-    Use this only for a float32 or bfloat16 stream, since the scales could overflow a float16 one.
+    Use this only for a float32 or bfloat16 stream, since a float16 one could overflow.
     """
     if not model.has_layer_scalars:
         return recipe
@@ -153,7 +153,7 @@ def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoi
     layers, scale = [], 1.0
     for scalar in (checkpoint.rows(name, 0, 1).item() for name in names):
         if not 1 / _MAX_SCALE < abs(scalar) < _MAX_SCALE:
-            return recipe
+            return recipe  # The number is too extreme to divide by, so the Mul nodes stay.
         scale *= scalar
         factor = 1 if 1 / _MAX_SCALE < scale < _MAX_SCALE else _nearest_power_of_two(scale)
         scale /= factor
@@ -171,8 +171,8 @@ def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
     There is one divisor for each layer, and a final divisor for the LM head. Return None if no safe
     divisors exist.
 
-    Each divisor is a power of two, times the product of the earlier layers' output scalars.
-    Consecutive layers share the same power of two wherever possible.
+    Gemma 4 multiplies the stream by a learned number after each layer. Each divisor is the product
+    of those numbers so far, times a power of two that changes as seldom as possible.
     """
     if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None

@@ -42,16 +42,15 @@ class RotaryBuilder:
     def token_cos_sin(self, rope: Rope) -> CosSin:
         """Return the RoPE cosines and sines for the tokens of the current forward pass.
 
-        This adds a `position_ids` input to the graph.
-
-        For Gemma 4, full lookup tables would take up to 768 MiB. Computing the values can also be
-        slow, because some GPU providers run Cos and Sin on the CPU. So each position is normally
-        split into a quotient and a remainder, which index two short tables. The angle-sum formulas
-        combine the two lookups.
+        This adds a `position_ids` input to the graph. If the provider's kernel launches are costly,
+        Cos and Sin nodes compute the values. Otherwise the values come from lookup tables, because
+        some GPU providers run Cos and Sin on the CPU.
         """
         if rope not in self._cos_sin_cache and self._graph.recipe.saves_launches:
             self._cos_sin_cache[rope] = self._compute_cos_sin(rope)
         if rope not in self._cos_sin_cache:
+            # Full tables would take up to 768 MiB for Gemma 4. So a position's quotient and
+            # remainder index two short tables, and the angle-sum formulas combine the lookups.
             graph, stride = self._graph, self._stride
             coarse = self._tabulate(rope, stride, stride, np.float32)
             fine = self._tabulate(Rope(rope.frequencies), stride, 1, np.float32)
@@ -88,13 +87,12 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Return `position // stride` and `position % stride` for each token.
+        """Split each token's position into a quotient and a remainder, for looking up RoPE values.
 
-        These are the indices into two short RoPE tables. The indices are looked up rather than
-        computed, since any provider can run Gather.
+        The divisor is about the square root of the context length, so both parts are small.
         """
         graph, length, positions = self._graph, self._length, self._positions
-        tables = (
+        tables = (  # Lookups replace Div and Mod, since any provider can run Gather.
             _computed_matrix("rope.quotient", length, 1, lambda position: position // self._stride),
             _computed_matrix("rope.remainder", length, 1, lambda position: position % self._stride),
         )

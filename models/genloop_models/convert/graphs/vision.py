@@ -43,7 +43,7 @@ def _select_rows(graph: TransformerBuilder, rows: Value, mask: Value, width: int
 
 
 def _add_positions(graph: TransformerBuilder, x: Value, table: LazyMatrix, indices: Value) -> Value:
-    """Add position embeddings from `table` to `x`, in float32 like the encoder's residual."""
+    """Add the position embeddings `table[indices]` to `x`. The sum is in float32."""
     stored = graph.float_initializer(table, graph.dtype, table.num_rows, table.num_columns)
     rows = graph.op("Gather", stored, indices, axis=0)
     return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
@@ -120,7 +120,7 @@ class _VisionTowerBuilder:
         graph = self._graph
         fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
         row = graph.op("Unsqueeze", graph.op("Where", self._is_valid, *fills), [1, 2])
-        # Expand is given the whole shape, because HIP does not broadcast where that has a 1.
+        # Expand gets the whole shape: the `hip` provider does not broadcast where that has a 1.
         batch, patches = graph.shape(self._patch_x, 0), graph.shape(self._patch_x, 1)
         shape = graph.op("Concat", batch, [1], patches, patches, axis=0)
         return graph.op("Expand", row, shape)

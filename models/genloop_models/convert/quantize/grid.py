@@ -33,10 +33,10 @@ _MIN_ON_GRID_FRACTION = 0.9
 def mark_on_grid(
     recipe: Recipe, checkpoint: Checkpoint, adapted_names: Collection[str] = ()
 ) -> Recipe:
-    """Return a copy of `recipe` whose `on_grid` names the matrices that fit 4 bits exactly.
+    """Find the matrices that int4 stores losslessly, as after quantisation-aware training.
 
-    `adapted_names` are the matrices that a LoRA adapter changes. They are excluded, because their
-    merged values no longer fit 4 bits.
+    Return a copy of the conversion settings, `recipe`, that lists them in `on_grid`. The matrices
+    in `adapted_names` are excluded, because merging a LoRA adapter changes their values.
     """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
@@ -95,7 +95,7 @@ def is_declared_for_q4_0(folder: Path) -> bool:
     """Return whether a checkpoint declares quantisation-aware training for llama.cpp's Q4_0.
 
     The declaration may be in the checkpoint's name or in config.json. An int4 conversion of such a
-    checkpoint rounds as Q4_0 does, even if the stored weights are not rounded yet.
+    checkpoint uses Q4_0's rounding, which is the rounding that the model was trained for.
     """
     if not folder.is_dir():  # A GGUF file's weights are rounded already.
         return False
@@ -104,6 +104,9 @@ def is_declared_for_q4_0(folder: Path) -> bool:
 
 
 def _release_name(folder: Path) -> str:
-    """Return a checkpoint's name: its folder's, or NAME in the Hub's `NAME/snapshots/COMMIT`."""
+    """Return the name of a checkpoint's folder.
+
+    In the Hugging Face cache, where the path ends in `NAME/snapshots/COMMIT`, return NAME.
+    """
     folder = folder.resolve()
     return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
