@@ -1,8 +1,10 @@
-"""The KV-cache manager: buffers, windows, recurrent state, rewinds and batches. Internal.
+"""The KV cache manager, which allocates, batches, rewinds and saves caches. Internal.
 
-A row is one position's keys or values. A group is the cache tensors that hold the same positions,
-such as those of all sliding-window layers. A `Block` holds a group's buffers, with a slot for each
-sequence. A `SequenceCache` is one sequence's rows in every group. A `BlockPool` allocates blocks.
+    row      One token's keys or values.
+    group    The layers that keep the same tokens, such as all the sliding-window layers.
+    `Block`  The buffers of one group, for one sequence or a batch. It is not a PagedAttention page.
+
+A `SequenceCache` is one sequence's cache in every group. A `BlockPool` allocates the blocks.
 """
 
 from genloop_kv.batch import gather_batch

@@ -7,12 +7,12 @@ from genloop_kv.cache import SequenceCache
 
 
 def gather_batch(caches: Sequence[SequenceCache], num_new: int = 1) -> list[SequenceCache]:
-    """Move the caches into shared buffers, for a batched step of `num_new` tokens each.
+    """Move several sequences' KV caches into shared buffers, for a batched forward pass.
 
-    Return the caches in the order of their batch slots. A cache that is already in the batch keeps
-    its slot, so when a sequence joins or leaves, only one sequence is copied. The ONNX graph must
-    update the cache in place.
+    Return the caches in batch order. Sequences keep their batch index from the previous pass where
+    possible, to avoid copying. `num_new` is the number of tokens that the pass adds to each.
     """
+    # Batching requires an ONNX graph that updates the cache in place.
     groups = range(len(caches[0].pool.groups))
     blocks = [_batch_block(caches, group, num_new) for group in groups]
     for block in blocks:
@@ -44,9 +44,9 @@ def gather_batch(caches: Sequence[SequenceCache], num_new: int = 1) -> list[Sequ
 
 
 def _batch_block(caches: Sequence[SequenceCache], group_index: int, num_new: int) -> Block:
-    """Return the block of buffers that will hold a batch's KV cache for one layer group.
+    """Return the KV cache buffers that a batch will share, for the layers of one attention type.
 
-    The batch's current block is reused if its size still suits a step of `num_new` tokens.
+    The batch keeps its current buffers unless they are too small or wastefully large.
     """
     length = max(cache.length for cache in caches) + num_new
     # The sequences may come from two earlier batches. Every group takes its block from the same

@@ -1,4 +1,4 @@
-"""Describes cache tensors, allocates their buffers, and locates a sequence's rows in them."""
+"""Describes KV cache tensors, allocates their buffers, and locates a sequence's data in them."""
 
 import weakref
 from dataclasses import dataclass
@@ -28,15 +28,15 @@ class TensorSpec:
 
     @property
     def row_bytes(self) -> int:
-        """The bytes that one position takes, over all heads."""
+        """The bytes that one token takes in this tensor, over all heads."""
         return self.heads * self.head_size * STORAGE_TYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """Describes a group of cache tensors, such as the keys and values of all sliding-window layers.
+    """Describes the KV cache tensors of a group of layers, such as the sliding-window layers.
 
-    The tensors of a group hold the same positions, and are updated in the same way.
+    The tensors of a group hold the same token positions, and are updated in the same way.
     """
 
     tensors: tuple[TensorSpec, ...]
@@ -49,7 +49,7 @@ class GroupSpec:
 
     @cached_property
     def row_bytes(self) -> int:
-        """The bytes that one position takes, over all of the group's tensors."""
+        """The bytes that one token takes, summed over these KV cache tensors."""
         return sum(tensor.row_bytes for tensor in self.tensors)
 
     @cached_property
@@ -58,7 +58,10 @@ class GroupSpec:
 
     @cached_property
     def tensor_ranges(self) -> list[range]:
-        """The tensors that share each buffer, as one range of tensor indices per buffer."""
+        """Split the KV cache tensors into buffers, as one range of `self.tensors` indices each.
+
+        Several tensors of one shape, such as a layer's keys and values, may be packed in a buffer.
+        """
         ranges: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
             alike, first, most = list(run), ranges[-1].stop if ranges else 0, 1
@@ -70,44 +73,46 @@ class GroupSpec:
 
     @cached_property
     def max_buffer_row_bytes(self) -> int:
-        """The bytes that one position takes in the group's largest buffer."""
+        """The bytes that one token takes in the largest of these layers' KV cache buffers."""
         return max(len(r) * self.tensors[r.start].row_bytes for r in self.tensor_ranges)
 
     def num_arenas(self, num_slots: int) -> int:
-        """Return how many copies of each cache buffer a batch of `num_slots` sequences needs.
+        """Return how many copies of each KV cache buffer a batch of `num_slots` sequences needs.
 
-        Two copies are needed if the ONNX graph cannot update the cache in place. An unbatched
-        sequence's recurrent state also has two copies, so that a step can be undone.
+        If the ONNX graph cannot update the cache in place, it reads one copy and writes a second.
+        An unbatched sequence's recurrent state also has two, so that a forward pass can be undone.
         """
         return 2 if self.is_double_buffered or (self.is_recurrent and num_slots == 1) else 1
 
     def rows_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the rows to allocate when a step adds `num_new` tokens, for `length` in all."""
+        """Return how many tokens a new KV cache buffer should have room for.
+
+        `length` is the sequence's length once the next forward pass has added `num_new` tokens.
+        """
         return self.retention.capacity(length, self.lookahead_rows, num_new)
 
     def max_rows(self, num_new: int = 1) -> int:
-        """Return an upper bound on the cache rows that a step of `num_new` tokens needs.
+        """Return an upper bound on a KV cache buffer's size in tokens, however long the sequence.
 
-        The bound holds for a sequence of any length.
+        `num_new` is the number of tokens in the next forward pass.
         """
         return self.retention.capacity(_ENDLESS, 0, num_new)
 
     def bytes_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the bytes to allocate when a step adds `num_new` tokens, for `length` in all."""
+        """Return the bytes of new KV cache buffers for a sequence about to have `length` tokens."""
         return self.row_bytes * self.rows_to_allocate(length, num_new) * self.num_arenas(1)
 
 
 class Block:
-    """The buffers for a group of cache tensors, such as those of all sliding-window layers.
+    """The KV cache buffers of a group of layers, such as the sliding-window layers.
 
-    Each tensor has the shape `[slots, heads, capacity, head_size]`, with one slot per sequence.
-    A `BlockPool` creates blocks. A compact block is only for storage: it is never written again,
-    nor bound to an ONNX graph.
+    Each tensor is contiguous, with the shape `[num_slots, heads, capacity, head_size]`. `num_slots`
+    is the batch size, and `capacity` is the number of tokens that fit.
     """
 
     def __init__(self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool) -> None:
         self.spec, self.num_slots, self.capacity = spec, num_slots, capacity
-        self.is_compact = is_compact
+        self.is_compact = is_compact  # It only stores data: never written again, nor given to ONNX.
         self.num_arenas = 1 if is_compact else spec.num_arenas(num_slots)
         self.buffers: dict[range, list[Buffer]] = {}  # By `spec.tensor_ranges`, then by arena.
         self.nbytes = 0  # Of those buffers.
@@ -131,9 +136,9 @@ class Block:
 
     @cached_property
     def addresses(self) -> list[list[int]]:
-        """The address of each cache tensor, as `addresses[arena][tensor]`.
+        """The memory address of each KV cache tensor, as `addresses[copy][tensor]`.
 
-        An arena is one copy of the buffers. Double-buffered tensors have two arenas.
+        There is a second copy if a forward pass writes its output cache apart from its input cache.
         """
         return [
             [
@@ -147,7 +152,7 @@ class Block:
 
     @cached_property
     def address_key(self) -> str:
-        """A dictionary key that identifies the block by the addresses of its buffers.
+        """A dictionary key that identifies these KV cache buffers by their memory addresses.
 
         The key is a string because Python caches a string's hash, so lookups are fast.
         """
@@ -155,23 +160,18 @@ class Block:
 
 
 class RowLocation(NamedTuple):
-    """The location of one sequence's rows within a `Block` of cache buffers.
-
-    `slot` is the sequence's batch index, and `arena` selects a copy if the block is
-    double-buffered. Row 0 holds position `start`.
-    """
+    """Says where one sequence's keys and values lie, in buffers that a whole batch may share."""
 
     block: Block
-    slot: int
-    arena: int
-    start: int
-    pitch: int  # Rows from one head to the next.
+    slot: int  # The sequence's batch index.
+    arena: int  # Which copy of the buffers, if the graph's cache input and output are separate.
+    start: int  # The position of the oldest token held.
+    pitch: int  # The stride from one attention head to the next, in tokens.
 
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
-        """Return the location of one cache tensor's rows, starting at `position`.
+        """Return where one KV cache tensor stores this sequence's tokens, from `position` onward.
 
-        `tensor_range` has the indices of the tensors that share a buffer, and `index` is the wanted
-        tensor's offset within that range.
+        The tensor is `block.spec.tensors[tensor_range[index]]`.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
@@ -180,9 +180,9 @@ class RowLocation(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether all attention heads in a buffer are evenly spaced, even across tensors.
+        """Whether this sequence's data has a constant stride from one attention head to the next.
 
-        If so, a single strided copy can move all of the buffer's tensors.
+        A buffer may pack several layers' tensors. If the stride is constant, one copy moves all.
         """
         return self.pitch == self.block.num_slots * self.block.capacity
 
@@ -190,9 +190,10 @@ class RowLocation(NamedTuple):
 def copy_positions(
     memory: Memory, source: RowLocation, destination: RowLocation, end: int, tensor_range: range
 ) -> None:
-    """Copy the cache rows for positions `destination.start` to `end - 1`.
+    """Copy the cached keys and values of token positions `destination.start` to `end - 1`.
 
-    Only one buffer is copied: the one that holds the tensors with indices in `tensor_range`.
+    One call copies only some of the cache's tensors: `source.block.spec.tensors[i]` for each `i` in
+    `tensor_range`. Those tensors must make up one buffer.
     """
     if (count := end - destination.start) <= 0:
         return

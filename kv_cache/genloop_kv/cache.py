@@ -1,4 +1,4 @@
-"""One sequence's KV cache: reserving rows for a step, rewinding, saving and loading."""
+"""One sequence's KV cache: making room for new tokens, rewinding, saving and loading."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -33,24 +33,20 @@ class CacheStats:
 
 
 class GroupView(NamedTuple):
-    """The KV cache buffers and row counts that a forward call binds for one group of layers.
-
-    The buffers may have two copies, called arenas. The call reads `past_arena` and writes
-    `present_arena`, which are equal if the cache is updated in place.
-    """
+    """The KV cache input and output of one forward pass, for the layers of one attention type."""
 
     block: Block
-    past_arena: int
-    present_arena: int
-    past_rows: int
-    present_rows: int
+    past_arena: int  # The copy of the block's buffers that the pass reads.
+    present_arena: int  # The copy that it writes: the same one if the cache is updated in place.
+    past_rows: int  # The input tensors' length, in tokens.
+    present_rows: int  # The output tensors' length.
 
 
 class SequenceCache(CacheStorage):
-    """The KV cache of one sequence, with checkpoints to rewind to.
+    """The KV cache of one sequence, with snapshots ("checkpoints") for rewinding it.
 
-    The cache counts positions and knows nothing of tokens. To run a step, call `reserve`, run the
-    model on the buffers from `views`, and then call `advance`.
+    The cache counts tokens but does not know their ids. For each forward pass, call `reserve`, run
+    the model on the buffers from `views`, and then call `advance`.
     """
 
     def __init__(self, pool: BlockPool) -> None:
@@ -76,11 +72,11 @@ class SequenceCache(CacheStorage):
     # Steps
 
     def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
-        """Make room for `num_new` tokens, in buffers that no other sequence shares.
+        """Make room for a forward pass of `num_new` tokens, in buffers that no other sequence uses.
 
-        `num_upcoming` is the number of prompt tokens that later steps will add. `undoable` matters
-        only for recurrent layers. It makes the step write their state to a second buffer, so that
-        the step can be undone with no checkpoint and no copying.
+        `num_upcoming` is the number of prompt tokens that later passes will add. With `undoable`,
+        recurrent layers write their new state to a second buffer, so that the pass can be undone
+        without copying.
         """
         self._undo_checkpoint, self._is_undoable = None, undoable
         needed = self.length + num_new
@@ -98,10 +94,11 @@ class SequenceCache(CacheStorage):
                 self._ensure_room(group, needed + num_upcoming, num_new)
 
     def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
-        """Shrink the sliding-window buffers after a long prefill step has enlarged them.
+        """Shrink the sliding-window layers' KV buffers, after a long prefill chunk enlarged them.
 
-        If shrinking drops rows, the old buffers are kept as a checkpoint for later rewinds, memory
-        permitting. `byte_limit` and `likely_lengths` are as in `checkpoint`.
+        The old buffers may be kept as a snapshot for rewinding. All snapshots together must fit in
+        `byte_limit`, so 0 keeps none. `likely_lengths` are the token counts that the caller expects
+        to rewind to, and their snapshots have priority.
         """
         wide = {
             group: at
@@ -114,7 +111,7 @@ class SequenceCache(CacheStorage):
             self._ensure_room(group, self.length, 1)
 
     def views(self, num_new: int) -> tuple[GroupView, ...]:
-        """Return the buffers to bind for a step of `num_new` tokens, for each group of layers."""
+        """Return the KV cache inputs and outputs for a forward pass of `num_new` tokens."""
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.locations[group]
@@ -124,7 +121,7 @@ class SequenceCache(CacheStorage):
         return tuple(views)
 
     def advance(self, num_new: int) -> None:
-        """Extend the cache by the `num_new` positions that a successful forward call wrote."""
+        """Extend the cache by the `num_new` tokens that a successful forward pass wrote."""
         length, locations = self.length + num_new, {}
         for group, (block, slot, arena, start, pitch) in self.locations.items():
             spec = block.spec
@@ -139,9 +136,9 @@ class SequenceCache(CacheStorage):
         self.length, self.locations, self._undo_checkpoint = length, locations, before
 
     def recover_from_failed_step(self) -> None:
-        """Recover from a failed step that may have overwritten rows.
+        """Roll the KV cache back to its latest snapshot, or empty it, after a failed forward pass.
 
-        The cache returns to its latest checkpoint, or is emptied if it has none.
+        Recurrent state and some sliding windows are updated in place, so they may now be corrupt.
         """
         if not self.checkpoints:
             self.clear()
@@ -150,7 +147,7 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether this step reads one copy of the block's buffers and writes the other."""
+        """Return whether this forward pass writes the KV cache to a second buffer, not in place."""
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
 
     # Rewinding
@@ -160,10 +157,10 @@ class SequenceCache(CacheStorage):
         return self._rewind_source(length).length
 
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
-        """Return whether a step would evict rows that are needed to rewind to any of `lengths`.
+        """Return whether a forward pass would make it impossible to rewind to one of `lengths`.
 
-        The step computes `num_new` tokens from position `start`. Taking a checkpoint before the
-        step prevents the loss.
+        The pass computes `num_new` tokens from position `start`, and so may slide a window forward
+        or overwrite recurrent state. Taking a KV cache snapshot first prevents the loss.
         """
         if not lengths:
             return False
@@ -182,20 +179,19 @@ class SequenceCache(CacheStorage):
         return False
 
     def rewind(self, length: int) -> int:
-        """Shorten the cache to at most `length` positions, and return the new length.
+        """Shorten the KV cache to at most `length` tokens, and return its new length.
 
-        The new length is less than `length` if the rows for an exact rewind are gone. The caller
-        then recomputes the missing positions.
+        Sliding-window and recurrent layers forget old tokens, so the cache may have to fall back to
+        an earlier snapshot, or to empty. The caller then recomputes the missing tokens.
         """
         if length < self.length:
             self.copy_from(self, length)
         return self.length
 
     def copy_from(self, other: "SequenceCache", length: int) -> None:
-        """Replace this cache's contents with a prefix of the cache `other`.
+        """Replace this KV cache's contents with the first `length` tokens of the cache `other`.
 
-        The prefix has `length` positions, or fewer if `other` cannot be rewound to exactly
-        `length`.
+        Fewer tokens are copied if `other` cannot be rewound to exactly `length`.
         """
         self._restore(other, other._rewind_source(length))
 
@@ -219,11 +215,10 @@ class SequenceCache(CacheStorage):
                     self.locations[group] = location  # Undone state is in its block's other arena.
 
     def checkpoint(self, byte_limit: int, likely_lengths: Collection[int] = ()) -> None:
-        """Snapshot the sliding windows and recurrent state, for a later rewind to this length.
+        """Snapshot the sliding windows and recurrent state, so a rewind can return to this point.
 
-        Older checkpoints are dropped to keep the total size within `byte_limit`. Rewinds are
-        expected to ask for `likely_lengths`, so a checkpoint that serves one of those is never
-        dropped for a checkpoint that does not.
+        Older snapshots are dropped to keep their total size within `byte_limit`. `likely_lengths`
+        are the token counts that the caller expects to rewind to. Their snapshots have priority.
         """
         if self.last_checkpoint_length(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely_lengths, {})
@@ -231,11 +226,11 @@ class SequenceCache(CacheStorage):
     def _take_checkpoint(
         self, byte_limit: int, likely_lengths: Collection[int], adopted: dict[int, RowLocation]
     ) -> None:
-        """Add a checkpoint at the current length, so that a later rewind can resume there.
+        """Snapshot the sliding windows and recurrent state for rewinding, if memory allows.
 
-        Nothing is added if the checkpoint exceeds the free memory or `byte_limit`. `adopted` maps
-        layer groups to buffers that the checkpoint takes over instead of copying. The caller must
-        then move those groups to new buffers.
+        All snapshots must fit in `byte_limit`. Those needed to rewind to the token counts in
+        `likely_lengths` have priority. The snapshot takes over the buffers in `adopted` instead of
+        copying them, so the caller must then move those layers to new buffers.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -268,9 +263,9 @@ class SequenceCache(CacheStorage):
         self.checkpoints = [*kept, CacheCheckpoint(self.length, locations)]
 
     def prune_checkpoints(self, likely_lengths: Collection[int]) -> bool:
-        """Drop the checkpoints that are not needed to rewind to any of `likely_lengths`.
+        """Drop the KV cache snapshots that are not needed to rewind to any of `likely_lengths`.
 
-        Return whether any checkpoint was dropped.
+        Return whether any was dropped.
         """
         spared = needed_checkpoint_lengths(self.checkpoints, likely_lengths)
         count = len(self.checkpoints)
@@ -278,15 +273,15 @@ class SequenceCache(CacheStorage):
         return len(self.checkpoints) < count
 
     def last_checkpoint_length(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that a checkpoint can restore, or 0."""
+        """Return the most tokens, up to `length`, that a KV cache snapshot can restore, or 0."""
         usable = (checkpoint.truncated(length) for checkpoint in self.checkpoints)
         return max((c.length for c in usable if c), default=0)
 
     def _rewind_source(self, length: int) -> CacheCheckpoint:
-        """Return the cache state from which a rewind to `length` should resume.
+        """Return the longest state, of at most `length` tokens, that the KV cache can rewind to.
 
-        The candidates are the current rows, the state before an undoable step, and the checkpoints.
-        The result is the longest usable candidate, truncated to at most `length`.
+        It comes from the current contents if possible, and otherwise from a snapshot. If nothing
+        reaches back that far, the state is empty.
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
@@ -298,19 +293,18 @@ class SequenceCache(CacheStorage):
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
     def _evicting_groups(self) -> list[int]:
-        """Return the indices of the layer groups that discard old positions.
+        """Return the indices in `pool.groups` of the sliding-window and recurrent layers.
 
-        These are the sliding-window and recurrent-state groups. Rewinding them needs checkpoints.
+        These layers forget old tokens, so a long rewind needs a snapshot of them.
         """
         return [g for g, spec in enumerate(self.pool.groups) if not spec.retention.keeps_all_rows]
 
     # Storing
 
     def compact(self) -> None:
-        """Move an idle cache into buffers of exactly the size it needs, to free memory.
+        """Move an idle sequence's KV cache into exactly sized buffers, to release its current ones.
 
-        Rows are moved only if their current buffers belong to a batch, are worth passing on to
-        another sequence, or are much too large.
+        It stays where it is if its buffers are nearly full and no other sequence would reuse them.
         """
         if not self.length:
             self.clear()
@@ -322,10 +316,10 @@ class SequenceCache(CacheStorage):
                 self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """Yield `(name, first position, rows)` for each cache tensor.
+        """Yield `(tensor name, position of its first token, data)` for each KV cache tensor.
 
-        The rows have the shape `[heads, rows, head_size]`. If `length` is given, the rows are what
-        the cache would hold after a rewind to `length`.
+        The data has the shape `[heads, tokens, head_size]`. If `length` is given, it is what the
+        cache would hold after a rewind to `length` tokens.
         """
         source = self._rewind_source(self.length if length is None else length)
         locations = {**self.locations, **source.locations}
@@ -335,17 +329,17 @@ class SequenceCache(CacheStorage):
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Yield the sliding windows and recurrent state as they were at `length` tokens.
 
-        Each item is `(tensor name, first position, rows)`. The cache must be able to rewind to
-        exactly `length`.
+        Each item is `(tensor name, position of its first token, data)`. Recurrent state counts as
+        one token, the last. The cache must be able to rewind to exactly `length`.
         """
         source = self._rewind_source(length)
         for group in self._evicting_groups():
             yield from read_rows(self.pool, source.locations[group], length)
 
     def load(self, length: int, saved: SavedRows) -> bool:
-        """Replace the cache's contents with `length` positions that `export` saved.
+        """Replace the KV cache's contents with `length` tokens that `export` saved.
 
-        If `saved` lacks any required row, return False and leave the cache unchanged.
+        If `saved` is incomplete, return False and leave the cache unchanged.
         """
         starts = [first_position_to_load(spec, saved, length) for spec in self.pool.groups]
         if None in starts:
@@ -358,9 +352,10 @@ class SequenceCache(CacheStorage):
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """Restore a checkpoint that `export_checkpoint` saved at `length` tokens.
+        """Add a saved snapshot to this KV cache, so that it can later rewind to `length` tokens.
 
-        Call `load` first. The checkpoint is ignored if `saved` lacks any required row.
+        `saved` comes from `export_checkpoint`, and is ignored if it is incomplete. The cache must
+        already hold more than `length` tokens, and its current contents do not change.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         if length < self.length and all(

@@ -1,6 +1,7 @@
-"""Defines KV cache checkpoints, and chooses which checkpoint to drop when memory is short.
+"""Defines cache checkpoints (KV cache snapshots for rewinding), and chooses which to drop.
 
-A checkpoint is a snapshot from which a sequence can resume after a long rewind.
+Full-attention layers rewind by truncation. Sliding-window and recurrent layers forget old tokens,
+so they need a snapshot to get those back.
 """
 
 import math
@@ -14,7 +15,7 @@ from genloop_kv.block import RowLocation
 class CacheCheckpoint:
     """A snapshot of a sequence's sliding-window caches and recurrent state at `length` tokens.
 
-    A checkpoint is immutable, so forks of the sequence can share it.
+    It is immutable, so forks of the sequence can share it.
     """
 
     length: int
@@ -25,9 +26,9 @@ class CacheCheckpoint:
         return sum(location.block.nbytes for location in self.locations.values())
 
     def truncated(self, length: int) -> "CacheCheckpoint | None":
-        """Return this checkpoint, truncated to at most `length` tokens.
+        """Return this KV cache snapshot, shortened to at most `length` tokens.
 
-        Return None if the rows that are needed to resume at `length` have been evicted.
+        Return None if a sliding window or recurrent state in it cannot go back that far.
         """
         if length >= self.length:
             return self
@@ -39,9 +40,9 @@ class CacheCheckpoint:
 def needed_checkpoint_lengths(
     checkpoints: list[CacheCheckpoint], rewind_lengths: Collection[int]
 ) -> set[int]:
-    """Return the lengths of the checkpoints that are needed to rewind to each of `rewind_lengths`.
+    """Return the lengths of the KV cache snapshots that rewinds to `rewind_lengths` would use.
 
-    A rewind resumes from the latest checkpoint at or before the requested length.
+    A rewind uses the latest snapshot at or before the requested number of tokens.
     """
     held = [checkpoint.length for checkpoint in checkpoints]
     return {max((at for at in held if at <= length), default=0) for length in rewind_lengths} - {0}
@@ -50,17 +51,16 @@ def needed_checkpoint_lengths(
 def checkpoint_to_evict(
     checkpoints: list[CacheCheckpoint], protected_lengths: Collection[int] = ()
 ) -> CacheCheckpoint:
-    """Return the checkpoint to drop first.
+    """Choose which of a sequence's KV cache snapshots to drop first.
 
-    Removing a checkpoint leaves a gap between its neighbours. The choice minimises that gap,
-    divided by the checkpoint's distance from the newest checkpoint. Recent checkpoints therefore
-    stay closer together, because most rewinds are short. Checkpoints at `protected_lengths` are
-    chosen last.
+    Most rewinds go back only a few tokens, so snapshots are kept dense near the end of the sequence
+    and sparse near its start. Those whose token count is in `protected_lengths` are dropped last.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 
     def loss(index: int) -> tuple[bool, float]:
         before, own, *after = lengths[index : index + 3]
+        # The gap that dropping it would leave, over its distance from the newest, both in tokens.
         relative_gap = (after[0] - before) / (lengths[-1] - own + 1) if after else math.inf
         return own in protected_lengths, relative_gap
 

@@ -1,4 +1,4 @@
-"""Defines the `Memory` interface that each provider implements, and a NumPy implementation."""
+"""Defines `Memory`, the interface for allocating and copying KV cache buffers on a device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

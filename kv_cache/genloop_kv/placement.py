@@ -1,4 +1,4 @@
-"""Tracks which buffers hold one sequence's KV cache, and moves rows between buffers."""
+"""Tracks which buffers hold one sequence's KV cache, and moves the cache between buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,10 @@ _MAX_COPIES_PER_MOVE = 32  # Within a block. A move that needs more goes to a ne
 
 
 class CacheStorage:
-    """Tracks a sequence's length and where its KV cache rows lie, as the base of `SequenceCache`.
+    """Tracks a sequence's length and which buffers hold its KV cache. `SequenceCache` extends it.
 
-    `locations` has one entry for each group of layers, such as the sliding-window layers. Methods
-    take a layer group by its index.
+    Each group of layers, such as the sliding-window layers, has its own buffers. A `group` argument
+    is an index into `pool.groups`.
     """
 
     def __init__(self, pool: BlockPool) -> None:
@@ -29,7 +29,7 @@ class CacheStorage:
         return any(location.block.num_slots > 1 for location in self.locations.values())
 
     def num_rows(self, group: int) -> int:
-        """Return how many cache rows are in use in the layer group with index `group`."""
+        """Return how many tokens a group of layers, such as the sliding-window layers, holds."""
         return self.length - self.locations[group].start
 
     def clear(self, poisoned: bool = False) -> None:
@@ -56,16 +56,18 @@ class CacheStorage:
             raise
 
     def start_before_step(self, group: int, num_new: int) -> int:
-        """Return the oldest position that a layer group keeps when it makes room for a step."""
+        """Return the position of the oldest token to keep when making room for `num_new` more.
+
+        `group` selects the layers. Sliding-window layers drop old tokens, and full attention none.
+        """
         start = self.locations[group].start if group in self.locations else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, num_new)
 
     @staticmethod
     def is_right_size(block: Block, num_sequences: int, length: int, num_new: int = 1) -> bool:
-        """Return whether a block of cache buffers is a suitable size for a step.
+        """Return whether KV cache buffers are large enough for a forward pass, but not wasteful.
 
-        The step adds `num_new` tokens to each of `num_sequences` sequences, and the longest ends at
-        `length`. A block is unsuitable if it is too small or wastefully large.
+        The pass adds `num_new` tokens to each sequence, after which the longest has `length`.
         """
         spec = block.spec
         most = min(2 * spec.rows_to_allocate(length, num_new), spec.max_rows(num_new))
@@ -76,10 +78,10 @@ class CacheStorage:
         )
 
     def acquire_block(self, group: int, num_slots: int, capacity: int) -> Block:
-        """Get a block of cache buffers for the layer group with index `group`.
+        """Get KV cache buffers for `num_slots` sequences of `capacity` tokens each.
 
-        The block holds `num_slots` sequences of `capacity` rows each. It is one of the pool's
-        spares if one matches, and is otherwise newly allocated.
+        `group` selects the layers, such as the sliding-window layers. Unused buffers of the same
+        size are reused if the pool has any.
         """
         spec = self.pool.groups[group]
         if not (block := self.pool.take_spare(spec, num_slots, capacity)):
@@ -96,10 +98,11 @@ class CacheStorage:
         source: RowLocation | None = None,
         arena: int | None = None,
     ) -> None:
-        """Move a layer group's cache rows to the front of a batch slot in `block`.
+        """Move this sequence's keys and values into the buffers `block`, at batch index `slot`.
 
-        Positions before `start` are dropped. The rows are read from `source`, which defaults to
-        their current location. `arena` selects the copy to write if `block` is double-buffered.
+        `group` selects the layers, such as the sliding-window layers. Tokens before position
+        `start` are dropped. `source` overrides where the data is read from. If `block` has separate
+        input and output buffers, `arena` (0 or 1) says which to fill.
         """
         current = self.locations.get(group)
         if arena is None:
@@ -118,10 +121,10 @@ class CacheStorage:
     def _ensure_room(
         self, group: int, length: int, num_new: int, is_decode_next: bool = True
     ) -> None:
-        """Ensure that a layer group has unshared cache buffers large enough for a step.
+        """Give this sequence KV cache buffers of its own, with room for the next forward pass.
 
-        The step adds `num_new` tokens and ends at `length`. If decoding follows the step, any new
-        buffers may get extra rows for the completion.
+        `group` selects the layers, such as the sliding-window layers. `length` is the number of
+        tokens to plan for, including the pass's `num_new`.
         """
         location, start = self.locations.get(group), self.start_before_step(group, num_new)
         if location and self.is_right_size(location.block, 1, length, num_new):
@@ -136,10 +139,10 @@ class CacheStorage:
     def _rows_to_allocate(
         self, group: int, length: int, num_new: int = 1, is_decode_next: bool = True
     ) -> int:
-        """Return how many cache rows to allocate for a layer group.
+        """Return how many tokens this sequence's new KV cache buffers should have room for.
 
-        The rows suffice for a step that adds `num_new` tokens and ends at `length`. If decoding
-        follows the step, extra rows are included for the completion, memory permitting.
+        `group` selects the layers, such as the sliding-window layers. `length` includes the next
+        forward pass's `num_new` tokens. If decoding follows and memory allows, headroom is added.
         """
         spec = self.pool.groups[group]
         least = spec.retention.capacity(length, 0, num_new)
@@ -151,11 +154,11 @@ class CacheStorage:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move a layer group's cache rows to different buffers, with room for `capacity` rows.
+        """Move this sequence's keys and values to other buffers, with room for `capacity` tokens.
 
-        Positions before `start` are dropped. `is_compact` asks for storage-only buffers, which no
-        step can use. If nothing else needs the old buffers, each old buffer is freed as soon as it
-        is copied.
+        `group` selects the layers, such as the sliding-window layers. Tokens before position
+        `start` are dropped. Set `is_compact` if the cache is going idle, and so the model will
+        never run on the new buffers.
         """
         spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):
@@ -165,6 +168,7 @@ class CacheStorage:
         whole = spec.row_bytes * capacity * block.num_arenas
         is_kept = source and source.block.keep_as_spare and self.pool.has_room(whole)
         if source and start >= 0 and self._is_sole_user(source.block) and not is_kept:
+            # Nothing else needs the old buffers, so each is freed as soon as it is copied.
             self.pool.ensure_free(transfer_peak_bytes(source.block, block))
             with self.clear_on_error():
                 destination = self._location_in(block, 0, 0, start)
@@ -179,7 +183,7 @@ class CacheStorage:
             self.move_rows(group, self.acquire_block(group, 1, capacity), 0, start)
 
     def _is_sole_user(self, block: Block) -> bool:
-        """Return whether no other sequence, and no checkpoint, uses this block of cache buffers."""
+        """Return whether no other sequence, and no KV cache snapshot, uses these buffers."""
         return not block.is_checkpoint and len(block.users) == 1
 
     def _location_in(self, block: Block, slot: int, arena: int, start: int) -> RowLocation:
@@ -194,10 +198,10 @@ class CacheStorage:
                 self.pool.memory.copy(zeros, location.tensor_rows(tensor_range, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: RowLocation, start: int) -> None:
-        """Copy a layer group's rows into this cache, from another cache or a checkpoint.
+        """Copy keys and values into this KV cache, from another sequence's cache or a snapshot.
 
-        Copying begins at position `start`. Rows that are too old for the group's buffers to hold
-        are skipped.
+        `group` selects the layers, such as the sliding-window layers. Tokens are skipped if they
+        are before position `start`, or too old to fit in the window's buffers.
         """
         spec, current = source.block.spec, self.locations.get(group)
         start = max(start, self.length - spec.max_rows())

@@ -45,8 +45,7 @@ def max_length_within(groups: Sequence[GroupSpec], nbytes: int, context_length: 
 class BlockPool:
     """Allocates the KV cache buffers for all of one model's sequences.
 
-    Buffers come in sets called blocks. Unused blocks that are worth reusing are kept as spares. A
-    pool is not thread-safe, so the caller must serialise all access.
+    Released buffers may be kept for reuse. The pool is not thread-safe.
     """
 
     def __init__(
@@ -83,7 +82,7 @@ class BlockPool:
         return sum(block.nbytes for block in self._blocks)
 
     def bytes_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the bytes to allocate when a step adds `num_new` tokens, for `length` in all."""
+        """Return the total bytes of a new KV cache for a sequence about to have `length` tokens."""
         return sum(group.bytes_to_allocate(length, num_new) for group in self.groups)
 
     def free_bytes(self) -> int | None:
@@ -98,10 +97,9 @@ class BlockPool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def max_bytes_for(self, caches: Sequence[object]) -> int | None:
-        """Return the most bytes that `caches` could occupy after every possible eviction.
+        """Return how many bytes `caches` could grow to in total, if all idle data were evicted.
 
-        The total includes the bytes that `caches` hold now. Return None if the amount of free
-        memory is unknown.
+        Return None if the amount of free memory is unknown.
         """
         if (free := self.free_bytes()) is None:
             return None
@@ -119,10 +117,10 @@ class BlockPool:
                 raise CacheTooLargeError(nbytes, free)
 
     def evict_one(self) -> bool:
-        """Evict one item to free memory.
+        """Evict one item to free memory, or return False if nothing is left to evict.
 
-        Items go in order of how cheap they are to lose: spare buffers, checkpoints, idle caches,
-        and then the caches of draft models. Return False if nothing is left to evict.
+        The cheapest to lose goes first: unused buffers, then KV cache snapshots, then the caches of
+        idle sequences, and then the caches of draft models.
         """
         if self._spares:
             del self._spares[0]
@@ -143,10 +141,9 @@ class BlockPool:
             pass
 
     def take_spare(self, spec: GroupSpec, num_slots: int, capacity: int) -> Block | None:
-        """Take an unused block of cache buffers from the pool's spares.
+        """Take released KV cache buffers for reuse, or return None if none match.
 
-        The block must hold exactly `num_slots` sequences of `capacity` rows each. Return None if no
-        spare block matches.
+        They must have room for exactly `num_slots` sequences of `capacity` tokens each.
         """
         for block in reversed(self._spares):
             if block.spec is spec and (block.num_slots, block.capacity) == (num_slots, capacity):
@@ -157,9 +154,10 @@ class BlockPool:
     def allocate_block(
         self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool = False
     ) -> Block:
-        """Allocate a block of cache buffers for `num_slots` sequences of `capacity` rows each.
+        """Allocate KV cache buffers for `num_slots` sequences of `capacity` tokens each.
 
-        Cached data is evicted if memory is short. A compact block is only for storage, not steps.
+        Idle data is evicted if memory is short. Set `is_compact` if the buffers will only store
+        data, such as a snapshot, and the model will never run on them.
         """
         block = self.new_unallocated_block(spec, num_slots, capacity, is_compact)
         self.ensure_free(spec.row_bytes * num_slots * capacity * block.num_arenas)
@@ -170,26 +168,26 @@ class BlockPool:
     def new_unallocated_block(
         self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool
     ) -> Block:
-        """Create a cache `Block` without allocating its buffers.
+        """Create a `Block` (a set of KV cache buffers), but leave its memory unallocated.
 
-        The arguments are as for `allocate_block`. Call `ensure_free` before allocating the buffers.
+        The caller must call `ensure_free`, and can then allocate the buffers one at a time.
         """
         self._blocks.add(block := Block(spec, num_slots, capacity, is_compact))
         return block
 
     def zero_row(self, tensor: TensorSpec) -> Buffer:
-        """Return a shared row of zeros of this tensor's width and type.
+        """Return a shared vector of `tensor.head_size` zeros, of the tensor's type.
 
-        An empty sequence's recurrent state is initialised by copying this row.
+        An empty sequence's recurrent state is initialised by copying this vector.
         """
         if (key := (tensor.head_size, tensor.dtype)) not in self._zeros:
             self._zeros[key] = self.memory.allocate(1, *key, zeroed=True)
         return self._zeros[key]
 
     def release_block(self, block: Block, cache: object) -> None:
-        """Record that `cache` no longer uses a block of buffers.
+        """Record that the sequence `cache` no longer uses these KV cache buffers.
 
-        A block with no users left is kept for reuse if its `keep_as_spare` flag is set.
+        Once no sequence uses them, they are kept for reuse if `block.keep_as_spare` is set.
         """
         if cache not in block.users:
             return

@@ -1,13 +1,13 @@
-"""Rules for which token positions a KV cache buffer keeps, with one class per kind of layer.
+"""Rules for which tokens a KV cache buffer keeps, with one class per kind of layer.
 
-A buffer holds positions `start` to `length - 1`, in order, from row 0. Every class has:
+A buffer holds token positions `start` to `length - 1` in order, one per row. Every class has:
 
-- `keeps_all_rows`: true if no row is ever evicted, so that rewinding needs no cache checkpoints.
-- `steps_overwrite_rows`: true if a step overwrites earlier rows, and so cannot be undone.
-- `capacity`: how many rows to allocate when a step adds `num_new` tokens, making `length` in all. A
-  buffer that can grow gets `lookahead_rows` more rows, for future tokens.
-- `start_before_step`, `start_after_step`: the value of `start` before and after a step.
-- `can_resume`: whether a buffer that begins at `start` can be rewound to `length`.
+- `keeps_all_rows`: true if no token is ever evicted, so that rewinding needs no snapshots.
+- `steps_overwrite_rows`: true if a forward pass overwrites earlier data, and so cannot be undone.
+- `capacity`: how many rows to allocate for a sequence that has `length` tokens once the next pass
+  adds `num_new`. A buffer that can grow gets `lookahead_rows` more, for future tokens.
+- `start_before_step`, `start_after_step`: the value of `start` before and after a forward pass.
+- `can_resume`: whether a buffer that begins at `start` can be rewound to `length` tokens.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class FullRetention:
-    """The KV cache layout of a full-attention layer, which keeps every position."""
+    """The KV cache layout of a full-attention layer, which keeps every token."""
 
     keeps_all_rows: ClassVar[bool] = True
     steps_overwrite_rows: ClassVar[bool] = False
@@ -30,10 +30,9 @@ class FullRetention:
     is_fixed_size: bool = False  # The graph's shape is `max_rows` rows, whatever is in use.
 
     def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
-        """Return the rows to allocate for `length` positions, plus `lookahead_rows` for later ones.
+        """Return a buffer size, in tokens, that holds `length` plus `lookahead_rows` future tokens.
 
-        The count is rounded up in steps that grow with the buffer, so rounding wastes at most an
-        eighth of a large buffer. `num_new`, the step's number of tokens, has no effect here.
+        The size is rounded up, by at most an eighth for a large buffer. `num_new` is ignored.
         """
         if self.is_fixed_size and self.max_rows is not None:
             return self.max_rows
@@ -53,12 +52,12 @@ class FullRetention:
 
 @dataclass(frozen=True)
 class WindowRetention:
-    """The KV cache layout of a sliding-window layer whose old rows genloop itself evicts.
+    """The KV cache layout of a sliding-window layer whose old tokens genloop itself evicts.
 
     A query attends to `size` keys, including its own. When the buffer is full, the window is copied
-    to the front, leaving room for `slack` new rows. The `margin` rows before the window are kept
-    too, so that a short rewind recomputes nothing. A step of more than `slack` tokens temporarily
-    gets a larger buffer.
+    to the front, leaving room for `slack` new tokens. The `margin` tokens before the window are
+    kept too, so that a short rewind recomputes nothing. A forward pass of more than `slack` tokens
+    temporarily gets a larger buffer.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -91,10 +90,10 @@ class WindowRetention:
 
 @dataclass(frozen=True)
 class GraphWindowRetention:
-    """The KV cache layout of a sliding-window layer whose old rows onnxruntime evicts.
+    """The KV cache layout of a sliding-window layer whose old tokens onnxruntime evicts.
 
-    The attention operator evicts rows itself if it has `sliding_window_cache=1`. This class repeats
-    the operator's arithmetic to know which rows remain.
+    The attention operator evicts tokens itself if it has `sliding_window_cache=1`. This class
+    repeats the operator's arithmetic to know which tokens remain.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -122,8 +121,8 @@ class GraphWindowRetention:
 class StateRetention:
     """The cache layout of a layer with recurrent or convolution state.
 
-    A single row summarises all positions so far, and is treated as belonging to the last position.
-    In an empty sequence, the row is at position -1 and is all zeros.
+    The state is stored as if it were the KV cache entry of the sequence's last token. An empty
+    sequence has a state of zeros, at token position -1.
     """
 
     keeps_all_rows: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Copies KV cache rows to new buffers, and to and from NumPy arrays for saving."""
+"""Copies KV cache contents to new buffers, and to and from NumPy arrays for saving."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 def copy_to_compact_block(
     pool: BlockPool, source: RowLocation, start: int, end: int
 ) -> RowLocation:
-    """Copy the cache rows for positions `start` to `end - 1` into new buffers of exactly that size.
+    """Copy the keys and values of token positions `start` to `end - 1` into exactly sized buffers.
 
     Return the location of the copy.
     """
@@ -28,17 +28,17 @@ def copy_to_compact_block(
 
 
 def transfer_peak_bytes(source: Block, destination: Block) -> int:
-    """Return the peak extra bytes that `transfer_rows` needs to move rows between two blocks."""
+    """Return the peak extra bytes needed to move a KV cache, freeing each old buffer in turn."""
     old, new = (b.num_slots * b.capacity * b.num_arenas for b in (source, destination))
     spec = source.spec
     return max(new - old, 0) * spec.row_bytes + min(old, new) * spec.max_buffer_row_bytes
 
 
 def transfer_rows(pool: BlockPool, source: RowLocation, destination: RowLocation, end: int) -> None:
-    """Move the cache rows before position `end` to `destination`, one buffer at a time.
+    """Move a sequence's keys and values to new device buffers, dropping tokens from `end` onward.
 
-    The destination's buffers must not be allocated yet. Each source buffer is freed as soon as it
-    is copied, to keep peak memory low.
+    This allocates the destination's buffers one at a time, and frees each source buffer as soon as
+    it is copied, to keep peak memory low.
     """
     source.block.keep_as_spare = False
     for tensor_range in source.block.spec.tensor_ranges:
@@ -50,9 +50,9 @@ def transfer_rows(pool: BlockPool, source: RowLocation, destination: RowLocation
 def read_rows(
     pool: BlockPool, source: RowLocation, length: int
 ) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Copy the cache rows before position `length` to host memory.
+    """Copy the cached keys and values of the tokens before position `length` to host memory.
 
-    Yield `(name, first position, rows)` for each cache tensor.
+    Yield `(tensor name, position of its first token, data)` for each KV cache tensor.
     """
     spec, count = source.block.spec, length - source.start
     block = pool.new_unallocated_block(spec, 1, count, is_compact=True)
@@ -69,10 +69,9 @@ def read_rows(
 
 
 def first_position_to_load(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
-    """Return the first position to load from `saved` when restoring a cache of `length` tokens.
+    """Return the position of the oldest token to load, to restore a KV cache of `length` tokens.
 
-    `spec` describes the group of cache tensors to restore. Return None if `saved` lacks tensors or
-    rows that the group needs.
+    `spec` describes the layers to restore. Return None if `saved` lacks data that they need.
     """
     if any(tensor.name not in saved for tensor in spec.tensors):
         return None
@@ -83,9 +82,9 @@ def first_position_to_load(spec: GroupSpec, saved: SavedRows, length: int) -> in
 
 
 def write_rows(pool: BlockPool, spec: GroupSpec, saved: SavedRows, length: int) -> RowLocation:
-    """Load saved cache rows into new storage-only buffers, and return their location.
+    """Copy a saved KV cache of `length` tokens into new device buffers, and return their location.
 
-    First check with `first_position_to_load` that `saved` has the rows for `length` tokens.
+    `spec` describes the layers to restore. The caller must have checked that `saved` is complete.
     """
     start = first_position_to_load(spec, saved, length)
     assert start is not None

@@ -7,8 +7,8 @@ PEFT saves these tensors for a module:
     lora_magnitude_vector               DoRA's L2 norm for each row of the updated weight.
     weight, base_layer.weight           A full replacement for the base model's weight.
 
-In a mixture of experts, one A and one B cover the same matrix in all of a layer's experts. A is
-then [experts * rank, inputs], and B is [outputs, rank * experts].
+In a mixture of experts, each expert has its own A and B, and a layer's are packed into two tensors.
+These reshape to [experts, rank, inputs] for A, and [outputs, rank, experts] for B.
 """
 
 import math
@@ -219,6 +219,7 @@ class MergedCheckpoint(Checkpoint):
         *experts, outputs, inputs = self.entries[name].shape
         if experts or ends_with_any(parameter, settings.target_parameters):
             peft_name = parameter
+        # With `ensure_weight_tying`, PEFT adapts both tied tensors even if it targets only one.
         elif (setting := settings.excluding_setting(peft_name)) and not self._is_tied_weight(name):
             raise self._error(a, f"is of a module that {setting} leaves out.")
 
@@ -236,10 +237,7 @@ class MergedCheckpoint(Checkpoint):
         )
 
     def _is_tied_weight(self, name: str) -> bool:
-        """Return whether `name` is a tied embedding table or a tied LM head.
-
-        With `ensure_weight_tying`, PEFT adapts both tensors even if the adapter targets only one.
-        """
+        """Return whether `name` is the embedding table or LM head of a model that ties the two."""
         return self._has_tied_head and name in (LM_HEAD, TOKEN_TABLE)
 
     def _base_weight_name(self, module: str, a_name: str, b_name: str) -> str:

@@ -64,10 +64,10 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the column count of each array that is copied from a quantised GGUF matrix.
+        """Return the widths of the arrays that store a quantised matrix of `num_columns` columns.
 
-        The arrays are the packed integers, the scales and any offsets, in that order. The list is
-        empty for a float or requantised matrix, because nothing is then copied.
+        The arrays are the packed integers (in bytes), the scales and any offsets. The converter
+        fills them straight from a GGUF file. The list is empty if it must read floats instead.
         """
         if not self.bits or self.is_requantised:
             return []

@@ -14,9 +14,9 @@ so the target's data comes in through these inputs:
 
 `TYPE` is the kind of attention layer, `sliding` or `full`.
 
-The outputs are `next_hidden` and `scores`, of shape [1, 1, N], where N token ids are scored. An
-assistant that uses centroids scores only part of the vocabulary, so it also outputs `candidates`,
-of shape [N], with the token id for each score.
+The output `next_hidden` has the shape of `hidden`. The output `scores` holds N logits, as
+[1, 1, N]. Some assistants score only the likeliest part of the vocabulary. Those also output
+`candidates`, of shape [N], with the token id for each score.
 """
 
 from typing import Any

@@ -178,11 +178,12 @@ def configured_graphs(model: Section) -> GraphPaths:
 
 
 def _provider_rope_threshold(provider_options: Section) -> int | None:
-    """Return the sequence length at which an execution provider switches RoPE tables, or None.
+    """Return the length at which a provider switches from LongRoPE's short table to its long one.
 
-    Only genai_config.json shows the switch, not the ONNX graph. genloop caps the context at this
-    length, because the early chunks of a longer prompt would get the short-context table.
+    Returns None if genai_config.json sets no such length. genloop caps the context there. A longer
+    prompt needs the long table throughout, but chunked prefill would start it on the short one.
     """
+    # The ONNX graph does not show the switch.
     for options in map(provider_options.section, provider_options.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
             if not (text := str(options.values[key])).isdecimal() or len(text) > 9:

@@ -58,7 +58,10 @@ class Section:
         return value
 
     def value(self, key: str, value_type: type[T], default: T | None = None) -> T:
-        """Return the value at `key`, which must be of type `value_type`, or else `default`."""
+        """Return the value at `key`, or `default` if the key is missing.
+
+        Raises ModelError if the value is not a `value_type`, or is missing and has no default.
+        """
         value = self.get(key, value_type) if self.has(key) else default
         if value is None:
             raise self.error(key, TYPE_NAMES[value_type])
@@ -169,7 +172,7 @@ class Section:
                 self.require_if_set(key, None)
 
     def warn_of_unknown(self, known_keys: Collection[str]) -> None:
-        """Warn of each unknown key and each null, as either may be a mistake."""
+        """Warn of each unknown key and null value in this JSON object, as they may be mistakes."""
         for key, value in self.values.items():
             if key not in known_keys:
                 self.warn(key, "is not a known key and is ignored")

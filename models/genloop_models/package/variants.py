@@ -37,16 +37,16 @@ class GraphPaths:
 
 
 def has_checkpoint(files: Collection[str]) -> bool:
-    """Return whether these files include a safetensors checkpoint, not only an adapter."""
+    """Return whether a model's file names include full safetensors weights and config.json."""
     weights = {name for name in files if name.endswith(".safetensors") and "/" not in name}
     return bool(weights - {adapter.WEIGHTS}) and "config.json" in files
 
 
 def has_adapter(files: Collection[str]) -> bool:
-    """Return whether these files include a LoRA adapter that can be merged.
+    """Return whether a model's file names include a LoRA adapter that can be merged.
 
-    An adapter cannot be merged into ONNX graphs. So if the files include ONNX graphs, the adapter
-    counts only when they also include a safetensors checkpoint.
+    An adapter cannot be merged into ONNX graphs. So an adapter next to .onnx files counts only if
+    the base model's safetensors weights are there too.
     """
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)

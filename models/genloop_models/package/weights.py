@@ -40,7 +40,10 @@ class SerialisedGraph:
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
     def hold_open(self, files: HeldFileSet) -> "HeldGraph":
-        """Return this ONNX graph with its weight files held open by `files`."""
+        """Open this ONNX graph's weight files, so that they stay readable even if deleted later.
+
+        `files` collects the loaded model's open file handles, and closes them in the end.
+        """
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
         return HeldGraph(**vars(self), files=held)
 
@@ -56,11 +59,11 @@ class HeldGraph(SerialisedGraph):
     files: Mapping[str, HeldFile]  # By location.
 
     def map_weights_if_moved(self) -> dict[str, mmap.mmap]:
-        """Memory-map the open weight files if any has been deleted or replaced on disk.
+        """Memory-map all the weight files, if a new session could no longer open one by its path.
 
-        The result is keyed by each file's external data location in the graph. It is empty if
-        onnxruntime can still open the files by path. Raises ModelError if the weights that were
-        loaded can no longer be read.
+        genloop has held the files open since the model was loaded, so it can still read a file that
+        was deleted or replaced. The result's keys are the file names that the ONNX graph uses. It
+        is empty if nothing has moved. Raises ModelError if the original weights cannot be used.
         """
         for file in self.files.values():
             file.require_unchanged()

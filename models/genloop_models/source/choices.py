@@ -80,7 +80,7 @@ def all_choices() -> list[PackageChoice]:
 
 
 def forget_within(folder: Path) -> None:
-    """Delete every record that resolves a model name to files inside `folder`."""
+    """Delete genloop's cached lookups from a model's name to its files, for files in `folder`."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
             choice.request.record_path.unlink(missing_ok=True)
@@ -88,7 +88,7 @@ def forget_within(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class StandaloneConversion:
-    """An undamaged, cached ONNX conversion of a Hub checkpoint that has since been deleted."""
+    """An intact, cached ONNX conversion of a Hub model whose original download has been deleted."""
 
     folder: Path
     origin: ConversionOrigin
@@ -132,10 +132,9 @@ class StandaloneConversion:
 
 
 def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | None:
-    """Return the cached ONNX conversion that `choice` points to, if its source is gone.
+    """Return the cached ONNX conversion that `choice` points to, if it has outlived its source.
 
-    Returns None unless the conversion is undamaged, and was made from a Hub checkpoint that has
-    since been deleted.
+    Returns None unless the conversion is intact and its original Hub download has been deleted.
     """
     conversion = CachedConversion(Path(choice.stored))
     if not (record := conversion.record()):
@@ -150,7 +149,7 @@ def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | 
 
 
 def standalone_conversions(hub_id: str, is_drafter: bool = False) -> list[StandaloneConversion]:
-    """Return a Hub model's cached ONNX conversions whose source checkpoint has been deleted.
+    """Return a Hub model's cached ONNX conversions whose original download has been deleted.
 
     Every precision, provider and adapter is included. Set `is_drafter` to get the conversions of
     the repository's draft model instead of its main model.

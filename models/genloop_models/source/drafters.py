@@ -62,7 +62,7 @@ class LocalAssistant:
 
 
 def find_assistant(source: Source) -> LocalAssistant:
-    """Find the Gemma 4 assistant draft model at a path or Hub id, downloading it if need be."""
+    """Find a Gemma 4 "assistant" (Google's name for its draft model), downloading it if need be."""
 
     def require_assistant(config: dict[str, Any]) -> dict[str, Any]:
         if not is_assistant(config):

@@ -1,8 +1,9 @@
-"""Resolves a model's name to an ONNX package, avoiding needless downloads.
+"""Resolves a model's path or Hub id to an ONNX package, avoiding needless downloads.
 
-A cached conversion is used even if its source checkpoint has been deleted. A model that cannot fit
-in memory or on disk is not downloaded. If no precision is requested, the precision that was passed
-to `genloop pull` applies. opening.py does the downloading and converting.
+genloop converts a checkpoint to ONNX once, and reuses the result even after the checkpoint is
+deleted from disk. A model that cannot fit in memory or on disk is not downloaded. After `genloop
+pull` has fetched a model in some precision, later loads default to that precision. opening.py does
+the downloading and converting.
 """
 
 import os
@@ -54,10 +55,10 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit, if only this model's ONNX conversion remains on disk.
+        """Check the Hub for a newer commit of a model whose checkpoint was deleted from disk.
 
-        That is the case when the downloaded checkpoint has been deleted. If there is a newer
-        commit, it is only recorded here, and the next `find` downloads it.
+        Such a model runs from its cached ONNX conversion. This only notes the commit in the Hub's
+        local cache, and the next `find` downloads it. For any other model, this does nothing.
         """
         if self._find_standalone() and local_path(self.source) is None:
             try:
@@ -67,7 +68,10 @@ class PackageFinder:
                 warn(f"{self.source} stays as it is, as looking for a newer one failed: {cause}")
 
     def save_default_precision(self, package: Package) -> None:
-        """Make the requested precision this model's default for later loads on this provider."""
+        """Make `self.precision` the default for later loads of this model on this kind of device.
+
+        `package` is the ONNX package that `find` returned.
+        """
         if self.precision:
             self._record_choice(package, None, self.precision)
 
@@ -103,8 +107,8 @@ class PackageFinder:
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
         """Try to open the model's ONNX package without downloading any weights.
 
-        Returns (package, skipped download). The package is None if it cannot be opened without the
-        weights. The second item is None if no download was skipped.
+        Returns the package, and a description of the files that remain to be downloaded, if any.
+        The package is None if its ONNX graphs cannot be obtained without those files.
         """
         held_back: list[hub.PendingDownload] = []
 
@@ -126,10 +130,10 @@ class PackageFinder:
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
     ) -> Package:
-        """Open the model's ONNX package, and record which package the model's name resolved to.
+        """Open the model's ONNX package, downloading and converting the model if need be.
 
-        If opening raises ModelError, fall back on a cached conversion that has the same load
-        arguments and whose Hub checkpoint has been deleted.
+        A user may delete a downloaded checkpoint and keep only its ONNX conversion. If fetching the
+        model again fails, that conversion is used with a warning, even if it is out of date.
         """
         gate = download_gate(
             self._wanted_precision(), self.capabilities, self.device_bytes, cache_dir(), announce

@@ -1,7 +1,7 @@
 """Downloads from the Hugging Face Hub only the files that a model needs.
 
 Later loads reuse the downloaded commit. A model moves to a newer commit in two cases: `update` or
-another tool advances the cached branch, or a load asks for files that only the newer commit has.
+another tool updates the Hub's local cache, or a load asks for files that only the newer commit has.
 """
 
 import re
@@ -137,7 +137,7 @@ def is_downloaded(hub_id: str) -> bool:
 
 
 def file_names(hub_id: str) -> list[str]:
-    """List the files of a Hub model. The Hub is asked only if the weights are not downloaded."""
+    """List a Hub model's local files if its weights are downloaded, or else its remote files."""
     repository, folder, revision = HubId.parse(hub_id)
     with hub_client.translate_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)
@@ -183,10 +183,10 @@ def _fetch_from_hub(
 def _retry_at_newest_commit(
     hub_id: str, cached_listing: RepoListing, choose_files: FileChooser
 ) -> DownloadRecord | None:
-    """Retry a download at the newest commit, after the cached commit lacked the wanted files.
+    """Retry a download at the newest commit, as the commit in use lacks the wanted files.
 
-    Returns None if the newest commit adds no files. The cached branch advances only if the retry
-    succeeds, so a mistyped file name updates nothing.
+    Returns None if the newest commit adds no files. Later loads switch to the newest commit only if
+    the retry succeeds, so a mistyped file name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
@@ -203,9 +203,9 @@ def _download_chosen(
 ) -> DownloadRecord:
     """Download the files that `choose_files` picks from a Hub repository's listing.
 
-    While `choose_files` runs, large files are only noted, not downloaded. The callback registered
-    with `use_download_gate` then sees their sizes, and can refuse the download. If `choose_files`
-    failed because it needed to read a large file, it runs again after the download.
+    `choose_files` may download and read files, such as config.json, to decide what else it needs.
+    Its requests for large files are postponed until it returns, so that the callback set by
+    `use_download_gate` can see their total size and refuse them.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).subfolder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]
@@ -217,7 +217,7 @@ def _download_chosen(
         except GenloopError:
             if not files.deferred_sizes:
                 raise
-            is_complete = False
+            is_complete = False  # It may have needed to read a large file, so it runs again.
         pending, gate = PendingDownload(hub_id, files.folder, files.deferred_sizes), _gate.get()
         if pending.sizes:
             if gate and not gate(pending):

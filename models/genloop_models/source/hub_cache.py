@@ -82,7 +82,7 @@ def remove(folder: Path) -> None:
 
 
 def paths_to_remove(folder: Path) -> list[Path]:
-    """Return the files and folders that `remove` would delete."""
+    """List what deleting `folder` from the Hub's local cache would remove, including its blobs."""
     plan = _plan_removal(folder)
     return [*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs] if plan else []
 

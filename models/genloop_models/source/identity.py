@@ -1,4 +1,7 @@
-"""Computes a model identity that is independent of location and conversion settings."""
+"""Computes a hash that tells whether two loads use the same model.
+
+Moving the model's folder, or converting its checkpoint with other settings, keeps the same hash.
+"""
 
 from pathlib import Path
 
@@ -56,7 +59,7 @@ def model_identity(source: Source, precision: str | None, capabilities: Capabili
 
 
 def adapter_without_base(source: Source) -> Adapter | None:
-    """Return the LoRA adapter at `source`, or None if `source` has a checkpoint or no adapter."""
+    """Return the LoRA adapter at `source`, or None if it has none or also has the base model."""
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)

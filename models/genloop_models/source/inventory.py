@@ -161,10 +161,10 @@ class Inventory:
                 yield replace(self._download_entry(snapshot), size=size, status="damaged")
 
     def _rewrite_entries(self) -> Iterator[StoredModel]:
-        """Yield an entry for each user-supplied ONNX model that has weights in the graph cache.
+        """Yield a `genloop list` item for each user-supplied ONNX model that has cached weights.
 
-        Those weights come from graph rewrites that merge tensors. A model with only rewritten
-        graphs in the cache is left out, since graphs take little space.
+        When genloop optimises an ONNX graph, it may merge weight tensors, and it caches those on
+        disk. A model with no merged weights is left out, since its cached graphs are small.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graph_entries.items():
@@ -207,7 +207,7 @@ class Inventory:
         ]
 
     def _graphs_within(self, folder: Path) -> list[Path]:
-        """Return the graph cache's entries for all packages that are inside this folder."""
+        """Return the cache folders that hold optimised ONNX graphs of the models in `folder`."""
         owners = [p for p in self._graph_entries if p.is_relative_to(folder)]
         return [entry for owner in owners for entry in self._graph_entries[owner]]
 
@@ -218,13 +218,13 @@ def _conversion_status(
     checkpoint: Path | None,
     has_choice_record: bool,
 ) -> Status:
-    """Return the status that `genloop list` shows for a cached ONNX conversion.
+    """Return the status, such as "ok" or "outdated", of a cached ONNX conversion of a checkpoint.
 
-    `has_choice_record` means that genloop has recorded which model name loads this conversion. Once
-    its checkpoint is deleted, a conversion is usable only with that record, and only if the
-    checkpoint came from the Hub.
+    `record` is the conversion's metadata. `has_choice_record` says whether genloop remembers which
+    model name loads this conversion.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
+    # Without its checkpoint, a conversion can be found only by a remembered Hub id.
     if is_gone and not (has_choice_record and snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:

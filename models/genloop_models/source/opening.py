@@ -197,7 +197,7 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
     """Locate a checkpoint, downloading it if need be.
 
     Returns the checkpoint's folder and its files' names, or else a GGUF file and an empty list.
-    `adapter` is the LoRA adapter that will be merged, if any. With one, GGUF raises ModelError.
+    Raises ModelError if a LoRA `adapter` is given for a GGUF model, as the two cannot be merged.
     """
 
     def refuse_adapter() -> None:
@@ -264,7 +264,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def _open_graph_file(path: Path) -> Package:
-    """Read the package whose decoder is this .onnx file."""
+    """Read the model folder that this .onnx file belongs to, using the file as the decoder."""
     if path.suffix != ".onnx":
         raise ModelError(f"{path} is not a .onnx or .gguf file. Give the model's folder instead.")
     # A decoder often sits one folder below the package's other files.
@@ -340,9 +340,10 @@ def _choose_graphs(
 
 
 def _configured_graphs(folder: Path, files: list[str]) -> GraphPaths:
-    """Return the ONNX file names that genai_config.json lists.
+    """Return the ONNX file names that the genai_config.json in `folder` lists.
 
-    The audio encoder is left out if its file is neither in `folder` nor among `files`.
+    The audio encoder is optional, so it is left out if its file does not exist. `files` names the
+    model's files, including any on the Hub that are not downloaded yet.
     """
     graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
     is_absent = graphs.audio and graphs.audio not in files and not has_file(folder, graphs.audio)

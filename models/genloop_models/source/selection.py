@@ -24,10 +24,10 @@ _SHORT_COMMIT = 7
 
 
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
-    """Return the entries that match `name`: a path, Hub id, ollama name or `StoredModel.id`.
+    """Return the downloaded or converted models in `entries` that match `name`.
 
-    If `name` selects only a file or subfolder of a download, the result has that path, but still
-    has the whole download's size.
+    `name` is a path, Hub id, ollama name or `StoredModel.id`. If it names only part of a download,
+    such as one GGUF file, an entry for that part is returned. The caller must recompute its `size`.
     """
     path = Path(name).expanduser()
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:

@@ -1,4 +1,4 @@
-"""Describes one stored model, and gives the name by which a user loads it."""
+"""Defines the items that `genloop list` shows, such as Hub downloads and ONNX conversions."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ SameOutputCheck = Callable[[ConversionOrigin, Path], bool]
 
 @dataclass(frozen=True)
 class ConversionRecord:
-    """The content of a conversion's record.json."""
+    """Metadata of a checkpoint's cached ONNX conversion: its source, and the files it produced."""
 
     origin: ConversionOrigin
     package: str  # The name of the package's folder.

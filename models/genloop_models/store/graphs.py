@@ -37,13 +37,13 @@ def load_or_build(
     result_type: type[T],
     build: Callable[[Path | None], T],
 ) -> T:
-    """Return the result of `build`, cached on disk for the model folder `package_dir` and `key`.
+    """Return a model's optimised ONNX graphs from the disk cache, or call `build` to make them.
 
-    `build` rewrites the model's ONNX graphs. Its argument is a folder for any new weight files, or
-    None if no folder can be written.
+    `build` is given a folder for any new weight files, or None if it must not write any.
 
-    Each `key` has its own cached result, which is replaced when `settings`, genloop's code or a
-    file that `build` reads has changed. `list_input_files` names those files, on a cache miss only.
+    Each `key`, such as the device's options, is cached separately. Its graphs are rebuilt when
+    genloop's code, the model's `settings` (such as its head size) or an input file changes.
+    `list_input_files` names the files in `package_dir` that `build` reads.
     """
     entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 
@@ -87,12 +87,12 @@ def load_or_build(
 
 
 def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
-    """Return the rewritten graphs that are stored in a graph cache entry, even stale ones."""
+    """Return the optimised ONNX graphs that are cached in `entry_dir`, even stale ones."""
     return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
 def entries_by_package() -> dict[Path, list[Path]]:
-    """Map each model's folder to the folders of its entries in the graph cache."""
+    """Map each model's folder to the cache folders that hold its optimised ONNX graphs."""
     entries: dict[Path, list[Path]] = {}
     for marker in sorted(cache_dir().glob(f"graphs/*/{_PACKAGE}")):
         with suppress(OSError, ValueError):
@@ -102,7 +102,7 @@ def entries_by_package() -> dict[Path, list[Path]]:
 
 
 def remove(entries: Iterable[Path]) -> None:
-    """Delete these graph cache entries and their lock files, skipping any that fail."""
+    """Delete these folders of cached ONNX graphs and their lock files, skipping any that fail."""
     for entry in entries:
         with suppress(OSError):
             shutil.rmtree(entry)
@@ -114,13 +114,10 @@ def _entry_prefix() -> str:
 
 
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
-    """Run `build` to make a new result for the graph cache entry of the model in `package_dir`.
+    """Delete stale cached graphs, then call `build` to optimise the ONNX model in `package_dir`.
 
-    `build` writes any new weight files to `result_dir`. If that fails, `build` runs again with
-    None, and writes no files.
-
-    The entry's older results are deleted first. So are this model's entries from other versions of
-    genloop, and the entries of models that no longer exist.
+    `build` may merge weight tensors for speed, and writes those to `result_dir`. If it raises
+    OSError, it is called again with None, which tells it to leave the weights unmerged.
     """
     entry = result_dir.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
@@ -128,7 +125,8 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
     with suppress(OSError):
         result_dir.mkdir(exist_ok=True)
         (entry / _PACKAGE).write_bytes(os.fsencode(package_dir.resolve()))
-    # This follows the write above, or a damaged path could get this very entry deleted.
+    # Drop the entries of deleted models, and this model's from other versions of genloop. This
+    # follows the write above, or a damaged path could get this very entry deleted.
     for other, entries in entries_by_package().items():
         if not os.path.lexists(other):
             remove(entries)
@@ -149,10 +147,10 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
 def _read_results(
     entry_dir: Path, result_type: type[T]
 ) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield each undamaged result that is stored in a graph cache entry.
+    """Yield each intact build of a model's optimised ONNX graphs that is cached in `entry_dir`.
 
-    Each item has the result's folder, the names of the model files that the result was built from,
-    the fingerprint of the result's weight files, and the result itself.
+    Each item is (the build's folder, the names of the model files that it was made from, a
+    fingerprint of the weight files that it wrote, the graphs). Stale builds are included.
     """
     layout: Any = GenericAlias(tuple, (list[str], str, result_type))
     for path in entry_dir.glob(f"*/{_RECORD}"):

@@ -64,13 +64,12 @@ class HeldFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def sha256(self) -> str:
-        """Return the SHA-256 of the file as it was loaded.
+        """Return the SHA-256 of the file as it was loaded, computing it on first use.
 
-        Raises OSError if the file was deleted or replaced before it was first hashed. The hash ties
-        a saved `Generator` state to its weights, and that state is useless once the weights are
-        gone.
+        Raises OSError if the file was deleted or replaced before then.
         """
         if not self.known_sha256:
+            # The hash ties saved generation state to its weights, so it is useless without them.
             if not self.is_at_its_path():
                 raise FileNotFoundError(self.path)
             digest = self._hash()

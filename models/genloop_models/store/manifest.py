@@ -54,7 +54,7 @@ def sizes_match(folder: Path, manifest: Manifest) -> bool:
 
 
 def manifest_files(folder: Path) -> dict[str, Path]:
-    """Return the files that a manifest covers, by their names within the folder."""
+    """Return every file under `folder` by its relative name, except litter such as .DS_Store."""
     paths = (path for path in folder.rglob("*") if path.name not in _IGNORED and not path.is_dir())
     return {path.relative_to(folder).as_posix(): path for path in paths}
 

@@ -1,11 +1,11 @@
-"""Reading and writing the cache's files, each with a checksum that detects damage.
+"""Reads and writes the files of genloop's disk cache, each with a checksum that detects damage.
 
 The checksum also covers a *key*, which by default is the file's name. So a valid file that was
 copied to the wrong name is rejected too. Every file is written atomically.
 
 There are two formats. A *record* is versioned JSON that later releases must still read. A *binary
-record* can also hold bytes. A binary record has no version, because its key includes a hash of
-genloop's code.
+record* can also hold bytes. It needs no version, because its key includes a hash of genloop's code,
+so other releases never accept it.
 """
 
 import hashlib

@@ -41,12 +41,13 @@ class JsonCodec:
 
     It handles dataclasses and their subclasses, tuples, lists, dicts, literals, `X | None`, JSON's
     own types, and bytes. Bytes go to a separate stream, and the JSON holds only their length.
-
-    `json_keys` gives the JSON key of each field that is stored under another name. A null or
-    missing value reads as its field's default, unless the field is named in `required`.
     """
 
     def __init__(self, json_keys: Mapping[str, str] = {}, required: Collection[str] = ()) -> None:
+        """Create a codec. `json_keys` renames dataclass fields, as `{field name: JSON key}`.
+
+        A null or missing value reads as its field's default, unless the field is in `required`.
+        """
         self._json_keys, self._required = json_keys, required
         self._decoders: dict[Any, _Decoder] = {}
 
@@ -147,10 +148,10 @@ class JsonCodec:
 def _decode_items(
     data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO
 ) -> Any:
-    """Decode the items of a JSON list or object into a list.
+    """Convert the items of the JSON list or object `data` to a list of Python values.
 
-    `keys` has the indices or keys to read from `data`, and `decoders` has a function for each item.
-    The content of any `bytes` fields is read from `blobs`.
+    `keys` has the indices or keys to read, and `decoders` has a function for each item. `blobs` is
+    passed on to those functions. It holds binary data that is stored outside the JSON.
     """
     values = []
     for key, decode in zip(keys, decoders, strict=False):

@@ -129,10 +129,11 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that computes the offset of each Q4_1 or Q5_1 block of 32 weights.
+    """Return a function that converts each Q4_1 or Q5_1 block's minimum to an offset.
 
-    GGUF stores a weight as `code * scale + minimum`. The converted model stores the weight as
-    `(code - zero_point) * scale + offset / 32`.
+    GGUF decodes a weight as `code * scale + minimum`, and the ONNX graph as `(code - zero_point) *
+    scale + offset`. The function returns `32 * offset`, because the graph multiplies that by the
+    mean of the block's 32 inputs, not by their sum.
     """
     return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))
 

@@ -95,7 +95,7 @@ _POOLING = 3  # Patches along the side of an image token. llama.cpp's converter 
 
 
 def has_encoders_for(header: GgufHeader, hidden_size: int) -> bool:
-    """Return whether the file has Gemma 4 encoders for a decoder of this hidden size."""
+    """Return whether the file has a Gemma 4 vision or audio encoder with this output width."""
     values = header.metadata.values
     types = [str(value) for key, value in values.items() if key.endswith("projector_type")]
     types = types or [str(values.get("general.architecture"))]
@@ -108,7 +108,10 @@ def has_encoders_for(header: GgufHeader, hidden_size: int) -> bool:
 
 
 def read_encoders(header: GgufHeader) -> tuple[Config, Weights]:
-    """Return the encoders' part of config.json, and their weights under transformers' names."""
+    """Read the vision and audio encoders from a GGUF file, in the form that transformers uses.
+
+    Returns a config.json-style dict, built from the GGUF header, and the renamed weights.
+    """
     weights = {
         name: GgufWeight.from_tensor(tensor)
         for name, tensor in header.tensors.items()

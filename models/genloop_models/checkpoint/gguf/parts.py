@@ -4,6 +4,7 @@ A model has one or more shards, and may have an "mmproj" file with its vision an
 single path identifies the model: the first shard, or the model's ollama manifest.
 """
 
+# The `gguf` library is not imported here, so that loading an already converted model stays quick.
 import re
 from collections.abc import Iterable
 from pathlib import Path
