@@ -54,10 +54,9 @@ class Reservation:
         return self.body_bytes > SMALL_BODY_BYTES
 
     def resize(self, num_slots: int) -> None:
-        """Set the number of the server's request slots that this request holds.
+        """Set how many server slots this request holds: one per unfinished completion.
 
-        Raise a 429 error if the server would then exceed its limit on slots. The limit does not
-        apply if no other request holds a slot.
+        Raise a 429 error if too few slots are free, unless the request has the server to itself.
         """
         admission = self._admission
         others = admission.slots_in_use - self.num_slots

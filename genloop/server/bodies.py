@@ -32,7 +32,7 @@ def shutdown_error() -> ApiError:
 class BodyReceiver:
     """Receives request bodies, each with a size limit and a timeout in case it stalls.
 
-    Large bodies also share one rate limit.
+    Uploads of over 256 KiB are slowed, so that together they take at most 100 MB per second.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -139,10 +139,10 @@ def _check_value_count(text: str, context_length: int) -> None:
 
 
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
-    """Count the values in JSON text without parsing it.
+    """Estimate how many values JSON text holds, without parsing it.
 
-    After every `step` characters, yield two running totals: (strings + lists + objects, commas).
-    Commas and brackets inside strings are not counted.
+    Yield two running counts: of strings, lists and objects, and of the commas between values. They
+    come every `step` characters, so that the caller can refuse a huge body early.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.

@@ -99,9 +99,10 @@ class ReplyWriter(Protocol):
 
 @dataclass(frozen=True)
 class GenerationRoute:
-    """A POST route that generates completions.
+    """A POST route that generates completions, with the two callbacks that define its protocol.
 
-    `parse` and `make_writer` run in a worker thread.
+    `parse` translates the request's JSON body to prompts and options. `make_writer` creates the
+    object that formats the reply. Both run in a worker thread.
     """
 
     path: str

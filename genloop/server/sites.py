@@ -37,11 +37,12 @@ def normalise_origin(text: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: ServerSettings) -> None:
-    """Raise a 403 error if a request's `Origin` or `Host` header names an unknown web site.
+    """Raise a 403 error if a request's `Origin` or `Host` header points to a foreign web page.
 
-    The check applies only to a loopback server with no API key. A key already keeps web pages out,
-    and a server on a network cannot know its own host names.
+    A page in the user's browser could otherwise call a server on localhost. `--allow-origin` and
+    `--allow-host` make exceptions. Only a loopback server with no API key is checked.
     """
+    # A key already keeps web pages out, and a server on a network cannot know its own host names.
     if settings.api_key or not settings.is_loopback:
         return
     headers = Headers(scope=scope)

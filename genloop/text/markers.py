@@ -1,8 +1,8 @@
-"""Distinguishes delimiter tokens from ordinary tokens that decode to the same characters.
+"""Distinguishes marker tokens, such as `<think>`, from ordinary tokens that spell the same text.
 
 A "marker" is a delimiter in a model's output, such as `<think>` or `<tool_call>`. Before the output
-is parsed, each marker token is replaced by a one-character code. The result is called "marked
-text".
+is parsed, each marker token is replaced by a stand-in character, its "code". The result is called
+"marked text".
 
 The codes are surrogate code points. Decoded UTF-8 never holds a surrogate, so ordinary tokens
 cannot forge a marker. If the tokenizer has no token for a marker, that marker is matched as plain
@@ -31,9 +31,9 @@ def looks_like_marker(spelling: str) -> bool:
 
 
 def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the delimiter tokens whose strings occur in the text, as {id: string}.
+    """Return the marker tokens, such as `<think>`, that the text spells out, as {id: string}.
 
-    A delimiter token is a special token, or an added token that mixes letters and punctuation.
+    A marker token is a special token, or an added token that mixes letters and punctuation.
     """
     return {
         id_: spelling
@@ -43,17 +43,15 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join all the strings in some `Dialect`s (tool-call syntaxes) and `ReasoningSyntax`es.
-
-    The result has newlines between the strings. Callers search it for delimiter tokens.
-    """
+    """Join the tags and other strings of tool-call or reasoning syntaxes, with newlines between."""
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
 
 class MarkerCodes:
-    """Maps delimiter tokens, such as `<think>`, to one-character codes and back.
+    """Maps marker tokens, such as `<think>`, to stand-in characters ("codes") and back.
 
-    Text that holds these codes in place of the tokens is called "marked text".
+    Output is decoded with these characters in place of the tokens, which gives "marked text". A
+    parser can then tell the token `<think>` from ordinary tokens that spell the same text.
     """
 
     def __init__(self, spellings: Mapping[int, str], special_ids: Iterable[int] = ()) -> None:
@@ -68,41 +66,49 @@ class MarkerCodes:
 
     @classmethod
     def from_syntaxes(cls, syntaxes: Iterable[Any], tokenizer: Tokenizer) -> "MarkerCodes":
-        """Assign a one-character code to each delimiter token that occurs in `syntaxes`.
+        """Give a stand-in character to each marker token, such as `<think>`, that `syntaxes` use.
 
-        Each of `syntaxes` is a `Dialect` (a tool-call syntax) or a `ReasoningSyntax`.
+        `syntaxes` describe how a model writes tool calls and reasoning. Its output is decoded with
+        the stand-ins, so that a parser can tell these tokens from text that only looks like them.
         """
         spellings = find_marker_tokens(join_syntax_strings(syntaxes), tokenizer)
         return cls(spellings, tokenizer.special_tokens)
 
     def mark(self, text: str) -> str:
-        """Replace each delimiter token's string with its one-character code."""
+        """Replace each marker token's string, such as `<think>`, with its stand-in character.
+
+        Model output is decoded with these stand-ins, so a string to search for needs them too.
+        """
         return self._pattern.sub(lambda match: self._code_of[match[0]], text)
 
     def unmark(self, marked_text: str) -> str:
-        """Replace each delimiter token's one-character code with the token's string.
+        """Spell out the marker tokens, such as `<think>`, that were decoded to stand-in characters.
 
-        The codes are Unicode surrogates. Parsing a JSON escape can produce a surrogate that is not
-        a code, and such a surrogate becomes U+FFFD.
+        The stand-ins are Unicode surrogates. Any other surrogate becomes U+FFFD: an escape in a
+        tool call's JSON arguments can produce one.
         """
         return _SURROGATE.sub("\ufffd", marked_text.translate(self._spellings))
 
     def to_visible_text(self, marked_text: str) -> str:
-        """Replace the one-character codes of delimiter tokens with the text that a user sees.
+        """Convert decoded model output to the text that a user sees.
 
-        A control (special) token's code is dropped. Any other code becomes the token's string.
+        The detokenizer writes each marker token, such as `<think>`, as a stand-in character. That
+        character is dropped if the token is a special token, and is spelled out otherwise.
         """
         return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 
     def has_marker_token(self, marked_text: str) -> bool:
-        """Return whether the text holds the one-character code of any delimiter token."""
+        """Return whether the text holds a marker token, such as `<think>`.
+
+        The detokenizer writes such a token as a stand-in character, and only that character counts.
+        """
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether the text holds the one-character code of a control (special) token.
+        """Return whether the text holds the stand-in character of a special token.
 
-        A model writes a control token only as a delimiter. By contrast, other added tokens can
-        appear in prose, as when a model explains `<think>` tags.
+        The detokenizer writes that character for the token. A special token is always real markup,
+        whereas other added tokens may be prose, as when a model explains `<think>` tags.
         """
         return not self._special.isdisjoint(marked_text)
 

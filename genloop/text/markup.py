@@ -1,6 +1,6 @@
 """Splits a model's streamed output into response text, reasoning and tool calls.
 
-In the input, each delimiter token has been replaced by a one-character code: see markers.py.
+In the input, each marker token, such as `<think>`, is one stand-in character: see markers.py.
 """
 
 from collections.abc import Collection
@@ -73,11 +73,11 @@ class MarkupParser:
         markers: MarkerCodes,
         is_constrained: bool,
     ) -> None:
-        """Create a parser for one completion.
+        """Create a parser that splits one completion into text, reasoning and tool calls.
 
-        If a grammar constrains the completion (`is_constrained`), a tool call is recognised only at
-        the start, or right after reasoning or another call. Anywhere else, a call's opening
-        delimiter could be part of a string in the constrained output.
+        `markers` gives the character that stands for each token such as `<think>` in the input.
+        `is_constrained` says that a grammar constrains the completion. A tool call then cannot
+        begin inside response text, where its opening tag could be part of a JSON string.
         """
         self._calls = call_parser
         self._markers = markers
@@ -143,14 +143,15 @@ class MarkupParser:
 
     @property
     def is_reasoning(self) -> bool:
-        """Whether the output so far ends inside reasoning, or at an opening tag like `<think>`."""
+        """Whether the output so far has opened reasoning, as with `<think>`, and not closed it."""
         return self.state == "reasoning" or self._buffer in self._openers
 
     def feed(self, text: str, end_reason: EndReason = None) -> OutputDelta:
         """Parse the next chunk of output, and return the new text, reasoning and tool calls.
 
-        In `text`, each delimiter token is a one-character code. `end_reason` is None until the last
-        chunk, and then "stop" if the model chose to stop, or "cut" if generation was cut short.
+        `text` comes from `MarkingDetokenizer`, which writes a marker token, such as `<think>`, as
+        one stand-in character. `end_reason` is None until the last chunk, and then "stop" if the
+        model chose to stop, or "cut" if generation was cut short.
         """
         is_plain = not (self._buffer or end_reason) and self._marker_first_chars.isdisjoint(text)
         if is_plain and self.state == "answer" and not self._is_boundary:
@@ -211,12 +212,11 @@ class MarkupParser:
         return marker is not None
 
     def _read_after_label(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Decide whether a line that holds only a label, such as "thought", began reasoning.
+        """Switch to reasoning or to response text, after a line that holds only the word "thought".
 
-        Gemma-4 opens reasoning with a delimiter and then that label, but sometimes omits the
-        delimiter. The label alone begins reasoning if the prompt asked for reasoning, or if the
-        closing delimiter comes later. Otherwise the label is response text. Return False if more
-        output is needed to decide.
+        Gemma-4 opens reasoning with a tag and then that word, but sometimes omits the tag. The word
+        alone begins reasoning if the prompt asked for reasoning, or if the closing tag comes later.
+        Return True after switching, or False if more output is needed to decide.
         """
         if self.expects_reasoning or self._closer in self._buffer:
             self._enter("reasoning")
@@ -315,7 +315,7 @@ class MarkupParser:
         self._enter("answer")
 
     def _emit_invalid_call(self, delta: OutputDelta) -> None:
-        """Emit an invalid tool call as response text, up to the next delimiter that ends a call."""
+        """Append the buffered tool call, which failed to parse, to `delta.text` with its tags."""
         start = self._block.opener
         if start in self._calls.dialects_by_opener:
             at, end = find_first_marker(self._buffer, self._call_end_markers, True)

@@ -40,10 +40,10 @@ class StopStringMatcher:
 
 
 class MarkingDetokenizer:
-    """A streaming detokenizer that replaces each delimiter token with a one-character code.
+    """A streaming detokenizer that writes a marker token, such as `<think>`, as one character.
 
-    The codes let a parser tell a token such as `<think>` from the same characters in prose. The
-    bytes of an incomplete UTF-8 character are held back.
+    That stand-in character lets a parser tell the token from ordinary tokens that spell the same
+    text. The bytes of an incomplete UTF-8 character are held back.
     """
 
     def __init__(
@@ -51,8 +51,8 @@ class MarkingDetokenizer:
     ) -> None:
         """Create a streaming detokenizer for one completion.
 
-        Each token in `markers` is emitted as a one-character code. Any other special token is
-        dropped, unless its string is in `stop_strings`.
+        `markers` maps tokens such as `<think>` to the stand-in characters by which a parser knows
+        them. Any other special token is dropped, unless its string is in `stop_strings`.
         """
         self._tokenizer = tokenizer
         special = tokenizer.special_tokens

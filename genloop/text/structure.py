@@ -56,10 +56,10 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when tools are offered, and their delimiter tokens.
+        """The tool-call syntaxes to parse when tools are offered, and the tokens to look for.
 
-        The model's own syntax comes first. Others with the same opening delimiter follow, since
-        models sometimes write those by mistake.
+        The model's own syntax comes first. Others with the same opening tag, such as `<tool_call>`,
+        follow, since models sometimes write those by mistake.
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
@@ -67,10 +67,10 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_without_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when no tools are offered, and their delimiter tokens.
+        """The tool-call syntaxes to parse when no tools are offered, and the tokens to look for.
 
-        A syntax is included only if its calls open with a control token, since any other opening
-        could be ordinary prose.
+        A model may write a call anyway. Only a call that opens with a special token is recognised,
+        since any other opening could be ordinary prose.
         """
         controls = set(self.tokenizer.special_tokens.values())
         known = [dialect for dialect in dialects.DIALECTS if dialect.opener in controls]
@@ -105,12 +105,11 @@ class ParsingChatFormat(ChatFormat):
         return ""
 
     def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
-        """Return the unclosed reasoning in the prompt's final turn, with its opening tag.
+        """Return the reasoning that a prompt's last turn leaves open, from `<think>` on, or "".
 
-        Return "" if no reasoning is open. This method is for models whose `<think>` tag is not a
-        single token. A user can type such a tag, so the tag counts only at the start of the
-        assistant's message or at the very end of the prompt. `continues_message` says that the
-        prompt ends partway through that message.
+        This is for models that spell `<think>` with ordinary tokens, which a user could also type.
+        So the tag opens reasoning only if it begins the assistant's message or ends the prompt.
+        `continues_message` (the prompt ends inside that message) forces a search of the whole turn.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues_message or (self.template and opener in self.template.source)

@@ -154,8 +154,8 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
     def _prepare_backend(self, loaded: Any) -> Any:
-        """Turn off a library tokenizer's padding and truncation, and compile it if it can be."""
-        if self._is_compiled:
+        """Return the library's tokenizer, ready to encode without padding or truncation."""
+        if self._is_compiled:  # Version 1.x encodes with the object that `compile` returns.
             loaded.padding = loaded.truncation = None
             return loaded.compile()
         loaded.no_padding()

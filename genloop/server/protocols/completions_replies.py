@@ -178,7 +178,7 @@ class CompletionWriter(_ChoicesWriter):
         return self._build_body("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
-        """Return a heartbeat event's `choices` entry, which has no text even with `echo` set."""
+        """Return a `choices` entry with no text, which is streamed to keep the connection alive."""
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:

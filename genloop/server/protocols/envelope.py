@@ -1,8 +1,8 @@
 """The base classes of the request schemas.
 
-Every field that a client sends is accounted for. A field is honoured, is refused with an error, or
-is known to have no effect on the completion. The reply lists any other field as ignored. A client
-therefore still works if it sends newer fields, or fields that are meant for another server.
+A schema honours each field that it knows, refuses it with an error, or accepts it as having no
+effect. An unknown field is ignored, and the reply names it. A client therefore still works if it
+sends newer fields, or fields that are meant for another server.
 """
 
 import logging
@@ -103,7 +103,10 @@ class VendorOnly(RequestPart):
 
 
 class RequestFields(RequestPart):
-    """The base schema of a request's top-level object, or of a nested object of settings."""
+    """The base schema of a JSON object of settings, such as a request body or `stream_options`.
+
+    Unlike a message, it reports even unknown metadata fields, such as `id`, as ignored.
+    """
 
     INERT: ClassVar[Collection[str]] = ()
 

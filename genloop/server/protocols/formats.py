@@ -91,7 +91,7 @@ class OutputFormatFields(RequestFields):
 
 
 def _schema_option(schema: Any) -> Body:
-    """Return the generation option for a JSON schema, which may be JSON text, as in vLLM."""
+    """Return the option `{"json_schema": schema}`, parsing the schema first if it is JSON text."""
     if isinstance(schema, str) and len(schema) <= MAX_GRAMMAR_CHARACTERS:
         try:
             schema = json.loads(schema)
@@ -114,7 +114,7 @@ def _choice_option(choices: Any) -> Body:
 
 
 def _grammar_option(source: Any) -> Body:
-    """Return the generation option for a grammar in Lark's syntax or, as in vLLM, in GBNF."""
+    """Return the option `{"grammar": source}`, converting a GBNF grammar to Lark's syntax first."""
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if is_lark_syntax(source):

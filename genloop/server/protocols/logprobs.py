@@ -1,4 +1,4 @@
-"""Formats log-probabilities for each protocol, and limits how many a prompt may ask for."""
+"""Formats log-probabilities for each protocol, and limits how many one request may ask for."""
 
 import codecs
 from collections.abc import Iterable, Sequence

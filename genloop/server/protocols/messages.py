@@ -77,9 +77,10 @@ class ThinkingConfig(RequestFields):
     display: str = "summarized"
 
     def ignored_fields(self) -> Iterator[str]:
-        """Yield the fields that the server ignores, such as an unknown value of `display`.
+        """Yield the names of the fields that the server ignores.
 
-        With an unknown `display`, the client gets the full reasoning.
+        "display" sets whether the client sees the reasoning. If its value is unknown, the field is
+        ignored and the client gets the full reasoning.
         """
         yield from super().ignored_fields()
         if self.display not in ("summarized", "omitted"):

@@ -122,7 +122,10 @@ class Toolbox:
         return full[0] if name not in self._tools and len(full) == 1 else name
 
     def to_client_call(self, call: ToolCall) -> ClientToolCall:
-        """Convert a tool call from the model to the form in which the client declared the tool."""
+        """Convert the model's function call to the tool name and input that the client expects.
+
+        The name loses any namespace prefix, and an OpenAI custom tool gets free text, not JSON.
+        """
         namespace, tool = self._tools.get(self.resolve_name(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)
         if is_custom and len(call.arguments) == 1:

@@ -47,9 +47,10 @@ _MAX_PROBE_DEPTH = 3
 
 
 class ToolSchemaAdapter:
-    """Rewrites tool schemas so that one chat template prints them in full.
+    """Works around a chat template that leaves some JSON Schema keywords out of the prompt.
 
-    Test renderings of made-up tools show which schema keywords the template prints.
+    It renders made-up tools to learn which keywords are lost, and copies those keywords into each
+    real tool's description.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -58,7 +59,7 @@ class ToolSchemaAdapter:
         self._prints_property = cache(self._probe_property)
 
     def adapt(self, tool: Message) -> Message:
-        """Rewrite a tool so that the chat template prints the tool's whole schema."""
+        """Copy the schema keywords that the chat template omits into the tool's description."""
         if self._prints_json:
             return tool
         function = tool["function"]
@@ -84,9 +85,10 @@ class ToolSchemaAdapter:
         return bool(self._render(None))
 
     def _unprinted_schema(self, schema: Schema, path: SchemaPath) -> Schema:
-        """Return the part of a schema that the chat template does not print.
+        """Return the keywords of a JSON schema that the chat template leaves out of the prompt.
 
-        `path`, such as `("properties", "items")`, locates the schema within a tool's parameters.
+        A template may print less at deeper levels, so `path` says how the schema is nested in a
+        tool's parameters: "properties" for each enclosing object, and "items" for each array.
         """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_MAX_PROBE_DEPTH]
@@ -112,9 +114,9 @@ class ToolSchemaAdapter:
         return unprinted
 
     def _probe_keyword(self, path: SchemaPath, json_type: str, keyword: str) -> bool:
-        """Return whether adding `keyword` to a test schema of `json_type` changes the prompt.
+        """Test whether the chat template prints a JSON Schema keyword for a value of `json_type`.
 
-        `path`, such as `("properties", "items")`, places the schema within a tool's parameters.
+        `path` says how the value is nested: "properties" for each object, "items" for each array.
         """
         plain: Schema = {"type": json_type}
         if json_type in ("object", "array"):
@@ -142,10 +144,9 @@ def _keyword_to_probe(keyword: str) -> str:
 
 
 def _nest_schema(path: SchemaPath, schema: Schema) -> Schema:
-    """Wrap a schema in one outer schema for each element of `path`, outermost first.
+    """Wrap a JSON schema in an object for each "properties" in `path`, an array for each "items".
 
-    The element "items" makes an array schema. The element "properties" makes an object schema with
-    a single property.
+    For example, `("properties", "items")` turns the schema of `x` into that of `{"key": [x]}`.
     """
     for step in reversed(path):
         if step == "items":

@@ -43,10 +43,10 @@ class MarkerEscaper:
         )
 
     def escape(self, value: Any, sentinel: str) -> Any:
-        """Copy a JSON value, inserting `sentinel` into each delimiter such as `<|im_end|>`.
+        """Copy a JSON value, inserting `sentinel` into each marker string, such as `<|im_end|>`.
 
-        The sentinel character splits the delimiter's string, so the string is no longer encoded as
-        the delimiter token.
+        The sentinel character splits the string, so that it is no longer encoded as the marker
+        token.
         """
         if isinstance(value, dict):
             return {self.escape(k, sentinel): self.escape(v, sentinel) for k, v in value.items()}

@@ -31,7 +31,7 @@ Repair = Callable[[list[Message]], list[Message]]
 
 
 class _MessageShape(NamedTuple):
-    """The features of a message that decide how a template treats it."""
+    """An outline of a chat message: its role, and whether it has text, reasoning or tool calls."""
 
     role: str
     has_content: bool = True
@@ -52,10 +52,10 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Summarise a chat history as `_MessageShape`s, each giving a message's role and fields.
+    """Outline a chat history: each message's role, and whether it has text, reasoning or calls.
 
-    The shapes are used to build a made-up history for testing the template. To keep that history
-    short, turns and tool calls that repeat an earlier structure are left out.
+    Tests of what the chat template prints are run on this outline, and cached by it. To keep it
+    short, turns and tool calls with the same outline as earlier ones are left out.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in group_with_tool_results(messages):
@@ -68,10 +68,10 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Remove the tool-calling exchanges that repeat an earlier exchange of the turn.
+    """Shorten the outline of a chat turn, by dropping tool-calling steps that repeat earlier ones.
 
-    An exchange is the structure (roles and fields) of one message and its tool results. The last
-    exchange is always kept, since the end of the prompt may depend on it.
+    A step outlines one message and its tool results, without their text. The outline serves only to
+    test the chat template. The last step always stays, since the prompt's end may depend on it.
     """
     kept: list[_Exchange] = []
     for exchange in turn[:-1]:
@@ -97,7 +97,10 @@ class _ProbeHistory:
         return all(word in prompt for word in self._required)
 
     def is_printed_in_order(self, prompt: str) -> bool:
-        """Return whether `prompt` has each message's reasoning, text and calls in that order."""
+        """Check that `prompt`, rendered from this made-up history, keeps the order within messages.
+
+        Each message must have its reasoning first, then its text, then its tool calls.
+        """
         places = ([prompt.index(w) for w in ws if w in prompt] for ws in self._words_by_message)
         return all(found == sorted(found) for found in places)
 
@@ -185,9 +188,10 @@ class HistoryRepairer:
         render: Callable[[list[Message], list[Message]], str],
         add_generation_prompt: bool,
     ) -> str:
-        """Render a conversation, after any rewrites that the template needs.
+        """Render a conversation, first rewriting messages that the chat template would mishandle.
 
-        `render` turns the rewritten messages and tools into the prompt.
+        For example, a system message that the template rejects is merged into the user's message.
+        The callback `render` applies the template to the resulting messages and tools.
         """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
@@ -214,10 +218,10 @@ class HistoryRepairer:
         uses_tools: bool,
         add_generation_prompt: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Find the history rewrites (repairs) that give the best rendering by this template.
+        """Find the mildest rewrites of a chat history that make the template print it all in order.
 
-        The repairs are tested on a made-up history, whose messages have the roles and fields in
-        `shapes`. Return the repairs, and whether the template still drops some text.
+        Some templates reject or drop messages, so the rewrites are tested on a made-up history with
+        the outline `shapes`. Return the least faulty rewrites, and whether text is still dropped.
 
         `passes_tools` says that tool schemas are passed to the template. `uses_tools` says that the
         request has any tools, tool calls or tool results.
@@ -247,11 +251,11 @@ class HistoryRepairer:
     def _repair_sets(
         self, probe_messages: list[Message]
     ) -> Iterator[tuple[_RepairSet, list[Message]]]:
-        """Yield the combinations of history rewrites (repairs) to try, mildest first.
+        """Yield ways to rewrite a test conversation that the chat template may reject or misprint.
 
-        Each item is (repairs, repaired messages), for the made-up history `probe_messages`. A
-        combination is skipped if an earlier one gave the same messages. The repairs are ranked, and
-        a more drastic one is tried only after all combinations of the milder ones.
+        Each item is (rewrites, rewritten messages). A drastic rewrite, such as turning tool results
+        into user messages, comes only after every combination of milder ones. A combination is
+        skipped if an earlier one gave the same messages.
         """
         # Other repairs can give `alternate_roles` something to do.
         useful = [

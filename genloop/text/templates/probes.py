@@ -62,7 +62,10 @@ class CallFormat:
     wants_null_content: bool = False  # None, in place of "", in a message that has only calls.
 
     def adapt(self, message: Message) -> Message:
-        """Copy a message, converting its tool calls and call ids to the template's form."""
+        """Copy a message, converting its tool calls to the form that the chat template expects.
+
+        For example, some templates need arguments as JSON text, or call ids of nine characters.
+        """
         adapted = dict(message)
         if "tool_call_id" in message:
             adapted["tool_call_id"] = self._adapt_id(message["tool_call_id"])
@@ -106,7 +109,7 @@ class ChatFormat:
 
     @cached_property
     def marker_tokens(self) -> dict[int, str]:
-        """The chat format's delimiter tokens, as a map from id to string.
+        """The chat format's marker tokens, such as `<|im_end|>` and `<think>`, as {id: string}.
 
         Text inside a message must never be encoded as one of these.
         """
@@ -174,11 +177,11 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 
 
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the token that the template prints at the end of an assistant's turn.
+    """Return the id of the token, such as `<|im_end|>`, that ends an assistant's turn.
 
-    That is the first delimiter token after the assistant's text, ignoring reasoning delimiters such
-    as `</think>`. If turns have no end token, the result is the token that opens the next turn.
-    Return None if neither token is found.
+    That is the first special or tag-like added token that the chat template prints after the
+    assistant's text, ignoring reasoning tags such as `</think>`. If turns have no end token, the
+    result is the token that opens the next turn, or else None.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -195,11 +198,10 @@ def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
 
 
 def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the delimiter tokens of a model's chat format, as {id: string}.
+    """Return a chat format's marker tokens, such as `<|im_end|>` and `<think>`, as {id: string}.
 
-    These are the control tokens, plus any added tokens that are used by the template or by a known
-    syntax for tool calls or reasoning. Text inside a message must never be encoded as a delimiter
-    token.
+    These are the special tokens, plus any added tokens that are used by the template or by a known
+    syntax for tool calls or reasoning. Text inside a message must never be encoded as one of them.
     """
     special = tokenizer.special_tokens
     ordinary = [text for id_, text in tokenizer.added_tokens.items() if id_ not in special]
@@ -214,7 +216,7 @@ def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[i
 
 
 def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
-    """Return whether the template prints the variable `documents`."""
+    """Return whether the chat template prints RAG `documents`, in a chat with or without tools."""
     tools, documents = [PROBE_TOOL] if has_tools else [], [{"title": _QUESTION, "text": _ANSWER}]
     bare = template.try_render([_USER_MESSAGE], tools)
     return template.try_render([_USER_MESSAGE], tools, documents=documents) not in ("", bare)
@@ -308,10 +310,10 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
 
 
 def _dialect_from_opener(text: str, tokenizer: Tokenizer) -> Dialect | None:
-    """Guess a model's tool-call syntax (`Dialect`) from the delimiter that opens a call.
+    """Guess a model's tool-call syntax by finding a known opening tag, such as `<tool_call>`.
 
-    `text` is the template's source and output. The delimiter is sought first in `text`, and then
-    among the tokenizer's added tokens. Return None if no known delimiter is found.
+    Search `text`, such as the chat template's Jinja source, and then the tokenizer's added tokens.
+    Return None if neither has such a tag.
     """
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:
@@ -331,7 +333,7 @@ def _has_own_token(dialect: Dialect, added: set[str]) -> bool:
 
 
 def _leading_marker_id(text: str, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the delimiter token with which the text begins, if any."""
+    """Return the id of the special or tag-like token, such as `<|im_end|>`, that starts `text`."""
     ids = _marker_ids_in_order(text, tokenizer)
     return ids[0] if ids and text.lstrip().startswith(tokenizer.added_tokens[ids[0]]) else None
 

@@ -36,8 +36,8 @@ class RenderOptions:
 class PromptRenderer:
     """Turns conversations into token ids, through one chat template.
 
-    Before rendering, delimiters inside messages are escaped, and any history that the template
-    would misprint is rewritten.
+    Before rendering, strings such as `<|im_end|>` inside messages are escaped, and any history that
+    the template would misprint is rewritten.
     """
 
     def __init__(self, template: ChatTemplate, chat_format: probes.ChatFormat) -> None:
@@ -76,7 +76,11 @@ class PromptRenderer:
         return self._escaper.encode(text, sentinel)
 
     def _can_pass_content(self, message: Message, text_only_roles: tuple[str, ...]) -> bool:
-        """Return whether the template can take a message's content without its parts joined."""
+        """Return whether a message's content can go to the chat template as it is.
+
+        If not, it is a list of parts that must be joined into one string. Messages whose role is in
+        `text_only_roles` always need a string.
+        """
         role, content = message["role"], message["content"]
         if isinstance(content, str):
             return True
@@ -100,11 +104,11 @@ class PromptRenderer:
         return [*map(self._schema_adapter.adapt, tools)] if call_format.declares_tools else tools
 
     def _escape_message(self, message: Message, sentinel: str) -> Message:
-        """Escape the delimiters in a message, so that they are encoded as plain text.
+        """Keep strings such as `<|im_end|>` in a message from being encoded as those tokens.
 
-        Escaping inserts the character `sentinel` into each delimiter. The tags of a
-        `<think>...</think>` at the start of an assistant's message are not escaped, because clients
-        store reasoning in that form.
+        The character `sentinel` is inserted into each such string, and is removed again at
+        encoding. A `<think>...</think>` that begins an assistant's message is still encoded with
+        its tokens, because clients store reasoning in that form.
         """
         escaped: Message = self._escaper.escape(message, sentinel)
         syntax, content = self._format.reasoning, message["content"]
@@ -146,9 +150,8 @@ class PromptRenderer:
     ) -> str:
         """Render a prompt from which the model continues the assistant's last message.
 
-        The prompt stops right after that message's text. If the message has only reasoning, the
-        prompt stops after the reasoning. `sentinel` is the character that was inserted into the
-        messages to escape delimiters.
+        The prompt stops right after that message's text, or after its reasoning if it has no text.
+        `sentinel` is a reserved character, used here as a temporary mark for where to cut.
         """
         earlier, last = messages[:-1], messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:

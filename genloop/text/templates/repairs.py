@@ -32,9 +32,9 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def add_missing_results(messages: list[Message]) -> list[Message]:
-    """Add the result "No result." for each call of a message that has no tool results.
+    """Answer tool calls with "No result." where results are missing, as after an interruption.
 
-    Results can be missing after an interruption.
+    A message that got results for only some of its calls is left alone.
     """
     repaired = []
     for message, results in group_with_tool_results(messages):
@@ -46,7 +46,7 @@ def add_missing_results(messages: list[Message]) -> list[Message]:
 
 
 def split_parallel_calls(messages: list[Message]) -> list[Message]:
-    """Split each message that has several tool calls into one per call, followed by its result."""
+    """Give each parallel tool call its own assistant message, with its result right after it."""
     repaired = []
     for message, results in group_with_tool_results(messages):
         calls = message.get("tool_calls", ())
@@ -182,11 +182,11 @@ class PreambleInserter:
         return cls(call_format.dialect.opener)
 
     def render(self, messages: list[Message], render: Render) -> str:
-        """Render the messages, with each message's text inserted before its first tool call.
+        """Render a prompt in which an assistant's text comes before its tool calls.
 
-        To locate that call in the output, a random tag is temporarily added to the tool's name.
+        Some chat templates drop or misplace that text, so it is spliced into the rendered prompt.
         """
-        tag = f"tag{uuid.uuid4().hex}"
+        tag = f"tag{uuid.uuid4().hex}"  # Put in a tool's name, to locate its call in the output.
         texts = {str(i): m["content"] for i, m in enumerate(messages) if has_text_and_calls(m)}
         tagged = [
             _tag_first_call(message, f"{tag}{i}_") if str(i) in texts else message

@@ -72,8 +72,8 @@ def _write_arguments(arguments: dict[str, Any], dialect: Dialect) -> str:
 class CallParser:
     """Parses tool calls from a model's output, in any of the given syntaxes (`Dialect`s).
 
-    A call must normally name a tool that the request offered. A call to any other tool is accepted
-    only if the call is well formed, its opening delimiter is a token, and `tool_choice` is "auto".
+    A call must name a tool that the request offered, unless `tool_choice` is "auto" and the call is
+    well formed and opens with a dedicated token, such as `<tool_call>`.
     """
 
     def __init__(

@@ -77,7 +77,7 @@ def type_schema(annotation: Any, option_name: str) -> Schema:
 
 
 def _has_own_schema(annotation: Any) -> bool:
-    """Return whether a class defines its own `model_json_schema`."""
+    """Return whether a class has a `model_json_schema` method other than Pydantic's default."""
     method = inspect.getattr_static(annotation, "model_json_schema", None)
     return method not in (None, vars(pydantic.BaseModel)["model_json_schema"])
 
@@ -148,9 +148,10 @@ class _ToolSchemaGenerator(GenerateJsonSchema):
 
 
 class _GrammarSchemaGenerator(GenerateJsonSchema):
-    """A Pydantic schema generator for constrained decoding.
+    """Generates the JSON schema of a Python type, for constrained decoding.
 
-    Its schemas avoid what a grammar cannot enforce, and allow only values that the type accepts.
+    It replaces parts of Pydantic's usual schema that a grammar cannot enforce, such as regex
+    lookaheads. It also tightens parts that would allow invalid values, such as a dict's keys.
     """
 
     def decimal_schema(self, schema: Any) -> Schema:

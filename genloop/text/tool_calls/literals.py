@@ -69,12 +69,11 @@ def parse_python_value(scanner: Scanner) -> Any:
 
 
 class LiteralParser:
-    """Parses a tool call's arguments, written in Python's literal syntax or Gemma-4's.
+    """Parses tool-call arguments: Python's `(city="Oslo")` or Gemma-4's `{city:<|"|>Oslo<|"|>}`.
 
-    The parser tolerates the mistakes that Gemma-4 often makes, and records them by setting
-    `scanner.is_malformed`. One mistake is to mix the brackets, separators or quotes of the two
-    syntaxes. Another is a trailing comma. A third is a string that lacks one or both quote tokens.
-    The property names in the tool's schema show where such a string ends.
+    The parser tolerates Gemma-4's common mistakes, and records them in `scanner.is_malformed`. They
+    are a mix of the two syntaxes, a trailing comma, and a string that lacks one or both quotes. A
+    string with no quotes ends at the next argument name from the tool's schema, or with the call.
     """
 
     def __init__(self, scanner: Scanner, syntax: LiteralSyntax) -> None:
@@ -151,8 +150,9 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        `sibling_keys`, the enclosing object's property names, help to handle a missing closing
-        quote. Pass None if the string to parse is itself a property name.
+        `sibling_keys` are the enclosing object's property names, or None if the string is itself a
+        name. A Gemma-4 value may lack its closing quote only if none of those properties follows
+        it.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):

@@ -43,9 +43,9 @@ parse_json = _JSON.decode
 def compile_call_pattern(marked_pattern: str, name_regex: str = NAME_PATTERN) -> re.Pattern[str]:
     """Compile a tool-call pattern such as `<function=$name>` to a regex.
 
-    In `marked_pattern`, each delimiter token is a one-character code. `name_regex` replaces
-    `$name`. The result allows optional white space at the start, before `$name`, and wherever the
-    pattern has white space.
+    `name_regex` replaces `$name`. White space is optional at the start, before `$name`, and
+    wherever the pattern has it. Pass the pattern through `MarkerCodes.mark` first, which writes any
+    token such as `<tool_call>` as it appears in decoded output: as one stand-in character.
     """
     parts = []
     for piece in _PIECE.findall(marked_pattern.strip()):

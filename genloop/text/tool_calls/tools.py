@@ -29,7 +29,10 @@ class ToolPolicy:
     def from_options(
         cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool
     ) -> "ToolPolicy":
-        """Build a policy from the options. `choice` must come from `normalise_tool_choice`."""
+        """Work out which tools the model may call, whether it must call one, and how many times.
+
+        The arguments are OpenAI's `tools`, a validated `tool_choice`, and `parallel_tool_calls`.
+        """
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
         if isinstance(choice, str):
