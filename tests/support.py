@@ -186,6 +186,8 @@ def is_cleaning_up(frame):
 def _is_clean_up_line(file, number):
     line = linecache.getline(file, number).strip()
     return (
-        line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))
+        line.startswith(
+            ("with ", "try:", "if self._stepping_thread == me", "self._stepping_thread = None")
+        )
         or "release()" in line
     )

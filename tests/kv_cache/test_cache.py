@@ -99,7 +99,7 @@ def forward(caches, histories, new_tokens):
                     assert (past[slot] == summary(history)).all()
                     present[slot] = summary(history + new_tokens[slot])
                     continue
-                rows = cache.rows(group)
+                rows = cache.num_rows(group)
                 assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
                 expected = columns[slot][-rows - new :] + HEADS[: tensor.heads] + index * 5000
                 assert (past[slot, :, :rows] == expected[:, :rows]).all()

@@ -99,7 +99,7 @@ def test_cancelling_the_task_ends_the_answer(model, made, how):
 
     async def main():
         task = asyncio.create_task(read())
-        await until(lambda: made and len(made[0].sequence.tokens) > made[0].prompt_tokens + 2)
+        await until(lambda: made and len(made[0].sequence.tokens) > made[0].num_prompt_tokens + 2)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task

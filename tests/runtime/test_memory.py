@@ -41,7 +41,7 @@ class Meter:
         for pool in pools:
             for spec in (spec for spec in pool.groups if spec.is_recurrent):
                 for tensor in spec.tensors:
-                    pool.zeros(tensor)  # A constant, and no part of any cache.
+                    pool.zero_row(tensor)  # A constant, and no part of any cache.
             pool.memory = self
 
     def __getattr__(self, name):

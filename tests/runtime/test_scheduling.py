@@ -57,7 +57,7 @@ def state_of(sequence):
     cache = sequence.cache
     own = {name: copy.copy(value) for name, value in vars(sequence).items() if name != "cache"}
     own["hidden"] = sequence.hidden.rows.tolist()
-    return own, cache.length, dict(cache.places), list(cache.checkpoints), cache.stats()
+    return own, cache.length, dict(cache.locations), list(cache.checkpoints), cache.stats()
 
 
 @given(st.data())
@@ -98,7 +98,7 @@ def decoding(limits, length):
 
 
 def test_a_far_longer_sequence_is_left_out_of_the_batch():
-    limits = limits_with(1024, batches=True)
+    limits = limits_with(1024, can_batch=True)
     short = [decoding(limits, length) for length in (5, 9, 30, 40)]
     assert len(schedule_decode_batch([*short, decoding(limits, 2000)], limits)) == 5
     assert list(schedule_decode_batch([decoding(limits, 3000), *short], limits)) == short
@@ -106,7 +106,7 @@ def test_a_far_longer_sequence_is_left_out_of_the_batch():
 
 
 def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
-    limits = limits_with(8, batches=True)
+    limits = limits_with(8, can_batch=True)
     answer, short, long = (decoding(limits, 5), new_sequence(limits), new_sequence(limits))
     for sequence, length in ((short, 5), (long, 9)):
         sequence.extend([0] * length)

@@ -48,7 +48,7 @@ class GraphBuilder:
         return f"{self.scope}/{hint}.{next(self._serial)}"
 
     def node(
-        self, operator: str, *operands: Operand, num_outputs: int = 1, **attributes: Any
+        self, operator: str, *operands: Operand, output_count: int = 1, **attributes: Any
     ) -> ir.Node:
         """Append a node. A contrib operator is written `com.microsoft.Name`."""
         inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
@@ -58,7 +58,7 @@ class GraphBuilder:
         name = self.new_name(op_type)
         results = [
             Value(name=f"{name}:{index}", type=self._result_type(operator, inputs))
-            for index in range(num_outputs)
+            for index in range(output_count)
         ]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
         self._graph.append(node)
@@ -69,9 +69,9 @@ class GraphBuilder:
         return self.node(operator, *operands, **attributes).outputs[0]
 
     def multi_output_op(
-        self, num_outputs: int, operator: str, *operands: Operand, **attributes: Any
+        self, output_count: int, operator: str, *operands: Operand, **attributes: Any
     ) -> list[Value]:
-        return list(self.node(operator, *operands, num_outputs=num_outputs, **attributes).outputs)
+        return list(self.node(operator, *operands, output_count=output_count, **attributes).outputs)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
         """Add a small constant. Equal constants share one initializer."""

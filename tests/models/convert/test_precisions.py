@@ -52,14 +52,16 @@ def test_searched_scales_beat_the_largest_weight(rows):
 def test_columns_with_large_gains_are_rounded_more_carefully(rows):
     gains = np.ones((1, 96), np.float32)
     gains[:, 5::37] = 4
-    errors = [(restore(rows, 4, gains=hint) - rows)[:, 5::37].std() for hint in (gains, None)]
+    errors = [(restore(rows, 4, norm_weight=hint) - rows)[:, 5::37].std() for hint in (gains, None)]
     assert errors[0] < 0.7 * errors[1]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_zero_and_tiny_blocks_survive(bits):
     rows = np.array([[0.0] * 32, [1e-42] * 32, [-3.0] * 32], np.float32)
-    np.testing.assert_allclose(restore(rows, bits, gains=np.zeros((1, 32))), rows, 1e-6, 1e-30)
+    np.testing.assert_allclose(
+        restore(rows, bits, norm_weight=np.zeros((1, 32))), rows, 1e-6, 1e-30
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3", "gemma4-text", "gemma4-dense"])

@@ -17,7 +17,7 @@ from models.convert.harness import CPU, PlainLoop
 CUDA = replace(
     PROVIDERS["cuda"].capabilities,
     converts_to_bfloat16=True,
-    experts="geglu",
+    expert_kernel="geglu",
     int8_block_sizes=(32,),
 )
 pytestmark = pytest.mark.usefixtures("plain_rounding")

@@ -23,7 +23,7 @@ PRELUDE = """
 import os, sys
 from pathlib import Path
 from genloop_models.capabilities import Capabilities
-from genloop_models.convert import check_supported, convert, converted
+from genloop_models.convert import check_supported, convert, get_or_convert
 from genloop_models.files import read_json
 checkpoint, cpu = Path(sys.argv[1]), Capabilities("cpu")
 """
@@ -88,7 +88,7 @@ def test_a_cache_hit_converts_nothing_and_imports_no_graph_library():
     assert get_or_convert(LLAMA, "int8", replace(CPU, name="another"), never) == package
     code = """
 check_supported(read_json(checkpoint, "config.json"))
-assert converted(checkpoint, "int8", cpu) == Path(sys.argv[2])
+assert get_or_convert(checkpoint, "int8", cpu) == Path(sys.argv[2])
 assert not {"onnx", "onnx_ir", "ml_dtypes", "PIL"} & set(sys.modules)
 """
     assert python(code, LLAMA, package) == 0
@@ -152,7 +152,7 @@ def halfway(action):
 def convert_and_die():
     convert(checkpoint, Path(sys.argv[2]), "fp32", cpu, halfway(lambda: os._exit(9)))
 
-converted(checkpoint, "fp32", cpu, halfway(convert_and_die))
+get_or_convert(checkpoint, "fp32", cpu, halfway(convert_and_die))
 """
 
 

@@ -100,7 +100,7 @@ def test_an_encoder_does_without_attention_nodes_where_it_must(package, name):
 def test_a_recipe_is_spelt_as_in_the_names_of_stored_conversions():
     assert repr(Recipe.choose("int4", HIP)) == (
         "Recipe(precision='int4', dtype='float16', experts='swiglu_int4', has_attention=True, "
-        "has_bfloat16=False, int8_block_sizes=(128, 64, 32), saves_launches=True, stream_scale=2, "
+        "has_bfloat16=False, int8_blocks=(128, 64, 32), saves_launches=True, stream_scale=2, "
         "fused_gates=False, scaled_layers=(), spared_norms=frozenset())"
     )
 

@@ -49,7 +49,7 @@ try:
     build, error = onnxruntime.BUILD, None
 except (ImportError, AttributeError) as cause:
     build, error = None, cause
-print(json.dumps({"build": build, "problems": runpy.run_path(sys.argv[1])["problems"](error)}))
+print(json.dumps({"build": build, "problems": runpy.run_path(sys.argv[1])["find_problems"](error)}))
 """
 
 

@@ -83,7 +83,9 @@ def test_a_verdict_is_kept_for_one_driver(load, double, expected, trials, kept, 
         with load() as model:
             assert model.generate(PROMPT, **GREEDY).token_ids == expected
             assert list(fused_model(model).gpu.settings_by_name) == ["4 blocks"]
-    assert [(verdict.outcome, verdict.shape) for verdict in trials] == [("quicker", "4 blocks")]
+    assert [(verdict.outcome, verdict.fastest_settings_name) for verdict in trials] == [
+        ("quicker", "4 blocks")
+    ]
     assert 0 < trials[0].error < trials[0].limit == 0.01
 
     def tried_again():

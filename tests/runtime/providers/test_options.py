@@ -74,7 +74,7 @@ def test_a_wrong_option_is_refused_by_name(given, message):
 def test_an_option_that_cannot_apply_is_warned_of():
     with pytest.warns(genloop.GenloopWarning, match="cpu provider has no options.*use_tf32"):
         fresh_model(NAME, provider_options={"use_tf32": 1}).close()
-    device = replace(HOST, provider=PROVIDERS["cuda"], options={"device_id": "0"})
+    device = replace(HOST, provider=PROVIDERS["cuda"], forced_options={"device_id": "0"})
     with pytest.warns(genloop.GenloopWarning, match="device_id is ignored"):
         device.with_provider_options({"device_id": "1"})
 

@@ -106,7 +106,7 @@ def add_top_k_outputs(editor: Editor, logits: ir.Value, k: int) -> list[GraphOut
     third output, the sum of all the logits, lets the host detect a NaN that TopK skipped.
     """
     k = min(k, (dims(logits) or ())[-1] // 2)
-    best, ids = editor.node("TopK", logits, editor.constant([k]), num_outputs=2, axis=-1).outputs
+    best, ids = editor.node("TopK", logits, editor.constant([k]), output_count=2, axis=-1).outputs
     total = editor.op("ReduceSum", logits, editor.constant([-1]))
 
     def output(value: ir.Value, role: OutputRole, dtype: str, width: int) -> GraphOutput:
@@ -171,7 +171,7 @@ def _build_routing_margin(editor: Editor, scores: ir.Value, k: int) -> ir.Value:
     rejected score, divided by the root mean square of all the token's scores.
     """
     scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
-    best = editor.node("TopK", scores, editor.constant([k + 1]), num_outputs=2).outputs[0]
+    best = editor.node("TopK", scores, editor.constant([k + 1]), output_count=2).outputs[0]
     chosen, passed_over = (
         editor.op("Gather", best, editor.constant([rank]), axis=-1) for rank in (k - 1, k)
     )

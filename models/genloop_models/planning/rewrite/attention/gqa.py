@@ -35,7 +35,7 @@ def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> Non
     """
     if writes_cache and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
-        split = editor.node("Split", site.query, editor.constant(widths), num_outputs=3, axis=-1)
+        split = editor.node("Split", site.query, editor.constant(widths), output_count=3, axis=-1)
         site.query, site.key, site.value = split.outputs
     if not site.has_rotary:
         return
@@ -108,7 +108,7 @@ def rewrite_as_gqa(
         attributes |= GQA_INT8_ATTRIBUTES if quantiser else {}
         while inputs[-1] is None:
             inputs.pop()
-        node = editor.node(GQA, *inputs, num_outputs=3, **attributes)
+        node = editor.node(GQA, *inputs, output_count=3, **attributes)
         node.name = site.node.name or node.name
         nodes.append(node)
         mixed, *presents = node.outputs

@@ -197,7 +197,7 @@ def _attend_sequentially(
     stacked, turns = editor.reshape(by_head, 0, kv_heads, -1, size), heads // kv_heads
     sizes = {"num_outputs": turns} if editor.opset >= _SPLIT_NUM_OUTPUTS_OPSET else {}
     results = []
-    for queries in editor.node("Split", stacked, num_outputs=turns, axis=2, **sizes).outputs:
+    for queries in editor.node("Split", stacked, output_count=turns, axis=2, **sizes).outputs:
         masked = editor.op("Add", _scores(editor, placeholder, queries, has_fused_matmul), bias)
         weights = editor.op("Softmax", masked, axis=-1)
         results.append(editor.op("MatMul", weights, placeholder.node.inputs[2]))

@@ -196,7 +196,7 @@ def _copy_nodes(editor: Editor, embedder: Editor, copies: dict[ir.Value, ir.Valu
     for node in embedder.graph:
         inputs = (value and copies[value] for value in node.inputs)
         count = len(node.outputs)
-        copy = editor.node(operator(node), *inputs, num_outputs=count, **node.attributes)
+        copy = editor.node(operator(node), *inputs, output_count=count, **node.attributes)
         copy.name = f"{_PREFIX}{node.name or copy.name}"
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             # The two graphs may use one name for different lengths.

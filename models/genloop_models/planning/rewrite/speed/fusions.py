@@ -107,7 +107,7 @@ def fuse_residual_norms(editor: Editor) -> int:
         if others or len(shape) != 3 or not weight_fits:
             continue
         epsilon = float(attribute(norm, "epsilon", 1e-5) / scale**2)
-        skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, num_outputs=4, epsilon=epsilon)
+        skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, output_count=4, epsilon=epsilon)
         skip.outputs[1].name = skip.outputs[2].name = ""
         editor.replace(norm.outputs[0], skip.outputs[0])
         editor.replace(add.outputs[0], skip.outputs[3])

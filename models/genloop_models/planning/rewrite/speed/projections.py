@@ -133,6 +133,6 @@ def _replace_with_merged(editor: Editor, group: list[_Projection], weights: list
     elif group[0].axis == 0:
         weights = [editor.op("Transpose", weights[0], perm=[1, 0])]
     joined = editor.op(operator(first), first.inputs[0], *weights, **settings)
-    split = editor.node("Split", joined, editor.constant(widths), num_outputs=len(group), axis=-1)
+    split = editor.node("Split", joined, editor.constant(widths), output_count=len(group), axis=-1)
     for projection, part in zip(group, split.outputs, strict=True):
         editor.replace(projection.node.outputs[0], part)

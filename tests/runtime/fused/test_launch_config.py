@@ -31,5 +31,5 @@ def test_a_matmul_fits_and_has_the_same_units_for_any_tokens(settings, rows, col
     if sizes[1] <= MAX_INLINE_INPUT_BYTES:
         shapes.append(matmul_tiling(settings, matrix, tiles, 1, 1, *sizes, True, True))
     assert len({(shape.unit_lines, shape.row_sums) for shape in shapes}) == 1
-    assert all(shape.shared_bytes < settings.shared_bytes for shape in shapes)
+    assert all(shape.shared_bytes < settings.max_shared_bytes for shape in shapes)
     assert all(1 <= shape.blocks <= tiles and shape.stages >= 1 for shape in shapes)
