@@ -25,7 +25,7 @@ def verify(
     ] = None,
     length: Annotated[
         int | None,
-        typer.Option("--length", "-l", help="Tokens of text. By default, enough to move a window."),
+        typer.Option("--length", "-l", help="Tokens of text. Default: more than a sliding window."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     *,
