@@ -139,10 +139,9 @@ def _check_value_count(text: str, context_length: int) -> None:
 
 
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
-    """Estimate how many values JSON text holds, without parsing it.
+    """Measure JSON text without parsing it, so that the caller can refuse a huge body early.
 
-    Yield two running counts: of strings, lists and objects, and of the commas between values. They
-    come every `step` characters, so that the caller can refuse a huge body early.
+    After every `step` characters, yield the totals so far: (strings + lists + objects, commas).
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.
@@ -153,6 +152,7 @@ def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tupl
         outside = "".join(stretches[quotes % 2 :: 2])
         quotes += len(stretches) - 1
         brackets += outside.count("[") + outside.count("{")
+        # Commas separate values, so they give a rough count of all values, including numbers.
         commas += outside.count(",")
         yield quotes // 2 + brackets, commas
 

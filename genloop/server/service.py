@@ -145,8 +145,7 @@ class Service:
 
         The completions are cancelled if the client disconnects or the block ends. With
         `is_streaming`, the yielded object gives each chunk as it is generated, and otherwise only
-        the final results. `reservation` is resized to hold one of the server's request slots per
-        completion.
+        the final results. Raise a 429 error if the server is too busy for this many completions.
         """
 
         def on_end(result: Result | None) -> None:
@@ -225,14 +224,11 @@ class Service:
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
     ) -> str:
-        """Serialize the chunks or results in `outputs` by calling `encode(is_large)`.
-
-        `is_large` is True if `outputs` holds many log-probabilities, and `encode` then runs in a
-        worker thread.
-        """
+        """Call `encode`, a closure that serializes `outputs`. Large outputs use a worker thread."""
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
             return encode(False)
+        # True selects a JSON encoder that does not hold the GIL throughout.
         return await self._in_worker(partial(encode, True), is_large=True)
 
     async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:

@@ -37,10 +37,10 @@ def normalise_origin(text: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: ServerSettings) -> None:
-    """Raise a 403 error if a request's `Origin` or `Host` header points to a foreign web page.
+    """Raise a 403 error if a request may come from a remote website, through the user's browser.
 
-    A page in the user's browser could otherwise call a server on localhost. `--allow-origin` and
-    `--allow-host` make exceptions. Only a loopback server with no API key is checked.
+    The `Origin` and `Host` headers are checked, but only on a loopback server with no API key. The
+    user can trust more sites with `--allow-origin` and `--allow-host`.
     """
     # A key already keeps web pages out, and a server on a network cannot know its own host names.
     if settings.api_key or not settings.is_loopback:

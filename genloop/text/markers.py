@@ -22,18 +22,17 @@ _SURROGATE = re.compile(f"[{SURROGATES}]")
 
 
 def looks_like_marker(spelling: str) -> bool:
-    """Return whether an added token mixes letters and punctuation, as delimiters do.
-
-    Other added tokens are plain words, runs of spaces or runs of punctuation.
-    """
+    """Return whether a token's string looks like a tag, such as `<think>` or `[TOOL_CALLS]`."""
+    # A tag mixes letters and punctuation. A tokenizer's other added tokens are plain words, runs of
+    # spaces or runs of punctuation.
     has_letter = any(character.isalpha() for character in spelling)
     return has_letter and re.search(r"[^\w\s▁]", spelling) is not None
 
 
 def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the marker tokens, such as `<think>`, that the text spells out, as {id: string}.
+    """Return {id: string} for each marker token whose string occurs in `text`.
 
-    A marker token is a special token, or an added token that mixes letters and punctuation.
+    A marker token is any special token, or an added token that looks like a tag, such as `<think>`.
     """
     return {
         id_: spelling
@@ -58,6 +57,8 @@ class MarkerCodes:
         self.codes = {id_: chr(_FIRST_CODE + rank) for rank, id_ in enumerate(spellings)}
         self.ids = {code: id_ for id_, code in self.codes.items()}
         self._code_of = {spellings[id_]: code for id_, code in self.codes.items()}
+        # A special token is always meant as a delimiter. Any other marker may be prose, as when a
+        # model explains `<think>` tags.
         self._special = {self.codes[id_] for id_ in special_ids if id_ in self.codes}
         self._spellings = {ord(code): spellings[id_] for id_, code in self.codes.items()}
         self._visible = self._spellings | {ord(code): "" for code in self._special}
@@ -66,50 +67,48 @@ class MarkerCodes:
 
     @classmethod
     def from_syntaxes(cls, syntaxes: Iterable[Any], tokenizer: Tokenizer) -> "MarkerCodes":
-        """Give a stand-in character to each marker token, such as `<think>`, that `syntaxes` use.
+        """Assign a unique character to each marker token, such as `<think>`, that `syntaxes` use.
 
-        `syntaxes` describe how a model writes tool calls and reasoning. Its output is decoded with
-        the stand-ins, so that a parser can tell these tokens from text that only looks like them.
+        `syntaxes` describe how a model writes tool calls and reasoning. The detokenizer outputs the
+        character in place of the token, so that ordinary text cannot be mistaken for the token.
         """
         spellings = find_marker_tokens(join_syntax_strings(syntaxes), tokenizer)
         return cls(spellings, tokenizer.special_tokens)
 
     def mark(self, text: str) -> str:
-        """Replace each marker token's string, such as `<think>`, with its stand-in character.
+        """Convert a string to the form that it would have in the detokenizer's output.
 
-        Model output is decoded with these stand-ins, so a string to search for needs them too.
+        The detokenizer writes a token such as `<think>` as one reserved character, so this method
+        replaces the substring `<think>` with that character.
         """
         return self._pattern.sub(lambda match: self._code_of[match[0]], text)
 
     def unmark(self, marked_text: str) -> str:
-        """Spell out the marker tokens, such as `<think>`, that were decoded to stand-in characters.
+        """Convert the detokenizer's output to plain text, with all of its tags spelled out.
 
-        The stand-ins are Unicode surrogates. Any other surrogate becomes U+FFFD: an escape in a
-        tool call's JSON arguments can produce one.
+        The detokenizer writes a token such as `<think>` as one reserved character. This method
+        turns that character back into the string `<think>`.
         """
+        # A `\u` escape in a tool call's arguments can leave a surrogate that is not a code.
         return _SURROGATE.sub("\ufffd", marked_text.translate(self._spellings))
 
     def to_visible_text(self, marked_text: str) -> str:
-        """Convert decoded model output to the text that a user sees.
+        """Convert the detokenizer's output to the text that a user sees.
 
-        The detokenizer writes each marker token, such as `<think>`, as a stand-in character. That
-        character is dropped if the token is a special token, and is spelled out otherwise.
+        The detokenizer writes some tokens, such as tags, as one reserved character each. Those that
+        the tokenizer flags as special are removed, and the rest get their usual spelling back.
         """
         return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 
     def has_marker_token(self, marked_text: str) -> bool:
-        """Return whether the text holds a marker token, such as `<think>`.
+        """Return whether detokenized text contains a marker token, such as `<think>`.
 
-        The detokenizer writes such a token as a stand-in character, and only that character counts.
+        The same letters written with ordinary tokens do not count.
         """
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether the text holds the stand-in character of a special token.
-
-        The detokenizer writes that character for the token. A special token is always real markup,
-        whereas other added tokens may be prose, as when a model explains `<think>` tags.
-        """
+        """Return whether detokenized text contains a tag that is a special token."""
         return not self._special.isdisjoint(marked_text)
 
 

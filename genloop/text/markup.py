@@ -75,9 +75,8 @@ class MarkupParser:
     ) -> None:
         """Create a parser that splits one completion into text, reasoning and tool calls.
 
-        `markers` gives the character that stands for each token such as `<think>` in the input.
-        `is_constrained` says that a grammar constrains the completion. A tool call then cannot
-        begin inside response text, where its opening tag could be part of a JSON string.
+        `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output.
+        `is_constrained` says that the completion follows a grammar, such as a JSON schema.
         """
         self._calls = call_parser
         self._markers = markers
@@ -94,6 +93,7 @@ class MarkupParser:
             self._answer_markers |= self._openers
         if markers.has_marker_token(self._closer) or reasoning.header:
             self._answer_markers.add(self._closer)  # A stray one is dropped.
+        # Under a grammar, a call's opener within the response text could be part of a JSON string.
         if not is_constrained:
             self._answer_markers.update(call_openers)
         self._boundary_markers = {
@@ -212,11 +212,10 @@ class MarkupParser:
         return marker is not None
 
     def _read_after_label(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Switch to reasoning or to response text, after a line that holds only the word "thought".
+        """Decide whether the line "thought" began reasoning or was ordinary response text.
 
-        Gemma-4 opens reasoning with a tag and then that word, but sometimes omits the tag. The word
-        alone begins reasoning if the prompt asked for reasoning, or if the closing tag comes later.
-        Return True after switching, or False if more output is needed to decide.
+        Gemma-4 opens reasoning with a tag and the label "thought", but sometimes omits the tag.
+        Return False if more output is needed to decide.
         """
         if self.expects_reasoning or self._closer in self._buffer:
             self._enter("reasoning")

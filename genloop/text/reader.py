@@ -51,8 +51,9 @@ class MarkingDetokenizer:
     ) -> None:
         """Create a streaming detokenizer for one completion.
 
-        `markers` maps tokens such as `<think>` to the stand-in characters by which a parser knows
-        them. Any other special token is dropped, unless its string is in `stop_strings`.
+        Each token in `markers`, such as `<think>`, decodes to one reserved character, which
+        ordinary text cannot imitate. Other special tokens are dropped, unless they are in
+        `stop_strings`.
         """
         self._tokenizer = tokenizer
         special = tokenizer.special_tokens

@@ -105,16 +105,16 @@ class ParsingChatFormat(ChatFormat):
         return ""
 
     def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
-        """Return the reasoning that a prompt's last turn leaves open, from `<think>` on, or "".
+        """If a prompt ends inside a `<think>` block, return that block with its tag, or else "".
 
-        This is for models that spell `<think>` with ordinary tokens, which a user could also type.
-        So the tag opens reasoning only if it begins the assistant's message or ends the prompt.
-        `continues_message` (the prompt ends inside that message) forces a search of the whole turn.
+        This is for models that have no single token for `<think>`. `turn` is the prompt's last
+        turn, and `continues_message` says that it ends partway through the assistant's message.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues_message or (self.template and opener in self.template.source)
         text = self.tokenizer.decode_quickly(turn if is_likely else turn[-_TAIL_TOKENS:])
         before, found, thought = text.rpartition(opener)
+        # A user can type the tag too, so it must begin the assistant's message or end the prompt.
         begins_answer = re.search(r"(^|assistant|model)\W*$", before[-40:], re.I)
         is_open = found and closer not in thought and (begins_answer or not thought.strip())
         return opener + thought if is_open else ""

@@ -154,7 +154,7 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
     def _prepare_backend(self, loaded: Any) -> Any:
-        """Return the library's tokenizer, ready to encode without padding or truncation."""
+        """Turn off a `tokenizers.Tokenizer`'s padding and truncation, and return it for use."""
         if self._is_compiled:  # Version 1.x encodes with the object that `compile` returns.
             loaded.padding = loaded.truncation = None
             return loaded.compile()

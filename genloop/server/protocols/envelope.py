@@ -103,11 +103,9 @@ class VendorOnly(RequestPart):
 
 
 class RequestFields(RequestPart):
-    """The base schema of a JSON object of settings, such as a request body or `stream_options`.
+    """The base schema of a JSON object of settings, such as a request body or `stream_options`."""
 
-    Unlike a message, it reports even unknown metadata fields, such as `id`, as ignored.
-    """
-
+    # Metadata such as `id` is expected on a message, but here it is reported as ignored.
     INERT: ClassVar[Collection[str]] = ()
 
     def explicit_fields(self, *names: str) -> Body:
@@ -164,10 +162,10 @@ def accept_string_as(part_type: str) -> BeforeValidator:
 
 
 def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
-    """Return the names of a request's ignored fields, to be listed in the reply.
+    """Return the names of the request fields that had no effect, for the reply to list.
 
-    The list starts with `unapplied`, the fields that the schema accepts but that took no effect.
-    Few clients show the list, so each name is also logged the first time that it is seen.
+    These are the fields that the schema ignores, plus any that the caller names in `unapplied`. Few
+    clients show the list, so each name is also logged the first time that it is seen.
     """
     ignored = (*unapplied, *request.ignored_fields())
     names = [f"{name:.80}" for name in islice(ignored, _MAX_IGNORED_FIELDS)]

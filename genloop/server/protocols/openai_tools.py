@@ -50,11 +50,9 @@ class CustomTool(_NamedTool):
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
     def ignored_fields(self) -> Iterator[str]:
-        """Yield the names of the fields that the server ignores.
-
-        A grammar in `format` counts as ignored, since the model sees it but nothing enforces it.
-        """
+        """Yield the names of this tool definition's fields that the server does not honour."""
         yield from super().ignored_fields()
+        # The prompt shows the grammar to the model, but decoding does not enforce it.
         if self._grammar():
             yield "format"
 
@@ -122,9 +120,10 @@ class Toolbox:
         return full[0] if name not in self._tools and len(full) == 1 else name
 
     def to_client_call(self, call: ToolCall) -> ClientToolCall:
-        """Convert the model's function call to the tool name and input that the client expects.
+        """Convert a model's tool call to the form in which the client declared the tool.
 
-        The name loses any namespace prefix, and an OpenAI custom tool gets free text, not JSON.
+        The model sees every tool as a function with JSON arguments. The client may have declared it
+        inside a namespace, or as an OpenAI custom tool, which takes free text.
         """
         namespace, tool = self._tools.get(self.resolve_name(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)

@@ -128,12 +128,12 @@ def require_unique_tool_names(names: Iterable[str]) -> None:
 
 
 def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
-    """Return ["tools.strict"] if a tool sets `strict` and it will not be enforced, or else [].
+    """Return the field names to report as ignored because a tool's `strict` flag has no effect.
 
-    A tool call's arguments are constrained to the tool's schema only if the request requires a tool
-    call or sets an output format.
+    The result is ["tools.strict"] or []. The flag works only when decoding follows a grammar.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
+    # There is a grammar only if the request requires a tool call or sets an output format.
     if is_strict and not served.handle.validate_options(options).is_constrained:
         return ["tools.strict"]
     return []

@@ -144,9 +144,10 @@ def _keyword_to_probe(keyword: str) -> str:
 
 
 def _nest_schema(path: SchemaPath, schema: Schema) -> Schema:
-    """Wrap a JSON schema in an object for each "properties" in `path`, an array for each "items".
+    """Nest a JSON schema inside object and array schemas, one level for each step of `path`.
 
-    For example, `("properties", "items")` turns the schema of `x` into that of `{"key": [x]}`.
+    A step is "properties" (an object) or "items" (an array), and the outermost comes first. So
+    `("properties", "items")` turns the schema of `x` into that of `{"key": [x]}`.
     """
     for step in reversed(path):
         if step == "items":

@@ -52,10 +52,9 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Outline a chat history: each message's role, and whether it has text, reasoning or calls.
+    """Summarise a chat history: each message's role, and whether it has text, reasoning or calls.
 
-    Tests of what the chat template prints are run on this outline, and cached by it. To keep it
-    short, turns and tool calls with the same outline as earlier ones are left out.
+    Turns that repeat the structure of earlier ones are left out, to keep the summary short.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in group_with_tool_results(messages):
@@ -68,12 +67,13 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Shorten the outline of a chat turn, by dropping tool-calling steps that repeat earlier ones.
+    """Drop the rounds of tool use in a chat turn that have the same structure as an earlier round.
 
-    A step outlines one message and its tool results, without their text. The outline serves only to
-    test the chat template. The last step always stays, since the prompt's end may depend on it.
+    Each item of `turn` describes a message and its tool results: their roles, and which fields they
+    have.
     """
     kept: list[_Exchange] = []
+    # The last exchange always stays, since the prompt's end may depend on it.
     for exchange in turn[:-1]:
         if not (exchange[0].num_calls and exchange in kept):
             kept.append(exchange)
@@ -129,7 +129,10 @@ class _ProbeHistory:
 
 
 class _RepairSet(NamedTuple):
-    """The rewrites to apply to a chat history so that a template prints it properly."""
+    """Edits to a chat history that keep the chat template from rejecting or misprinting it.
+
+    For example, one edit merges the system message into the first user message.
+    """
 
     repairs: tuple[Repair, ...] = ()
     inserter: PreambleInserter | None = None
@@ -201,6 +204,7 @@ class HistoryRepairer:
             messages = repair(messages)
         if has_adjacent_assistant_turns(messages) and self._omits_second_assistant_header:
             messages = repairs.merge_assistant_messages(messages)
+        # Histories with the same structure need the same repairs, so the shapes are the cache key.
         shapes = _history_shapes(messages)
         choice, drops = self._cached_repairs(shapes, bool(tools), uses_tools, add_generation_prompt)
         if drops:
@@ -218,13 +222,14 @@ class HistoryRepairer:
         uses_tools: bool,
         add_generation_prompt: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Find the mildest rewrites of a chat history that make the template print it all in order.
+        """Choose the smallest edits to a chat history that let the chat template print all of it.
 
-        Some templates reject or drop messages, so the rewrites are tested on a made-up history with
-        the outline `shapes`. Return the least faulty rewrites, and whether text is still dropped.
+        One such edit merges the system message into the user's. Return the edits, and whether the
+        template drops some text even with them.
 
-        `passes_tools` says that tool schemas are passed to the template. `uses_tools` says that the
-        request has any tools, tool calls or tool results.
+        `shapes` gives each message's role and which fields it has. `passes_tools` says that the
+        template is given tool schemas. `uses_tools` says that the request has any tools, tool calls
+        or tool results.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -245,6 +250,7 @@ class HistoryRepairer:
             if not (text or found or uses_tools or self._accepts_without_system(messages)):
                 return choice, False  # The turns of a plain chat are the caller's to correct.
             found.append((defects, choice))
+        # Every choice has defects, so take the one whose defects are least serious.
         defects, choice = min(found, key=lambda pair: pair[0])
         return choice, defects.drops_text and not defects.is_refused
 
@@ -277,16 +283,17 @@ class HistoryRepairer:
         return bool(self._template.try_render(dialogue))
 
     def _find_generation_suffixes(self, passes_tools: bool) -> tuple[str, ...]:
-        """Return the suffixes that mark a rendered prompt as ready for the model to continue.
+        """Return the endings that the chat template gives a prompt when the model should speak.
 
-        The first suffix is the template's generation prompt. The second, if any, is the text
-        printed after a tool result. It is needed because templates such as Gemma-4's add no
-        generation prompt after a tool result, where the model's turn is still open.
+        One example is `<|im_start|>assistant`. `passes_tools` says whether to render the template
+        with a sample tool schema.
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (self._render_probe(asking, passes_tools, adds) for adds in (True, False))
         differences = (i for i, (a, b) in enumerate(zip(prompt, bare, strict=False)) if a != b)
         ends = [prompt[next(differences, len(bare)) :].strip()]
+        # After a tool result, templates such as Gemma-4's add no generation prompt, since the
+        # model's turn is still open. So whatever they print there also counts.
         if not self._always_applied:
             calling = _ProbeHistory([_QUESTION, _CALL, _RESULT]).messages
             text = self._render_probe(calling, passes_tools)

@@ -234,9 +234,9 @@ def prints_media_in_tool_result(template: ChatTemplate, call_format: CallFormat,
 
 
 def _to_ordered_dicts(value: Any) -> Any:
-    """Copy a JSON value with its dicts as OrderedDicts, so that templates keep their key order.
+    """Copy a JSON value with its dicts as OrderedDicts, so that a chat template cannot sort them.
 
-    The sandbox's `dictsort` filter leaves an OrderedDict unsorted.
+    genloop replaces Jinja's `dictsort` filter with one that leaves an OrderedDict as it is.
     """
     if isinstance(value, dict):
         return OrderedDict((key, _to_ordered_dicts(item)) for key, item in value.items())
@@ -271,11 +271,9 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
 
 
 def _identify_dialect(printed: str) -> tuple[Dialect, str] | None:
-    """Identify the syntax (`Dialect`) of a tool call that a template printed.
+    """Identify the syntax (`Dialect`) of a sample tool call that a chat template printed.
 
-    Return the dialect and the text after the call, or None if no dialect can parse the call.
-    Parsing is lenient, so several dialects may succeed. A dialect that would write the call with
-    the same text is preferred.
+    Return the dialect and the text after the call, or None if no known dialect fits.
     """
     tools = ToolPolicy.from_options([PROBE_TOOL], "auto", is_parallel=True)
     readings: list[tuple[bool, int, int, Dialect, str]] = []
@@ -286,6 +284,7 @@ def _identify_dialect(printed: str) -> tuple[Dialect, str] | None:
             # DeepSeek-R1's template forgets the closer of a block that has one call.
             text = printed.replace(call_end, call_end + dialect.closer, 1)
         if (rest := _text_after_call(text, dialect, parser)) is not None:
+            # Parsing is lenient, so several dialects may fit. Prefer one that reproduces `printed`.
             written = write_calls([(_CALL.name, _CALL.arguments)], dialect)
             differs = "".join(written.split()) not in "".join(printed.split())
             readings.append((differs, len(rest), len(readings), dialect, rest))

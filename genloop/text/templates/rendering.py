@@ -50,7 +50,11 @@ class PromptRenderer:
         self._prints_media_in_result = cache(self._probe_media_in_result)
 
     def encode(self, messages: list[Message], options: RenderOptions) -> list[int]:
-        """Return the token ids of normalised messages, with one placeholder per image or clip."""
+        """Apply the chat template to messages, and return the prompt's token ids.
+
+        The messages must already be validated by `normalise`. Each image or audio clip becomes one
+        placeholder token.
+        """
         tools = self._adapt_tools(options.tools)
         variables = dict(options.variables)
         opens_turn = variables.pop("add_generation_prompt", options.add_generation_prompt)
@@ -107,13 +111,13 @@ class PromptRenderer:
         """Keep strings such as `<|im_end|>` in a message from being encoded as those tokens.
 
         The character `sentinel` is inserted into each such string, and is removed again at
-        encoding. A `<think>...</think>` that begins an assistant's message is still encoded with
-        its tokens, because clients store reasoning in that form.
+        encoding.
         """
         escaped: Message = self._escaper.escape(message, sentinel)
         syntax, content = self._format.reasoning, message["content"]
         is_answer = message["role"] == "assistant" and isinstance(content, str)
         can_hold_reasoning = is_answer and not syntax.can_open_anywhere
+        # Clients store reasoning as a leading `<think>...</think>`, so leave those tags unescaped.
         if can_hold_reasoning and content.lstrip().startswith(syntax.opener):
             space, _, rest = content.partition(syntax.opener)
             thought, closer, answer = rest.partition(syntax.closer)

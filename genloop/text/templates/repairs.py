@@ -63,7 +63,7 @@ def split_parallel_calls(messages: list[Message]) -> list[Message]:
 
 
 def split_text_from_calls(messages: list[Message]) -> list[Message]:
-    """Split each message that has text and tool calls in two: reasoning and text, then calls."""
+    """Give tool calls their own message, after the one with the assistant's text and reasoning."""
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
@@ -170,9 +170,10 @@ class PreambleInserter:
     def for_format(
         cls, call_format: CallFormat, reasoning: ReasoningSyntax
     ) -> "PreambleInserter | None":
-        """Create the object that inserts a message's text before the message's tool calls.
+        """Create an inserter, which puts an assistant's text before its tool calls in a prompt.
 
-        Return None if the template prints no known delimiter at the start of the calls.
+        Some chat templates drop or misplace that text. Return None if the model's template prints
+        no known delimiter that shows where the calls begin.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None

@@ -70,11 +70,7 @@ def _write_arguments(arguments: dict[str, Any], dialect: Dialect) -> str:
 
 
 class CallParser:
-    """Parses tool calls from a model's output, in any of the given syntaxes (`Dialect`s).
-
-    A call must name a tool that the request offered, unless `tool_choice` is "auto" and the call is
-    well formed and opens with a dedicated token, such as `<tool_call>`.
-    """
+    """Parses tool calls from a model's output, in any of the given syntaxes (`Dialect`s)."""
 
     def __init__(
         self, dialects: Sequence[Dialect], markers: MarkerCodes, tools: ToolPolicy
@@ -135,6 +131,8 @@ class CallParser:
             scanner.fail()
         is_malformed = pattern != dialect.call_pattern or scanner.is_malformed or lacks_closer
         has_opener = opener == mark(dialect.opener) and self._markers.has_marker_token(opener)
+        # A call may name a tool that was not offered only if it is unmistakably a call (well
+        # formed, and opened by a token such as `<tool_call>`) and `tool_choice` is "auto".
         may_be_any = has_opener and not (is_malformed or self.tools.is_restricted)
         if not (may_be_any or all(name in self.tools.allowed for name, _ in calls)):
             scanner.fail()

@@ -82,9 +82,9 @@ class ReasoningSyntax(NamedTuple):
     preamble_header: str = ""  # The header of text that comes before a call.
 
     def unclosed_reasoning(self, text: str) -> str | None:
-        """Return the unclosed reasoning at the start of a message's text.
+        """If `text` starts with `<think>` and has no `</think>`, return what follows the tag.
 
-        Return None if the text does not begin with reasoning, or if the reasoning is closed.
+        Otherwise return None. The actual tags depend on the model family.
         """
         if not text.startswith(self.opener) or self.closer in text:
             return None

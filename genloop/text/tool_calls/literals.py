@@ -71,9 +71,9 @@ def parse_python_value(scanner: Scanner) -> Any:
 class LiteralParser:
     """Parses tool-call arguments: Python's `(city="Oslo")` or Gemma-4's `{city:<|"|>Oslo<|"|>}`.
 
-    The parser tolerates Gemma-4's common mistakes, and records them in `scanner.is_malformed`. They
-    are a mix of the two syntaxes, a trailing comma, and a string that lacks one or both quotes. A
-    string with no quotes ends at the next argument name from the tool's schema, or with the call.
+    The parser accepts the mistakes that Gemma-4 often makes: mixing the two syntaxes, adding a
+    trailing comma, and omitting a string's quotes. Any mistake sets `is_malformed` on `scanner`,
+    the cursor over the text.
     """
 
     def __init__(self, scanner: Scanner, syntax: LiteralSyntax) -> None:
@@ -150,9 +150,7 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        `sibling_keys` are the enclosing object's property names, or None if the string is itself a
-        name. A Gemma-4 value may lack its closing quote only if none of those properties follows
-        it.
+        `sibling_keys` are the keys that the enclosing object may have, or None when parsing a key.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):
@@ -160,7 +158,8 @@ class LiteralParser:
             if end >= 0:
                 scanner.position = end + len(self._quote)
                 return scanner.text[start:end]
-            # Its closing quote is missing. If another argument follows, it could end anywhere.
+            # Gemma-4 sometimes omits the closing quote. A last value then runs to the end of the
+            # call, but a key, or a value that another key follows, could end anywhere.
             if sibling_keys is None or _key_regex(sibling_keys).search(scanner.rest):
                 raise UnterminatedStringError
             return self._string_to_next_key(sibling_keys)
@@ -184,9 +183,9 @@ class LiteralParser:
         return text
 
     def _string_to_next_key(self, sibling_keys: tuple[str, ...]) -> str:
-        """Parse a string that lacks its closing quote, or both its quotes.
+        """Parse a tool call's string argument when the model left out its closing quote, or both.
 
-        The string ends at the next of `sibling_keys`, or else at the call's closing bracket.
+        The string ends at the next argument name (one of `sibling_keys`), or else with the call.
         """
         scanner = self._scanner
         rest = scanner.rest

@@ -43,11 +43,10 @@ parse_json = _JSON.decode
 def compile_call_pattern(marked_pattern: str, name_regex: str = NAME_PATTERN) -> re.Pattern[str]:
     """Compile a tool-call pattern such as `<function=$name>` to a regex.
 
-    `name_regex` replaces `$name`. White space is optional at the start, before `$name`, and
-    wherever the pattern has it. Pass the pattern through `MarkerCodes.mark` first, which writes any
-    token such as `<tool_call>` as it appears in decoded output: as one stand-in character.
+    `name_regex` replaces `$name`. The regex is lenient about white space.
     """
     parts = []
+    # The caller applies `MarkerCodes.mark`, so that marker tokens match their detokenized form.
     for piece in _PIECE.findall(marked_pattern.strip()):
         if piece == "$name":
             parts.append(rf"\s*(?P<name>{name_regex})")
