@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class PreparedAnswer(NamedTuple):
-    """A generation request that is ready to start, with its prompt tokenized and validated."""
+    """A completion that is ready to be generated: its prompt is tokenized and validated."""
 
     num_prompt_tokens: int
     # Call this once, in an event loop. Generation does not pause however slowly the stream is read.

@@ -132,7 +132,7 @@ class GenerationOptions(TypedDict, total=False):
     raw: Annotated[bool | None, Flag(bool, "--raw")]
     """Complete the prompt as it is: no chat template, and no parsing of reasoning or tool calls."""
     allow_special_tokens: Annotated[bool | None, Flag(bool, "--allow-special-tokens")]
-    """Encode a special token that is spelt out in a message as that token, not as plain text."""
+    """Treat text such as "<eos>" in a message as a special token. By default, it is plain text."""
     continue_final_message: Annotated[bool | None, Flag(bool, "--continue-final-message")]
     """Continue the last message, which must be the assistant's, instead of starting a new one."""
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, _JSON_FLAG]
@@ -159,7 +159,8 @@ class LoadArguments(TypedDict, total=False):
     """Set to int8 to quantize the KV cache, in the layers where the execution provider supports
     that. By default, the cache keeps the model's own type."""
     fused_decode: bool | None
-    """Require genloop's fused GPU kernels, or never use them. Default: wherever they can run."""
+    """Whether to decode on genloop's fused GPU kernels. By default, they are used where possible.
+    Turning this on makes loading fail if they cannot run."""
     device_id: int
     """Which of the execution provider's devices to use, counting from 0."""
     ep_library: Annotated[str | os.PathLike[str] | None, Flag(str, "--ep-library -epl")]

@@ -74,13 +74,11 @@ class ArmComparison:
 
     @property
     def setting_differences(self) -> dict[str, tuple[str | None, str | None]]:
-        """Return the settings and versions that differ between the two compared configurations.
-
-        Each value is an (old, new) pair. A result with no run id, such as one from a CSV file,
-        omits many settings. In that case, only the settings that both sides record are compared.
-        """
+        """Return the settings and versions that differ between two benchmarks, as (old, new)."""
         old, new = self.pairs[0]
         names = {**old.settings, **new.settings}
+        # A result with no run id, such as one from a CSV file, records few settings. A setting that
+        # it omits is unknown, so is not reported as a difference.
         if not (old.run_id and new.run_id):
             names = {name: "" for name in old.settings if name in new.settings}
         values = {name: (old.settings.get(name), new.settings.get(name)) for name in names}
@@ -130,11 +128,7 @@ ResultsByArm = dict[str, list[ArmResult]]
 
 
 def compare_arms(results: LoadedResults, max_regression_percent: float) -> BenchComparison:
-    """Compare the arms (benchmark configurations) within one results file.
-
-    The first arm is the old side, and each later arm is compared with it. An onnxruntime-genai
-    baseline is the exception, and is always the old side.
-    """
+    """Compare the first benchmark configuration in a results file with each of the others."""
     (arms,) = _parse_by_arm([results])
     first, *others = arms
     if not others:
@@ -144,6 +138,7 @@ def compare_arms(results: LoadedResults, max_regression_percent: float) -> Bench
     comparison = BenchComparison(max_regression_percent)
     _check_finished(results, arms, comparison)
     for name in others:
+        # The first arm counts as the old one, unless it is compared with onnxruntime-genai.
         is_baseline = arms[name][0].settings.get("Runtime") == "oga"
         old, new = (name, first) if is_baseline else (first, name)
         _add_arm_comparison(comparison, old, arms[old], new, arms[new])
@@ -187,16 +182,13 @@ def compare_files(
 
 
 def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
-    """Parse benchmark files, and group each file's results by arm (benchmark configuration).
-
-    To be comparable, all files must summarise repeated timings alike, by mean or by median. The
-    first file's method is used, unless a later file stores only its summaries. In that case, the
-    later file's method is used.
-    """
+    """Parse benchmark files, and group each file's results by the name of their configuration."""
     aggregation, read = "mean", []
     try:
         for results in files:
             first = results.records[0]
+            # Every file must use the same average, mean or median. The first file chooses it. But a
+            # file without raw timings cannot be averaged again, so its choice overrides.
             if results is files[0] or "processes" not in first:
                 aggregation = first.get("config", {}).get("aggregation", aggregation)
             if aggregation not in AGGREGATES:
@@ -218,12 +210,12 @@ def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
 def _check_finished(
     results: LoadedResults, arms: ResultsByArm, comparison: BenchComparison
 ) -> None:
-    """Add a failure to `comparison` for each benchmark in the file that did not finish.
+    """Add a failure to `comparison` for each benchmark in `results` that did not finish.
 
-    A benchmark is unfinished if it has fewer result rows than it planned. `arms` holds the parsed
-    `results`. A file from `genloop report` can hold two benchmarks, for text and for images.
+    `arms` holds the same results, parsed and grouped by benchmark configuration.
     """
     comparison.failures += results.sweep_failures
+    # A file from `genloop report` can hold two benchmarks, for text and for images.
     sweeps = Counter((entry.run_id, entry.num_planned_rows) for entry in next(iter(arms.values())))
     for (_, planned), count in sweeps.items():
         if count < planned:
@@ -272,13 +264,12 @@ def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmRes
 def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    `is_interleaved` means that the two sides' processes alternated, so they can be paired.
-
-    Bonferroni's correction widens the intervals, so that comparing more results does not raise more
-    false alarms. The intervals for decode time and time to first token, which decide pass or fail,
-    hold jointly with probability CONFIDENCE. The other metrics are corrected as a separate group.
+    `is_interleaved` means that the old and new configurations were benchmarked alternately.
     """
     tests = list(_metrics_to_test(comparison))
+    # Bonferroni's correction widens the intervals, so that more results do not raise more false
+    # alarms. The intervals of the gated metrics, which decide pass or fail, hold jointly with
+    # probability CONFIDENCE. The other metrics are corrected as a separate group.
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
     for contrast, old, new, metric in tests:
         confidence = 1 - (1 - CONFIDENCE) / family_sizes[metric.is_gated]
@@ -308,7 +299,10 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
 def _metrics_to_test(
     comparison: BenchComparison,
 ) -> Iterator[tuple[ArmComparison, ArmResult, ArmResult, Metric]]:
-    """Yield (arm comparison, old result, new result, metric) for each metric that both have."""
+    """Yield each metric that an old benchmark result and its new counterpart both measured.
+
+    Each item is (the comparison that holds the two results, old result, new result, metric).
+    """
     for contrast in comparison.arm_comparisons:
         for old, new in contrast.pairs:
             for metric in METRICS:
@@ -319,11 +313,12 @@ def _metrics_to_test(
 def _estimate_ratio(
     old: MetricValues, new: MetricValues, is_interleaved: bool, confidence: float
 ) -> tuple[IntervalMethod, RatioEstimate]:
-    """Estimate the ratio new/old with the best statistical method that the data allows.
+    """Estimate a benchmark metric's ratio new/old, with bounds. Also name the method used.
 
-    `is_interleaved` means that the two sides' processes alternated, so they can be paired.
+    `is_interleaved` means that the old and new configurations were benchmarked alternately.
     """
     counts = len(old.by_process), len(new.by_process)
+    # When runs alternate, the nth old and nth new process ran under like conditions: pair them.
     if is_interleaved and counts[0] == counts[1] > 1:
         return "paired", intervals.paired_ratio(old.by_process, new.by_process, confidence)
     if max(counts) > 1:

@@ -78,7 +78,7 @@ class RowKey(NamedTuple):
 
 
 class MetricValues(NamedTuple):
-    """The values that were measured for one metric of one record."""
+    """A benchmark's measurements of one metric, such as decode time: one per worker process."""
 
     by_process: list[float]  # A record without per-run times counts as one process.
     run_range: tuple[float, float] | None  # Every timed run lay within it.

@@ -295,9 +295,10 @@ def _build_arm(
 
 
 def _load_arms(arms: Sequence["Arm"], shown_warnings: set[str]) -> list["PreparedArm"]:
-    """Load the model of each benchmark configuration once, in a worker process.
+    """Test-load each benchmark configuration's model, and print its device and precision.
 
-    Print the device and precision after each load. No warning in `shown_warnings` is repeated.
+    Return the configurations with their providers and model files resolved. No model stays loaded.
+    Warnings that are already in `shown_warnings` are not printed again.
     """
     from genloop.bench.sweep import prepare_arm
     from genloop.processes.calls import WorkerError, WorkerProcesses

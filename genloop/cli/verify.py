@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def verify(
     model: str,
     reference: Annotated[
-        str | None, typer.Option(help="For a compiled package, its original.")
+        str | None, typer.Option(help="The uncompiled model to check a compiled model against.")
     ] = None,
     length: Annotated[
         int | None,

@@ -17,13 +17,13 @@ from genloop.processes.environment import EnvVars, temporary_env_vars
 def ray_connection(address: str) -> Iterator[tuple[Any, EnvVars]]:
     """Connect to a Ray cluster for the duration of a `with` block.
 
-    Yield the `ray` module, and the environment variables that each worker must set.
-
-    The address "local" starts a new cluster. On startup, Ray queries three clouds' metadata
-    servers, even with usage statistics off, unless the home folder has a cluster configuration. So
-    a local cluster gets a temporary home folder with an empty configuration. The yielded variables
-    restore the real home folder, so that workers can find the user's files.
+    The address "local" starts a new cluster. Yield the `ray` module, and the environment variables
+    that each worker must set.
     """
+    # A local job should not contact the network. But a new cluster queries three clouds' metadata
+    # servers, even with usage statistics off. A cluster configuration in the home folder stops
+    # that, so Ray gets a temporary home with an empty one. Workers restore the real home from
+    # `before`, so that they can find the user's files.
     home = _make_temporary_home() if address == "local" else None
     with temporary_env_vars(_local_cluster_environment(home) if home else {}) as before:
         ray = _connect(address)

@@ -135,9 +135,9 @@ class WorkerProcesses:
 
 
 def begin_turns() -> None:
-    """Prepare this worker process to be paused and resumed by its parent's `call_in_turns`.
+    """Reserve this worker process's stdout for telling its parent that the worker has paused.
 
-    The worker signals each pause on stdout, so ordinary output is redirected to stderr.
+    Ordinary output goes to stderr from now on. The worker pauses by calling `wait_for_turn`.
     """
     _turn_channels.append(os.dup(1))
     os.dup2(2, 1)

@@ -99,10 +99,10 @@ def _describe_provider(name: str, plugin_path: str | None) -> Facts:
 
 
 def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
-    """Yield (provider name, device description) for each device of an execution provider.
+    """Open a provider's devices one by one, and yield (provider name, device facts) for each.
 
-    After the last device, this generator raises GenloopError, which the caller must catch. It finds
-    the end of the list only by failing to open the next device.
+    Raise GenloopError at the first device that does not open. Devices cannot be counted beforehand,
+    so this is also how the list normally ends.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 
@@ -110,6 +110,7 @@ def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str,
         device = next(devices_to_try(name, index, Path(plugin_path) if plugin_path else None))
         check_device(device)
         yield (
+            # A plugin's name is known only once it has opened.
             device.provider.name,
             {
                 "index": index,

@@ -26,7 +26,7 @@ _IMAGE_SIZE = (896, 672)
 
 @dataclass
 class ReportPart:
-    """The status and results of one stage of a report, such as verifying or benchmarking."""
+    """The outcome of one step of the `genloop report` command, such as loading or benchmarking."""
 
     # "not run" and "unfinished" remain only in a report that was killed.
     status: Literal["not run", "unfinished", "passed", "failed", "skipped"] = "not run"
@@ -240,11 +240,11 @@ def verify(source: str, load_args: dict[str, Any], reference_source: str | None)
 
 
 def compile_package(source: str, load_args: dict[str, Any], output: str) -> dict[str, Any]:
-    """Compile a model to its provider's EPContext form, in the folder `output`.
+    """Compile a model ahead of time for its execution provider, into the folder `output`.
 
-    `load_args` holds the arguments for `genloop.load`. The result gives the compiled size, and the
-    session creation times before and after compiling. If there is nothing to compile, the result
-    holds only the reason, under "skipped". This function runs in a worker process.
+    `load_args` holds the arguments for `genloop.load`. Return the compiled size, and the session
+    creation times before and after. If the provider does not compile graphs, return `{"skipped":
+    reason}`. This function runs in a worker process.
     """
     from genloop.runtime.compiling import NothingToCompileError, compile_model
     from genloop.runtime.loading import LoadOptions, fetch_package

@@ -220,7 +220,10 @@ def _name_labels() -> dict[str, str]:
 
 
 def _compile_name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Turn {user or host name: label} into (regex, label) pairs, longest name first."""
+    """Return (regex, replacement) pairs that redact user and host names, longest name first.
+
+    `labels` maps each name to its replacement, such as "<user>".
+    """
     patterns = []
     for name in sorted(labels, key=len, reverse=True):
         # A short name is also a piece of many words, so it is taken only where it stands alone.

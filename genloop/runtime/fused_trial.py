@@ -49,10 +49,12 @@ class FusedTrialError(KernelError):
 def validate_fused_kernels(
     device: Device, source: Source, options: "LoadOptions", planned: "PlannedModel"
 ) -> tuple[Device, Verdict]:
-    """Test the fused kernels on this device, or reuse a cached test result.
+    """Check that genloop's fused GPU kernels match the provider's logits, and are faster.
 
-    Return a copy of `device` with the fastest kernel launch settings, and the test result. Raise
-    `KernelError` if the fused kernels should not be used.
+    Raise `KernelError` if not. Slower kernels pass only if `options.fused_decode` is True.
+
+    The check times several kernel launch settings, and is cached on disk. Return a copy of `device`
+    that uses the fastest settings, and the check's measurements.
     """
     assistant = planned.drafter[0].lowering.program if planned.drafter else None
     path = verdicts.verdict_path(device, digest(planned.prepared.lowering.program, assistant))
@@ -80,8 +82,8 @@ def validate_fused_kernels(
 def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -> Verdict:
     """Compare the logits and speed of genloop's fused GPU kernels with the execution provider's.
 
-    Return the result, even if the fused kernels crash. If the test itself cannot run, as when
-    memory runs out, raise `KernelError`, so that the caller stores no result against the kernels.
+    A crash in the fused kernels gives a failing verdict. If the comparison cannot be made, as when
+    memory runs out, raise `KernelError`.
     """
 
     def call(name: str, timeout: float, *args: object) -> Any:
@@ -111,6 +113,7 @@ def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -
         except WorkerError as error:
             found = {"outcome": "failed", "reason": _short_message(error)}
         report(2, 2)
+    # The caller caches any verdict, so a temporary shortage of memory must not become one.
     if found is None:
         raise KernelError("memory ran out in their trial")
     return Verdict(model_label, **found)

@@ -114,10 +114,10 @@ class LoadOptions:
             yield device.with_provider_options(options)
 
     def planning_device(self) -> Device:
-        """Return the best device that these options allow, to prepare the model's graphs for.
+        """Return the device that a model would run on with these options.
 
-        If the options name a provider that this machine lacks, return a placeholder device for that
-        provider.
+        If the options name a provider that this machine lacks, return a placeholder device. A model
+        can then still be converted or inspected for that provider.
         """
         try:
             return next(self.devices())

@@ -50,7 +50,10 @@ def open_mtp(
 
 
 def _require_compatible(head_plan: Plan, target_plan: Plan) -> None:
-    """Raise ModelError unless the MTP head has the main model's hidden states and vocabulary."""
+    """Raise ModelError unless a multi-token prediction head fits the main model.
+
+    The two must agree in vocabulary size, and in the width and dtype of their hidden states.
+    """
     target = target_plan.programs["decoder"]
     given = [(o.dtype, o.width) for o in target.outputs if o.role == "every_hidden"]
     if not given:

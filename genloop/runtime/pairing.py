@@ -12,7 +12,10 @@ from genloop_models.source.opening import Source
 
 
 class DrafterPairing:
-    """Finds Gemma's assistant draft model, and prepares it to draft for one target model."""
+    """Sets up speculative decoding for a Gemma 4 model, with its assistant as the draft model.
+
+    The assistant is a small companion model that reads the main model's hidden state and KV cache.
+    """
 
     def __init__(self, drafter: Source, target: Source) -> None:
         self._drafter = DrafterResolver(drafter, print_notice)
@@ -42,10 +45,10 @@ class DrafterPairing:
     def plan_draft_step(
         self, package: Package, prepared: PreparedModel, options: PlanOptions
     ) -> tuple[DraftStep, TargetTensors]:
-        """Check the draft model against the target, convert it, and build one draft step's graph.
+        """Build the ONNX graph that drafts one token, converting the draft model if necessary.
 
-        `package` and `prepared` are the target's. Return the graph, and the target's hidden state
-        and cache tensors that it reads.
+        `package` and `prepared` describe the main model. Also return a description of the main
+        model's tensors that the graph takes as input.
         """
         found = match_target(self._drafter.assistant, prepared.plan, self._error_prefix)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

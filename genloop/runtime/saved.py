@@ -8,8 +8,7 @@ In format version 2, the metadata has these keys:
 - `converter` (identifies the genloop code that converted the model to ONNX), `precision` and
   `adapter` (a merged LoRA adapter's digest), all optional.
 - `state`: JSON. In its `sequence` object, `trusted` is how many tokens have valid keys and values.
-  The optional `encodings` describes the cache's quantization and RoPE scaling. If the restoring
-  model differs in these, the cache is recomputed.
+  The optional `encodings` describes the cache's quantization and RoPE scaling.
 
 The tensors are:
 - `tokens`, `features/N` for each image or audio clip, and any tensors that `state` names.
@@ -20,10 +19,6 @@ The tensors are:
 
 Version 1 had no audio. Its `sequence` has `images` instead of `media`, and its `model` hash leaves
 out the audio encoder.
-
-A change to genloop's ONNX converter changes a converted model's hash. So if `converter` differs,
-the hash cannot identify the model. Restoring then recomputes the cache from the tokens, and fails
-unless the result is close to the saved cache.
 """
 
 import json
@@ -149,6 +144,8 @@ def read(
             is_version_1 = metadata["version"] == "1"
             fingerprint = runtime.fingerprint_without_audio if is_version_1 else runtime.fingerprint
             is_other_model = bool(fingerprint) and metadata["model"] not in ("", fingerprint)
+            # A change to genloop's ONNX converter changes a converted model's hash. So for a file
+            # from another converter, `_recompute_and_check` identifies the model instead.
             is_reconverted = runtime.package.converter_id not in ("", metadata.get("converter"))
             has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
             if is_other_model and not (is_reconverted and has_same_adapter):
@@ -264,12 +261,12 @@ def _restore_sequence(
 
 
 def _cache_encodings(runtime: Runtime) -> dict[str, str]:
-    """Describe how each cache tensor's values are encoded, by tensor name.
+    """Describe each KV cache tensor's quantization and RoPE scaling, by tensor name.
 
-    A description covers quantization, and any lengths at which the model switches RoPE tables.
-    Tensors that are affected by neither are left out.
+    A saved cache is reused only by a model that gives the same descriptions.
     """
     plan = runtime.plan
+    # Scaling such as LongRoPE rotates keys differently once a sequence passes these lengths.
     # Saved files hold this wording, so it must not change.
     rope_thresholds = "".join(f" switch at {length}" for length in plan.rope_thresholds)
     tensors = (tensor for group in plan.groups for tensor in group.tensors)
@@ -277,7 +274,10 @@ def _cache_encodings(runtime: Runtime) -> dict[str, str]:
 
 
 def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
-    """Return the names of cache tensors that a saved file and this model encode differently."""
+    """Name the KV cache tensors that were saved with other quantization or RoPE scaling.
+
+    `layout` is the saved file's JSON description of its sequence. It is compared with `runtime`.
+    """
     saved = layout.get("encodings", {})
     return {name for name, _ in _cache_encodings(runtime).items() ^ saved.items()}
 
@@ -285,12 +285,12 @@ def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[st
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add up to two cache checkpoints (snapshots for rewinding) to `tensors`, for saving.
+    """Add snapshots of recurrent state to `tensors`, so that a restored sequence can rewind.
 
-    Recurrent state cannot be rewound without a snapshot. These two let a restored sequence redo its
-    last token or its whole completion cheaply. Return an index of what was added, as `{tokens in
-    the snapshot: {tensor name: token position at which the tensor starts}}`.
+    Return an index of them, as `{tokens in the snapshot: {tensor name: first token position that
+    the tensor holds}}`.
     """
+    # These two snapshots make it cheap to redo the last token, or the whole completion.
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
     # The main saved cache already has the state at `saved_length`.

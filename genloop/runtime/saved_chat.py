@@ -50,6 +50,7 @@ def write(
         # A sequence that merely shares a beginning would put someone else's text in the file.
         if held and usable and held.tokens == last_turn.tokens:
             whole = map_media(messages, lambda media: _stored_source(media, tensors))
+            # Edited or removed messages, and tools given for one turn, must stay out of the file.
             prefix = _shared_prefix(runtime, held, whole, chat.tools)
         saved.write(path, "chat", runtime, prefix, state, tensors)
 
@@ -75,10 +76,10 @@ def read(
 def _shared_prefix(
     runtime: Runtime, cached: Sequence, messages: list[Message], tools: Any
 ) -> Sequence:
-    """Return the part of a chat's tokens and KV cache that may be saved, as a read-only view.
+    """Return a read-only view of the longest prefix of `cached` that matches a chat's history.
 
-    `cached` is from the chat's last turn. Only the prefix that still matches `messages` and `tools`
-    is returned, so that edited or removed messages, and one-off tools, stay out of the file.
+    `cached` holds the tokens and KV cache of the chat's last turn. `messages` and `tools` are the
+    chat as it is now.
     """
     length = 0
     # Some templates mark thinking in the first turn, and a chat does not record that option.
@@ -106,6 +107,9 @@ def _as_arrays(decoded_media: Any) -> saved.Tensors:
 
 
 def _stored_source(media: Media, tensors: saved.Tensors) -> Any:
-    """Return the PNG bytes, audio samples or image patches that a saved message refers to."""
+    """Look up an image or audio clip in the tensors of a saved chat file.
+
+    `media.source` holds the tensors' names. Return PNG bytes, audio samples or image patches.
+    """
     arrays = {key: tensors[name] for key, name in media.source.items()}
     return arrays["png"].tobytes() if "png" in arrays else arrays.get("samples", arrays)

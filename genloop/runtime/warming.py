@@ -48,7 +48,7 @@ class MoeWarmupGraph:
         self._width = shape.width
 
     def run(self, num_tokens: int) -> None:
-        """Run the graph so that the provider tunes for an expert that gets `num_tokens` tokens."""
+        """Route `num_tokens` dummy tokens to one expert, to autotune its matmuls for that size."""
         # The second expert gets one more token, so the input is never a single token. For that, the
         # provider would use another kernel than the one to be tuned.
         scores = np.array([[1, 0]] * num_tokens + [[0, 1]], np.float16)
@@ -89,16 +89,17 @@ def tune_kernels(engine: Engine) -> None:
 
 
 def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
-    """Run one warm-up step at each padded step size, so that the provider tunes its kernels.
+    """Autotune the provider's kernels by running dummy inputs of each size that it will see.
 
-    Mixture-of-experts kernels are tuned for every token count up to the prefill chunk size. If
-    tuning exceeds a time limit, it stops with a warning.
+    If tuning exceeds a time limit, it stops with a warning.
     """
     limits, fused_up_to = engine.limits, MAX_FUSED_STEP_TOKENS if engine.is_fused else 0
+    # This provider's steps are padded to a few fixed token counts, so only those need tuning.
     sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk_size)
     jobs: list[tuple[int, Callable[[], None]]] = [
         (n, partial(_run_warmup_steps, engine, n)) for n in sizes
     ]
+    # Padding does not fix how many tokens are routed to an expert, so every count is tuned.
     for shape in expert_shapes:
         experts = MoeWarmupGraph(device, shape)
         jobs += [(rows, partial(experts.run, rows)) for rows in range(1, limits.chunk_size + 1)]

@@ -89,9 +89,10 @@ class ReferenceModel:
 def compare_logits(
     recorded: RecordedLogits, reference: ReferenceModel, provider: str, dtype: str
 ) -> LogitComparison:
-    """Measure the error of a provider's logits, by running the same tokens on the reference.
+    """Compare a provider's logits with those of the unmodified ONNX graph on the CPU.
 
-    `dtype` is the key of the tolerance in `TOLERANCES`.
+    The result holds the errors, and says whether they are within tolerance. `dtype` selects the
+    tolerance: it is the tested model's activation type, such as "float16", or "int8 cache".
     """
     expected, margins, features = reference.run(recorded)
     errors, sizes = error_and_reference_norms(recorded.logits, expected)
@@ -127,15 +128,15 @@ def _overall_error(
     positions: NDArray[Any],
     is_rerouted: NDArray[Any],
 ) -> float:
-    """Return the overall relative logit error, which `verify` checks against the tolerance.
+    """Combine per-token logit errors into the one relative error that decides pass or fail.
 
-    Each array has one entry per compared token. In a mixture-of-experts model, rounding can send a
-    token to other experts than in the reference run. `is_rerouted` marks those tokens, and their
-    errors are ignored. They disturb later tokens too, so the result is the larger of two errors:
-    the L2 error before the first such token, and the median error after it.
+    `is_rerouted` marks the tokens that rounding sent to different experts than in the reference
+    run, in a mixture-of-experts model. Those tokens are left out.
     """
     if not is_rerouted.any():
         return _relative_l2(error_norms, reference_norms)
+    # Later tokens attend to a rerouted token, so some have large errors through no fault of the
+    # provider. From the first rerouted token on, use the median, which ignores such outliers.
     is_before = positions < positions[is_rerouted].min()
     later = (error_norms / reference_norms)[~is_before & ~is_rerouted]
     median = float(np.median(later)) if len(later) else 0

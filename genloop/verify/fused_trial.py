@@ -69,10 +69,10 @@ def check_fused_kernels(
 
 
 def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    """Measure the accuracy and speed of the fused kernels under each kernel launch configuration.
+    """Compare genloop's fused GPU kernels with the provider's own, whose results are `baseline`.
 
-    `baseline` holds the logits, draft tokens and timing of the provider's own kernels. Return the
-    fields of a `Verdict`, whose outcome is "wrong" if any configuration disagrees with `baseline`.
+    Every kernel launch configuration is tested. The returned dict's "outcome" is "wrong" if any of
+    them is inaccurate. Otherwise it is "quicker" or "slower", judging by the fastest of them.
     """
     fused, (prompt, continuation) = runtime.decoder.fused, _trial_tokens(runtime)
     assert fused is not None
@@ -121,17 +121,17 @@ def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> flo
 def _logits_by_step_size(
     runtime: Runtime, prompt: list[int], continuation: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Compute the logits of a fixed continuation of `prompt`, once for each step size.
+    """Compute the logits of `continuation` several times, with 1, 4 or more tokens per call.
 
-    A step size is the number of tokens per forward call. All sizes read the same KV cache, so their
-    logits should agree closely. Return one array of logits per size. Also return the tokens that
-    the draft model proposed, if one is loaded, so that the caller can check those too.
+    Return one array of logits for each entry of `STEP_SIZES`, in order. Also return the tokens that
+    the speculative draft model proposed along the way, if one is loaded.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
     with _prefilled_sequence(runtime, prompt) as sequence:
         for start in range(0, len(continuation), longest):
             tokens = continuation[start : start + longest]
+            # Rewind after each size, so that all read the same KV cache and should agree closely.
             for size in STEP_SIZES[1:]:
                 sequence.extend(tokens)
                 rows[size] += all_logits(runtime.engine, sequence, size)

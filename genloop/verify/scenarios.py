@@ -73,10 +73,11 @@ def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
 
 
 def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
-    """Run text through prefill and then decoding, and return the logits.
+    """Prefill the start of a text, decode the rest token by token, and record the logits.
 
-    If the text is longer than the sliding window, only positions past the window are included.
+    Only the later positions are recorded. The result lists which.
     """
+    # Record only positions past the sliding window, since only they show a mistake in applying it.
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
     # The reference runs the whole text at once, so only positions past the RoPE thresholds that it
     # crosses can be compared.
