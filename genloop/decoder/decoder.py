@@ -78,7 +78,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_fallback_warning(problems: tuple[str, ...], device: Device) -> str:
-    """Return a warning that the audio encoder runs on the CPU, naming a node `device` fails on."""
+    """Return a warning that the audio encoder runs on the CPU, as `device` cannot run it."""
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -113,13 +113,13 @@ class Decoder:
         assistant: tuple[DraftStep, TargetTensors] | None = None,
         must_fuse: bool = False,
     ) -> None:
-        """Load the weights and open the onnxruntime sessions.
+        """Load the model onto `device`.
 
         `placeholder_ids` has the token id that stands for each kind of media. `assistant` describes
         Gemma's assistant draft model, if one is used.
 
-        Raise KernelError if the fused kernels fail during loading. If the kernels fail later,
-        decoding falls back to onnxruntime. With `must_fuse`, that later failure is raised too.
+        Raise KernelError if genloop's own fused GPU kernels fail to load. If they fail later,
+        decoding falls back to onnxruntime, unless `must_fuse` is set.
         """
         self.plan, self.device = prepared.plan, device
         self._shared_weights, self._must_fuse = prepared.lowering.shared, must_fuse
@@ -168,6 +168,7 @@ class Decoder:
             if graph_role == CACHE_ONLY_GRAPH:
                 program = replace(program, outputs=(), aliased_outputs=())
             config, arena_shrinker = self._session_config, None
+            # When the fused kernels do the decoding, onnxruntime's sessions only run prefill.
             if self._weights and (arena := self.device.provider.arena_name):
                 arena_shrinker = ArenaShrinker(f"{arena}:{self.device.location.index}")
                 config = prefill_session_config(config, self.device, self._weights.nbytes)
@@ -321,7 +322,10 @@ class Decoder:
         warn(f"{FUSED_FALLBACK_WARNING} {failure}.")
 
     def _shared_initializers(self, graph_role: str) -> dict[str, DeviceTensor]:
-        """Return the fused kernels' GPU weights that this ONNX graph reads, by initializer name."""
+        """Return the weights that onnxruntime can reuse from genloop's fused GPU kernels, by name.
+
+        Both use one GPU copy. `graph_role` names the ONNX graph to be run, such as "prefill".
+        """
         addresses = self._weights.addresses if self._weights else {}
         return {
             own.name: DeviceTensor(addresses[own.weight], own.weight.dtype, own.weight.shape)

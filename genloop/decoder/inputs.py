@@ -44,9 +44,10 @@ class MediaSpan:
 
 
 class GpuSamplingParams(NamedTuple):
-    """The sampling settings with which the GPU guesses the token that the host will sample.
+    """A sequence's sampling settings and random numbers, copied from the host's sampler.
 
-    The guess lets the GPU start the next step without waiting for the host.
+    With these, the GPU samples the next token too, and starts the next step without waiting for the
+    host. That step is discarded if the host picks a different token.
     """
 
     temperature: float  # 0 is greedy.

@@ -68,7 +68,7 @@ class Prediction(NamedTuple):
 
     @classmethod
     def from_logits(cls, logits: Logits) -> "Prediction":
-        """Wrap a vector of logits as a prediction."""
+        """Build a model output for one token position that holds only `logits`, on the host."""
         return cls(StepOutputs(logits[None], {}), 0)
 
     def logits(self) -> Logits:

@@ -154,12 +154,12 @@ class KernelWriter:
         return self._ranking_job(task)
 
     def _num_chunks(self, expression: Expression, max_chunks: int) -> int:
-        """Return how many chunks of `expression`'s result one thread block holds in registers.
+        """Return how many 8-element chunks of an activation vector each thread holds in registers.
 
-        A chunk is 8 elements for each thread of the block. The count is capped at `max_chunks`,
-        unless `expression` has a norm over the whole vector, which needs every chunk.
+        `expression` is the chain of elementwise and norm operations that computes the vector.
         """
         whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
+        # A norm over the whole vector needs all of it in one thread block, so no cap applies.
         return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)
 
     def _vector_job(self, task: VectorTask) -> _Job:
@@ -287,10 +287,11 @@ class KernelWriter:
         )
 
     def _partial_result_pointers(self, task: AttentionTask) -> str:
-        """Size the buffer for attention's partial results, and return C++ pointers into it."""
+        """Generate the C++ arguments that point to the partial results of split-KV attention."""
         node, pointer = task.node, self._arguments.add_pointer
         splits = launch_config.attention_tiling(self._settings, node).splits
         count = node.width // node.head_size * splits
+        # The buffer is sized here: each split has a weighted sum, a top score and a denominator.
         task.partials.row_bytes = 4 * count * (node.head_size + 2)
         masses = VectorRef(task.partials, self._num_tokens * count * node.head_size)
         return f"{pointer(task.partials)}, {pointer(masses, 'float2')}"

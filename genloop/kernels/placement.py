@@ -17,10 +17,11 @@ def shared_memory_padding(
     multiprocessors: int,
     capacity_bytes: int,
 ) -> list[int]:
-    """Return the bytes of unused shared memory to add to each kernel launch.
+    """Return the bytes of unused shared memory to add to each of a series of kernel launches.
 
-    A padded thread block takes over half of a multiprocessor's `capacity_bytes`, so the launch's
-    blocks each get a different multiprocessor. `shared_bytes` has each launch's own need per block.
+    A launch is slower if two of its thread blocks share a multiprocessor (SM). Padding makes a
+    block so large that only one fits. For each launch, `block_counts` has its number of blocks, and
+    `shared_bytes` has one block's shared memory. `capacity_bytes` is one SM's shared memory.
     """
     padded, over_half = list(shared_bytes), capacity_bytes // 2 + _GRANULE
     indices = range(1, len(block_counts))
@@ -30,6 +31,7 @@ def shared_memory_padding(
         # Adjacent launches overlap only if a block of each fits, so they cannot both be padded.
         neighbours = padded[index - 1 : index + 2 : 2]
         if (
+            # Blocks could crowd onto the idle SMs, although the GPU has an SM for each.
             0 < idle < block_counts[index] <= multiprocessors
             and max(neighbours) + over_half + _GRANULE <= capacity_bytes
         ):

@@ -43,7 +43,7 @@ class WorkBuffer:
 
 
 class VectorRef(NamedTuple):
-    """The place of an activation vector in a GPU buffer: `start` floats into each token's row."""
+    """An activation vector's GPU buffer, and its offset (in floats) within each token's row."""
 
     buffer: WorkBuffer
     start: int = 0
@@ -54,7 +54,7 @@ class VectorRef(NamedTuple):
 
     @property
     def ready_launch(self) -> int:
-        """The index of the first launch that can read the vector."""
+        """The index of the first kernel launch in a decode step that may read this activation."""
         return self.buffer.write_launch + 1
 
 
@@ -140,11 +140,8 @@ def input_bytes(width: int, matrix: Matrix) -> int:
 class Schedule:
     """Assigns the operations of a decode step to kernel launches.
 
-    `program` lists the operations for one token. Each item of the attribute `launches` lists the
-    tasks (matmuls, attentions and so on) that one launch runs.
-
-    `num_candidates` is how many of the likeliest next tokens the step reports. Pass 0 for Gemma's
-    assistant draft model, which reports a single draft token instead.
+    The result is `launches`, which lists the work of each launch in order. Independent operations
+    share a launch, and elementwise operations are fused into neighbouring matmuls.
     """
 
     def __init__(self, program: StepProgram, num_tokens: int, num_candidates: int) -> None:
@@ -164,6 +161,8 @@ class Schedule:
         self.launches = [self._tasks[launch] for launch in sorted(self._tasks)]
 
     def _add_outputs(self, program: StepProgram, num_candidates: int) -> None:
+        # The step reports its `num_candidates` likeliest tokens. A count of 0 marks Gemma's
+        # assistant draft model, which reports one draft token instead.
         shortlist = self._add_shortlist(program.logits, num_candidates or 1)
         ids = None if program.logit_ids is None else self._materialize(program.logit_ids)
         if program.hidden is not None:
@@ -197,12 +196,10 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs from which the operation `index` is computed elementwise.
+        """Return the matmul outputs of which `nodes[index]` is an elementwise function.
 
-        Such an operation can be fused into the matmul as an epilogue. `start` is an offset into the
-        operation's result, for a reader that takes a slice, such as half of a gate/up projection.
-
-        Returns None if the operation cannot be fused. Returns an empty tuple for a constant.
+        Such a node can be fused into the matmul as an epilogue. Return None if the node cannot be
+        fused, and an empty tuple if it is a constant. `start` is added to each output's offset.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -233,7 +230,10 @@ class Schedule:
         return node.operands, node.routing, matrix.rows, matrix.bits, matrix.block, *types
 
     def _is_stored(self, index: int) -> bool:
-        """Return whether a node's value must pass through GPU memory, rather than be recomputed."""
+        """Return whether the result of the operation `nodes[index]` always goes to a GPU buffer.
+
+        Cheap operations, such as a norm, need no buffer: a kernel that uses one can compute it.
+        """
         is_task = isinstance(self.nodes[index], Slice | Attention | Largest)
         return is_task or bool(self._epilogue_inputs(index))
 
@@ -291,13 +291,13 @@ class Schedule:
         return output
 
     def _add_matmul_input(self, node: Matmul, packs_tokens: bool) -> WorkBuffer:
-        """Schedule the operations before a matmul, such as a norm, in an earlier kernel launch.
+        """Schedule a matmul's input to be computed ahead of the matmul, and return its buffer.
 
-        Returns the buffer that will hold their result, laid out as the matmul reads it. Matmuls
-        that need the same values and layout share the buffer. `packs_tokens` means that one thread
-        block multiplies all the tokens, so their inputs are packed together.
+        The buffer is in the layout that the matmul reads. Set `packs_tokens` if one thread block
+        multiplies all of the step's tokens, instead of just one token.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
+        # Matmuls that need the same values in the same layout share one buffer.
         key = node.source, node.matrix.bits, layout, packs_tokens
         if key not in self._matmul_inputs:
             expression = self._build_expression(node.source, self._ready_launch(node.source))

@@ -55,7 +55,10 @@ def device_names() -> list[str]:
 
 
 class CudaContext:
-    """A device's primary context, which onnxruntime uses too. Every call waits for the device."""
+    """Allocates and copies GPU memory in the CUDA context that onnxruntime also uses.
+
+    Each method returns only when its own work on the GPU has finished.
+    """
 
     def __init__(self, device_id: int) -> None:
         driver, self._handle = _driver(), c_void_p()

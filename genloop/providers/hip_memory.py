@@ -49,11 +49,10 @@ def try_memory_info(device_id: int, provider_folder: Path | None = None) -> Memo
 
 
 class HipMemory(StridedMemory):
-    """Allocates the KV cache in an AMD GPU's device memory, for genloop's fused kernels.
+    """Allocates the KV cache in an AMD GPU's device memory, for genloop's fused GPU kernels.
 
-    The execution provider's allocator is bypassed because it returns host memory, which the GPU
-    does not cache. Integer buffers do come from that allocator, because the provider may read token
-    ids and sequence lengths on the host.
+    It calls HIP directly, because the execution provider's allocator returns host memory, and the
+    GPU's hardware caches do not cover that.
     """
 
     def __init__(self, location: MemoryLocation, runtime: HipRuntime) -> None:
@@ -63,6 +62,7 @@ class HipMemory(StridedMemory):
         )
 
     def allocate(self, num_rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        # Token ids and sequence lengths stay in host memory, where the provider may read them.
         if dtype in ("int32", "int64"):
             return super().allocate(num_rows, width, dtype, zeroed)
         size = num_rows * width * STORAGE_TYPES[dtype].itemsize

@@ -273,10 +273,9 @@ class CudaMemory(StridedMemory):
 
 
 class ViewCopiedMemory(DeviceMemory):
-    """A KV cache allocator for AMD's provider, used when the HIP runtime is missing.
+    """A KV cache allocator that copies within the device by calling `ort.copy_tensors`.
 
-    It copies within the device by wrapping each attention head's contiguous bytes as a tensor for
-    `ort.copy_tensors`. Copying with an ONNX graph instead would make the provider compile one.
+    It is used with AMD's execution provider when the HIP runtime, and so its memcpy, is missing.
     """
 
     def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:
@@ -286,6 +285,7 @@ class ViewCopiedMemory(DeviceMemory):
     def copy(
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
+        # Unlike `GraphCopiedMemory`, this gives AMD's provider no ONNX graph to compile.
         sources = [self._view(source, run, rows_per_run) for run in range(num_runs)]
         destinations = [self._view(destination, run, rows_per_run) for run in range(num_runs)]
         ort.copy_tensors(sources, destinations)

@@ -50,7 +50,7 @@ class Verdict:
 
     @property
     def fastest_settings_name(self) -> str:
-        """Return the fastest kernel launch configuration in the benchmark, such as "2 blocks"."""
+        """Return the name of the kernel launch settings with the lowest measured time per token."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:

@@ -26,9 +26,9 @@ def version_of(distribution: str) -> str | None:
 
 
 def onnxruntime_wheels() -> dict[str, str]:
-    """Return the version of each installed wheel that provides the `onnxruntime` module.
+    """Return the name and version of each installed onnxruntime build, such as onnxruntime-gpu.
 
-    Two such wheels overwrite each other's files.
+    More than one entry means a broken install, because the builds overwrite each other's files.
     """
     names = (f"onnxruntime{build}" for build in _BUILDS)
     return {name: version for name in names if (version := version_of(name))}

@@ -92,18 +92,15 @@ class FusedModel:
     def launch_setup(
         self, request_address: int, num_tokens: int, num_previous_rows: int, for_assistant: bool
     ) -> None:
-        """Launch the kernel that copies a forward pass's inputs to the GPU.
+        """Launch the kernel that copies a forward pass's inputs from the host to the GPU.
 
-        `request_address` points to the struct in which the host wrote the `num_tokens` inputs.
-
-        If `num_previous_rows` is not 0, the kernel instead samples each sequence's next token from
-        the previous pass's logits. The number says how many tokens per sequence that pass ran.
-
-        `for_assistant` says that Gemma's assistant draft model runs next. The kernel then also sets
-        the draft model's initial hidden state. See `kernels/source/begin.cuh`.
+        The inputs are a struct at `request_address`. `for_assistant` says that they are for Gemma's
+        assistant draft model. A nonzero `num_previous_rows` makes the GPU sample the token ids
+        itself, from the previous step's logits. Set it to that step's token count per sequence.
         """
         addresses = request_address, self._step_address, self._carried_address
         arguments = [*addresses, num_previous_rows, for_assistant]
+        # See `kernels/source/begin.cuh`. It also sets the draft model's initial hidden state.
         self.gpu.launch(Launch(self._kernels["begin"], num_tokens, self._threads, arguments))
 
     def launch_forward(self, num_tokens: int) -> None:

@@ -121,7 +121,7 @@ class FusedRunner:
         self._is_busy = self._is_submitting = True
 
     def _submit(self, tokens: Sequence[InputToken]) -> list[Submission]:
-        """Queue forward passes of up to `MAX_PASS_TOKENS` tokens, and return a handle for each."""
+        """Split `tokens` into chunks, and queue one forward pass on the GPU for each chunk."""
         passes = []
         for first in range(0, len(tokens), MAX_PASS_TOKENS):
             passes.append(submission := self._next_submission())
@@ -159,12 +159,11 @@ class FusedRunner:
     def _run_ahead(
         self, tokens: Sequence[InputToken], sampling: Sequence[GpuSamplingParams], num_drafts: int
     ) -> None:
-        """Queue the likely next step on the GPU, without waiting for the host to sample.
+        """Queue the next step early, so that the GPU stays busy while the host samples.
 
-        The GPU guesses each sequence's next token, using the settings in `sampling`. `tokens` is
-        the current step's input, and includes `num_drafts` draft tokens. After a step with drafts,
-        this queues another draft of the same length. After a plain decode step, it queues another
-        decode step, provided that the KV caches have room.
+        The GPU samples that step's input itself, imitating the host's sampler. The work is
+        discarded later if the host picks different tokens. `tokens` is the current step's input,
+        including `num_drafts` speculative tokens.
         """
         tokens_per_sequence = len(tokens) // len(sampling)
         last = tokens[tokens_per_sequence - 1 :: tokens_per_sequence]
@@ -173,6 +172,7 @@ class FusedRunner:
             for cache, position, _ in last
             for place in cache.locations.values()
         )
+        # After verifying a draft, run the draft model again. After a decode step, decode again.
         if num_drafts or (tokens_per_sequence == 1 and has_room):
             submission = self._next_submission()
             submission.launch_setup(
@@ -186,7 +186,7 @@ class FusedRunner:
             self._ahead = _RunAhead(submission, places, bool(num_drafts))
 
     def _collect(self, passes: Sequence[Submission], first_wanted: int) -> StepOutputs:
-        """Join the outputs of a step's slices of tokens, dropping tokens before `first_wanted`."""
+        """Concatenate the outputs of forward passes, omitting the first `first_wanted` tokens."""
         results = np.concatenate([own.results[: own.num_tokens] for own in passes])
         wanted = results[first_wanted:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -217,10 +217,10 @@ class FusedRunner:
 
 
 class SynchronizingMemory:
-    """A KV cache allocator that waits for genloop's fused GPU kernels before every operation.
+    """Wraps a KV cache allocator, and waits for the GPU before each of its operations.
 
-    The GPU may start the next decode step early, while the host samples. Without the wait, the host
-    could move or free a KV cache that this step is using.
+    genloop's fused GPU kernels can still be running after a decode step has returned. Without the
+    wait, the host could move or free a KV cache that they are using.
     """
 
     def __init__(self, memory: Memory, runner: FusedRunner) -> None:

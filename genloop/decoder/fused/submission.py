@@ -60,14 +60,14 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """Send a forward pass's input tokens, and their KV cache addresses, to the GPU.
+        """Prepare a forward pass by sending its token ids, positions and KV cache addresses.
 
-        To start a pass before the host has sampled, give each sequence's settings in
-        `gpu_sampling`. The GPU then ignores the ids in `tokens`, and samples its own from the
-        previous pass's logits. `num_previous_rows` is that pass's number of tokens per sequence.
+        `for_assistant` says that the pass is for Gemma's assistant draft model, which starts from
+        the hidden state `hidden`.
 
-        `for_assistant` says that Gemma's assistant draft model runs next, rather than the main
-        model. `hidden` is the hidden state that the draft model starts from.
+        If the next tokens are not sampled yet, the GPU can sample them from the previous step's
+        logits, and `tokens` supplies only the KV caches. For that, pass each sequence's settings as
+        `gpu_sampling`, and the previous step's token count per sequence as `num_previous_rows`.
         """
         if self.unread_outputs and (outputs := self.unread_outputs()):
             outputs.logits()  # They are about to be overwritten.
@@ -104,10 +104,10 @@ class Submission:
             self._gpu.record_event(self._done)
 
     def matches_input(self, tokens: Sequence[InputToken]) -> bool:
-        """Return whether this forward pass, which was started early, runs on `tokens`.
+        """Return whether the GPU sampled the same tokens as the host, which sampled `tokens`.
 
-        The pass was queued before the host had sampled, so the GPU guessed the host's choice from
-        the previous pass's logits. This waits for the guess, then compares ids and positions.
+        To start this forward pass early, the GPU sampled the pass's input tokens itself. The pass
+        is usable only if the host agrees.
         """
         self._gpu.wait(self._begun)
         sampled: list[list[int]] = self._request["sampled"][0, : len(tokens)].tolist()

@@ -12,11 +12,11 @@ from genloop_kv import GroupView
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether there is memory to prepack an MoE model's expert quantization scales.
+    """Return whether onnxruntime has room to keep a transposed copy of MoE quantization scales.
 
-    The prepacked scales take a ninth as much memory as the experts. Without prepacking, onnxruntime
-    transposes the scales in every prefill step.
+    Keeping the copy saves transposing in every prefill step. `weight_bytes` is the model's size.
     """
+    # The copy takes about a ninth as much memory as the experts' weights, so this leaves a margin.
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
 
@@ -59,10 +59,12 @@ class ArenaShrinker:
     def run_options_for(
         self, step: ForwardBatch, views: Sequence[GroupView]
     ) -> Iterator[ort.RunOptions | None]:
-        """Yield run options that empty the memory arena after this step, or None to keep the arena.
+        """Return a context manager that gives the onnxruntime run options for one prefill step.
 
-        `views` describes the KV cache buffers, whose size affects the step's memory use.
+        The options make onnxruntime free its unused memory after the step. They are None if that
+        memory should be kept for reuse. `views` describes the step's KV cache buffers.
         """
+        # A step's working memory grows with its tokens, its attention scores and its logits.
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
         sizes, held = (tokens, tokens * rows, step.num_logits), self._held_sizes
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):

@@ -143,11 +143,12 @@ class Binding:
         return buffer, words
 
     def _send_input(self, feed: Feed, values: NDArray[Any]) -> None:
-        """Bind an input from the host, or copy it to a device buffer if its address must stay."""
+        """Pass `values` to onnxruntime as the model input that `feed` describes."""
         kind = ONNX_TYPES[feed.dtype], values.shape
         if feed.name not in self._fixed_buffers:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)
             return
+        # Every step reuses one device buffer, since a captured GPU graph reads a fixed address.
         if (buffer := self._fixed_buffers[feed.name]) is None:
             buffer = self._memory.allocate(1, values.size, feed.dtype)
             self._raw.bind_input(feed.name, self._device, *kind, buffer.address)

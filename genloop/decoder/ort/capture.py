@@ -33,7 +33,10 @@ B = TypeVar("B", bound=_HasIoBinding)  # A kind of binding.
 
 
 def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
-    """Return run options that capture or replay this GPU graph. The default id does neither."""
+    """Return onnxruntime run options that select a GPU graph, such as a CUDA graph, by its id.
+
+    An id's first run captures the graph, and later runs replay it. The default id does neither.
+    """
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
@@ -53,7 +56,7 @@ class CaptureGuard:
         self._loading: list[int] = []  # Threads loading a model, whose lock is not yet registered.
 
     def register(self, lock: threading.RLock) -> None:
-        """Make GPU graph captures first take `lock`, which a model holds while it uses the GPU."""
+        """Register a model's lock, so that no other model captures a GPU graph while it runs."""
         with self._registry_lock:
             self._model_locks.add(lock)
 
@@ -124,16 +127,13 @@ class CapturedStepCache(Generic[B]):
         return len(self._steps)
 
     def find(self, key: Hashable) -> CapturedStep[B] | None:
-        """Return the cached GPU graph for `key`, a step's shapes and buffer addresses, or None.
-
-        Some providers tie a graph to the thread that captured it. On those, the main thread has its
-        own graphs, and all other threads share a second set.
-        """
+        """Return the cached GPU graph for `key`, a step's shapes and buffer addresses, or None."""
         # Release the graphs whose cache blocks are gone. They would keep the buffers allocated, and
         # a new block may get the same handle.
         for stale, step in list(self._steps.items()) if self._settings.can_release else ():
             if any(block() is None for block in step.blocks):
                 self._release(stale)
+        # Where graphs are tied to a thread, the main thread and the worker each have their own.
         found = self._steps.get((key, self._needs_worker_thread()))
         if found:
             self._steps.move_to_end((key, self._needs_worker_thread()))

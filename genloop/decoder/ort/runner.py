@@ -52,8 +52,8 @@ class OrtRunner(CapturingSession[Binding]):
         """Open an onnxruntime session for the ONNX graph `graph`.
 
         `plan` describes the model's KV cache, and `program` describes this graph's inputs and
-        outputs. `shared_weights` has the initializers that are already on the device.
-        `arena_shrinker` is given only for a prefill-only session.
+        outputs. `lock` guards the model's use of the device. `shared_weights` has the initializers
+        that are already on the device. `arena_shrinker` frees working memory after large steps.
         """
         self._lock, self._arena_shrinker = lock, arena_shrinker
         self.program, self._plan, self._device = program, plan, device
@@ -135,10 +135,10 @@ class OrtRunner(CapturingSession[Binding]):
     def _captured_step(
         self, key: Hashable, views: Sequence[GroupView], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
-        """Return the captured GPU graph for a step, or None to run the step without capture.
+        """Find or create a step's entry in the cache of GPU graphs.
 
-        `key` identifies the step's tensor shapes and buffer addresses. A step is captured only if
-        its key has recurred, and it has at most 8 new tokens per sequence.
+        `key` identifies the step's tensor shapes and buffer addresses. Return None if the step
+        should run without a GPU graph. Only short steps that keep recurring are worth one.
         """
         if self.captured_steps is None:
             return None
