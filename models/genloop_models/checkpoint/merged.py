@@ -65,12 +65,7 @@ class _LoraUpdate:
 class MergedCheckpoint(Checkpoint):
     """A checkpoint that merges a LoRA adapter into the base model's weights as they are read.
 
-    An adapter tensor that matches no base tensor is an error. But as in PEFT, tensors are ignored
-    if the model never runs their module. Such a module is either an encoder that the base
-    checkpoint lacks, or a K or V projection in a layer that shares another layer's KV cache.
-
-    If the adapter changes a tied LM head or embedding table, the two are untied, because PEFT
-    changes only the module that the adapter targets.
+    The constructor raises ModelError if the adapter does not fit the base model.
     """
 
     def __init__(self, base: Checkpoint, adapter: Adapter, architecture: Architecture) -> None:
@@ -83,7 +78,10 @@ class MergedCheckpoint(Checkpoint):
         self._replacements: dict[str, str] = {}  # The adapter's name for each replaced tensor.
         self._has_tied_head = architecture.tied_head and TOKEN_TABLE in self.entries
         if self._has_tied_head:
+            # Untie the LM head from the embedding table, as PEFT changes only the module that the
+            # adapter targets. They are tied again below if it changes neither.
             self.entries[LM_HEAD] = self.entries[TOKEN_TABLE]
+        # As in PEFT, the adapter's tensors for modules that never run are ignored.
         self._match_tensors(self._unused_module_prefixes(architecture))
         self.adapted_names = {*self._updates, *self._replacements}
         if self._has_tied_head and not self.adapted_names & {LM_HEAD, TOKEN_TABLE}:
@@ -144,7 +142,11 @@ class MergedCheckpoint(Checkpoint):
         return values
 
     def _unused_module_prefixes(self, architecture: Architecture) -> tuple[str, ...]:
-        """Return the name prefixes of the modules that the model never runs."""
+        """Return the name prefixes of the modules that the model never runs.
+
+        These are the K and V projections of layers that share another layer's KV cache, and any
+        vision or audio encoder that the base checkpoint lacks.
+        """
         shared = [i for i, layer in enumerate(architecture.layers) if layer.donor is not None]
         stored = {name.partition(".")[0] for name in self.entries}
         return (

@@ -64,11 +64,11 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the widths of the arrays that store a quantised matrix of `num_columns` columns.
+        """Return the widths of a quantised matrix's arrays: packed bytes, scales and any offsets.
 
-        The arrays are the packed integers (in bytes), the scales and any offsets. The converter
-        fills them straight from a GGUF file. The list is empty if it must read floats instead.
+        Return an empty list if the matrix is stored as floats, or has to be quantised again.
         """
+        # Only arrays that are filled straight from a GGUF file are listed.
         if not self.bits or self.is_requantised:
             return []
         num_blocks = num_columns // self.block_size

@@ -1,8 +1,6 @@
 """Converts safetensors checkpoints and GGUF files to ONNX packages, without PyTorch.
 
-A package is a folder of ONNX graphs with their weights, configuration and tokenizer. A `checkpoint`
-argument is the path of either a safetensors folder or a GGUF file. `capabilities` describes the
-execution provider, and `device_bytes` is the device's total memory.
+A package is a folder of ONNX graphs with their weights, configuration and tokenizer.
 
 Finding a cached conversion must be quick, so the ONNX graph libraries are imported only when a
 conversion runs.
@@ -77,11 +75,11 @@ def choose_precision(
     device_bytes: int | None,
     adapter: Adapter | None = None,
 ) -> PrecisionDecision:
-    """Choose the precision for a conversion.
+    """Choose the precision for converting `checkpoint`, a safetensors folder or a GGUF file.
 
     `requested` is the user's choice, and always wins. Otherwise a GGUF file keeps its own
     quantisation, and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter.
-    Any other checkpoint gets the best precision that fits the device.
+    Any other checkpoint gets the best precision that fits the device's memory, `device_bytes`.
     """
     if not requested and checkpoint.is_file():
         return PrecisionDecision(AS_STORED)
@@ -103,7 +101,7 @@ def convert(
     adapter: Adapter | None = None,
     device_bytes: int | None = None,
 ) -> Path:
-    """Convert a checkpoint to an ONNX model in the folder `output`.
+    """Convert a safetensors folder or a GGUF file to an ONNX model in the folder `output`.
 
     `output` must be absent or empty, and a failure leaves it unchanged.
     """
@@ -196,11 +194,10 @@ def has_current_version(origin: ConversionOrigin) -> bool:
 
 
 def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
-    """Return an id for a version of the converter's code, as configured for a provider.
+    """Return a hash of the ONNX converter's source code and of its settings for a provider.
 
-    By default the version is the running code. Pass `origin`, the record of a cached conversion, to
-    identify the code that made that conversion. Converters with equal ids turn the same checkpoint
-    and precision into identical bytes.
+    Converters with equal ids turn the same checkpoint and precision into identical bytes. Pass
+    `origin`, a cached conversion's record, to get the id of the converter that made it.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]

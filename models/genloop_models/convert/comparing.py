@@ -22,10 +22,10 @@ _SAMPLE_WEIGHTS = 1 << 18  # Weights compared at each end of a tensor.
 def is_same_package(
     old_folder: Path, new_folder: Path, weight_file: WeightFile, checkpoint: Checkpoint
 ) -> bool:
-    """Return whether a new conversion would match the converted model in `old_folder`.
+    """Return whether converting `checkpoint` again would give the same bytes as in `old_folder`.
 
-    `new_folder` holds all the new conversion's files except its weight file. `weight_file` is that
-    file's layout, and `checkpoint` would fill it.
+    The new weights have not been written, so a sample of them is computed, in the layout that
+    `weight_file` describes. All the other new files must already be in `new_folder`.
     """
     old, new = manifest_files(old_folder), manifest_files(new_folder)
     if old.keys() != {*new, WEIGHT_FILE}:

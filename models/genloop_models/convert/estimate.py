@@ -86,10 +86,11 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Return a copy of `recipe` that marks the decoder layers' weights as already in 4 bits.
+    """Return a copy of the conversion settings for a checkpoint whose decoder layers are 4-bit.
 
-    This is for compressed-tensors checkpoints, which quantise only the decoder layers.
+    The copy lists those layers' weights as `on_grid`, which means that int4 stores them exactly.
     """
     names = build_graphs(model, replace(recipe, expert_kernel="dense"))[1].required_shapes
+    # A compressed-tensors checkpoint quantises only the decoder layers.
     packed = frozenset(name for name in names if name.startswith("layers."))
     return replace(recipe, on_grid=packed, is_mostly_on_grid=True)

@@ -154,9 +154,10 @@ def _stored_precision(matrices: Weights) -> str | None:
 
 
 def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> StorageForm:
-    """Choose the format in which the ONNX model stores the GGUF matrix `name`.
+    """Choose the bit width and block size in which the ONNX model stores the GGUF matrix `name`.
 
-    The matrix keeps its format if the provider handles it well. Otherwise it gets 8 bits.
+    A float matrix stays in floats. A quantised matrix keeps its exact values, unless its type is
+    unsupported or too slow on the provider. In that case it is quantised again, to 8 bits.
     """
     form = matrices[name].form
     if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):

@@ -40,10 +40,10 @@ class LazyMatrix:
     def rearranged(self, transform: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
         """Return a copy of this matrix, rearranged by `transform`.
 
-        `transform` may only reorder, select or add whole rows and whole quantisation blocks. That
-        is because it is also applied to any quantised integers, scales and offsets from a GGUF
-        file.
+        `transform` may reorder, select or insert rows. It may do the same to columns, but only in
+        whole quantisation blocks.
         """
+        # A matrix from a GGUF file also carries its integers and scales, which must move alike.
         moved = transform(replace(self, components=()))
         return replace(moved, components=tuple(map(transform, self.components)))
 

@@ -73,12 +73,11 @@ class Recipe:
     int8_head_name: str | None = None  # The LM head's tensor, if that keeps 8 bits in int4.
 
     def __repr__(self) -> str:
-        """Return a stable text form of these settings, for hashing.
+        """Return the text that is hashed to name a converted model's cache folder.
 
-        The hashes name cached conversions on disk, so the text must stay the same even if fields
-        are added or renamed. Fields that depend on the model are left out: a cached conversion's
-        name also hashes the model's path.
+        The format is fixed, so that adding or renaming a field does not orphan existing folders.
         """
+        # Fields that follow from the model are left out, since its path is hashed as well.
         return (
             f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, "
             f"experts={self.expert_kernel!r}, "
@@ -136,10 +135,10 @@ class Recipe:
         return next((form for form in options if num_columns % form.block_size == 0), FLOAT_FORM)
 
     def should_balance(self, num_columns: int, on_grid: bool) -> bool:
-        """Return whether a matrix's columns should be rescaled to reduce quantisation error.
+        """Return whether a matrix's columns should be rescaled to reduce 4-bit quantisation error.
 
-        Only 4-bit matrices are rescaled. A matrix that is `on_grid` is left alone, because int4
-        already stores it losslessly.
+        Set `on_grid` if the weights are already exact 4-bit values, as after quantisation-aware
+        training. Such a matrix has no error to reduce.
         """
         return self.form_for(num_columns, on_grid).bits == 4 and not on_grid
 
@@ -159,12 +158,12 @@ class Recipe:
         )
 
     def with_head_precision(self, model: Architecture) -> "Recipe":
-        """Return a copy of these conversion settings that keeps a large LM head in 8 bits.
+        """Return conversion settings in which int4 quantisation leaves a large LM head at 8 bits.
 
-        A head is large if it is at least a tenth of the weights that are active for one token. In 4
-        bits, such a head would cause much of the model's error. Quantising the head changes the
-        logits directly, and also changes the embeddings if they are tied.
+        A head is large if it is at least a tenth of the weights that are active for one token.
         """
+        # A large 4-bit head would cause much of the model's error. Its rounding reaches the logits
+        # directly, and the embeddings too if they are tied.
         if model.lm_head_fraction < _INT8_HEAD_FRACTION:
             return self
         return replace(self, int8_head_name=TOKEN_TABLE if model.tied_head else LM_HEAD)

@@ -155,16 +155,17 @@ def _expands_dynamic_axis_with_one(node: ir.Node, shapes: InferredShapes) -> boo
 
 
 def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether AMD's `hip` provider would compute the wrong shape for this Reshape.
+    """Return whether AMD's `hip` provider would give this Reshape the wrong output shape.
 
-    The provider infers the shape from the static sizes of the input and the result, and reads the
-    shape operand only if that inference is ambiguous. When it does read the operand, it treats a 0,
-    which means "copy the input's size", as a size of zero.
+    Only a Reshape with dynamic axes is at risk. The provider may guess their sizes wrongly, or take
+    a 0 in the requested shape literally, where ONNX means "copy the input's size".
     """
     source, result = shapes.shape_of(node.inputs[0]), shapes.shape_of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
         return False
     target = _requested_sizes(node.inputs[1], shapes)
+    # The provider guesses the dynamic sizes from the static ones on both sides. It reads the
+    # requested shape only if they leave the answer ambiguous.
     old, new = _static_sizes(source), _static_sizes(result)
     if len(old) != len(new):
         groups = _merged_axis_groups(*sorted((old, new), key=len, reverse=True))
@@ -279,10 +280,10 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Return the stride that AMD's `hip` provider would use between the elements of a reduction.
+    """Return the stride that AMD's `hip` provider guesses between the elements of a reduction.
 
-    The provider guesses the stride, sometimes wrongly, from the input shape `source` and the output
-    shape `result`. It multiplies the trailing sizes that they share, or uses 1 for a dynamic input.
+    The guess is the product of the trailing sizes that are equal in the input shape, `source`, and
+    the output shape, `result`. It is 1 if the input has a dynamic axis.
     """
     if None in source:
         return 1
@@ -312,11 +313,9 @@ def _sliced_axes(node: ir.Node) -> list[int] | None:
 
 
 def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
-    """Return whether a node's input is known when the graph loads.
-
-    An omitted input counts as known. So does an untyped parameter of an ONNX function, since the
-    caller may pass a constant.
-    """
+    """Return whether a node's input is omitted, or can be taken for a constant at load time."""
+    # An untyped input is a parameter of an ONNX function. Its caller may pass a constant, so it
+    # gets the benefit of the doubt.
     if value is None or (value.is_graph_input() and value.type is None):
         return True
     return shapes.is_folded(value)
@@ -371,10 +370,9 @@ def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether AMD's `hip` provider would need its Slice kernel for bool or 8-bit data.
+    """Return whether this Slice copies bool or 8-bit data, which AMD's `hip` provider cannot do.
 
-    That kernel does not support those types. A forward Slice with constant bounds on static axes is
-    only a view, and needs no kernel.
+    A forward Slice with constant bounds on static axes is only a view, and copies nothing.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

@@ -91,9 +91,9 @@ class InferredShapes:
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def sizes_differ(self, first: AxisSize, second: AxisSize) -> bool:
-        """Return whether two sizes, each a number or a symbolic name, are known and different.
+        """Return whether two axis sizes, such as 4 and "seq", are different numbers or names.
 
-        Different names for the batch size count as equal.
+        Return False if either is unknown (None), or if both are names of an input's batch axis.
         """
         is_known = first is not None and second is not None
         return is_known and first != second and not {first, second} <= self._batch_names

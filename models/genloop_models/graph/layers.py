@@ -23,14 +23,12 @@ ExpertMatmul = Callable[[Value, int], Value]
 class AsymmetricExpertMatmul(NamedTuple):
     """The three functions that build an MoE expert's matmul over asymmetrically quantised weights.
 
-    Each weight is `integer * scale + offset`. A block of weights shares one offset, so the offsets
-    need only each block's mean input. The matmul is thus `symmetric(x) + offsets(means(x))`.
-    `means` is separate so that it runs once, for all the experts.
+    Each weight is `integer * scale + offset`, and the matmul is `symmetric(x) + offsets(means(x))`.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.
-    means: Callable[[Value], Value]  # Takes the mean of each block of the input.
-    offsets: ExpertMatmul  # Multiplies those means by the offsets.
+    means: Callable[[Value], Value]  # Averages each block of the input, once for all the experts.
+    offsets: ExpertMatmul  # Multiplies each mean by its block's offset times the block size.
 
 
 def activate(graph: GraphBuilder, x: Value, activation: Activation) -> Value:

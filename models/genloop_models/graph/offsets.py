@@ -45,16 +45,16 @@ class OffsetMatch(NamedTuple):
 
 
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
-    """Correct a MatMulNBits node's result, `matmul`, for asymmetrically quantised weights.
+    """Add the effect of quantisation offsets to `matmul`, a MatMulNBits result with `rank` axes.
 
-    Each weight is `integer * scale + offset`, and the node leaves out the offsets. The correction
-    is the mean of each block of the node's input, matrix-multiplied by `offset_sums`. That table is
-    [blocks, outputs], and holds the sum of each block's offsets. `matmul` has `rank` axes.
+    Each weight is `integer * scale + offset`, but MatMulNBits leaves out the offset. `offset_sums`
+    is [blocks, outputs], and holds each quantisation block's offset times the block size.
     """
     node = matmul.producer()
     assert node is not None
     assert node.inputs[0] is not None
     sizes = attribute(node, "K"), attribute(node, "block_size")
+    # A block adds `offset * sum(inputs)`, which equals `offset * block_size * mean(inputs)`.
     means = block_means(graph, node.inputs[0], *sizes, rank)
     return graph.op("Add", matmul, graph.op("MatMul", means, offset_sums))
 
@@ -70,13 +70,13 @@ def block_means(
 def add_lookup_offsets(
     graph: GraphBuilder, rows: Value, offset_sums: Value, num_columns: int, block_size: int
 ) -> Value:
-    """Finish dequantising `rows`, the embeddings that a GatherBlockQuantized node looked up.
+    """Add the quantisation offsets to `rows`, the embeddings that GatherBlockQuantized looked up.
 
-    Each element should be `integer * scale + offset`, but the node leaves out the offset, which a
-    block of elements shares. `offset_sums` is [batch, tokens, blocks], and holds each offset times
-    `block_size`, the form that a tied LM head's matmul needs. `rows` is [batch, tokens, columns].
+    `rows` is [batch, tokens, columns]. `offset_sums` is [batch, tokens, blocks], and holds each
+    quantisation block's offset times `block_size`.
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
+    # The offsets are stored in the form that a matmul needs, since a tied LM head shares them.
     offsets = graph.scaled(offset_sums, 1 / block_size)
     return graph.op("Add", rows, graph.op("Gather", offsets, blocks, axis=2))
 

@@ -1,7 +1,7 @@
 """Operator names and small queries for matching patterns in an ONNX graph.
 
-Most queries accept None and then return None, so a pattern can be followed back through several
-nodes and checked once at the end. A pattern that is checked in full is said to be *proved*.
+Most queries accept None and then return None. So a caller can chain queries through several nodes,
+and test for None once at the end.
 """
 
 from collections.abc import Iterable

@@ -333,7 +333,7 @@ class _AudioFile:
         return float((stream.duration or 0) * (stream.time_base or 0))
 
     def _frames(self) -> Iterator[AudioFrame]:
-        """Yield the decoded frames. Raise ArgumentError on any sign that audio is missing."""
+        """Yield the decoded frames. Raise ArgumentError on finding a lost or truncated one."""
         end = None
         for index, packet in enumerate(self._packets):
             is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")

@@ -180,10 +180,10 @@ def configured_graphs(model: Section) -> GraphPaths:
 def _provider_rope_threshold(provider_options: Section) -> int | None:
     """Return the length at which a provider switches from LongRoPE's short table to its long one.
 
-    Returns None if genai_config.json sets no such length. genloop caps the context there. A longer
-    prompt needs the long table throughout, but chunked prefill would start it on the short one.
+    genloop limits the context to this length. Return None if genai_config.json sets none.
     """
-    # The ONNX graph does not show the switch.
+    # The ONNX graph does not show the switch. The context is limited because a longer prompt needs
+    # the long table throughout, but chunked prefill would start it on the short one.
     for options in map(provider_options.section, provider_options.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
             if not (text := str(options.values[key])).isdecimal() or len(text) > 9:

@@ -42,7 +42,10 @@ class LoadRequest:
 
 @dataclass(frozen=True)
 class PackageChoice:
-    """A record of the model files that one set of load arguments last resolved to."""
+    """A saved note of where a model's ONNX files were when it was last loaded.
+
+    It lets a later load find a converted model even if the original download has been deleted.
+    """
 
     request: LoadRequest
     stored: str  # The conversion's folder, or else the decoder's graph file.
@@ -61,9 +64,9 @@ def read(path: Path) -> PackageChoice | None:
 
 
 def find(request: LoadRequest) -> PackageChoice | None:
-    """Return the record of the model files that these load arguments last resolved to.
+    """Read from genloop's disk cache which ONNX files an earlier, identical `request` loaded.
 
-    Returns None if there is no record, or if the model files no longer exist.
+    Returns None if nothing was saved, or if those files no longer exist.
     """
     choice = read(request.record_path)
     return choice if choice and Path(choice.stored).exists() else None
@@ -80,7 +83,7 @@ def all_choices() -> list[PackageChoice]:
 
 
 def forget_within(folder: Path) -> None:
-    """Delete genloop's cached lookups from a model's name to its files, for files in `folder`."""
+    """Delete the saved name-to-path records of all the models that are stored in `folder`."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
             choice.request.record_path.unlink(missing_ok=True)

@@ -1,9 +1,8 @@
-"""Resolves a model's path or Hub id to an ONNX package, avoiding needless downloads.
+"""Turns a model's path or Hub id into a folder of ONNX files that is ready to load.
 
-genloop converts a checkpoint to ONNX once, and reuses the result even after the checkpoint is
-deleted from disk. A model that cannot fit in memory or on disk is not downloaded. After `genloop
-pull` has fetched a model in some precision, later loads default to that precision. opening.py does
-the downloading and converting.
+The model is downloaded and converted if necessary. This module wraps opening.py, which does that
+work, and avoids needless downloads. It reuses an earlier conversion even if the original checkpoint
+was deleted, and it refuses to download a model that cannot fit in memory or on disk.
 """
 
 import os
@@ -55,11 +54,11 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit of a model whose checkpoint was deleted from disk.
+        """Look up the newest Hub commit of a model that is kept only as a converted ONNX copy.
 
-        Such a model runs from its cached ONNX conversion. This only notes the commit in the Hub's
-        local cache, and the next `find` downloads it. For any other model, this does nothing.
+        If there is a newer commit, the next `find` downloads it.
         """
+        # `hub.update` covers the models whose download is still on disk.
         if self._find_standalone() and local_path(self.source) is None:
             try:
                 hub.pin_to_commit(str(self.source))  # This records the newest commit.
@@ -70,7 +69,7 @@ class PackageFinder:
     def save_default_precision(self, package: Package) -> None:
         """Make `self.precision` the default for later loads of this model on this kind of device.
 
-        `package` is the ONNX package that `find` returned.
+        The default lasts only while the model's ONNX files, `package`, stay on disk.
         """
         if self.precision:
             self._record_choice(package, None, self.precision)
@@ -105,10 +104,10 @@ class PackageFinder:
         return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
-        """Try to open the model's ONNX package without downloading any weights.
+        """Open the model as far as possible without downloading any weights.
 
-        Returns the package, and a description of the files that remain to be downloaded, if any.
-        The package is None if its ONNX graphs cannot be obtained without those files.
+        Returns the model's ONNX files, and the download that was skipped, if any. The first is None
+        if the model cannot be opened without that download, as when it has yet to be converted.
         """
         held_back: list[hub.PendingDownload] = []
 

@@ -183,15 +183,16 @@ def _fetch_from_hub(
 def _retry_at_newest_commit(
     hub_id: str, cached_listing: RepoListing, choose_files: FileChooser
 ) -> DownloadRecord | None:
-    """Retry a download at the newest commit, as the commit in use lacks the wanted files.
+    """Look for the wanted files in a Hub repository's newest commit, and download them.
 
-    Returns None if the newest commit adds no files. Later loads switch to the newest commit only if
-    the retry succeeds, so a mistyped file name updates nothing.
+    Loads normally stay on the commit that is already downloaded. This is the fallback for when that
+    commit lacks the files. Returns None if the newest commit adds no files.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
     if set(newest.names) <= set(cached_listing.names):
         return None
+    # Download before switching commits, so that a mistyped file name updates nothing.
     fetched = _download_chosen(hub_id, newest, choose_files)
     hub_client.advance_to_newest(repository, revision)
     warn(f"{repository} is updated, as its downloaded version lacked what was asked for.")

@@ -59,7 +59,7 @@ def model_identity(source: Source, precision: str | None, capabilities: Capabili
 
 
 def adapter_without_base(source: Source) -> Adapter | None:
-    """Return the LoRA adapter at `source`, or None if it has none or also has the base model."""
+    """Return the LoRA adapter in `source`, if `source` holds an adapter but no base weights."""
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)

@@ -85,7 +85,7 @@ class Inventory:
         choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
-        """Return one file or subfolder of a download, with its own size filled in."""
+        """Return a copy of `part` with `size` set to that of its files and their cached graphs."""
         size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
         return replace(part, size=size)
 
@@ -220,8 +220,8 @@ def _conversion_status(
 ) -> Status:
     """Return the status, such as "ok" or "outdated", of a cached ONNX conversion of a checkpoint.
 
-    `record` is the conversion's metadata. `has_choice_record` says whether genloop remembers which
-    model name loads this conversion.
+    `record` is the conversion's metadata. `has_choice_record` says whether genloop saved a link
+    from the model's name to the conversion, so that it can load without the checkpoint.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     # Without its checkpoint, a conversion can be found only by a remembered Hub id.
@@ -239,10 +239,10 @@ def _conversion_status(
 
 
 def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
-    """Yield every folder name that genloop 0.1 could have given a conversion of this checkpoint.
+    """Yield every cache folder name that genloop 0.1 could have used for this checkpoint.
 
-    That release did not record a conversion's source. The folder's name, a hash of the checkpoint's
-    path and the conversion settings, is the only way to identify the source.
+    That release did not record which checkpoint a converted model came from. Matching these names
+    is the only way to tell.
     """
     folder = checkpoint.resolve()
     for precision, dtype, experts, has_attention in product(

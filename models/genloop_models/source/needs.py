@@ -73,16 +73,15 @@ def download_gate(
     announce: Callable[[str], None],
     runs_locally: bool = True,
 ) -> DownloadGate:
-    """Return a callback for `hub.use_download_gate` that checks a model's size before download.
+    """Return a callback that checks, before a download, that the model will fit.
 
-    The callback raises an error if the model cannot fit, and otherwise calls `announce` with a
-    message about the sizes. The converted model will go in `output_dir`.
-
-    `device_bytes` is the device's total memory. If the model will run on another machine
-    (`runs_locally` is false), that size is not a limit, and only guides the choice of precision.
+    The callback raises an error if the weights exceed the device's memory, `device_bytes`, or if
+    the disk lacks room for the download and for its ONNX conversion in `output_dir`. Otherwise it
+    passes a summary to `announce`. If `runs_locally` is false, memory is not checked.
     """
 
     def check(pending: PendingDownload) -> bool:
+        # `device_bytes` guides the choice of precision even for a model that will run elsewhere.
         estimate = estimate_conversion(pending, precision, capabilities, device_bytes)
         needs = estimate_needs(pending, estimate, precision, capabilities)
         needs.require_fit(pending.hub_id, device_bytes if runs_locally else None, output_dir)
@@ -144,11 +143,11 @@ def _gguf_needs(
 ) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The bound assumes that conversion to ONNX does not shrink the tensors. That holds only if they
-    are already quantised, judging by the file's name, and no `precision` is requested. Otherwise
-    only the download's size is reported.
+    The converted ONNX model is taken to be as large as the download. If conversion might shrink the
+    weights, its size and the memory are reported as 0, for unknown.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
+    # Weights may shrink if a precision is requested, or if the file's name shows no quantisation.
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):
         return ResourceNeeds(pending.nbytes)
     # The CPU maps its weights, and up to half of them are tables of which it reads a few rows.

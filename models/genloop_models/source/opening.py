@@ -234,7 +234,10 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
 
 
 def settings_fingerprint(package: Package) -> str:
-    """Return a fingerprint of the package's graph, configuration and tokenizer files."""
+    """Hash the sizes and timestamps of a model's ONNX graphs, configuration and tokenizer files.
+
+    This detects a change to those files during a load. External weight files are not covered.
+    """
     paths = [safe_join(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
     return file_fingerprint(filter(os.path.isfile, paths))
 

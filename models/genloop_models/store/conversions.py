@@ -83,9 +83,11 @@ class CachedConversion:
         write: Callable[[Path], None],
         is_same_output: SameOutputCheck,
     ) -> Path:
-        """Return the folder of the cached ONNX package for the checkpoint in `origin`.
+        """Return the folder of the cached ONNX model for the checkpoint in `origin`.
 
-        If `find` gives none, `write` is called to convert the checkpoint into a new folder.
+        If the cache has no valid copy, `write` is called to fill a new folder. A copy from another
+        version of genloop is valid only if `is_same_output` says that this version would reproduce
+        it.
         """
         earlier_record = self.record()
         if found := self.find(origin, is_same_output):

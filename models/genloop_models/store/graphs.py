@@ -1,14 +1,14 @@
 """The disk cache of rewritten ONNX graphs, and of any weights that the rewrites merged.
 
-    graphs/CODE-KEY.lock    Held while the entry is written.
-    graphs/CODE-KEY/        An entry, for one model package and one set of options.
-        package             A file that holds the path of the package's folder.
-        FINGERPRINT/
+    graphs/ENTRY.lock       Held while the entry is written.
+    graphs/ENTRY/           Named by hashes of genloop's code, the model's path and the options.
+        package             A file that holds the path of the model's folder.
+        FINGERPRINT/        Changes whenever the model's files do.
             graphs.bin      The rewritten graphs.
             *.weights       The merged weights.
 
-CODE changes with genloop's code, and FINGERPRINT with the package's files. So a process that is
-still loading an older graph never reads newer weights.
+A change to the code or the model creates a new folder instead of overwriting the old one. So a
+process that is still loading an older graph never reads newer weights.
 """
 
 import os
@@ -87,7 +87,7 @@ def load_or_build(
 
 
 def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
-    """Return the optimised ONNX graphs that are cached in `entry_dir`, even stale ones."""
+    """Return the optimised ONNX graphs cached in `entry_dir`, even if the model has changed."""
     return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
@@ -147,10 +147,10 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
 def _read_results(
     entry_dir: Path, result_type: type[T]
 ) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield each intact build of a model's optimised ONNX graphs that is cached in `entry_dir`.
+    """Yield the optimised ONNX graphs cached in `entry_dir`, skipping any that fail a checksum.
 
-    Each item is (the build's folder, the names of the model files that it was made from, a
-    fingerprint of the weight files that it wrote, the graphs). Stale builds are included.
+    Each item is (cache subfolder, source file names, fingerprint of the cached weights, graphs).
+    The caller must check whether those files have changed since the graphs were cached.
     """
     layout: Any = GenericAlias(tuple, (list[str], str, result_type))
     for path in entry_dir.glob(f"*/{_RECORD}"):

@@ -78,7 +78,10 @@ class HeldFile:
         return self.known_sha256
 
     def _has_same_content(self, now: os.stat_result) -> bool:
-        """Return whether the file's content is as loaded, though its metadata changed to `now`."""
+        """Return whether the file's bytes are unchanged, given its latest `stat` result, `now`.
+
+        Without a hash of the original bytes, this trusts the size and modification time.
+        """
         then = self._status
         if now.st_size != then.st_size:
             return False
@@ -95,7 +98,7 @@ class HeldFile:
 
 
 class HeldFileSet:
-    """All the files of one loaded model, each opened once."""
+    """Keeps a loaded model's files open, so that deleting or replacing them cannot affect it."""
 
     def __init__(self) -> None:
         self._files: dict[Path, HeldFile] = {}

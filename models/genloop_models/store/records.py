@@ -42,10 +42,10 @@ def read_record(
 def write_record(
     path: Path, value: object, version: int, key: str = "", codec: JsonCodec = CODEC
 ) -> None:
-    """Write a value to a checksummed JSON file, for `read_record`.
+    """Write a value to a checksummed JSON file. Raises OSError if the write fails.
 
-    `version` is the version of the value's format. `key` is included in the checksum, and defaults
-    to the file's name. Raises OSError if the file cannot be written.
+    `read_record` accepts the file only if given the same format `version` and the same `key`. The
+    key defaults to the file's name, so a file that was copied to another name is rejected.
     """
     content = codec.encode(value)
     checksum = _json_checksum(key or path.name, content)
@@ -71,7 +71,7 @@ def write_binary_record(path: Path, value: object, key: str = "") -> None:
     """Write a value that may contain `bytes` to a checksummed file.
 
     The file holds the checksum, the value as one line of JSON, and then the raw `bytes` fields.
-    `key` is included in the checksum, and defaults to the file's name.
+    Reading it back needs the same `key`, which defaults to the file's name.
     """
     blobs = BytesIO()
     content = json.dumps(CODEC.encode(value, blobs)).encode() + b"\n" + blobs.getvalue()

@@ -21,9 +21,9 @@ _EACH_BYTE = 0x0101010101010101
 
 
 class Repacking(NamedTuple):
-    """How to repack one GGUF quantisation type into `form`, for onnxruntime's MatMulNBits."""
+    """Describes how to convert one GGUF quantisation type, such as Q4_K, to MatMulNBits weights."""
 
-    form: StorageForm
+    form: StorageForm  # The result's bit width and block size.
     extractors: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
 
 
@@ -52,9 +52,9 @@ def _pack_nibbles(codes: Bytes) -> Bytes:
 
 
 def _widen_to_8_bits(low: Bytes, high: Bytes, bits: int) -> Bytes:
-    """Widen 5-bit or 6-bit quantised integers to 8 bits, with a zero point of 128.
+    """Join the low four bits and the `high` bits of 5-bit or 6-bit integers, into one byte each.
 
-    `low` holds each integer's lowest four bits, and `high` holds the remaining bits.
+    A constant is added to move the zero point to 128, so the quantisation scales stay valid.
     """
     codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
     return codes
@@ -129,12 +129,12 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that converts each Q4_1 or Q5_1 block's minimum to an offset.
+    """Return a function that computes each Q4_1 or Q5_1 block's offset, times the block size.
 
-    GGUF decodes a weight as `code * scale + minimum`, and the ONNX graph as `(code - zero_point) *
-    scale + offset`. The function returns `32 * offset`, because the graph multiplies that by the
-    mean of the block's 32 inputs, not by their sum.
+    The offset is the value that a quantised integer equal to `zero_point` stands for.
     """
+    # GGUF decodes a weight as `code * scale + minimum`, and the ONNX graph as `(code - zero_point)
+    # * scale + offset`. graph/offsets.py explains why the graph stores 32 times the offset.
     return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))
 
 

@@ -103,11 +103,12 @@ class GgufCheckpoint(Checkpoint):
                 raise self._weights[name].shape_error(str(list(shape)))
 
     def check(self, expected_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError if a needed tensor is missing, or if the decoder has an extra tensor.
+        """Raise ModelError unless the file has all the expected tensors, in the expected shapes.
 
-        llama.cpp would use an extra tensor, so dropping it would change the model's results.
+        An unexpected tensor in the decoder is an error too.
         """
         self.require(expected_shapes)
+        # llama.cpp would use such a tensor, so ignoring it would change the model's results.
         if unused := [n for n in self.unused_names(expected_shapes) if not ENCODER_TENSOR.match(n)]:
             raise ModelError(
                 f"{self.folder} has the tensor {self.entries[unused[0]].name!r:.80}, for which "

@@ -46,7 +46,10 @@ class GgufWeight:
 
     @property
     def form(self) -> StorageForm | None:
-        """Return a storage format that keeps this tensor's values exactly, or None if none does."""
+        """Return the bit width and block size in which an ONNX model can hold this tensor exactly.
+
+        A float tensor stays in floats. Return None if the GGUF type has no exact ONNX equivalent.
+        """
         if self.tensor.ggml_type in _FLOAT_KINDS:
             return FLOAT_FORM
         return REPACKINGS[self.ggml_type].form if self.ggml_type in REPACKINGS else None

@@ -160,10 +160,10 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
-    """Return the checkpoint's list of token ids, as a one-row matrix that is read on demand.
+    """Return the vocabulary's token ids, sorted by cluster, as a lazily read one-row matrix.
 
-    The draft model scores only a few clusters of tokens, and this list gives each cluster's tokens
-    in turn. Reading it raises ModelError if an id is outside the vocabulary.
+    The draft model splits its vocabulary into equal clusters, so that it can score just a few of
+    them. Reading the matrix raises ModelError if an id is outside the vocabulary.
     """
     ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 

@@ -13,12 +13,12 @@ from genloop_models.package.media import FEATURE_INPUTS
 
 
 def folded_embedding_scale(graph: TransformerBuilder, model: Architecture) -> float:
-    """Return the factor by which the embedding table is multiplied before it is stored.
+    """Return the factor to multiply into the embedding table during conversion, or 1 for none.
 
-    For a provider whose kernel launches are costly, the factor is the model's embedding scale,
-    which saves a Mul node. Otherwise the factor is 1. It is also 1 for a table that is already
-    quantised, because multiplying would round the table's quantisation scales again.
+    Some models multiply each embedding by a constant. Scaling the table in advance saves that Mul
+    node, and is done for providers whose kernel launches are costly.
     """
+    # Multiplying a table that is already quantised would round its quantisation scales again.
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
     return model.embedding_scale if is_folded else 1
 

@@ -1,16 +1,12 @@
 """Builds the residual stream, and chooses how to scale it in Gemma models.
 
 A Gemma graph may store the residual stream divided by a constant, the *divisor*, which can differ
-from layer to layer. The RMS norms that read the stream cancel the divisor. Dividing saves kernel
-launches in two ways.
+from layer to layer. The model's output is unchanged, because the stream is read through RMS norms,
+which ignore their input's scale. Dividing saves kernel launches in two ways:
 
-First, the divided stream fits float16, so the attention and MLP outputs need no casts to float32.
-Gemma adds only norm outputs to the stream, and their elements never exceed `sqrt(width) * weight`.
-So the norms' weights give divisors that are safe for any input.
-
-Second, Gemma 4 multiplies the stream by a learned number after each layer. Multiplying the next
-layer's divisor instead has the same effect, and needs no kernel. Where the stored values would then
-become too large or too small, a Mul node shifts them by a power of two.
+    1. The divided stream fits float16, so attention and MLP outputs need no casts to float32.
+    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The graph skips that
+       Mul node, and the next layer's divisor accounts for the missing factor.
 """
 
 import math
@@ -80,15 +76,15 @@ class ResidualBuilder:
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
-        """Finish layer `index`, multiplying the residual stream by the layer's learned number.
+        """Finish layer `index`, rescaling the residual stream if the model needs that.
 
-        `has_scalar` says whether the model has such numbers, as Gemma 4 does.
+        Set `has_scalar` if each layer ends by multiplying the stream by a learned scalar (Gemma 4).
         """
         graph = self._graph
         # The scalar is declared even if no node reads it, or it would be reported as unused.
         name = f"layers.{index}.layer_scalar"
         scalar = graph.weight_file.declare_tensor(name, 1) if has_scalar else None
-        if graph.recipe.layer_rescales:  # The stream's next divisor already includes the number.
+        if graph.recipe.layer_rescales:  # The stream's next divisor already includes the scalar.
             factor, graph.residual_scale = graph.recipe.layer_rescales[index]
             if factor != 1:
                 self._value = graph.scaled(self.value(), factor)
@@ -106,16 +102,15 @@ class _ResidualRange(NamedTuple):
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Choose a constant to divide the residual stream by in each layer, to save kernel launches.
+    """Return a copy of the conversion settings that says how to scale Gemma's residual stream.
 
-    Return a copy of the conversion settings, `recipe`, with these divisors. If the settings ask for
-    a float16 stream, the divisors keep it from overflowing. If no divisors can do that, warn and
-    use float32. In a quantised bfloat16 model, the divisors only replace the multiplication that
-    ends each Gemma 4 layer. Other models get no divisors.
+    To fit the stream in float16, a graph may store it divided by a constant in each layer. This
+    chooses those constants. If none are safe, it warns and uses a float32 stream.
     """
     if recipe.for_model(model).residual_scale is None:
-        # The divisor is folded into each per-layer gate's matrix, which costs no accuracy only if
-        # that matrix is yet to be rounded.
+        # Divisors are optional here. In a quantised bfloat16 Gemma 4, they replace the Mul after
+        # each layer. They are folded into each per-layer gate's matrix, which costs no accuracy
+        # only if that matrix is yet to be rounded.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
         is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
         return fold_layer_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
@@ -139,21 +134,21 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Remove the Mul node that multiplies the residual stream by a number after each Gemma 4 layer.
+    """Return a copy of the conversion settings that omits the Mul after each Gemma 4 layer.
 
-    The graph then holds the stream divided by the running product of those numbers. Return a copy
-    of the conversion settings, `recipe`, with that divisor for each layer.
-
-    Use this only for a float32 or bfloat16 stream, since a float16 one could overflow.
+    That node multiplies the residual stream by a learned scalar. Use this only for a float32 or
+    bfloat16 stream, since a float16 one could overflow without the node.
     """
     if not model.has_layer_scalars:
         return recipe
     names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
     checkpoint.require(dict.fromkeys(names, (1,)))
+    # Without the Mul nodes, the stream is stored divided by the running product of the scalars.
+    # Where that product grows too large or too small, a Mul by a power of two resets it.
     layers, scale = [], 1.0
     for scalar in (checkpoint.rows(name, 0, 1).item() for name in names):
         if not 1 / _MAX_SCALE < abs(scalar) < _MAX_SCALE:
-            return recipe  # The number is too extreme to divide by, so the Mul nodes stay.
+            return recipe  # The scalar is too extreme to divide by, so the Mul nodes stay.
         scale *= scalar
         factor = 1 if 1 / _MAX_SCALE < scale < _MAX_SCALE else _nearest_power_of_two(scale)
         scale /= factor
@@ -166,17 +161,15 @@ def _nearest_power_of_two(factor: float) -> float:
 
 
 def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
-    """Return the divisors that keep the residual stream within float16's range.
+    """Return the constants to divide the residual stream by, so that it fits float16.
 
-    There is one divisor for each layer, and a final divisor for the LM head. Return None if no safe
-    divisors exist.
-
-    Gemma 4 multiplies the stream by a learned number after each layer. Each divisor is the product
-    of those numbers so far, times a power of two that changes as seldom as possible.
+    There is one for each layer, and a last one for the LM head. Return None if no safe ones exist.
     """
     if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None
-    # What follows is in base-2 logarithms.
+    # Each divisor is the product of the layer scalars so far (all 1 except in Gemma 4), times a
+    # power of two. Changing that power costs a Mul node, so consecutive layers share one where they
+    # can. What follows is in base-2 logarithms.
     products = np.cumsum([0, *(math.log2(abs(layer.layer_scalar)) for layer in ranges)])
     sizes = np.log2([layer.min_rms for layer in ranges]) - products[:-1]
     bounds = np.log2([layer.max_abs for layer in ranges]) - products[:-1]
@@ -194,9 +187,10 @@ def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
 
 
 def _estimate_ranges(model: Architecture, checkpoint: Checkpoint) -> list[_ResidualRange]:
-    """Estimate the range of the residual stream's magnitude in each layer.
+    """Estimate how small and how large a Gemma model's residual stream can be in each layer.
 
-    The estimate comes from the weights of the norms whose outputs are added to the stream.
+    Gemma applies an RMS norm to each attention or MLP output before adding it to the stream. The
+    estimate comes from those norms' weights.
     """
 
     def vector(name: str, size: int) -> Floats:
@@ -208,6 +202,7 @@ def _estimate_ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Resid
         return [weight + np.float32(model.norm_offset) for weight in weights]
 
     def max_abs(weights: list[Floats]) -> float:
+        # Whatever its input, an RMS norm's output never exceeds `sqrt(hidden_size) * weight`.
         return math.sqrt(model.hidden_size) * sum(float(np.abs(w).max()) for w in weights)
 
     def max_rms(weights: list[Floats]) -> float:

@@ -42,10 +42,10 @@ class RotaryBuilder:
     def token_cos_sin(self, rope: Rope) -> CosSin:
         """Return the RoPE cosines and sines for the tokens of the current forward pass.
 
-        This adds a `position_ids` input to the graph. If the provider's kernel launches are costly,
-        Cos and Sin nodes compute the values. Otherwise the values come from lookup tables, because
-        some GPU providers run Cos and Sin on the CPU.
+        This adds a `position_ids` input to the graph.
         """
+        # Cos and Sin nodes launch fewer kernels than the lookups and products below. But some GPU
+        # providers run them on the CPU, so they are used only where launches are costly.
         if rope not in self._cos_sin_cache and self._graph.recipe.saves_launches:
             self._cos_sin_cache[rope] = self._compute_cos_sin(rope)
         if rope not in self._cos_sin_cache:
@@ -87,9 +87,9 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Split each token's position into a quotient and a remainder, for looking up RoPE values.
+        """Add nodes that compute `divmod(position, self._stride)` for each token.
 
-        The divisor is about the square root of the context length, so both parts are small.
+        The two results index two short RoPE tables, which replace one table of every position.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (  # Lookups replace Div and Mod, since any provider can run Gather.

@@ -20,10 +20,10 @@ _MAX_NORM_RATIO = 8
 
 
 class NormWeight:
-    """A norm's weight, which can compensate for rescaled columns in the next weight matrix.
+    """A norm's weight, wrapped so that the next matrix's columns can be rescaled.
 
-    Rescaling the columns to similar magnitudes reduces quantisation error. The compensation changes
-    the norm's output, so the rescaled matrix must be that output's only consumer.
+    Columns of similar magnitude quantise better. `balance` divides each column by a factor, and
+    multiplies the matching norm weight by it. So only that matrix may read the norm's output.
     """
 
     def __init__(self, weight: LazyMatrix) -> None:

@@ -96,15 +96,14 @@ def fraction_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Find a scale for each group of weights, such that 4-bit quantisation is exact.
+    """Recover the 4-bit scale of each group of weights from quantisation-aware training.
 
-    Each row of `groups` is one group. Return the scales, and a mask that is true for the groups
-    with no exact scale. Those groups get Q4_0's scale, which maps the largest weight to -8.
-
-    `known_scales`, from the checkpoint, are tried first. Next come the scales that map the largest
-    weight to each integer from -8 to -1, since Gemma 4's learned scales need not match Q4_0's.
+    Each row of `groups` should be one scale times integers from -8 to 7. Return the scales, and a
+    mask of the rows that no scale fits. Any `known_scales` are tried first.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
+    # llama.cpp's Q4_0 maps the weight of largest magnitude to -8, and so do rows that nothing fits.
+    # Gemma 4 learns its scales in training, so -7 to -1 are tried too.
     options = [peaks / np.float32(level) for level in range(-8, 0)]
     scales, left = options[0].copy(), np.arange(len(groups))
     for option in options if known_scales is None else [known_scales, *options]:
@@ -163,9 +162,6 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
 
     Each column of `weights` is one quantisation block. Several scales are tried, and the scale with
     the least squared error wins. `importance` is a multiplier on each weight's error.
-
-    The quantised integers run from -8 to 7, so the scale's sign is chosen to put the largest weight
-    on the negative side.
     """
     peaks = _peaks(weights)
     units = weights * _reciprocal(peaks)
@@ -177,6 +173,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
     costs *= importance
     best_scales, best_fits = np.zeros_like(peaks), np.zeros_like(peaks)
     for reach in _INT4_PEAK_LEVELS:
+        # The integers run from -8 to 7, so the weight of largest magnitude gets the negative end.
         levels = _round_to_levels(units, np.float32(-reach), 8)
         weighted = levels * costs
         overlap = np.einsum("ij,ij->j", weighted, units)
