@@ -54,7 +54,7 @@ def read_stored_plan(folder: Path) -> Plan:
 
 
 def describe(folder: Path) -> dict[str, Any]:
-    """Return the package's provider and format version, and which of its graphs are compiled."""
+    """Summarise a precompiled model folder: its provider, format version and native-code graphs."""
     from genloop_models.graph.file import load_graph
 
     stored, names = _read_plan_file(folder), vars(read_graph_names(folder))

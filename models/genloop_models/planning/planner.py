@@ -126,7 +126,7 @@ def _start_plan(decoder: DecoderGraph) -> Plan:
 
 
 def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
-    """Add what depends on the final graphs, such as batching support, to a model's run plan."""
+    """Return `plan` with the fields filled in that are known only after the graph rewrites."""
     graph, capabilities = decoder.graph_file.model.graph, decoder.options.capabilities
 
     def width_of(kind: str, name: str) -> int | None:
@@ -162,17 +162,18 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
 def _serialise(
     files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the model's ONNX graphs, and return them with an updated `lowering`.
+    """Serialise the model's ONNX graphs, plus a smaller prefill graph if the model allows one.
 
-    `lowering` lists the operations and weights of genloop's fused GPU kernels. If those kernels run
-    a model with KV-shared layers, this may add a faster prefill graph that omits those layers. The
-    weights which that graph shares with the kernels are then recorded in `lowering`.
+    `lowering` lists the operations and weights of genloop's fused GPU kernels. It is returned too,
+    updated to share those weights with any new graph.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.
         for own in lowering.shared:
             total = graphs[own.graph].weight_bytes + own.weight.nbytes
             graphs[own.graph] = replace(graphs[own.graph], weight_bytes=total)
+    # A layer that reuses another's KV cache affects only the logits. Prefill can omit such layers
+    # if the fused kernels are there to compute the last token's logits.
     has_donors = any(layer.donor is not None for layer in plan.layers)
     # On a provider that compiles whole graphs, a second graph would double the time and memory.
     if lowering.program and has_donors and capabilities.supported_operators is None:

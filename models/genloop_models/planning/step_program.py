@@ -239,13 +239,13 @@ class Largest(Node):
 class StepProgram:
     """The list of operations that genloop's fused kernels run to compute one token's logits.
 
-    `logits`, `hidden` and `logit_ids` are indices into `nodes`.
+    `nodes` holds the operations. Each other field is the index of the node that gives an output.
     """
 
     nodes: tuple[Node, ...]  # Some may be unused. `used_indices` leaves those out.
     logits: int
-    hidden: int | None = None  # The state for an assistant to start from, if one is wanted.
-    logit_ids: int | None = None  # The token of each logit, if they are not the whole vocabulary's.
+    hidden: int | None = None  # The final hidden state, if a draft model needs it.
+    logit_ids: int | None = None  # Each logit's token id, if only some tokens are scored.
 
     def used_indices(self) -> list[int]:
         """Return the indices of the nodes that the outputs depend on, in order."""

@@ -52,7 +52,7 @@ _STATE_NAME = re.compile(r"past(?:_key_values)?(.*(?:conv|recurrent|ssm).*)")
 
 @dataclass(eq=False)
 class CacheLayer:
-    """The key and value tensors that one layer owns, or the one tensor that combines them."""
+    """The ONNX graph's past inputs and present outputs for one layer's KV cache."""
 
     index: int
     past: tuple[ir.Value, ...]
@@ -85,7 +85,11 @@ class DecoderInterface:
 
 
 def read_interface(graph: ir.Graph, package: Package, graph_name: str) -> DecoderInterface:
-    """Identify the inputs and outputs of `graph`, whose file is `graph_name`. Raises ModelError."""
+    """Work out what each of a decoder's inputs and outputs is for, such as token ids or KV cache.
+
+    `graph_name` is the graph's file name. Raise ModelError if genloop could not call the graph, for
+    example because an input is unknown.
+    """
     path = package.folder / graph_name
     inputs = {str(v.name): v for v in graph.inputs if not v.is_initializer()}
     outputs = {str(value.name): value for value in graph.outputs}

@@ -145,11 +145,11 @@ def _apply_scale(magnitudes: ChannelMagnitudes, factor: LazyFloats) -> ChannelMa
 
 
 def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
-    """Return `weight_scale` if `scale` is `input_scale * weight_scale`, and otherwise `scale`.
+    """Strip the activations' scale from a MatMulInteger's output scale, leaving the weights'.
 
-    That product dequantises a MatMulInteger's output. Magnitudes are estimated as if the input had
-    never been quantised, so the input's scale must be left out.
+    Any other value is returned unchanged.
     """
+    # The estimate treats activations as never quantised, so their scale must not be applied.
     both = match_producer(scale, "Mul")
     is_dynamic = match_producer(input_of(both, 0), "DynamicQuantizeLinear")
     return input_of(both, 1) if is_dynamic else scale

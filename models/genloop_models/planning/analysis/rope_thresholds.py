@@ -100,7 +100,11 @@ def declare_rope_table_shapes(graph: ir.Graph) -> None:
 
 
 def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value | None]:
-    """Return the values on which the graph's RoPE angles may depend."""
+    """Return the tensors from which to search backwards for the nodes that compute RoPE's angles.
+
+    They include the inputs of Cos and Sin nodes, and RoPE nodes' tables and positions. An absent
+    input appears as None.
+    """
     values = [
         value
         for node in graph.all_nodes()
@@ -150,10 +154,9 @@ def _constant_expr(value: ir.Value | None) -> _LengthExpr | None:
 
 
 def _axis_length(node: ir.Node, interface: DecoderInterface) -> _LengthExpr | None:
-    """Work out which token count a node reads from a graph input's shape.
+    """Recognise a node that reads a sequence length from a shape, as in `input_ids.shape[1]`.
 
-    The count is of the cached tokens, the new tokens, or both. Return None if the node reads no
-    such count.
+    Return that length in terms of the cached and new token counts, or None for any other node.
     """
     is_part = node.op_type in ("Gather", "Slice")
     whole = match_producer(input_of(node, 0), "Shape") if is_part else node

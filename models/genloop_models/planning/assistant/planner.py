@@ -68,10 +68,7 @@ def make_draft_step(
 def _read_int8_encodings(
     target_package: Package, target_tensors: TargetTensors, options: PlanOptions, error_prefix: str
 ) -> dict[str, Int8Encoding]:
-    """Return the scales and rotation of the target model's int8 caches that the draft model reads.
-
-    Each entry is named after the draft model's input for that cache's keys, such as `full.key`.
-    """
+    """Return how to dequantise each int8 KV cache that the draft model borrows from its target."""
     reads = [read for read in target_tensors.caches if read.tensor.dtype == "int8"]
     if not reads:
         return {}
@@ -87,6 +84,7 @@ def _read_int8_encodings(
             f"{error_prefix}: the scales of the model's int8 cache cannot be reached. Use the "
             "model's checkpoint."
         )
+    # An entry is named after a draft input, such as `full.key`, but covers both K and V.
     return {f"{read.layer_type}.key": found[read.tensor.past] for read in reads}
 
 

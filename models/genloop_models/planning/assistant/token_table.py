@@ -32,9 +32,9 @@ def copy_embedding_lookup(
 ) -> ir.Value:
     """Copy the target model's embedding lookup from `embedding_graph` into `draft_graph`.
 
-    `editor` must edit `draft_graph`. Return the embedding of `token`, without Gemma's sqrt(hidden
-    size) factor, ready to replace the draft model's input `embedding_input`. The new nodes read the
-    target model's own weight file. Raise PatternMismatchError if the lookup is not recognised.
+    Return the embedding of `token`, with the type and shape of `embedding_input`. The new nodes
+    read the target model's own weight file. `editor` must edit `draft_graph`. Raise
+    PatternMismatchError if the lookup is not recognised.
     """
     lookup = _find_token_lookup(embedding_graph.model.graph)
     factor = read_folded_scale(embedding_graph.model, TABLE_FACTOR_KEY)
@@ -47,16 +47,18 @@ def copy_embedding_lookup(
     # onnxruntime drops this Cast if it is needless.
     row = editor.op("Cast", row, to=int(embedding_input.dtype or 0))
     transposes.fuse_transposes_into_gemm(editor)
+    # The draft model applies Gemma's sqrt(hidden size) scale itself, so undo any in the table.
     if factor == 1:
         return row
     return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(embedding_input)))
 
 
 def _find_token_lookup(graph: ir.Graph) -> ir.Node:
-    """Return the node that reads the graph's token embedding table.
+    """Return the node that looks up token ids in the graph's main embedding table.
 
-    Gemma's per-layer table is ignored. Raise PatternMismatchError unless one lookup remains.
+    Raise PatternMismatchError unless there is exactly one such node.
     """
+    # Gemma can have a second, "per_layer" table, which gives each layer an extra input.
     lookups = [
         node
         for node in graph

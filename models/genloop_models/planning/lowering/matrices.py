@@ -186,12 +186,12 @@ def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
     """Convert a Gather on an activation, `x`, to an operation for genloop's fused GPU kernels.
 
-    Gathering image or audio features gives zeros, since those kernels run only text tokens.
-    Gathering at a constant index, such as one layer's share of Gemma's per-layer inputs, becomes a
-    slice. No other case is supported.
+    A Gather at a constant index becomes a slice. Most others raise PatternMismatchError.
     """
+    # The kernels run only text tokens, so `lower_decoder` makes the table of image features zero.
     if tracer.nodes[x.node_index] == Number(1, 0):
         return TracedValue(x.node_index, (*index.shape, 1), index.num_token_axes)
+    # Gemma picks each layer's part of `per_layer_inputs` with a constant index.
     row = tracer.nodes[index.node_index]
     if not (isinstance(row, Number) and len(x.shape) == 2 and axis == x.num_token_axes):
         raise PatternMismatchError("it picks from a computed value")

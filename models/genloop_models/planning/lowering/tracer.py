@@ -93,10 +93,10 @@ class Tracer:
                 self._failures |= dict.fromkeys(node.outputs, str(reason) if is_inherited else own)
 
     def resolve(self, value: ir.Value | None) -> TracedValue:
-        """Return the fused-kernel operation that computes an ONNX value, as a `TracedValue`.
+        """Return the operation of genloop's fused GPU kernels that computes an ONNX tensor.
 
-        The value is either the output of a translated node, or a constant scalar or vector. If the
-        value could not be translated, raise a PatternMismatchError that names the node at fault.
+        For a constant scalar or vector, this adds an operation that outputs the constant. If the
+        kernels cannot compute the tensor, raise a PatternMismatchError that says why.
         """
         if value in self.values:
             return self.values[value]

@@ -44,9 +44,9 @@ def _lower_elementwise(function: str, tracer: Tracer, node: ir.Node) -> list[Tra
 def emit_elementwise(tracer: Tracer, function: str, *operands: TracedValue) -> TracedValue:
     """Add a fused-kernel operation that applies the named elementwise function to `operands`.
 
-    The operands broadcast as in ONNX. Raise PatternMismatchError if broadcasting would mix tokens,
-    or would repeat a vector that is not a constant.
+    Only scalars and constant vectors can be broadcast. Other shapes raise PatternMismatchError.
     """
+    # Broadcasting aligns the last axes, so unequal ranks would misalign the operands' token axes.
     live = [operand for operand in operands if operand.num_token_axes]
     rank = max(len(operand.shape) for operand in operands)
     axes = {(operand.num_token_axes, len(operand.shape)) for operand in live}
@@ -170,10 +170,10 @@ def _lower_split(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def emit_rope_lookup(tracer: Tracer, table: ir.Value | None, position: int) -> int:
-    """Append an operation to `tracer` that reads RoPE's cosines or sines: `table[token_position]`.
+    """Add a fused-kernel operation that reads the current token's RoPE cosines or sines.
 
-    `position` is the index of the operation that outputs the token's position. Return the index of
-    the new operation.
+    `table` has a row for each position. Operations are referred to by index: `position` is the one
+    that outputs the token's position, and the return value is the new one.
     """
     matrix = unquantised_matrix(table, tracer.graph_file, outputs_first=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))

@@ -92,8 +92,8 @@ def quantised_matrix(
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
     """Return a copy of a block-quantised matrix with one offset attached to each block.
 
-    uint8 `offsets` are zero points. A float offset is divided by the block size, then added to each
-    dequantised weight of its block.
+    `offsets` holds either uint8 zero points, or floats to add to the dequantised weights. The
+    floats are stored multiplied by the block size, which the GPU kernels divide out.
     """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")

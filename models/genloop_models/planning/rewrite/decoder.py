@@ -57,6 +57,7 @@ class DecoderGraph:
         )
         model, capabilities = self.graph_file.model, options.capabilities
         self.interface = read_interface(model.graph, package, graph_name)
+        # This patch is needed for correct results, so it applies even if rewrites are turned off.
         self._rope_checks = self._patch_rope_checks(graph_name)
         self.rope_thresholds = tuple(sorted({check.threshold for check in self._rope_checks}))
         self.reports_ties = (
@@ -93,9 +94,9 @@ class DecoderGraph:
 
     @property
     def hidden_role(self) -> OutputRole | None:
-        """Whether a draft model needs the final hidden state of all tokens or those with logits.
+        """The kind of hidden-state output to add for a draft model, or None if none is needed.
 
-        None means that it needs neither, or that there is no draft model.
+        "every_hidden" covers all input tokens. "hidden" covers only those whose logits are output.
         """
         if self.package.graphs.mtp:
             return "every_hidden"
@@ -116,9 +117,9 @@ class DecoderGraph:
     def merge_rope_tables(self) -> None:
         """Concatenate LongRoPE's short-context and long-context tables into one, where possible.
 
-        This does nothing if any layer will keep its exported attention nodes, or if the graph
-        chooses between the tables in more than one place.
+        The runtime then selects a table by offsetting the position ids, so the graph needs no `If`.
         """
+        # An attention node that is not rewritten may derive positions itself, without the offset.
         if len(self._rope_checks) == 1 and all(choice.is_rewritten for choice in self.choices):
             feeds = concat_rope_tables(self.graph_file.model, self.interface, self._rope_checks[0])
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
@@ -158,7 +159,8 @@ class DecoderGraph:
     def _patch_rope_checks(self, graph_name: str) -> list[RopeLengthCheck]:
         """Make LongRoPE pick its short-context or long-context table by the whole prompt's length.
 
-        The export ignores later prefill chunks. Return the comparisons that pick the table.
+        Unpatched, the graph counts only the tokens seen so far, which is wrong in chunked prefill.
+        Return the nodes that test the length.
         """
         try:
             found = find_rope_length_checks(self.graph_file.model.graph, self.interface)

@@ -41,11 +41,10 @@ class Editor(GraphBuilder):
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
     def import_constant(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
-        """Add another graph's constant as an initializer, without copying any weight file.
+        """Add another graph's constant to this graph, as an initializer named `prefix + name`.
 
-        `prefix` goes before the tensor's name and its weight file's name, so that neither clashes
-        with this graph's own. The prefixed file name is only an alias: the caller must map it to
-        the file's path on disk, in this graph's `GraphFile.real_paths`.
+        ONNX external data is not copied. Its location becomes `prefix + location`, to avoid
+        clashes. The caller must map that new location to the real file, in `GraphFile.real_paths`.
         """
         name = f"{prefix}{name}"
         if not isinstance(tensor, ir.ExternalTensor):
@@ -53,8 +52,9 @@ class Editor(GraphBuilder):
         stored = f"{prefix}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
         return self.initializer(ir.ExternalTensor(*stored, shape=tensor.shape, name=name))
 
+    # `GraphBuilder` copies the type from an input, but an exported graph's values may be untyped.
     def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
-        """Leave new results untyped for onnxruntime to infer, since their inputs may be untyped."""
+        """Return None as the type of every new node's output, so that onnxruntime infers it."""
 
     def get_or_add_input(self, wanted: Feed) -> ir.Value:
         """Return the graph input that `wanted` describes.

@@ -50,10 +50,9 @@ def add_hidden_output(
 
 
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
-    """Return the hidden state that the LM head reads.
+    """Return the hidden state after the final norm, or None if the LM head is not recognised.
 
-    Return None if the head is not recognised. If checkpoint conversion folded a scale factor into
-    the hidden state, a node is added to divide that factor out.
+    This may add nodes to the graph.
     """
     matmul = trace_through(logits, *_POST_HEAD_OPS)
     # An export may keep the wanted rows only after the head.
@@ -76,6 +75,7 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
         return None
     if cut:
         hidden = editor.op("Slice", hidden, *cut.inputs[1:])
+    # genloop's converter may have scaled the final norm's weight. Undo that to get the true state.
     if (factor := read_folded_scale(editor.model, HIDDEN_FACTOR_KEY)) != 1:
         hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
     hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])

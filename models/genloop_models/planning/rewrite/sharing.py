@@ -57,10 +57,10 @@ def share_weights(
 
 
 def _should_feed_as_input(value: ir.Value) -> bool:
-    """Return whether to turn a weight into a graph input, so that its GPU copy can be shared.
+    """Return whether to pass a weight to onnxruntime as a graph input, instead of an initializer.
 
-    Some providers make their own copy of every initializer, even if genloop already holds that
-    weight on the GPU. A weight qualifies if only matmuls and table lookups read it.
+    Some providers copy every initializer. An input can instead point at the copy that genloop's
+    fused GPU kernels already use.
     """
     # Vectors are too small to matter, and a Cast's input must stay constant to be folded at load.
     readers = {node.op_type for node in value.consumers()}
@@ -68,16 +68,14 @@ def _should_feed_as_input(value: ir.Value) -> bool:
 
 
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Prune a decoder graph to the nodes that are needed to fill the KV cache during prefill.
+    """Prune the decoder in `graph_file`, in place, to the nodes that fill the KV cache.
 
-    In models such as Gemma 4, the last layers reuse earlier layers' caches. They affect only the
-    logits, so prefill can skip them for all but the prompt's last token. That token runs on
-    genloop's fused GPU kernels instead of onnxruntime.
-
-    `lowering` is the decoder's translation for those kernels. Return a copy that also lists the
-    weights that the pruned graph takes from them.
+    `lowering` records which weights each ONNX graph shares with genloop's fused GPU kernels. Return
+    an updated record that also covers the pruned graph.
     """
-    # The fused kernels' whole pass is several times faster than onnxruntime on just those layers.
+    # In models such as Gemma 4, the last layers reuse earlier layers' caches and affect only the
+    # logits. So prefill skips them, and the prompt's last token runs on the fused kernels, whose
+    # whole pass is several times faster than onnxruntime on just those layers.
     editor = Editor(graph_file.model)
     presents = {tensor.present for group in plan.groups for tensor in group.tensors}
     for output in [value for value in editor.graph.outputs if value.name not in presents]:

@@ -66,7 +66,7 @@ class AttentionChoice:
 
     @property
     def tensors(self) -> list[CacheTensor]:
-        """The layer's KV cache tensors once this choice is applied, which may make them int8."""
+        """The shapes and types that the layer's KV cache tensors have after any rewrite."""
         tensors = list(self.layer.tensors)
         if self.form == "exported":
             return tensors
@@ -93,9 +93,10 @@ def choose_attention(
     cache_mode: CacheMode,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Decide whether to keep a layer's attention nodes or use GroupQueryAttention or MatMuls.
+    """Choose how to implement one layer's attention, from what the provider runs well.
 
-    If `why_no_rewrites` gives a reason, such as "the graph has fixed shapes", the nodes are kept.
+    The layer can keep its original nodes, switch to GroupQueryAttention, or switch to MatMuls and a
+    mask. It keeps them if `why_no_rewrites` gives a reason, such as "the graph has fixed shapes".
     """
     exported = _exported_settings(layer, cache_mode, capabilities)
     try:
@@ -129,11 +130,11 @@ def choose_int8_encoding(
     has_weights: bool,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Return a layer's attention `choice`, changed to use an int8 KV cache where that is possible.
+    """Plan one layer's int8 KV cache, if `options` asks for int8 or the graph already uses it.
 
-    This applies if the cache was exported as int8 or `options` asks for int8. A non-empty
-    `why_no_rewrites` is a reason to leave the graph as exported, so the cache keeps its type.
-    `has_weights` is false if the weight files must not be read.
+    `choice` says how the layer's attention will be implemented. Return it with the cache's
+    quantisation scheme added, where that is possible. Nothing is added if `why_no_rewrites` gives a
+    reason to leave the graph alone. If `has_weights` is false, the scales are only placeholders.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
@@ -204,7 +205,7 @@ def _prefers_masked(
 def _exported_settings(
     layer: CacheLayer, cache_mode: CacheMode, capabilities: Capabilities
 ) -> CacheGroup:
-    """Return the KV cache settings, such as in-place update, that a layer needs if left as is."""
+    """Return how to manage a layer's KV cache if its original attention nodes are kept."""
     writer = match_producer(layer.present[0], GQA, "TensorScatter")
     settings = CacheGroup(
         "swap" if cache_mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows

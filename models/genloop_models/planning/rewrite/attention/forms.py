@@ -25,7 +25,7 @@ from genloop_models.planning.rewrite.speed.prologue import QkNormRopeFuser
 
 @dataclass
 class RewrittenAttention:
-    """The nodes and outputs that replaced a whole decoder's attention, for later optimisations."""
+    """A record of the nodes and graph outputs that `rewrite_attention` put into a decoder."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
     placeholders: list[AttentionPlaceholder] = field(default_factory=list)

@@ -82,8 +82,8 @@ def rewrite_as_gqa(
     `group_index` identifies the cache's group of layers, such as the sliding-window layers.
     `keeps_rotary` makes the new nodes apply RoPE themselves. `quantiser` is for an int8 cache.
 
-    Return the new nodes, and pairs of output names. Every new node outputs the same cache, so the
-    runtime must bind both outputs of a pair to one buffer.
+    Return the new nodes, and pairs of output names that the runtime must bind to one buffer. Each
+    pair is a later layer's K or V cache output, then the same output of the first layer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []

@@ -101,9 +101,7 @@ class KvQuantiser:
         return self._declare_shape(editor.reshape(turned, 0, 0, heads * size), heads * size)
 
     def _declare_shape(self, x: ir.Value, *sizes: int) -> ir.Value:
-        """Declare `x` to have attention's float type and the shape [batch, tokens, *sizes].
-
-        A later optimisation needs the shape to skip tokens that need no logits. Return `x`.
-        """
+        """Annotate `x` with attention's float type and the shape [batch, tokens, *sizes]."""
+        # `trim_to_logit_rows` runs later, and reads these shapes to see where it can drop tokens.
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

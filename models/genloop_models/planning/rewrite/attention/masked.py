@@ -36,11 +36,11 @@ _SPLIT_NUM_OUTPUTS_OPSET = 18
 class AttentionPlaceholder:
     """A temporary node that stands in for one layer's attention over the KV cache.
 
-    The optimisation that skips tokens whose logits are not needed handles attention only as a
-    single node. After it has run, `expand_placeholders` replaces this node with MatMuls and a mask.
+    A single node is easier for other graph rewrites to handle. Once they have run,
+    `expand_placeholders` replaces it with MatMuls and a mask.
     """
 
-    node: ir.Node
+    node: ir.Node  # `trim_to_logit_rows` can handle attention only as a single node.
     site: AttentionSite
     group_index: int
     dtype: str
@@ -126,10 +126,10 @@ def _split_heads(editor: Editor, x: ir.Value | None, heads: int, head_size: int)
 def _write_with_gqa(
     editor: Editor, layer: CacheLayer, writer: AttentionSite, group_index: int
 ) -> list[ir.Value]:
-    """Use a GroupQueryAttention node only to append new keys and values to the KV cache.
+    """Append a layer's new keys and values to its KV cache, and return the updated K and V caches.
 
-    This is for a provider on which no other operator writes in place. The keys and values come from
-    `writer`, the layer's original attention node. Return the updated key and value caches.
+    A new GroupQueryAttention node does the appending, and its attention result is ignored. This is
+    for a provider on which no other operator writes in place.
     """
     inputs = writer.key, writer.key, writer.value, *layer.past, *length_inputs(editor, group_index)
     heads = {"num_heads": writer.kv_heads, "kv_num_heads": writer.kv_heads}
@@ -156,8 +156,8 @@ def expand_placeholders(
 ) -> int:
     """Replace the temporary attention nodes from `rewrite_as_masked` with MatMuls and a mask.
 
-    Layers with equal masks share one mask. `trimmed_nodes` holds the nodes that run only on the
-    tokens whose logits are needed.
+    `trimmed_nodes` run only on the tokens whose logits are needed, so their masks cover only those
+    tokens. Layers with equal masks share one mask.
 
     `prefill_only` is true if the graph will run only prefill. The query heads that share a KV head
     then run one after another, using more kernel launches but less memory.
@@ -208,13 +208,11 @@ def _attend_sequentially(
 def _attend_head_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build attention with each KV head's queries stacked head-major: by head, then by token.
-
-    The additive mask, `bias`, is broadcast over the heads.
-    """
+    """Build one layer's attention from MatMuls. The additive mask, `bias`, serves every head."""
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
+    # A KV head's queries become the rows of one matrix, ordered by head and then by token.
     stacked = editor.reshape(by_head, 0, kv_heads, -1, size)
     scores = _scores(editor, placeholder, stacked, has_fused_matmul)
     masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
@@ -227,13 +225,14 @@ def _attend_head_major(
 def _attend_token_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build attention with each KV head's queries stacked token-major: by token, then by head.
+    """Build one layer's attention from MatMuls, for a provider that gets some Reshapes wrong.
 
-    The mask, `bias`, must repeat each token's row for every query head that shares a KV head.
+    In the additive mask, `bias`, each token's row must appear `heads // kv_heads` times.
     """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     width = heads // kv_heads * size
+    # A KV head's queries become the rows of one matrix, ordered by token and then by head.
     grouped = editor.reshape(_scaled_query(editor, placeholder), 0, 0, kv_heads, width)
     stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
     masked = editor.op("Add", _scores(editor, placeholder, stacked, has_fused_matmul), bias)

@@ -29,10 +29,10 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def add_tokens_to_come_input(model: ir.Model, checks: list[RopeLengthCheck]) -> None:
-    """Make LongRoPE's table choice also count the prompt tokens in later prefill chunks.
+    """Add a graph input for the number of prompt tokens that later prefill chunks will bring.
 
-    `checks` are the comparisons that choose, and a new graph input gives the count. Without it, a
-    long prompt's first chunks would use the short-context table. So `rewrite=False` keeps this fix.
+    LongRoPE switches RoPE tables above a certain sequence length. `checks` are the nodes that test
+    that length. This adds the later tokens to it, so all of a prompt's chunks use one table.
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
@@ -117,7 +117,7 @@ def _copy_to_main_graph(editor: Editor, table: ir.Value) -> ir.Value:
 
 
 def _element_type(value: ir.Value | None) -> int:
-    """Return the ONNX element type of a constant, even if it is cast or declares no type."""
+    """Return the ONNX element type of `value`, which is a constant or a Cast node's output."""
     if cast := match_producer(value, "Cast"):
         return int(attribute(cast, "to"))
     declared = value.dtype if value else None

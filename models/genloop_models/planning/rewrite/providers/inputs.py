@@ -1,4 +1,7 @@
-"""Turns M-RoPE's 3-D position ids into plain ones, and removes `num_logits_to_keep` slices."""
+"""Simplifies how an ONNX decoder uses two of its inputs, so that more providers can run it.
+
+The inputs are `position_ids` (if it is 3-D, as in Qwen's M-RoPE) and `num_logits_to_keep`.
+"""
 
 import onnx_ir as ir
 
@@ -76,11 +79,9 @@ def _is_mrope_component(value: ir.Value, positions: ir.Value) -> bool:
 
 
 def _match_redundant_where(where: ir.Node, positions: ir.Value) -> ir.Value | None:
-    """Return the value that can replace a Where between two identical RoPE table lookups.
-
-    M-RoPE uses Where nodes to pick each channel from one of three lookups. Those nodes become
-    redundant once every lookup uses the same `positions`. Return None for any other Where.
-    """
+    """If both branches of a Where are the same `table[positions]` lookup, return that lookup."""
+    # M-RoPE's Where nodes take each channel from the time, height or width lookup. Those lookups
+    # are identical here, because `flatten_positions` has just given them the same positions.
     first, second = (match_producer(value, "Gather") for value in where.inputs[1:])
     if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
         return None

@@ -68,12 +68,14 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
 def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
 
-    HIP may miscompute a matrix with at most 64 outputs whose input size is an odd multiple of 32.
+    That changes the shapes of their matrices to ones that AMD's HIP provider computes correctly.
     """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
     require(attribute(node, "block_size") == _BLOCK, "its blocks are of another size")
     require(attribute(node, "swiglu_fusion") == 1, "its gate and up rows do not alternate")
+    # The bug needs at most 64 outputs and an input size that is an odd multiple of 32. Padding
+    # gives gate/up over 64 outputs, and turns the down projection's odd multiple into an even one.
     size = 2 * (dims(node.inputs[5]) or (0,))[-1] + _BLOCK
     sizes = {2: {1: 2 * size}, 3: {1: 2 * size}, 5: {2: size // 2}, 6: {2: size // _BLOCK}}
     padded = {i: _pad_constant(editor, graph_file, node.inputs[i], own) for i, own in sizes.items()}

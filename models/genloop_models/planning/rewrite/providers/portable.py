@@ -1,7 +1,7 @@
 """Loads a graph, and replaces the operators and types that the provider lacks.
 
-These rewrites keep the graph's meaning, and apply even with `rewrite=False`. `genloop verify` needs
-that to run an otherwise unmodified GPU graph on the CPU.
+The replacements keep the graph's meaning. They are made even when the user turns off genloop's
+other graph rewrites, so that `genloop verify` can run a GPU graph on the CPU as its reference.
 """
 
 from pathlib import Path

@@ -1,10 +1,11 @@
 """Merges a model's embedding graph into its decoder graph, so that a forward pass is one call.
 
-As exported, the embedding graph finds each image or audio token's features by counting placeholder
-tokens. The counting prevents graph capture on every provider, so two new inputs replace it.
+The embedding graph replaces each image or audio token's embedding with a row of encoder features.
+It works out which row with operators that prevent graph capture on every provider.
 
-`image_features` is a table of both image and audio features, and `feature_rows` gives each token's
-index in it. Text tokens point at row 0, which is zeros, so neither input changes for plain text.
+So the merged graph is told the rows: the input `feature_rows` gives each token's index into the
+input `image_features`, which holds audio features too. Text tokens have index 0 and keep their
+usual embeddings, so neither input changes for plain text.
 """
 
 import posixpath
@@ -83,10 +84,9 @@ def merge_embedding(
 
 
 def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
-    """Make the embedding graph look up image and audio features by a new input, `feature_rows`.
+    """Make a graph take the index of each token's image or audio features as an input.
 
-    The input gives each token's index among the features. The exported graph computes that index
-    itself, with operators that prevent graph capture.
+    Before this edit, the graph computes the indices with operators that prevent graph capture.
     """
     features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
@@ -123,10 +123,9 @@ def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> 
 
 
 def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
-    """Return the `Equal(input_ids, placeholder)` node behind a Where's `condition`.
+    """Return the Equal node with which a Where's `condition` tests for an image or audio token.
 
-    The Where chooses between a media token's features and a text embedding. Raise
-    PatternMismatchError if the condition has any other form.
+    `ids` is the graph's `input_ids`. Raise PatternMismatchError if no such test is recognised.
     """
     unsqueeze = match_producer(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
@@ -145,9 +144,10 @@ def _feature_rows(editor: Editor) -> ir.Value:
 
 
 def _gather_media_features(editor: Editor, template: ir.Value) -> ir.Value:
-    """Add a Gather to the embedding graph that looks up each token's image or audio features.
+    """Add a Gather that computes `image_features[feature_rows]`, from two new graph inputs.
 
-    Text tokens get zeros. The result has the type and width of `template`.
+    The result holds each token's image or audio features, or zeros for a text token. It has the
+    type and width of `template`.
     """
     width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")

@@ -61,10 +61,8 @@ def fuse_rms_norms(editor: Editor) -> int:
 
 
 def fuse_l2_norms(editor: Editor) -> int:
-    """Replace each L2 normalisation with an equivalent RMS norm node, and return how many.
-
-    The RMS norm is one kernel. The L2 operators are also not known to be safe under graph capture.
-    """
+    """Replace each L2 normalisation with one equivalent RMS norm node, and return how many."""
+    # Unlike RMS norms, LpNormalization and ReduceSumSquare are not known to survive graph capture.
     fused = 0
     for node in list(editor.graph):
         if (x := _match_l2_norm(node)) is None or x.dtype not in DTYPE_NAMES:

@@ -34,9 +34,10 @@ _Tables = dict[tuple[RopeInputs, int, int], list[ir.Value]]
 
 
 def merge_qkv_norm_rope(editor: Editor) -> int:
-    """Make Q, K and V share a single norm node and a single RoPE node, which leaves V unrotated.
+    """Normalise and rotate each layer's packed QKV in one go, and return how many layers changed.
 
-    Return how many layers changed.
+    This applies to models that normalise V as well as Q and K, such as Gemma 4. V passes through
+    RoPE with an angle of zero, which leaves it unchanged.
     """
     tables: _Tables = {}
     return sum(_merge_layer(editor, n, tables) for n in list(editor.graph) if operator(n) == GQA)
@@ -74,6 +75,7 @@ def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     x = editor.op("Mul", x, editor.reshape(weights, count, size))
     if (key := (angles, heads, kv_heads)) not in tables:
         is_rotated = [[True]] * (heads + kv_heads) + [[False]] * kv_heads
+        # Recomputing the angles takes two fewer kernel launches than tiling the existing ones.
         by_head = _compute_angles_per_head(editor, angles, is_rotated, dtype)
         tables[key] = [
             _heads_as_tokens(editor, rows, count, size // 2)
@@ -90,9 +92,10 @@ def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
 def _repeat_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
-    """Return RoPE's [cosines, sines], each repeated to [batch, tokens, heads, head_size / 2].
+    """Tile RoPE's [cosines, sines] over the heads of a packed QKV tensor.
 
-    `is_rotated` is a mask shaped [heads, 1]. It is false for V's heads, which get an angle of zero.
+    `is_rotated`, shaped [heads, 1], is false for V's heads. Those get an angle of zero, so RoPE
+    leaves them unchanged. Each result is shaped [batch, tokens, heads, head_size / 2].
     """
     is_turned, axis = editor.constant(is_rotated, "bool"), editor.constant([2])
     return [
@@ -104,11 +107,10 @@ def _repeat_angles_per_head(
 def _compute_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """Compute RoPE's [cosines, sines] for each head directly from the positions and frequencies.
+    """Compute RoPE's [cosines, sines] for every head of a packed QKV tensor.
 
-    That takes two fewer kernel launches than repeating the graph's own cosines and sines.
-    `is_rotated` is a mask shaped [heads, 1]. It is false for V's heads, which get an angle of zero.
-    Return None if the graph reads its angles from a table.
+    `is_rotated`, shaped [heads, 1], is false for V's heads. Those get an angle of zero, so RoPE
+    leaves them unchanged. Return None unless the graph computes `positions * frequencies` itself.
     """
     cosine, sine = (
         match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)

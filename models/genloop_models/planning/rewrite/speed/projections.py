@@ -1,6 +1,6 @@
 """Merges projections that share an input into one matmul: Q, K and V, or gate and up.
 
-No other rewrite writes a weight file. The merged weights are cached on disk with the edited graphs.
+The concatenated weights are written to a new file in genloop's disk cache.
 """
 
 from collections import defaultdict

@@ -1,10 +1,6 @@
 """Fuses the norms and RoPE of Q and K into the GroupQueryAttention node.
 
 That saves up to four kernel launches in each layer.
-
-By default, GroupQueryAttention takes a token's index in the KV cache as its RoPE position. The two
-differ once a sliding window has dropped earlier tokens. So the node is given a RoPE table for only
-the current forward pass's tokens, and each token's index in that table.
 """
 
 from typing import NamedTuple
@@ -46,10 +42,11 @@ class _HeadNorm(NamedTuple):
 
 
 class QkNormRopeFuser:
-    """Fuses the norms and RoPE of Q and K into attention nodes, which share cos and sin tables."""
+    """Fuses the norms and RoPE of Q and K into GroupQueryAttention nodes, one layer at a time."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        # Layers with the same angles reuse one cos table and one sin table.
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
@@ -64,6 +61,9 @@ class QkNormRopeFuser:
             return None
         query, key = (input_of(rotation, 0) for rotation in rotations)
         inputs = {0: query, 1: key}
+        # By default, the node takes a token's index in the KV cache as its position, which is wrong
+        # once a sliding window has dropped tokens. So the graph builds a table of this pass's
+        # angles, at the true positions, and `token_numbers` points each token at its own row.
         for position, table in zip(GQA_ROPE_TABLES, (angles.cosine, angles.sine), strict=True):
             inputs[position] = self._step_table(table, angles.positions, head_size, group_index)
         numbers = Feed("", "token_numbers", "int64", (-1, -1))
@@ -89,13 +89,13 @@ class QkNormRopeFuser:
     ) -> ir.Value:
         """Build a RoPE table whose row `i` is for token `i` of the current forward pass.
 
-        `angles` holds cosines or sines, and is indexed by `positions` if those are given.
-        GroupQueryAttention requires a table at least as long as the KV cache buffer, so the table
-        is tiled to the buffer length of the layers in cache group `group_index`.
+        `angles` is either the cosines or the sines, and is indexed by `positions` if given.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
             rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
+            # GroupQueryAttention requires a table at least as long as its KV cache buffer, whose
+            # length depends on `group_index`. So the rows are repeated, as filler.
             feed = Feed("", "repeated_tokens", "int32", (-1,), group_index)
             order = editor.get_or_add_input(feed)
             flat = editor.reshape(rows, -1, head_size // 2)

@@ -171,7 +171,10 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Return whether `scores` is a Reshape of [batch, tokens, experts] to 2-D, with one use."""
+    """Return whether MoE router scores come from a Reshape to [batch * tokens, experts].
+
+    Only one node may read the reshaped scores.
+    """
     reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False

@@ -25,9 +25,10 @@ def fuse_transposes_into_matmul(editor: Editor) -> int:
 
 
 def fuse_transposes_into_gemm(editor: Editor) -> int:
-    """Remove Transposes of weights by using Gemm and Gather, for a provider without FusedMatMul.
+    """Make nodes that read `Transpose(weight)` read the weight directly, and return how many.
 
-    Return the number of nodes that were replaced.
+    A MatMul becomes a Gemm with `transB`, for a provider without FusedMatMul. An embedding lookup
+    gathers columns instead of rows.
     """
     return _multiply_by_gemm(editor) + _gather_columns(editor)
 
