@@ -15,7 +15,7 @@ from genloop.engine.sequence import Sequence
 
 
 def compute_pending(engine: Engine, sequences: Items[Sequence]) -> None:
-    """Take steps until every sequence has a prediction of its next token."""
+    """Run the model on each sequence's uncomputed tokens, to get its next-token logits."""
     while pending := [sequence for sequence in sequences if sequence.prediction is None]:
         take_step(engine, pending)
 

@@ -57,11 +57,11 @@ class Engine:
         """Create the engine and its KV cache pool.
 
         `groups` has the cache layout of each group of layers, such as the sliding-window layers.
-        `max_bytes` (the load option `max_cache_bytes`) limits the whole pool. `max_idle_bytes` (the
-        option `prefix_cache_bytes`, None for a default) limits the prefix cache plus unused
-        buffers.
+        `max_bytes` is an optional cap on the pool's size. The prefix cache and unused buffers may
+        take up to `max_idle_bytes` of the pool, or a default share if that is None.
         """
         self.limits = limits
+        # Users set the two limits with the load options `max_cache_bytes` and `prefix_cache_bytes`.
         self.pool = BlockPool(groups, decoder.memory, max_bytes=max_bytes)
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
         # so may one sequence's checkpoints.
@@ -116,8 +116,8 @@ class Engine:
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
         """Raise OutOfMemoryError if the sequence's KV cache could never grow to `length` tokens.
 
-        The check assumes that the sequences in `others` can be preempted to make room. Return the
-        bytes that they could keep, or infinity if the free memory is unknown.
+        Memory held by the sequences in `others` counts as available. Return the available bytes
+        minus the needed bytes, or infinity if the free memory is unknown.
         """
         with self.locked(f"for {length:,} tokens"):
             room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
@@ -151,11 +151,11 @@ class Engine:
 
     @contextmanager
     def locked(self, activity: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the engine's lock in a `with` block, and convert its errors into GenloopError.
+        """Hold the engine's lock. Wrap every use of the KV cache pool or the decoder in this.
 
-        Wrap every use of the KV cache pool or the decoder in this. `activity` is a phrase for the
-        error's message. If `uses_weights` is true, entering and leaving the block both check that
-        no memory-mapped weight file has changed on disk since the model was loaded.
+        Any `Exception` from the `with` body is re-raised as a GenloopError. `activity` is a phrase
+        for its message. With `uses_weights`, this also raises if a memory-mapped weight file has
+        changed on disk.
         """
         self.require_not_forked()
         with self.lock:
@@ -230,9 +230,10 @@ class Engine:
             return StepResult(work, error=error)
 
     def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
-        """Evict all that the KV cache pool can spare, and ask for a shorter step.
+        """Free idle KV cache memory after a forward pass ran out of memory.
 
-        If the step's limit on tokens cannot be lowered further, the result carries `error` instead.
+        Return a result that tells the caller to retry with fewer tokens. If this pass was already
+        the smallest retry, the result carries `error` instead.
         """
         _release_frames(error)
         self.pool.evict_all()  # The provider's own allocations do not ask the pool.
@@ -266,11 +267,11 @@ class Engine:
         return predictions
 
     def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
-        """Free memory for a step of `num_tokens` tokens, unless that step is short.
+        """Shrink other sequences' oversized sliding-window buffers, to free memory for a prefill.
 
-        A prefill enlarges a sequence's sliding-window buffers to hold a whole chunk. This shrinks
-        such buffers back, in every active KV cache except `keep`.
+        `num_tokens` is the size of the coming forward pass. The KV cache `keep` is left alone.
         """
+        # Prefill enlarges window buffers to hold a whole chunk. A short step needs no such room.
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
             if cache is not keep and cache.idle_since is None:
                 cache.shrink_windows()
@@ -370,5 +371,8 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 def _rewind_for(work: StepWork) -> bool:
-    """Rewind the KV cache to `work.start`. Return False if it had to go back further."""
+    """Truncate the KV cache to `work.start` tokens, and return whether it now has that many.
+
+    It may end up shorter, because sliding-window and recurrent layers forget old tokens.
+    """
     return work.cache.rewind(work.start) == work.start

@@ -1,4 +1,4 @@
-"""Limits on a step's length, derived from the model's graphs, the provider and the load options."""
+"""Works out how many tokens a forward pass may have, for a given model and execution provider."""
 
 from dataclasses import dataclass
 
@@ -104,10 +104,9 @@ class StepLimits:
         return size - num_tokens if self.can_pad and start + size <= self.context_length else 0
 
     def prompt_padding(self, start: int, num_tokens: int) -> int:
-        """Return how many dummy tokens to add to a prefill step that begins at position `start`.
+        """Return how many dummy tokens to append to a prefill chunk that begins at `start`.
 
-        On a GPU, padding saves time, because kernels are chosen anew for each distinct step length.
-        On the CPU, it makes the results independent of how the prompt was split into chunks.
+        Padding rounds `num_tokens` up to a size that suits the kernels, such as a multiple of 32.
         """
         room, is_long = self.context_length - start, num_tokens > MAX_FUSED_STEP_TOKENS
         if self.is_fused and self.can_pad and not self.step_sizes and is_long:
@@ -117,6 +116,7 @@ class StepLimits:
             return padding if num_tokens + padding <= min(self.chunk_size, room) else 0
         if self.pads_prompt_to_even and num_tokens < min(self.longest_step, room):
             # onnxruntime's CPU kernels take tokens in pairs, and round an unpaired one differently.
+            # Even chunks make the results independent of how the prompt was split.
             return num_tokens % 2
         return self.padding(start, num_tokens)
 
@@ -236,9 +236,10 @@ def _supports_padding(plan: Plan) -> bool:
 
 
 def _step_sizes(chunk_size: int, longest_step: int, can_pad: bool) -> tuple[int, ...]:
-    """Return the token counts that a step may have, if the provider tunes kernels for each count.
+    """Return a short, sorted list of sizes for a forward pass, in tokens, up to `longest_step`.
 
-    They are mostly powers of two up to 256, and multiples of 256 beyond that.
+    Some execution providers spend time tuning their kernels for every new size. Using only these
+    sizes keeps that tuning rare.
     """
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     multiples = range(_SIZE_INTERVAL, longest_step, _SIZE_INTERVAL)

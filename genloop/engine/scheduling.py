@@ -66,10 +66,10 @@ def schedule_step(
 def schedule_scoring(
     sequence: Sequence, limits: StepLimits, max_positions: int, for_prefix_cache: bool = False
 ) -> StepWork:
-    """Plan a sequence's next prefill chunk, of at most `max_positions` tokens, with all logits.
+    """Plan the next prefill chunk for scoring a prompt, which needs logits at every position.
 
-    Set `for_prefix_cache` if later requests may reuse this sequence's KV cache. The step may then
-    take snapshots of the cache, so that those requests can resume partway through the prompt.
+    The chunk has at most `max_positions` tokens. Set `for_prefix_cache` if later requests may reuse
+    this sequence's KV cache.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     stop = _next_prefill_stop(sequence, limits, start) if for_prefix_cache else length
@@ -107,10 +107,9 @@ def schedule_decode_batch(
 def schedule_prefill_batch(
     sequences: Items[Sequence], limits: StepLimits
 ) -> dict[Sequence, StepWork]:
-    """Plan one batched prefill step for several short prompts.
+    """Plan one batched prefill step for the first of `sequences` and other short prompts.
 
-    The batch must include the first of `sequences`. The result is empty if no such batch is
-    possible. Each prompt's last token is left out, and later joins a decode batch.
+    The result is empty if the first sequence cannot be batched with any other.
     """
 
     def is_short(sequence: Sequence) -> bool:
@@ -135,6 +134,7 @@ def schedule_prefill_batch(
             members[sequence], shared_size = counts[-1], size
     if len(members) < 2:
         return {}
+    # This step gives no logits, so each prompt's last token is left for a later decode batch.
     return {
         sequence: StepWork(
             sequence.cache, 0, sequence.tokens[:-1], (), (), 0, shared_size - count, batched=True
@@ -230,11 +230,12 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
 
 
 def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
-    """Return the next position after `start` at which a prefill step must end.
+    """Return the next position after `start` at which a prefill chunk must end.
 
-    That is the sequence's end, or an earlier position where a later prompt is likely to diverge
-    from this one. The KV cache can be snapshotted for such a prompt only between steps.
+    That is the sequence's end, or an earlier position whose state should be saved for prefix reuse.
     """
+    # Sliding windows and recurrent state can be snapshotted only between steps, so steps end where
+    # later prompts are likely to diverge from this one.
     length, stops = len(sequence.tokens), list(sequence.branch_points)
     if limits.prompt_tail_tokens:
         is_due = _is_state_checkpoint_due(sequence, limits, start, start + 1)
@@ -259,18 +260,19 @@ def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return two flags: whether to snapshot the sliding-window caches before a step, and after it.
+    """Return whether to take a checkpoint before a step, and whether to take one after it.
 
-    The step runs from position `start` to `end`. An `end` of None rules out a snapshot after it.
-
-    Snapshots allow rewinding, and are taken at regular intervals. One is also taken where a later
-    prompt is likely to diverge from this sequence, if it would save recomputing a prefill chunk.
+    A checkpoint is a copy of the sliding-window KV caches. It lets a rewind recover tokens that
+    have left the window. The step covers positions `start` to `end`. An `end` of None rules out a
+    checkpoint after the step.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]
     if not starts_prompt and end is None:
         return False, False
     last = sequence.cache.last_checkpoint_length(start)
+    # Checkpoints come at regular intervals. A branch point, where a later prompt is likely to
+    # diverge, gets an extra one if that would save recomputing a whole chunk.
     before = starts_prompt and start - last >= limits.chunk_size
     if before:
         last = start

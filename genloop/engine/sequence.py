@@ -19,13 +19,13 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """The logits that follow a prompt, and the speculative drafts that its completion used.
+    """What the prefix cache keeps so that a repeated request gets exactly the same output.
 
-    A repeated request reuses these along with the prefix cache, and so gets exactly the same
-    completion. Recomputing them could change it, because floating-point rounding depends on how the
-    tokens are split into steps.
+    It holds the logits at the prompt's last position, and the speculative drafts used afterwards.
     """
 
+    # Recomputed logits or new drafts could split the tokens into steps differently, and so change
+    # the floating-point rounding.
     prediction: Prediction  # Of the first generated token.
     # The draft that each decode step verified, by a hash of the tokens generated before that step.
     drafts: dict[int, Items[int]]
@@ -34,22 +34,20 @@ class PromptResult(NamedTuple):
 class HiddenStates:
     """A sequence's last-layer hidden states, kept for a multi-token prediction (MTP) head.
 
-    There is a row on the host for each computed position, or none if the model does not output
-    them. Rows past the sequence's `num_computed` are stale.
+    `rows[i]` is the state at token position i. `rows` is empty if the model outputs no states.
     """
 
     def __init__(self, rows: NDArray[Any] | None = None) -> None:
+        # A rewind does not shorten this, so rows past the sequence's `num_computed` are stale.
         self.rows = np.zeros((0, 0), np.float32) if rows is None else rows
 
     def record(self, start: int, rows: NDArray[Any]) -> None:
-        """Store hidden states for consecutive positions, beginning at `start`.
-
-        Positions that were never stored read as zeros. That can lower the acceptance rate of
-        speculative drafts, but never changes the generated text.
-        """
+        """Store hidden states for consecutive token positions, beginning at `start`."""
         end, held = start + len(rows), self.rows
         is_alike = (held.shape[1:], held.dtype) == (rows.shape[1:], rows.dtype)
         if end > len(held) or not is_alike:
+            # Positions that are never stored stay zero. The MTP head then drafts worse tokens, but
+            # drafts are verified, so the generated text does not change.
             grown = np.zeros((end + end // 4, rows.shape[1]), rows.dtype)
             if is_alike:
                 grown[: len(held)] = held
@@ -63,13 +61,8 @@ class HiddenStates:
 class Sequence:
     """A prompt and the tokens generated after it, together with their KV cache.
 
-    Only this class's methods write its attributes.
-
-    The token list is the source of truth, and the cache only saves recomputation. The cache is
-    valid only for the first `num_computed` tokens, and even those may have been evicted. The next
-    step drops whatever is cached beyond them, such as a rejected draft. Methods decrease
-    `num_computed` before changing the tokens, and increase it only afterwards. So Ctrl-C at any
-    line costs some recomputation but never gives a wrong result.
+    Only this class's methods write its attributes. The token list is the source of truth. The cache
+    only saves time, and anything missing from it is recomputed from the tokens.
 
     In some models, RoPE's scaling changes at each sequence length in `rope_thresholds`. Crossing
     such a length, in either direction, invalidates the whole cache.
@@ -81,6 +74,9 @@ class Sequence:
         self.tokens: list[int] = []
         self.media: list[MediaSpan] = []
         self.prompt_length = 0  # The tokens after it were generated.
+        # The cache is trusted up to this length, though eviction may leave it shorter. The next
+        # step drops anything beyond, such as a rejected draft. Methods lower this before they
+        # change the tokens, and raise it only after, so Ctrl-C at any line is safe.
         self.num_computed = 0
         self.prediction: Prediction | None = None  # Of the next token, once all are computed.
         # Draft tokens that the cache already holds, each with the prediction that follows it.
@@ -202,7 +198,7 @@ class Sequence:
         self.max_step_tokens = num_tokens
 
     def set_cache_scope(self, scope: Hashable) -> None:
-        """Restrict prefix sharing to sequences that have the same `cache_scope`."""
+        """Share cached prefixes only with sequences of the same `scope`, such as a cache salt."""
         self.cache_scope = scope
 
     # Recording what is computed
@@ -231,9 +227,9 @@ class Sequence:
         self.prompt_results = dict([*earlier, (self.prompt_length, PromptResult(prediction, {}))])
 
     def restore_prompt_result(self) -> None:
-        """Restore the saved prediction of the first token after the prompt.
+        """Take the next-token logits from the prefix cache, if the whole prompt was a cache hit.
 
-        This does nothing unless the whole prompt came from the prefix cache.
+        The earlier request with this prompt saved them, so no forward pass is needed.
         """
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
@@ -266,11 +262,11 @@ class Sequence:
     def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Restore the KV cache from saved tensors, which cover `length` token positions.
+        """Restore the KV cache from the saved tensors `rows`, which cover `length` tokens.
 
-        The sequence reuses the first `num_computed` positions, and recomputes any after them.
-        `checkpoints` has earlier snapshots for rewinding, by position. If `rows` is incomplete,
-        nothing is loaded, and the next steps recompute the tokens.
+        `num_computed`, normally equal to `length`, says how many of those tokens are valid.
+        `checkpoints` has earlier copies of the cache for rewinding, by token count. Nothing is
+        loaded if `rows` lacks data that some layer needs.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):

@@ -41,14 +41,14 @@ class StepWork(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """The outcome of one step for one sequence.
+    """The outcome of one forward pass for one sequence.
 
-    A result with neither predictions nor an error means that the step must be scheduled again. That
-    happens if memory was short, or if the KV cache lost rows after the step was scheduled, as when
-    another sequence in the same batch fails.
+    If it has neither predictions nor an error, nothing was computed, and the caller must retry.
     """
 
     work: StepWork  # With any pending draft filled in.
+    # A retry is needed if memory was short, or if the KV cache lost tokens after the step was
+    # scheduled. A failed batch, for example, can roll back the caches of all its sequences.
     predictions: Sequence[Prediction] | None = None  # As many as `work.num_logits`.
     error: GenloopError | None = None
     max_step_tokens: int | None = None  # If memory was short: the most tokens to try in a step.

@@ -233,10 +233,10 @@ class CallGrammarBuilder:
         return self._marked_text(self._markers.mark(text))
 
     def _marked_text(self, marked: str) -> str:
-        """Return the Lark expression that matches exactly the text `marked`.
+        """Convert a piece of tool call text into a Lark expression.
 
-        The caller has replaced each marker token, such as `<tool_call>`, with a one-character code.
-        The expression matches those tokens by id.
+        In `marked`, a reserved character stands for a whole token, such as `<tool_call>`. The
+        expression matches such tokens by id, and all other characters literally.
         """
         ids = self._markers.ids
         # Each character is its own lexeme, since llguidance cannot backtrack within a lexeme.

@@ -182,9 +182,10 @@ class Grammar:
         self.banned_in_reasoning = [*stop_ids, *openers]
 
     def new_rule(self, is_reasoning: bool) -> "GrammarRule":
-        """Create the `GrammarRule` that masks the logits of a new completion.
+        """Create the object that enforces this grammar on one completion, by masking its logits.
 
-        `is_reasoning` says that the prompt ends inside unclosed reasoning.
+        Set `is_reasoning` if the prompt leaves a reasoning block open, as with a final `<think>`.
+        The grammar then applies only once that block closes.
         """
         if is_reasoning:
             return GrammarRule(self, [])
@@ -211,8 +212,8 @@ class AllowedTokens(NamedTuple):
 class GrammarRule:
     """Masks one completion's logits according to a grammar.
 
-    The grammar does not apply while the model is reasoning. A grammar may allow several forms of
-    output, such as text or tool calls. The rule tracks each form that the completion still matches.
+    The grammar does not apply while the model is reasoning. If it permits both an answer and tool
+    calls, the mask allows any token that can continue either.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
@@ -226,13 +227,12 @@ class GrammarRule:
     def prefetch_mask(
         self, submit: Callable[[Callable[[], AllowedTokens]], Future[AllowedTokens]]
     ) -> None:
-        """Start computing the next token mask on a worker thread.
+        """Start computing the next token mask on a worker thread, for `apply` to use later.
 
-        Computing a mask may take far longer than a decode step, and holds a lock that all of a
-        request's completions share. Prefetching keeps both the work and that lock off the calling
-        thread. `submit` hands a function to the worker thread.
+        A mask can take far longer than a decode step. `submit` hands a function to the worker.
         """
         if self._branches and not self._allowed_future:
+            # The worker, not this thread, then waits for the lock that all completions share.
             self._allowed_future = submit(self._compute_allowed)
 
     @property
@@ -340,11 +340,7 @@ def _check_grammar_length(name: str, source: str) -> None:
 
 
 class _TokenizerAdapter:
-    """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode.
-
-    Marker tokens, such as `<think>`, are declared special, so that the same characters in a
-    grammar's text never match such a token.
-    """
+    """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode."""
 
     def __init__(self, structure: ParsingChatFormat, stop_id: int) -> None:
         tokenizer = self._tokenizer = structure.tokenizer
@@ -354,6 +350,8 @@ class _TokenizerAdapter:
         unused = [id_ for id_, data in enumerate(self.tokens) if not data]
         for id_ in unused:
             self.tokens[id_] = b"<unused %d>" % id_
+        # llguidance matches special tokens only by id. So the string "<think>" in a grammar must be
+        # spelled with ordinary tokens, and never allows the marker token `<think>`.
         self.special_token_ids = [*unused, *(i for i in self._markers if i < tokenizer.vocab_size)]
 
     def __call__(self, text: str) -> list[int]:

@@ -97,7 +97,7 @@ class Sampler:
         )
 
     def record(self, token: int) -> None:
-        """Count a generated token for the penalties, the constraint and `min_new_tokens`."""
+        """Update the token count, the penalties and any grammar's state with a generated token."""
         self._num_generated += 1
         for follower in (self._penalties, self._constraint):
             if follower:
@@ -156,13 +156,11 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield lists of the likeliest tokens, for a caller that retries if a list is too short.
+    """Yield candidate lists of the likeliest tokens for top-k sampling, cheapest first.
 
-    Each item is (ids, logits, floor), sorted by descending logit. No token outside the list has a
-    logit above the floor.
-
-    If the device has already found the top tokens, that list comes first. Two lists built on the
-    CPU follow, the second longer than the first. Both are sized to hold more than `top_k` tokens.
+    Each is (ids, logits, lowest of those logits), with the likeliest token first. The caller asks
+    for another list if a token outside this one could still be in the top `top_k`, as can happen
+    after penalties.
     """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()

@@ -202,10 +202,10 @@ class AsyncAnswer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """Pass the request's result to its `on_end` callback, if it has one, at most once.
+        """Call the `on_end` callback with the request's result.
 
-        An unfinished request is cancelled to get its partial result. This method then blocks until
-        the model's current forward step ends.
+        If the request is still running, this cancels it first, and blocks until the current forward
+        pass ends. Nothing is cancelled or called if there is no callback, or it was already called.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None

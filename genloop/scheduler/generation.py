@@ -139,15 +139,15 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
     def propose_repeatable_draft(self) -> Items[int]:
-        """Return speculative draft tokens, reusing earlier drafts for the same prompt and output.
+        """Return speculative draft tokens, chosen so that a repeated request gets the same output.
 
-        Fresh drafts could change the output, because their lengths depend on measured timings, and
-        a step's length affects floating-point rounding. Drafts are kept with the prompt in the
-        prefix cache.
+        If an earlier request had the same prompt and reached this same point, its draft is reused.
         """
         saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (saved and self._speculator and self.sequence.is_decoding):
             return self.propose_draft()
+        # A new draft's length depends on measured timings, and a step's length affects rounding. So
+        # drafts are saved with the prompt in the prefix cache.
         if (draft := saved.drafts.get(self._answer_hash)) is None:
             draft = saved.drafts[self._answer_hash] = self.propose_draft()
             if len(saved.drafts) > _MAX_SAVED_DRAFTS:
@@ -171,14 +171,11 @@ class Generation:
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
     def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
-        """Return the sampling settings with which the GPU can guess the token that the host picks.
+        """Return sampling settings that let the GPU start the next decode step without waiting.
 
-        The GPU starts the next step from its guess, without waiting for the host. That work is
-        discarded if the guess was wrong.
-
-        `draft` has the draft tokens that this step verifies, and `is_batched` says that other
-        sequences share the step. Return None if the next step needs the host, for example to
-        propose a new draft.
+        Return None if the GPU must wait for the CPU, for example to get a new speculative draft.
+        `draft` has the tokens that this step verifies. `is_batched` says that this step is part of
+        a batch, where no drafts are used.
         """
         if self.num_remaining < 2:
             return None
@@ -186,6 +183,8 @@ class Generation:
         speculator = self._speculator
         no_draft_follows = is_batched or not speculator or speculator.is_paused_at(length + 1)
         if (not draft and no_draft_follows) or is_pending_draft(draft):
+            # The GPU samples a token and goes on from it. The host still samples the real token,
+            # and the GPU's work is discarded if the two differ.
             return self._sampler.gpu_sampling_params(self.random)
         return None
 

@@ -17,7 +17,7 @@ _ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the an
 class PrefixCache:
     """Holds finished sequences for prefix reuse, within the engine's `max_idle_bytes`.
 
-    The newest entry keeps the buffers that it ran in, so that a chat's next turn can take them over
+    The newest entry keeps its original KV buffers, so that a chat's next turn can take them over
     without a copy. Older entries move to buffers with no spare room. The KV cache pool evicts
     entries when memory is needed.
 
@@ -130,16 +130,17 @@ class PrefixCache:
             return sequence.num_computed
 
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
-        """Save the logits that follow a prompt, for later requests with the same prompt.
+        """Save the logits at a prompt's last position, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. Logits that the prefix cache
-        already holds are not replaced, so that repeated requests keep getting the same output.
+        This does nothing unless the last step completed the prompt. `has_prompt_logprobs` says that
+        the request computed logits at every position.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
             return
         if has_prompt_logprobs:
-            # Such a prompt is recomputed even if it is cached, and may then round differently.
+            # Such a prompt is recomputed even if it is cached, and may then round differently. Keep
+            # the earlier logits, so that repeated requests keep getting the same output.
             if self.find_longest_prefix(sequence)[1] == length:
                 return
             # The copy lets go of the other positions' logits.
@@ -177,7 +178,7 @@ class PrefixCache:
         entry.cache.idle_since = next(self._lru_clock)
 
     def _compact_entries(self) -> None:
-        """Move the entries into exact-size buffers, freeing the larger ones that they ran in."""
+        """Save memory by moving each entry's KV cache into buffers with no spare room."""
         for entry in list(self._entries):
             try:
                 with self._protect_from_eviction(entry):
@@ -236,15 +237,15 @@ def _held_bytes(entry: Sequence) -> int:
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
     """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
 
-    Taking over discards all but the first `num_reusable` tokens of the entry's KV cache. That is
-    allowed if the entry's whole prompt survives, so that a repeat of it is still cached. It is also
-    allowed if only a short tail of that prompt is lost and `sequence` contains the end of the
-    entry's answer, as the next turn of a chat does.
+    An entry holds an earlier prompt and its answer. Taking it over discards all but its first
+    `num_reusable` tokens. That is allowed if the earlier prompt survives whole, or if `sequence`
+    looks like the next turn of the same chat.
     """
     lost = entry.prompt_length - num_reusable
-    if lost <= 0:
+    if lost <= 0:  # A repeat of the earlier prompt will still find it cached.
         return True
-    # A chat template may drop the end of an earlier prompt, such as an opening `<think>`.
+    # A chat template may drop the end of an earlier prompt, such as an opening `<think>`. The next
+    # turn then diverges just before the answer, but still quotes the answer's end further on.
     generated = entry.tokens[entry.prompt_length : -1]  # Without the stop token.
     quoted = generated[-_ANSWER_TAIL_TOKENS:]
     if not quoted or lost > max(num_reusable // 16, 8):

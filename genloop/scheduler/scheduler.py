@@ -102,15 +102,16 @@ class Scheduler:
             self._preempt_for(oldest, starved[oldest])
 
     def _preempt_for(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Free one request's KV cache, because `starved` ran out of memory with nothing to evict.
+        """Preempt one request and free its KV cache, because `starved` ran out of memory.
 
-        A request that holds memory without making progress is chosen first. Otherwise the newest
-        request is chosen, even if that is `starved`.
+        Paused and waiting requests are chosen first. Otherwise the newest request is chosen, even
+        if that is `starved`.
 
         If no other request has a KV cache, `starved` is recomputed in short steps, which need less
         temporary memory. If that was already tried, `starved` fails with `error`.
         """
         sequence = starved.sequence
+        # The engine has already evicted the prefix cache and all unused buffers.
         holders = self._requests_holding_cache()
         if others := [r for r in holders if r is not starved and r.sequence.cache.locations]:
             victim = max(starved, *others, key=lambda r: (not self._is_active(r), r.arrival_order))
@@ -148,10 +149,10 @@ class Scheduler:
         return request in self.running and not request.is_paused
 
     def _sample_tokens(self, active: list[Request], scheduled: Collection[Request]) -> None:
-        """Sample tokens for each active request that has a prediction.
+        """Sample tokens for each active request whose next-token logits are ready.
 
-        `scheduled` has the requests that took part in this step. If a request's grammar mask is not
-        ready in time, the request is skipped, so as not to delay the other requests.
+        A request whose grammar mask is late keeps its logits for a later call, so as not to delay
+        the others. `scheduled` has the requests that just ran, whose masks get a short wait.
         """
         deadline = time.perf_counter() + _MASK_WAIT_SECONDS
         for request in active:
@@ -198,7 +199,10 @@ class Scheduler:
         return scheduled
 
     def _schedule_alone(self, request: Request) -> StepWork:
-        """Decide what the next step computes for an unbatched request, including any draft."""
+        """Plan the next forward pass for a request that is not part of a batch in this step.
+
+        If the request uses speculative decoding, this also proposes the draft tokens to verify.
+        """
         if request.is_scoring:
             rows = self._limits.max_logit_rows
             return schedule_scoring(request.sequence, self._limits, rows, for_prefix_cache=True)

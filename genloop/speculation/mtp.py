@@ -41,16 +41,17 @@ class _HeadCache:
     cache_scope: Hashable
 
     def num_reusable_rows(self, tokens: NDArray[np.int64]) -> int:
-        """Return how many cached rows a sequence with these tokens can reuse.
-
-        The sequence's last row never counts, since it must be computed again to get logits.
-        """
+        """Return how many positions of this multi-token prediction KV cache `tokens` can reuse."""
+        # Position i depends on token i + 1. The last position is always rerun, to get its logits.
         shared = common_prefix_length(self.source_tokens, tokens[:-1])
         return self.cache.resume_point(max(shared - 1, 0))
 
     @property
     def is_abandoned(self) -> bool:
-        """Return whether the owning sequence was garbage-collected, or its KV cache was emptied."""
+        """Return whether the sequence that this multi-token prediction cache serves has ended.
+
+        A sequence has ended if it was garbage-collected, or its main model's KV cache is empty.
+        """
         owner = self.sequence_ref()
         return owner is None or not owner.cache.length
 
@@ -94,9 +95,9 @@ class MtpProposer(Proposer):
         return draft
 
     def predict(self, sequence: Sequence) -> tuple[Prediction, SequenceCache]:
-        """Run the multi-token prediction (MTP) head up to the end of the sequence.
+        """Run the multi-token prediction (MTP) head on the tokens that it has not yet seen.
 
-        Return the head's prediction of the next token, and the head's updated KV cache.
+        Return the head's logits for the token after `sequence.tokens[-1]`, and the head's KV cache.
         """
         tokens = np.array(sequence.tokens, np.int64)
         head_cache, num_rows = self._cache_for(sequence, tokens), len(tokens) - 1

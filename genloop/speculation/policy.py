@@ -87,8 +87,8 @@ class DraftPolicy:
     def longest_draft(self, position: int) -> int:
         """Return the most tokens that may be drafted after the token at `position`.
 
-        Return 0 until steps without a draft have been timed, since they are the baseline for every
-        estimate.
+        The limit falls near the end of the context. It is 0 until ordinary decode steps have been
+        timed, because drafting is judged against their speed.
         """
         return self._limits.longest_draft(position) if self._times.best_seconds(1) else 0
 
@@ -134,7 +134,10 @@ class Speculator:
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
-        """Forget earlier drafts. Call this before the first draft, and after any rewind."""
+        """Reset the drafting state. Call this before the first draft.
+
+        Call it again if tokens are removed from the sequence. A rejected draft does not count.
+        """
         self._proposer = self._base_proposer.for_sequence(sequence)
         self._drafts_in_step = self._proposer.drafts_in_step
         self._stats = self._policy.stats_for(self._proposer)
@@ -168,16 +171,17 @@ class Speculator:
         return []
 
     def is_paused_at(self, length: int) -> bool:
-        """Return whether drafting is sure to be off when the sequence has `length` tokens.
+        """Return whether drafting will still be paused when the sequence reaches `length` tokens.
 
-        When drafts do not speed up decoding, drafting pauses for a set number of tokens.
+        Drafting pauses when it does not speed up decoding. False means that it may be on by then.
         """
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Test whether drafting would help again, and return the seconds that the test took.
+        """Draft one trial token while speculation is off, and return the seconds that this took.
 
-        This drafts one token, which is later compared with the token that the model generates.
+        The next call of `draft` checks the token, and may turn speculation back on. The caller uses
+        the seconds to space out the trials.
         """
         started = timing.clock()
         self._propose(sequence, 1, drafts_in_step=False)
@@ -186,8 +190,8 @@ class Speculator:
     def _propose(self, sequence: Sequence, num_drafts: int, drafts_in_step: bool) -> None:
         """Draft `num_drafts` tokens, and store them in `_last_proposal`.
 
-        `drafts_in_step` says that the GPU will draft the tokens during the next step. In that case
-        only placeholder ids are stored.
+        Some models can draft and verify in a single GPU launch. Set `drafts_in_step` for that: this
+        method then stores only placeholder ids, which the launch fills in.
         """
         started = timing.clock()
         self._last_start = len(sequence.tokens)

@@ -78,7 +78,10 @@ class NgramProposer(Proposer):
 
     @property
     def stats_key(self) -> None:
-        """Return None, so that requests share no acceptance rate. That rate depends on the text."""
+        """Return None, since each request needs its own acceptance rate, which depends on the text.
+
+        Requests with equal keys other than None would pool their draft statistics.
+        """
         return None
 
     def for_sequence(self, sequence: Sequence) -> Proposer:

@@ -58,7 +58,7 @@ class GroupSpec:
 
     @cached_property
     def tensor_ranges(self) -> list[range]:
-        """Split the KV cache tensors into buffers, as one range of `self.tensors` indices each.
+        """Which KV cache tensors share each buffer: one range of `self.tensors` indices per buffer.
 
         Several tensors of one shape, such as a layer's keys and values, may be packed in a buffer.
         """
@@ -73,33 +73,38 @@ class GroupSpec:
 
     @cached_property
     def max_buffer_row_bytes(self) -> int:
-        """The bytes that one token takes in the largest of these layers' KV cache buffers."""
+        """The most bytes that one token takes in any single KV cache buffer."""
         return max(len(r) * self.tensors[r.start].row_bytes for r in self.tensor_ranges)
 
     def num_arenas(self, num_slots: int) -> int:
-        """Return how many copies of each KV cache buffer a batch of `num_slots` sequences needs.
+        """Return how many copies ("arenas") of each KV cache buffer to allocate: 1 or 2.
 
-        If the ONNX graph cannot update the cache in place, it reads one copy and writes a second.
-        An unbatched sequence's recurrent state also has two, so that a forward pass can be undone.
+        With two, a forward pass can read one and write the other. `num_slots` is the batch size.
         """
+        # Keeping the old recurrent state undoes a rejected draft. Batches verify no drafts.
         return 2 if self.is_double_buffered or (self.is_recurrent and num_slots == 1) else 1
 
     def rows_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return how many tokens a new KV cache buffer should have room for.
+        """Return the size, in tokens, of a new KV cache buffer for a sequence of `length` tokens.
 
-        `length` is the sequence's length once the next forward pass has added `num_new` tokens.
+        The size includes room to grow. Sliding-window layers need at most their window, plus some
+        slack or the `num_new` tokens of the next forward pass. `length` includes those tokens.
         """
         return self.retention.capacity(length, self.lookahead_rows, num_new)
 
     def max_rows(self, num_new: int = 1) -> int:
-        """Return an upper bound on a KV cache buffer's size in tokens, however long the sequence.
+        """Return the largest size, in tokens, that a KV cache buffer can need.
 
-        `num_new` is the number of tokens in the next forward pass.
+        For full attention, that is the context length. For a sliding window, it is about the window
+        plus the `num_new` tokens of the next forward pass.
         """
         return self.retention.capacity(_ENDLESS, 0, num_new)
 
     def bytes_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the bytes of new KV cache buffers for a sequence about to have `length` tokens."""
+        """Return the total bytes of the KV cache buffers for one sequence of `length` tokens.
+
+        `num_new` of those tokens come in the next pass. A sliding window needs extra room for them.
+        """
         return self.row_bytes * self.rows_to_allocate(length, num_new) * self.num_arenas(1)
 
 
@@ -138,7 +143,7 @@ class Block:
     def addresses(self) -> list[list[int]]:
         """The memory address of each KV cache tensor, as `addresses[copy][tensor]`.
 
-        There is a second copy if a forward pass writes its output cache apart from its input cache.
+        A double-buffered cache has two copies, which take turns as a pass's input and output.
         """
         return [
             [
@@ -171,7 +176,7 @@ class RowLocation(NamedTuple):
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
         """Return where one KV cache tensor stores this sequence's tokens, from `position` onward.
 
-        The tensor is `block.spec.tensors[tensor_range[index]]`.
+        A buffer can hold several tensors. `tensor_range` picks the buffer, and `index` the tensor.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
@@ -180,10 +185,9 @@ class RowLocation(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether this sequence's data has a constant stride from one attention head to the next.
-
-        A buffer may pack several layers' tensors. If the stride is constant, one copy moves all.
-        """
+        """Whether one strided copy can move this sequence's data for every tensor in a buffer."""
+        # The step from one tensor's last head to the next tensor's first must equal `pitch`. Other
+        # sequences' slots, or unused rows at a tensor's end, make it longer.
         return self.pitch == self.block.num_slots * self.block.capacity
 
 

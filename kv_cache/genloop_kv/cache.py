@@ -147,7 +147,10 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether this forward pass writes the KV cache to a second buffer, not in place."""
+        """Return whether this forward pass reads one copy of the KV buffers and writes the other.
+
+        `block` holds the buffers, and each copy is an "arena". False means an in-place update.
+        """
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
 
     # Rewinding
@@ -228,9 +231,9 @@ class SequenceCache(CacheStorage):
     ) -> None:
         """Snapshot the sliding windows and recurrent state for rewinding, if memory allows.
 
-        All snapshots must fit in `byte_limit`. Those needed to rewind to the token counts in
-        `likely_lengths` have priority. The snapshot takes over the buffers in `adopted` instead of
-        copying them, so the caller must then move those layers to new buffers.
+        Older snapshots are dropped to keep the total within `byte_limit`. `likely_lengths` are the
+        token counts that the caller expects to rewind to. The snapshot takes ownership of the
+        buffers in `adopted` instead of copying them.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -257,6 +260,7 @@ class SequenceCache(CacheStorage):
             or copy_to_compact_block(self.pool, self.locations[g], self.length - count, self.length)
             for g, count in rows.items()
         }
+        # The caller must now move the adopted groups of layers to new buffers.
         for location in adopted.values():
             location.block.is_compact = location.block.is_checkpoint = True
             location.block.keep_as_spare = False
@@ -273,15 +277,16 @@ class SequenceCache(CacheStorage):
         return len(self.checkpoints) < count
 
     def last_checkpoint_length(self, length: int) -> int:
-        """Return the most tokens, up to `length`, that a KV cache snapshot can restore, or 0."""
+        """Return the length of the latest checkpoint (KV cache snapshot) up to `length`, or 0."""
+        # A later checkpoint counts as `length` if it can be cut back that far.
         usable = (checkpoint.truncated(length) for checkpoint in self.checkpoints)
         return max((c.length for c in usable if c), default=0)
 
     def _rewind_source(self, length: int) -> CacheCheckpoint:
-        """Return the longest state, of at most `length` tokens, that the KV cache can rewind to.
+        """Return the KV cache data to use for a rewind to `length` tokens.
 
-        It comes from the current contents if possible, and otherwise from a snapshot. If nothing
-        reaches back that far, the state is empty.
+        Sliding-window and recurrent layers forget old tokens, so truncating the cache may not work.
+        The result is then a saved snapshot, which may be shorter than `length`, or empty.
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
@@ -302,15 +307,13 @@ class SequenceCache(CacheStorage):
     # Storing
 
     def compact(self) -> None:
-        """Move an idle sequence's KV cache into exactly sized buffers, to release its current ones.
-
-        It stays where it is if its buffers are nearly full and no other sequence would reuse them.
-        """
+        """Save memory by moving an idle sequence's KV cache into buffers with no spare room."""
         if not self.length:
             self.clear()
         for group, (block, _, _, start, _) in list(self.locations.items()):
             rows = self.length - start
             is_tight = 2 * block.num_slots * block.capacity * block.num_arenas <= 3 * rows
+            # Even a nearly full block is vacated if the pool wants it for another sequence.
             is_worth_moving = block.keep_as_spare or block.num_slots > 1 or not is_tight
             if is_worth_moving and not block.is_compact:
                 self._relocate(group, rows, start, is_compact=True)
@@ -318,8 +321,8 @@ class SequenceCache(CacheStorage):
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Yield `(tensor name, position of its first token, data)` for each KV cache tensor.
 
-        The data has the shape `[heads, tokens, head_size]`. If `length` is given, it is what the
-        cache would hold after a rewind to `length` tokens.
+        The data has the shape `[heads, tokens, head_size]`. Pass `length` to export the cache as if
+        it were rewound to that many tokens. The cache itself does not change.
         """
         source = self._rewind_source(self.length if length is None else length)
         locations = {**self.locations, **source.locations}
@@ -329,8 +332,8 @@ class SequenceCache(CacheStorage):
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Yield the sliding windows and recurrent state as they were at `length` tokens.
 
-        Each item is `(tensor name, position of its first token, data)`. Recurrent state counts as
-        one token, the last. The cache must be able to rewind to exactly `length`.
+        Each item is `(tensor name, position of its first token, data)`. For recurrent state, the
+        position is `length - 1`. The cache must be able to rewind to exactly `length`.
         """
         source = self._rewind_source(length)
         for group in self._evicting_groups():

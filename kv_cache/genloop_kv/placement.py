@@ -58,7 +58,8 @@ class CacheStorage:
     def start_before_step(self, group: int, num_new: int) -> int:
         """Return the position of the oldest token to keep when making room for `num_new` more.
 
-        `group` selects the layers. Sliding-window layers drop old tokens, and full attention none.
+        `group` is the index of a group of layers, such as the sliding-window layers. For
+        full-attention layers, the result is always 0.
         """
         start = self.locations[group].start if group in self.locations else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, num_new)
@@ -80,8 +81,8 @@ class CacheStorage:
     def acquire_block(self, group: int, num_slots: int, capacity: int) -> Block:
         """Get KV cache buffers for `num_slots` sequences of `capacity` tokens each.
 
-        `group` selects the layers, such as the sliding-window layers. Unused buffers of the same
-        size are reused if the pool has any.
+        `group` is the index of a group of layers, such as the sliding-window layers. Unused buffers
+        of the same size are reused if the pool has any.
         """
         spec = self.pool.groups[group]
         if not (block := self.pool.take_spare(spec, num_slots, capacity)):
@@ -100,9 +101,9 @@ class CacheStorage:
     ) -> None:
         """Move this sequence's keys and values into the buffers `block`, at batch index `slot`.
 
-        `group` selects the layers, such as the sliding-window layers. Tokens before position
-        `start` are dropped. `source` overrides where the data is read from. If `block` has separate
-        input and output buffers, `arena` (0 or 1) says which to fill.
+        `group` is the index of a group of layers, such as the sliding-window layers. Tokens before
+        position `start` are dropped. `source` overrides where the data is read from. If `block` has
+        separate input and output buffers, `arena` (0 or 1) says which to fill.
         """
         current = self.locations.get(group)
         if arena is None:
@@ -121,10 +122,10 @@ class CacheStorage:
     def _ensure_room(
         self, group: int, length: int, num_new: int, is_decode_next: bool = True
     ) -> None:
-        """Give this sequence KV cache buffers of its own, with room for the next forward pass.
+        """Give this sequence unbatched KV cache buffers that let it grow to `length` tokens.
 
-        `group` selects the layers, such as the sliding-window layers. `length` is the number of
-        tokens to plan for, including the pass's `num_new`.
+        `group` is the index of a group of layers, such as the sliding-window layers. The next
+        forward pass adds `num_new` tokens. `is_decode_next` asks for extra room for decoding.
         """
         location, start = self.locations.get(group), self.start_before_step(group, num_new)
         if location and self.is_right_size(location.block, 1, length, num_new):
@@ -141,8 +142,9 @@ class CacheStorage:
     ) -> int:
         """Return how many tokens this sequence's new KV cache buffers should have room for.
 
-        `group` selects the layers, such as the sliding-window layers. `length` includes the next
-        forward pass's `num_new` tokens. If decoding follows and memory allows, headroom is added.
+        `group` is the index of a group of layers, such as the sliding-window layers. `length`
+        includes the next pass's `num_new` tokens. If decoding follows and memory allows, headroom
+        is added.
         """
         spec = self.pool.groups[group]
         least = spec.retention.capacity(length, 0, num_new)
@@ -156,9 +158,9 @@ class CacheStorage:
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
         """Move this sequence's keys and values to other buffers, with room for `capacity` tokens.
 
-        `group` selects the layers, such as the sliding-window layers. Tokens before position
-        `start` are dropped. Set `is_compact` if the cache is going idle, and so the model will
-        never run on the new buffers.
+        `group` is the index of a group of layers, such as the sliding-window layers. Tokens before
+        position `start` are dropped. With `is_compact`, the new buffers are for storage only, and
+        the data must move again before the next forward pass.
         """
         spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):
@@ -198,12 +200,12 @@ class CacheStorage:
                 self.pool.memory.copy(zeros, location.tensor_rows(tensor_range, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: RowLocation, start: int) -> None:
-        """Copy keys and values into this KV cache, from another sequence's cache or a snapshot.
+        """Fill this KV cache from `source`, for token positions `start` to `self.length - 1`.
 
-        `group` selects the layers, such as the sliding-window layers. Tokens are skipped if they
-        are before position `start`, or too old to fit in the window's buffers.
+        `group` is the index of a group of layers, such as the sliding-window layers.
         """
         spec, current = source.block.spec, self.locations.get(group)
+        # A sliding window's source may hold older tokens than an ordinary buffer has room for.
         start = max(start, self.length - spec.max_rows())
         if current and self.is_right_size(current.block, 1, self.length):
             block = current.block

@@ -119,10 +119,10 @@ class GraphWindowRetention:
 
 @dataclass(frozen=True)
 class StateRetention:
-    """The cache layout of a layer with recurrent or convolution state.
+    """Says what the cache keeps for a recurrent or convolution layer: only its latest state.
 
-    The state is stored as if it were the KV cache entry of the sequence's last token. An empty
-    sequence has a state of zeros, at token position -1.
+    Each forward pass replaces that state. It counts as one cache entry, at position `length - 1`.
+    An empty sequence has a state of zeros, at position -1.
     """
 
     keeps_all_rows: ClassVar[bool] = False
