@@ -95,8 +95,8 @@ class GroupSpec:
     def max_rows(self, num_new: int = 1) -> int:
         """Return the largest size, in tokens, that a KV cache buffer can need.
 
-        For full attention, that is the context length. For a sliding window, it is about the window
-        plus the `num_new` tokens of the next forward pass.
+        For a sliding window, that is about the window plus the next pass's `num_new` tokens. For a
+        full-attention buffer that can grow, it is a huge number that means no limit.
         """
         return self.retention.capacity(_ENDLESS, 0, num_new)
 
