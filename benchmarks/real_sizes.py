@@ -233,9 +233,9 @@ def _describe(writer, model) -> None:
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         numbers |= {key: full.head_size, f"{key}_swa": sliding.head_size}
     if model.experts:
-        numbers["expert_count"] = model.experts.count
+        numbers["expert_count"] = model.experts.num_experts
         numbers["expert_used_count"] = model.experts.top_k
-        numbers["expert_feed_forward_length"] = model.experts.size
+        numbers["expert_feed_forward_length"] = model.experts.mlp_size
     for key, number in numbers.items():
         writer.add_uint32(f"gemma4.{key}", number)
     writer.add_float32("gemma4.attention.layer_norm_rms_epsilon", model.norm_epsilon)
@@ -278,12 +278,12 @@ def _gguf_tensors(model) -> dict[str, tuple[int, ...]]:
             own |= {"inp_gate": (extra.size, width), "proj": (width, extra.size)}
             norms += ["post_norm"]
         if experts:
-            own["ffn_gate_inp"] = experts.count, width
-            own["ffn_gate_up_exps"] = experts.count, 2 * experts.size, width
-            own["ffn_down_exps"] = experts.count, width, experts.size
+            own["ffn_gate_inp"] = experts.num_experts, width
+            own["ffn_gate_up_exps"] = experts.num_experts, 2 * experts.mlp_size, width
+            own["ffn_down_exps"] = experts.num_experts, width, experts.mlp_size
             norms += ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"]
             shapes[f"blk.{index}.ffn_gate_inp.scale"] = (width,)
-            shapes[f"blk.{index}.ffn_down_exps.scale"] = (experts.count,)
+            shapes[f"blk.{index}.ffn_down_exps.scale"] = (experts.num_experts,)
         own |= dict.fromkeys(norms, (width,))
         shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in own.items()}
     return shapes
