@@ -123,8 +123,9 @@ class ModelHandle:
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Return a prompt's token ids.
 
-        Unlike `Model.encode`, this refuses a huge prompt without tokenizing all of it. That check
-        is rough, so the returned ids may still exceed the context length.
+        A prompt that is clearly too long for the model's context raises TooLongError before being
+        fully tokenized. The check is rough, so the returned ids may still exceed the context
+        length.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
         return runtime.prompt_encoder.encode(prompt, chosen, max_length=runtime.context_length)[0]
@@ -152,10 +153,9 @@ class ModelHandle:
         return [PreparedAnswer(r.num_prompt_tokens, partial(start, r)) for r in requests]
 
     def enqueue(self, prompt: object, options: Mapping[str, Any]) -> Stream:
-        """Queue a generation request, and return its stream.
+        """Submit a generation request to the scheduler, and return a stream of its output.
 
-        Unlike with `Model.stream`, generation does not pause when chunks go unread. Time in the
-        queue does not count toward the request's timeout.
+        Unread output is buffered without limit. The request's timeout excludes time spent queued.
         """
         request = self._runtime.new_request(prompt, self.validate_options(options))
         request.defer_timeout()

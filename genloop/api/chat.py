@@ -81,11 +81,11 @@ class Chat:
     def send(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
         """Send a message, and return the model's completion.
 
-        `message` is text, content parts, one message, or several messages such as tool results. The
-        chat adds it and the completion to its history, unless generation fails.
+        `message` is a string, a list of content parts, an OpenAI-style message dict, or a list of
+        message dicts. The message and the completion join the history, unless generation fails.
 
-        With the option `continue_final_message`, `message` is the start of the completion, and the
-        model continues from there. Pass an empty message to extend the previous completion.
+        To extend the previous completion, call `send([], continue_final_message=True)`. To write
+        the start of a new completion yourself, pass an assistant message in place of `[]`.
         """
         return read_to_end(self.stream(message, **options))
 

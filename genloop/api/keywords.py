@@ -71,7 +71,7 @@ class GenerationOptions(TypedDict, total=False):
     prompt_logprobs: int | None
     """Report the prompt's log-probabilities, with this many alternatives for each token.
 
-    The first token has none. Such a request cannot reuse a cached prefix.
+    The first token has no log-probability. This option keeps a request from reusing cached prompts.
     """
     logits_processors: Annotated["Sequence[LogitsProcessor] | None", Flag(None)]
     """Functions `(token_ids, logits) -> logits`, which edit the logits before each token is

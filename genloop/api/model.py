@@ -253,25 +253,26 @@ def load(
             debugging), or "auto" (in place wherever possible).
         rewrite: Whether genloop may rewrite the ONNX graph. False runs the graph as exported.
         prefill_chunk: Tokens per prefill step. The default is automatic.
-        threads: The number of CPU threads. The default is the package's, or else onnxruntime's.
-        precision: The precision to convert a checkpoint to: fp32, fp16, bf16, int8 or int4. For a
-            package that comes in several precisions, this selects one.
+        threads: The number of CPU threads. The default comes from the model's configuration files,
+            or else from onnxruntime.
+        precision: The precision to convert a checkpoint to: fp32, fp16, bf16, int8 or int4. For an
+            ONNX package that comes in several precisions, this selects one.
         device_id: Which of the execution provider's devices to use, counting from 0.
         ep_library: The path of an execution provider plugin.
         prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. The default is
             automatic, and 0 turns reuse off.
-        provider_options: Options for the execution provider. They override the package's settings.
+        provider_options: Options for the execution provider. They override the model's settings.
         session_options: onnxruntime's session options and configuration entries. They override the
-            package's settings too.
+            model's settings too.
         drafter: For Gemma 4 only: the matching "assistant" draft model, as a folder or a Hub id.
             Requests then use it for speculative decoding by default.
         adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
             converted. If an adapter is given as `model` instead, its base model is looked up.
         kv_precision: Set to "int8" to quantize the KV cache, in the layers where the execution
             provider supports that. By default, the cache keeps the model's own type.
-        fused_decode: Whether decode steps of a few tokens run on genloop's own kernels. By default
-            they do if the kernels test as correct and faster. If True, kernels that cannot run the
-            model cause an error.
+        fused_decode: Whether to decode with genloop's fused GPU kernels instead of the execution
+            provider's kernels. The default is automatic. True raises an error if the fused kernels
+            cannot run the model.
         max_cache_bytes: The limit on all KV cache memory. The default is whatever is free.
 
     Raises:

@@ -63,7 +63,7 @@ class WorkerResult:
 
     @property
     def first_use(self) -> RunTimes:
-        """Return the times of the first run after loading: a warm-up, if there were any."""
+        """Return the times of the first run after loading, even if that run was a warm-up."""
         return (self.warmups or self.samples)[0]
 
     @classmethod

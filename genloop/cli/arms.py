@@ -55,7 +55,7 @@ def parse_arms(specs: Sequence[str], ep_libraries: Sequence[str]) -> list[ArmOve
 
 
 def parse_arm(spec: str) -> ArmOverrides:
-    """Parse the value of one --arm flag, `NAME:KEY=VALUE,...`."""
+    """Parse one benchmark configuration (an "arm"), such as `serial:threads=1`."""
     name, _, settings = spec.partition(":")
     if not name or "=" in name:
         raise ArgumentError(

@@ -232,9 +232,8 @@ def parse_shapes(
 ) -> list["RowShape"]:
     """Return every combination of batch size, prompt length and generation length to benchmark.
 
-    Each argument is a comma-separated list from the command line. `max_lengths` adds no
-    combinations: it sets onnxruntime-genai's `max_length`, with one value for all, or one for each
-    pair of prompt length and generation length.
+    Each argument is a comma-separated list from the command line. `max_lengths` limits the total
+    sequence length when benchmarking the onnxruntime-genai library.
     """
     from genloop.bench.sweep import RowShape
 
@@ -250,6 +249,7 @@ def parse_shapes(
         return values
 
     pairs = list(product(numbers("-l", prompt_lengths), numbers("-g", generation_lengths)))
+    # -m adds no combinations: it gives one value for all pairs, or a value for each pair in order.
     most = numbers("-m", max_lengths, sentinel=-1) if max_lengths else [sum(pair) for pair in pairs]
     most = most * len(pairs) if len(most) == 1 else most
     if len(most) != len(pairs) or any(0 < m < sum(p) for m, p in zip(most, pairs, strict=True)):

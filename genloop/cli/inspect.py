@@ -201,12 +201,11 @@ def _free_bytes(device: "Device") -> int | None:
 
 
 def _qmoe_scale_bytes(program: "StepProgram") -> int:
-    """Return the size in bytes of the quantization scales that CUDA's QMoE operator copies.
+    """Estimate the bytes that onnxruntime's CUDA QMoE operator needs to copy quantization scales.
 
-    That mixture-of-experts operator keeps its own copy of the experts' scales. There is one
-    two-byte scale for every 32 quantized weights. `program` describes the decoder for genloop's
-    fused kernels, and is used here only to list the weights.
+    QMoE runs mixture-of-experts layers. `program` is used only to list the model's weights.
     """
+    # There is one two-byte scale for every 32 quantized weights.
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}
     return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16
 

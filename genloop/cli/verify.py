@@ -31,10 +31,9 @@ def verify(
     *,
     load_args: flags.FlagValues,
 ) -> None:
-    """Check a provider's logits against those of the unmodified graph on the CPU.
+    """Check that a model's logits on a provider are close to its unmodified graph's on the CPU.
 
-    The checks cover text, media, batching and speculative decoding. If the model has sliding-window
-    attention, the default text is long enough that old tokens are evicted from the KV cache.
+    The command runs built-in test inputs that cover text, media, batching and speculative decoding.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -135,18 +135,19 @@ class WorkerProcesses:
 
 
 def begin_turns() -> None:
-    """Reserve this worker process's stdout for telling its parent that the worker has paused.
+    """Set up this worker process so that it can pause and be resumed by its parent process.
 
-    Ordinary output goes to stderr from now on. The worker pauses by calling `wait_for_turn`.
+    Stdout is reserved for signalling the parent, so ordinary output goes to stderr from now on.
     """
     _turn_channels.append(os.dup(1))
     os.dup2(2, 1)
 
 
 def wait_for_turn() -> None:
-    """Block until the parent process resumes this worker.
+    """Tell the parent process that this worker is pausing, and block until the parent resumes it.
 
-    If `call_in_turns` did not start this process, return at once.
+    Benchmark workers pause so that only one runs at a time. If this process was not set up for
+    pausing (by `begin_turns`), return at once.
     """
     for channel in _turn_channels:
         os.write(channel, _TURN_SIGNAL)

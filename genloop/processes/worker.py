@@ -50,13 +50,13 @@ def main(call_file: Path) -> None:
 
 
 def _exit_with_parent(parent_pid: int, temp_folder: Path) -> None:
-    """Delete `temp_folder` and exit once the parent has ended, since an orphan holds the GPU."""
+    """Block until the parent process ends, then delete `temp_folder` and exit this process."""
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_PARENT_CHECK_SECONDS)
     shutil.rmtree(temp_folder, ignore_errors=True)
-    os._exit(1)
+    os._exit(1)  # Otherwise this orphaned worker would keep holding the GPU.
 
 
 if __name__ == "__main__":

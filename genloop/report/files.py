@@ -23,7 +23,7 @@ _JSON_OPENING = re.compile(rb'\{\s*"format": "genloop report"')
 
 
 class ReportFolder:
-    """The folder of a report. Everything that is written to it is redacted first."""
+    """Writes the results of `genloop report` to a folder, with private paths and names removed."""
 
     def __init__(
         self, folder: Path, make_redactor: Callable[[], Redactor], metadata: dict[str, Any]

@@ -143,10 +143,9 @@ class ReportRunner:
         part.result = found
 
     def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled_dir: str) -> None:
-        """Check that a new process can load the EPContext model from the report's "compile" step.
+        """Load the model compiled earlier in this run in a new process, and check its logits.
 
-        Store the load time in `part.result`, with a comparison of that model's logits against the
-        uncompiled model's.
+        The reference is the uncompiled model. Store the comparison and load time in `part.result`.
         """
         made = self._parts["compile"].result
         if not made:
@@ -242,9 +241,9 @@ def verify(source: str, load_args: dict[str, Any], reference_source: str | None)
 def compile_package(source: str, load_args: dict[str, Any], output: str) -> dict[str, Any]:
     """Compile a model ahead of time for its execution provider, into the folder `output`.
 
-    `load_args` holds the arguments for `genloop.load`. Return the compiled size, and the session
-    creation times before and after. If the provider does not compile graphs, return `{"skipped":
-    reason}`. This function runs in a worker process.
+    `load_args` holds the arguments for `genloop.load`. The result has the compiled size, and the
+    seconds taken to create an onnxruntime session from the original and the compiled model. If the
+    provider does not compile graphs, return `{"skipped": reason}`. This runs in a worker process.
     """
     from genloop.runtime.compiling import NothingToCompileError, compile_model
     from genloop.runtime.loading import LoadOptions, fetch_package

@@ -185,7 +185,7 @@ def _public_folders() -> dict[str, str]:
 
 
 def _environment_paths() -> list[str]:
-    """Return the absolute paths that environment variables hold, except the system's own."""
+    """Return the absolute paths in environment variables, except system paths such as /usr/lib."""
     parts = (part for value in os.environ.values() for part in value.split(os.pathsep))
     paths = (Path(part) for part in parts if not _SYSTEM_PATH.fullmatch(part))
     # A library's folder is hidden, and not its name.

@@ -49,12 +49,12 @@ class FusedTrialError(KernelError):
 def validate_fused_kernels(
     device: Device, source: Source, options: "LoadOptions", planned: "PlannedModel"
 ) -> tuple[Device, Verdict]:
-    """Check that genloop's fused GPU kernels match the provider's logits, and are faster.
+    """Test genloop's fused GPU kernels against the provider's, and cache the result on disk.
 
-    Raise `KernelError` if not. Slower kernels pass only if `options.fused_decode` is True.
+    Return a copy of `device` that uses the fastest kernel launch settings, and the test's result.
 
-    The check times several kernel launch settings, and is cached on disk. Return a copy of `device`
-    that uses the fastest settings, and the check's measurements.
+    Raise `KernelError` if the fused kernels are inaccurate. Also raise if they are slower, unless
+    the user forced them on with `fused_decode=True`.
     """
     assistant = planned.drafter[0].lowering.program if planned.drafter else None
     path = verdicts.verdict_path(device, digest(planned.prepared.lowering.program, assistant))

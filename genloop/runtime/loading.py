@@ -127,7 +127,7 @@ class LoadOptions:
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
     def make_finder(self, source: Source, device: Device) -> PackageFinder:
-        """Return a finder that locates `source`, or converts it to ONNX, for this device."""
+        """Return an object that resolves a model's path or Hub id to an ONNX model for `device`."""
         capabilities = device.provider.capabilities
         return PackageFinder(source, self.precision, capabilities, device.total_bytes, self.adapter)
 

@@ -1,4 +1,4 @@
-"""Pairs a Gemma 4 model with an assistant draft model, and rejects a mismatch early."""
+"""Checks that a Gemma 4 model can use a given draft model, and builds the drafting graph."""
 
 from genloop.progress import print_notice, progress_bar
 from genloop_models.errors import ArgumentError

@@ -76,8 +76,8 @@ class PromptEncoder:
 
         Return the token ids, and each image's or clip's features with their position in the ids.
 
-        `max_length` refuses a clearly oversized prompt before the costly work. That check is only
-        an estimate, so the caller should still pass the number of ids to `check_length`.
+        If `max_length` (in tokens) is given, a clearly oversized prompt raises TooLongError before
+        the costly work. The check is rough, so the caller must still check the number of ids.
         """
         ids, media = self._tokenise(prompt, options, add_generation_prompt, max_length)
         if not ids:

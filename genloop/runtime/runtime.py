@@ -292,9 +292,9 @@ class Runtime:
     def _resolve_draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
         """Resolve the `speculate` option to a source of draft tokens.
 
-        If `speculate` is None, return the model's Gemma assistant or multi-token prediction head,
-        or None if it has neither. If `speculate` is a loaded `Model`, wrap it in a `Proposer`.
-        Return "ngram" and False unchanged, and raise ArgumentError for any other value.
+        None selects the draft model or multi-token prediction head that was loaded with this model,
+        if any. A loaded `Model` is wrapped in a `Proposer`. "ngram" and False are returned
+        unchanged. Any other value raises ArgumentError.
         """
         if speculate is None:
             return self.drafter or self.mtp

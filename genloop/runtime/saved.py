@@ -7,14 +7,14 @@ In format version 2, the metadata has these keys:
 - `model`: a hash of the model's ONNX files, or "" if unknown.
 - `converter` (identifies the genloop code that converted the model to ONNX), `precision` and
   `adapter` (a merged LoRA adapter's digest), all optional.
-- `state`: JSON. In its `sequence` object, `trusted` is how many tokens have valid keys and values.
-  The optional `encodings` describes the cache's quantization and RoPE scaling.
+- `state`: JSON. In its `sequence` object, `trusted` is how many tokens' keys and values to restore.
+  Later tokens are recomputed. The optional `encodings` describes quantization and RoPE scaling.
 
 The tensors are:
 - `tokens`, `features/N` for each image or audio clip, and any tensors that `state` names.
-- `cache/NAME`, as [heads, rows, head_size]. Recurrent state is one row of one head.
-- `checkpoint/LENGTH/NAME`: up to two earlier copies of any recurrent state. The `sequence`
-  object lists them under `checkpoints`.
+- `cache/NAME`, as [heads, tokens, head_size]. Recurrent state is flattened to [1, 1, size].
+- `checkpoint/LENGTH/NAME`: up to two earlier snapshots of any recurrent state, for rewinding. The
+  `sequence` object lists the snapshots under `checkpoints`.
 - `hidden`, if the model has an MTP head: the hidden state after each computed token.
 
 Version 1 had no audio. Its `sequence` has `images` instead of `media`, and its `model` hash leaves
@@ -285,10 +285,10 @@ def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[st
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add snapshots of recurrent state to `tensors`, so that a restored sequence can rewind.
+    """Add up to two earlier cache snapshots to `tensors`, so that a restored sequence can rewind.
 
-    Return an index of them, as `{tokens in the snapshot: {tensor name: first token position that
-    the tensor holds}}`.
+    A snapshot holds recurrent state and any sliding-window keys and values. Return an index for the
+    saved file, as `{sequence length at the snapshot: {tensor name: start position}}`.
     """
     # These two snapshots make it cheap to redo the last token, or the whole completion.
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
@@ -297,6 +297,7 @@ def _export_checkpoints(
     for length in {sequence.resume_point(max(n, 0)) for n in wanted} - {0, saved_length}:
         for name, start, rows in sequence.cache.export_checkpoint(length):
             tensors[f"checkpoint/{length}/{name}"] = rows
+            # A window starts at its oldest token. Recurrent state is stored at `length - 1`.
             starts.setdefault(length, {})[name] = start
     return starts
 
@@ -381,10 +382,9 @@ def _recompute_and_check(
 def _relative_distance(
     rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int
 ) -> float:
-    """Return the median relative L2 distance between two cache tensors, over shared positions.
+    """Return the median relative L2 distance between a recomputed KV tensor and a saved KV tensor.
 
-    `start` and `saved_start` are the token positions at which the tensors begin. The median ignores
-    outliers, which occur when rounding changes a token's routing in a mixture-of-experts model.
+    The tensors begin at token positions `start` and `saved_start`. Only the overlap is compared.
     """
     if saved.shape[::2] != rows.shape[::2]:
         return math.inf
@@ -392,4 +392,5 @@ def _relative_distance(
     ours = as_float32(rows[:, first - start :])
     theirs = as_float32(saved[:, first - saved_start :][:, : ours.shape[1]])
     errors, sizes = (np.linalg.norm(x, axis=(0, 2)) for x in (ours - theirs, ours))
+    # The median ignores the few tokens that rounding routes to other experts in an MoE model.
     return float(np.median(errors / np.maximum(sizes, 1e-30))) if errors.size else 0.0

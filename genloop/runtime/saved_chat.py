@@ -107,9 +107,11 @@ def _as_arrays(decoded_media: Any) -> saved.Tensors:
 
 
 def _stored_source(media: Media, tensors: saved.Tensors) -> Any:
-    """Look up an image or audio clip in the tensors of a saved chat file.
+    """Return the data of one image or audio clip from a saved chat's `tensors`.
 
-    `media.source` holds the tensors' names. Return PNG bytes, audio samples or image patches.
+    Audio comes back as samples. An image comes back as PNG bytes, or as patches if the user
+    supplied patches.
     """
+    # In a saved message, `media.source` holds tensor names in place of the data.
     arrays = {key: tensors[name] for key, name in media.source.items()}
     return arrays["png"].tobytes() if "png" in arrays else arrays.get("samples", arrays)

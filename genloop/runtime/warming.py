@@ -28,11 +28,10 @@ _MAX_TUNING_SECONDS = 60  # The provider keeps its results, so the next load get
 
 
 class MoeWarmupGraph:
-    """A tiny mixture-of-experts ONNX graph that makes the provider tune its expert kernels.
+    """A tiny mixture-of-experts ONNX graph that makes the provider autotune its expert kernels.
 
-    The graph is one QMoE node with two experts. The provider tunes separately for each number of
-    tokens that an expert receives. In the real model that number depends on routing, so warming up
-    the real model could not cover every number.
+    The provider tunes once per expert shape and token count. This graph has two experts of the real
+    model's shape, and forces the routing so that every token count can be tuned.
     """
 
     def __init__(self, device: Device, shape: ExpertShape) -> None:
@@ -89,9 +88,10 @@ def tune_kernels(engine: Engine) -> None:
 
 
 def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
-    """Autotune the provider's kernels by running dummy inputs of each size that it will see.
+    """Autotune the provider's kernels by running dummy forward passes of various token counts.
 
-    If tuning exceeds a time limit, it stops with a warning.
+    For a mixture-of-experts model, also tune the expert kernels for each of `expert_shapes`. If
+    tuning exceeds a time limit, stop with a warning.
     """
     limits, fused_up_to = engine.limits, MAX_FUSED_STEP_TOKENS if engine.is_fused else 0
     # This provider's steps are padded to a few fixed token counts, so only those need tuning.

@@ -60,9 +60,9 @@ class ReferenceModel:
             )
 
     def run(self, recorded: RecordedLogits) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
-        """Run a test case's tokens through the reference model.
+        """Run the reference model on the same input that produced the `recorded` logits.
 
-        Return `(logits, router margins, media features or None)`.
+        Return `(logits at the recorded positions, router margins, media features or None)`.
 
         In a mixture-of-experts layer, the router margin is the score gap between the last chosen
         expert and the best unchosen expert. Each position gets its smallest margin over all layers.

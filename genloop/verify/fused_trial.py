@@ -69,10 +69,11 @@ def check_fused_kernels(
 
 
 def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    """Compare genloop's fused GPU kernels with the provider's own, whose results are `baseline`.
+    """Compare the accuracy and speed of genloop's fused GPU kernels with the provider's kernels.
 
-    Every kernel launch configuration is tested. The returned dict's "outcome" is "wrong" if any of
-    them is inaccurate. Otherwise it is "quicker" or "slower", judging by the fastest of them.
+    `baseline` holds the provider's logits, draft tokens and time per token. The result's "outcome"
+    is "wrong" if any kernel launch configuration is inaccurate. Otherwise the outcome is "quicker"
+    or "slower", judging by the fastest configuration.
     """
     fused, (prompt, continuation) = runtime.decoder.fused, _trial_tokens(runtime)
     assert fused is not None
@@ -121,10 +122,9 @@ def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> flo
 def _logits_by_step_size(
     runtime: Runtime, prompt: list[int], continuation: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Compute the logits of `continuation` several times, with 1, 4 or more tokens per call.
+    """Compute the logits of `continuation` once for each step size (tokens per forward pass).
 
-    Return one array of logits for each entry of `STEP_SIZES`, in order. Also return the tokens that
-    the speculative draft model proposed along the way, if one is loaded.
+    Return the logits in the order of `STEP_SIZES`, and any tokens that a draft model proposed.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -145,10 +145,7 @@ def _logits_by_step_size(
 def _decode_one_by_one(
     runtime: Runtime, sequence: Sequence, tokens: list[int]
 ) -> tuple[Logits, list[int]]:
-    """Feed `tokens` to the model one at a time, and return the logits and a list of draft tokens.
-
-    The draft tokens are the draft model's next-token guesses along the way, if one is loaded.
-    """
+    """Decode `tokens` one at a time. Return every token's logits, and any draft model's guesses."""
     rows, drafts = [], list[int]()
     for index, token in enumerate(tokens):
         sequence.append(token)

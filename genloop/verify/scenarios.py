@@ -73,9 +73,9 @@ def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
 
 
 def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
-    """Prefill the start of a text, decode the rest token by token, and record the logits.
+    """Prefill the start of `tokens`, decode the rest one at a time, and record the logits.
 
-    Only the later positions are recorded. The result lists which.
+    The result covers the decoded tokens and the end of the prefill.
     """
     # Record only positions past the sliding window, since only they show a mistake in applying it.
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
@@ -146,14 +146,12 @@ def run_batch(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
 
 
 def run_speculation(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
-    """Run a few rounds of speculative decoding, and return the verification steps' logits.
-
-    The rounds start past the sliding window, if the text is long enough.
-    """
+    """Prefill the start of `tokens`, decode speculatively, and record the main model's logits."""
     assert runtime.drafter is not None
     # One run of the reference serves only if the sequence passes no RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     stride = _DRAFT_LENGTH + 1
+    # Start past any sliding window if there are enough tokens, so that the window is tested too.
     first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFT_ROUNDS * stride), 1)
     rows: list[Logits] = []
     with new_sequences(runtime, 1) as (sequence,):
@@ -217,7 +215,10 @@ def _check_candidates(candidates: Candidates, logits: Logits) -> None:
 
 @contextmanager
 def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
-    """Yield empty sequences while holding the engine's lock, and free their caches afterwards."""
+    """Provide a list of `count` new `Sequence` objects for use in a `with` block.
+
+    The block holds the engine's lock. The sequences' KV caches are freed on exit.
+    """
     sequences = [runtime.engine.new_sequence() for _ in range(count)]
     try:
         with runtime.engine.locked():

@@ -73,10 +73,10 @@ def _comparison_as_json(comparison: LogitComparison) -> dict[str, Any]:
 def verify(
     source: Source, options: LoadOptions, reference_source: Source | None, length: int | None = None
 ) -> Verification:
-    """Compare a model's logits on its provider with a reference on the CPU.
+    """Compare a model's logits on its execution provider with reference logits from the CPU.
 
-    The reference is the model's own ONNX graph with no rewrites. Pass `reference_source` to use
-    another model's graph. `length` is the number of tokens of test text.
+    The reference runs the same ONNX file without genloop's graph optimizations, or runs
+    `reference_source` if given. `length` is the number of tokens of test text.
     """
     # Activations rounded to 8 bits would turn the least difference into one of a few percent.
     chunk = options.prefill_chunk or _PREFILL_CHUNK
@@ -170,8 +170,9 @@ def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, st
 
 
 def _disable_activation_rounding(options: LoadOptions) -> AbstractContextManager[object]:
-    """Temporarily set the environment variables that turn off 8-bit rounding of activations.
+    """Return a context manager that stops the provider from quantizing activations to 8 bits.
 
-    Enter this before loading the model: the variables must be set before any step, even a warm-up.
+    Quantization noise would hide real errors. Enter the context before loading the model, because
+    the provider's environment variables must be set before any forward pass, even a warm-up.
     """
     return temporary_env_vars(options.planning_device().provider.unrounded_environment)
