@@ -63,7 +63,7 @@ def unsupported_model_error(message: str) -> ModelError:
 
 
 def is_unsupported(error: ModelError) -> bool:
-    """Return whether the error came from `unsupported_model_error`."""
+    """Return whether the error is about an intact model of a kind that genloop does not support."""
     return error._is_unsupported
 
 

@@ -264,11 +264,7 @@ def scratch_folder(destination: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(destination: Path) -> None:
-    """Delete the scratch folders beside `destination` that killed processes left behind.
-
-    A scratch folder is abandoned if it has a `package` subfolder and is unlocked. A running writer
-    takes the lock before it creates `package`, so its folder never looks abandoned.
-    """
+    """Delete the temporary folders that killed processes left beside `destination`."""
     from filelock import FileLock
 
     for scratch in destination.parent.glob(".*.part"):
@@ -276,6 +272,8 @@ def _remove_abandoned(destination: Path) -> None:
         if not match or os.path.lexists(scratch / _KEEP_MARKER):
             continue
         with suppress(OSError):  # filelock's Timeout is an OSError too.
+            # `scratch_folder` takes the lock before it creates package/. So an unlocked folder that
+            # contains package/ is no longer in use.
             if (scratch / "package").is_dir() and not scratch.is_symlink():
                 with FileLock(scratch / "lock", timeout=0):
                     shutil.rmtree(scratch / "package")

@@ -3,12 +3,12 @@
 PEFT saves these tensors for a module:
 
     lora_A.weight, lora_B.weight        [rank, inputs] and [outputs, rank]. B @ A is the update.
-    lora_embedding_A, lora_embedding_B  For an embedding table, the update is B @ A transposed.
+    lora_embedding_A, lora_embedding_B  For an embedding table, the update is (B @ A).T.
     lora_magnitude_vector               DoRA's L2 norm for each row of the updated weight.
     weight, base_layer.weight           A full replacement for the base model's weight.
 
-In a mixture of experts, each expert has its own A and B, and a layer's are packed into two tensors.
-These reshape to [experts, rank, inputs] for A, and [outputs, rank, experts] for B.
+In a mixture of experts, one A tensor and one B tensor cover all the experts of a layer.
+A reshapes to [experts, rank, inputs], and B reshapes to [outputs, rank, experts].
 """
 
 import math

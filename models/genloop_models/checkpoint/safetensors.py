@@ -64,11 +64,10 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the widths of a quantised matrix's arrays: packed bytes, scales and any offsets.
+        """Return the elements per row of a GGUF matrix's packed bytes, scales and any offsets.
 
-        Return an empty list if the matrix is stored as floats, or has to be quantised again.
+        Return an empty list unless the quantised GGUF values are copied into the ONNX model.
         """
-        # Only arrays that are filled straight from a GGUF file are listed.
         if not self.bits or self.is_requantised:
             return []
         num_blocks = num_columns // self.block_size
@@ -187,9 +186,9 @@ class Checkpoint:
         raise KeyError(name)
 
     def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
-        """Return rows `start` to `stop` of one component of a quantised GGUF matrix.
+        """Raise KeyError. The GGUF subclass overrides this method to read quantised rows.
 
-        `component` is 0 for the quantised integers, 1 for the scales, or 2 for the offsets.
+        `component` selects the quantised integers (0), the scales (1) or the offsets (2).
         """
         raise KeyError(name)
 

@@ -194,10 +194,10 @@ def has_current_version(origin: ConversionOrigin) -> bool:
 
 
 def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
-    """Return a hash of the ONNX converter's source code and of its settings for a provider.
+    """Return a hash of the ONNX converter's code and of its settings for `capabilities`.
 
-    Converters with equal ids turn the same checkpoint and precision into identical bytes. Pass
-    `origin`, a cached conversion's record, to get the id of the converter that made it.
+    Converters with equal ids turn the same checkpoint and precision into identical bytes. If
+    `origin` is given, the code that made that cached conversion stands in for the running code.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]

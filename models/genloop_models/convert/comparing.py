@@ -1,8 +1,7 @@
 """Checks cheaply whether a newer genloop would convert a model to the same bytes as an older one.
 
-Every file but the weight file is generated again and compared whole. That includes the ONNX graphs,
-which record each tensor's type, shape and offset, so only the tensors' values can still differ.
-Those are computed in the same way in every layer, so comparing a sample of rows is enough.
+The ONNX graphs and the other small files are generated again and compared in full. The weights are
+only sampled: the check compares a few rows of each kind of tensor, in the first and last layers.
 """
 
 import re
@@ -32,6 +31,8 @@ def is_same_package(
         return False
     if any(old[name].read_bytes() != path.read_bytes() for name, path in new.items()):
         return False
+    # The graphs record each tensor's type, shape and offset, so only the values can still differ.
+    # Every layer's values are computed in the same way, so a sample is enough.
     with old[WEIGHT_FILE].open("rb") as file:
         for tensor, start, stop in _sample_row_ranges(weight_file):
             for offset, array in encode_rows(tensor, checkpoint, start, stop):

@@ -89,11 +89,11 @@ def _plan_conversion(
     capabilities: Capabilities,
     device_bytes: int | None,
 ) -> tuple[Recipe, dict[str, StorageForm], list[str]]:
-    """Decide how to convert a GGUF model.
+    """Decide how to convert a GGUF model to ONNX.
 
-    Return the conversion settings (`Recipe`), each matrix's storage format, and notes for the user.
-    The dict of formats is empty if the model is to be converted like a float checkpoint, since the
-    settings then decide every format.
+    Return the conversion settings, each matrix's storage format, and notes for the user. The dict
+    is empty if the settings decide every format, as when `precision` replaces the file's
+    quantisation.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOAT_FORM for weight in matrices.values()):

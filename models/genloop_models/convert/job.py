@@ -69,8 +69,8 @@ class ConversionJob:
     def write_skeleton(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
         """Write every file of the converted model except the weight file.
 
-        Return the weight file's layout, and the checkpoint to fill it from. For a model that needs
-        onnxruntime-genai's builder, write nothing and return None.
+        Return the weight file's layout, and the checkpoint to read the weights from. If genloop has
+        no converter of its own for the architecture, write nothing and return None.
         """
         path, recipe = self.checkpoint, self.recipe
         if path.is_file():
@@ -99,7 +99,7 @@ class ConversionJob:
 
             checkpoint = CompressedCheckpoint(path)
             return write_package_skeleton(path, checkpoint, output, recipe, self.adapter)
-        return None
+        return None  # onnxruntime-genai's builder converts the other architectures.
 
 
 def check_supported(config: dict[str, Any]) -> None:

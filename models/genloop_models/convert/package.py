@@ -127,7 +127,7 @@ def write_assistant_skeleton(
 ) -> tuple[WeightFile, Checkpoint]:
     """Write the config.json and ONNX graph of Gemma 4's assistant draft model, but no weights.
 
-    Return the weight file's layout, and the checkpoint to fill it from.
+    Return the weight file's layout, and the `checkpoint` argument unchanged.
     """
     assistant = read_assistant(files.read_json(config_folder, "config.json"))
     if isinstance(checkpoint, OnnxCheckpoint) or checkpoint.matrices_differ(LM_HEAD, TOKEN_TABLE):
@@ -184,7 +184,10 @@ def write_graphs_and_configs(
 
 
 def _image_settings(config_folder: Path, images: VisionConfig) -> ImageSettings:
-    """Read the image processor's settings, taking the patch and pooling sizes from the encoder."""
+    """Read the image preprocessing settings from `config_folder`.
+
+    The vision encoder's config, `images.encoder`, overrides the patch and pooling sizes.
+    """
     encoder = images.encoder
     return replace(
         ImageSettings.read(config_folder),

@@ -119,14 +119,13 @@ class Recipe:
     def form_for(self, num_columns: int, on_grid: bool, tensor_name: str = "") -> StorageForm:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        If no block size divides `num_columns`, the matrix stays in floats. `on_grid` means that
-        int4 stores the matrix losslessly, as after quantisation-aware training.
-
-        An int4 conversion keeps two kinds of matrix in 8 bits: a large LM head, recognised by
-        `tensor_name`, and a matrix that is not `on_grid` in a model where most are.
+        `on_grid` means that int4 stores the matrix losslessly, as after quantisation-aware
+        training. A matrix stays in floats if its rows cannot be split into whole blocks.
         """
         if not self.bits:
             return FLOAT_FORM
+        # An int4 conversion still uses 8 bits for a large LM head. If int4 is lossless for most of
+        # the model's matrices, the remaining matrices get 8 bits too.
         needs_int8 = self.is_mostly_on_grid or tensor_name == self.int8_head_name
         if on_grid or (self.bits == 4 and not needs_int8):
             options = [Q4_0]

@@ -41,13 +41,11 @@ def read_architecture(config: Section) -> Architecture:
 
 
 def _mlp_size(config: Section) -> int:
-    """Return the MLP's intermediate size, adjusted as in transformers.
-
-    By default, config.json gives the size for an ungated MLP, and LFM2's gated MLP uses about 2/3.
-    """
+    """Return the MLP's intermediate size, computed from config.json as transformers does."""
     size = config.integer("block_ff_dim" if config.has("block_ff_dim") else "intermediate_size")
     if not config.flag("block_auto_adjust_ff_dim", True):
         return size
+    # The configured size is for an ungated MLP. LFM2's gated MLP uses about 2/3 of that size.
     size, key = 2 * size // 3, "block_ffn_dim_multiplier"
     # Here a null differs from an absent key: it turns the rounding off too.
     if key in config.values and not config.has(key):

@@ -199,11 +199,12 @@ def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_St
 
 
 def _match_axis_runs(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
-    """Split the shape `longer` into runs of sizes whose products are the sizes in `shorter`.
+    """Group adjacent axes of the shape `longer`, so that merging each group gives `shorter`.
 
-    Return None if there is no such split. As in MLIR, matching starts at the left, and each size in
-    `shorter` takes the first run that fits. Axes of size 1 are left out of the runs.
+    For example, (2, 3, 4) and (6, 4) give [(2, 3), (4,)]. The groups omit axes of size 1. Return
+    None if no grouping fits.
     """
+    # As in MLIR, matching starts at the left, and each size takes the first run of axes that fits.
     runs: list[_StaticSizes] = []
     for index, size in enumerate(shorter):
         spans = ((start, end) for end in range(1, len(longer) + 1) for start in range(end))
@@ -280,10 +281,10 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Return the stride that AMD's `hip` provider guesses between the elements of a reduction.
+    """Return the input stride that AMD's `hip` provider assumes for a reduction such as ReduceSum.
 
-    The guess is the product of the trailing sizes that are equal in the input shape, `source`, and
-    the output shape, `result`. It is 1 if the input has a dynamic axis.
+    The provider multiplies the trailing sizes that the input shape (`source`) and the output shape
+    (`result`) have in common. If the input has a dynamic axis, the provider assumes 1.
     """
     if None in source:
         return 1

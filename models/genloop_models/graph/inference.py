@@ -62,9 +62,9 @@ class InferredShapes:
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
 
     def is_dynamic(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
-        """Return whether any of these axes of a value is dynamic. By default, check every axis.
+        """Return whether any of the given axes (by default, all) of `value` may vary in size.
 
-        Return False if all the graph's inputs have static shapes.
+        A size that could not be inferred counts as varying, unless every graph input is static.
         """
         shape = self.shape_of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
@@ -91,10 +91,8 @@ class InferredShapes:
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def sizes_differ(self, first: AxisSize, second: AxisSize) -> bool:
-        """Return whether two axis sizes, such as 4 and "seq", are different numbers or names.
-
-        Return False if either is unknown (None), or if both are names of an input's batch axis.
-        """
+        """Return whether two axis sizes are known and unequal, such as 4 and 8, or 4 and "seq"."""
+        # Graph inputs may use different names for the batch size, so those names count as equal.
         is_known = first is not None and second is not None
         return is_known and first != second and not {first, second} <= self._batch_names
 

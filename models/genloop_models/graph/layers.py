@@ -21,9 +21,10 @@ ExpertMatmul = Callable[[Value, int], Value]
 
 
 class AsymmetricExpertMatmul(NamedTuple):
-    """The three functions that build an MoE expert's matmul over asymmetrically quantised weights.
+    """Builds an MoE expert's matmul for weights quantised as `integer * scale + offset`.
 
-    Each weight is `integer * scale + offset`, and the matmul is `symmetric(x) + offsets(means(x))`.
+    The matmul is the sum of two terms. The `symmetric` field builds the term for `integer * scale`.
+    The `means` and `offsets` fields together build the term for `offset`.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.

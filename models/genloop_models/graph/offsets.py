@@ -45,10 +45,10 @@ class OffsetMatch(NamedTuple):
 
 
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
-    """Add the effect of quantisation offsets to `matmul`, a MatMulNBits result with `rank` axes.
+    """Correct a MatMulNBits result for weights quantised as `integer * scale + offset`.
 
-    Each weight is `integer * scale + offset`, but MatMulNBits leaves out the offset. `offset_sums`
-    is [blocks, outputs], and holds each quantisation block's offset times the block size.
+    MatMulNBits ignores the offsets, so this adds `block_means(input) @ offset_sums` to `matmul`,
+    which has `rank` axes. `offset_sums` is [blocks, outputs]: the offset summed over each block.
     """
     node = matmul.producer()
     assert node is not None
@@ -70,22 +70,22 @@ def block_means(
 def add_lookup_offsets(
     graph: GraphBuilder, rows: Value, offset_sums: Value, num_columns: int, block_size: int
 ) -> Value:
-    """Add the quantisation offsets to `rows`, the embeddings that GatherBlockQuantized looked up.
+    """Correct looked-up embeddings for weights quantised as `integer * scale + offset`.
 
-    `rows` is [batch, tokens, columns]. `offset_sums` is [batch, tokens, blocks], and holds each
-    quantisation block's offset times `block_size`.
+    GatherBlockQuantized ignores the offsets, so this adds them to `rows` [batch, tokens, columns].
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
-    # The offsets are stored in the form that a matmul needs, since a tied LM head shares them.
+    # `offset_sums` is [batch, tokens, blocks], and holds each offset times `block_size`. A matmul
+    # needs that form, and a tied LM head shares the stored offsets.
     offsets = graph.scaled(offset_sums, 1 / block_size)
     return graph.op("Add", rows, graph.op("Gather", offsets, blocks, axis=2))
 
 
 def find_offsets(value: Value | None) -> OffsetMatch | None:
-    """Recognise a matmul or embedding lookup on asymmetrically quantised weights, or return None.
+    """Recognise a matmul or embedding lookup on weights quantised as `integer * scale + offset`.
 
-    Each weight is `integer * scale + offset`. `value` must be the sum of two terms: a MatMulNBits
-    or GatherBlockQuantized node that leaves out the offsets, and the correction for them.
+    `value` must come from an Add of two terms: a MatMulNBits or GatherBlockQuantized node, and the
+    offsets' contribution. Return that quantised node and the offsets, or None if nothing matches.
     """
     add = match_producer(value, "Add")
     if add and (node := match_producer(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)):

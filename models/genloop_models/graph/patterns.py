@@ -175,7 +175,7 @@ def activation_shape(value: ir.Value | None) -> tuple[int, ...]:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Return whether the value is a constant, or is folded to one when the model loads."""
+    """Return whether the value is a constant, or becomes a constant through constant folding."""
     value = trace_through(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
     if value is None or value.is_graph_input():
         return False

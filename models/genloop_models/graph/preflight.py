@@ -61,11 +61,12 @@ def _label(node: ir.Node) -> str:
 def _find_unused_values(
     graph: ir.Graph, capabilities: Capabilities, shapes: InferredShapes
 ) -> Iterator[str]:
-    """Yield a message for each unused graph input or node result, which crash AMD's `hip` provider.
+    """Yield a message for each unused graph input or node result.
 
-    That provider keeps unused inputs, and turns the results of a node with no consumers into graph
-    outputs. onnxruntime then passes the compiled graph fewer tensors than it expects.
+    Unused values crash AMD's `hip` provider.
     """
+    # The provider keeps unused inputs, and turns the results of a node with no consumers into graph
+    # outputs. So its compiled graph expects more tensors than onnxruntime passes.
     for value in graph.inputs:
         if not (is_used(value) or value.is_initializer()):
             yield f"nothing reads the input {value.name}, which ends the process"
@@ -96,9 +97,9 @@ def _provider_nodes(
 
 
 def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShapes) -> str | None:
-    """Return a phrase that says how a node breaks a provider's rule, or None if it obeys the rule.
+    """Name the feature of a node that a provider's `rule` forbids, or return None.
 
-    Examples are "input 3" and "more padding at one end than the other".
+    For example, "input 3" means that the node uses an optional input that the provider rejects.
     """
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None

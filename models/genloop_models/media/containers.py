@@ -137,11 +137,8 @@ def has_small_mp4_index(content: bytes) -> bool:
 
 
 def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
-    """Yield the name and byte offset of each index table in an MP4 file.
-
-    FFmpeg accepts these tables at any nesting depth, so everything outside the media data is
-    searched.
-    """
+    """Yield the name and byte offset of each MP4 box that indexes the samples, such as `stsz`."""
+    # FFmpeg reads these boxes at any nesting depth, so search everything but the media data.
     start = 0
     while content[start + 4 : start + 8]:
         size = _read_uint32(content, start)

@@ -46,14 +46,11 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """An image preprocessor, and its settings.
-
-    It resizes an image to fit `max_soft_tokens` tokens, and cuts it into patches for the encoder.
-    """
+    """Resizes an image and cuts it into patches for a vision encoder."""
 
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
-    max_soft_tokens: int = 280
+    max_soft_tokens: int = 280  # The most prompt tokens that one image may become.
     max_patches_per_side: int | None = None  # The encoder has no position embeddings for more.
 
     @classmethod

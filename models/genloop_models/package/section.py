@@ -141,7 +141,7 @@ class Section:
         return Section(kept, self.path, self._prefix)
 
     def with_value(self, key: str, value: object) -> "Section":
-        """Return a copy of this object that has `value` at this key."""
+        """Return a copy of this JSON object with `key` set to `value`."""
         return Section(self.values | {key: value}, self.path, self._prefix)
 
     def decode(self, value_type: type[T], codec: JsonCodec) -> T:

@@ -40,9 +40,9 @@ class SerialisedGraph:
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
     def hold_open(self, files: HeldFileSet) -> "HeldGraph":
-        """Open this ONNX graph's weight files, so that they stay readable even if deleted later.
+        """Return a copy of this ONNX graph that keeps its weight files open.
 
-        `files` collects the loaded model's open file handles, and closes them in the end.
+        The weights then stay readable even if the files are deleted. `files` owns the open handles.
         """
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
         return HeldGraph(**vars(self), files=held)
@@ -59,11 +59,10 @@ class HeldGraph(SerialisedGraph):
     files: Mapping[str, HeldFile]  # By location.
 
     def map_weights_if_moved(self) -> dict[str, mmap.mmap]:
-        """Memory-map all the weight files, if a new session could no longer open one by its path.
+        """Memory-map the open weight files if any has been deleted or replaced on disk.
 
-        genloop has held the files open since the model was loaded, so it can still read a file that
-        was deleted or replaced. The result's keys are the file names that the ONNX graph uses. It
-        is empty if nothing has moved. Raises ModelError if the original weights cannot be used.
+        Return the maps by file name, or an empty dict if every file is still in place. Raises
+        ModelError if a file was modified in place, or if a precompiled model lost a file.
         """
         for file in self.files.values():
             file.require_unchanged()

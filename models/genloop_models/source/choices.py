@@ -1,7 +1,7 @@
-"""Records which model files each model name resolved to when it was last loaded.
+"""Remembers, for each model name, where the ONNX files are and which precision was pulled.
 
-Each record is called a *choice*. With it, a later load can default to the precision that was passed
-to `genloop pull`, and can find the cached ONNX conversion after its checkpoint has been deleted.
+A later load defaults to the precision that was passed to `genloop pull`. A later load can also find
+a converted model after the original checkpoint has been deleted. Each record is called a *choice*.
 """
 
 import hashlib
@@ -83,7 +83,7 @@ def all_choices() -> list[PackageChoice]:
 
 
 def forget_within(folder: Path) -> None:
-    """Delete the saved name-to-path records of all the models that are stored in `folder`."""
+    """Delete genloop's records of earlier loads that used ONNX files inside `folder`."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
             choice.request.record_path.unlink(missing_ok=True)
@@ -135,9 +135,9 @@ class StandaloneConversion:
 
 
 def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | None:
-    """Return the cached ONNX conversion that `choice` points to, if it has outlived its source.
+    """Return the cached ONNX copy of a Hub checkpoint that has since been deleted from disk.
 
-    Returns None unless the conversion is intact and its original Hub download has been deleted.
+    Returns None if the copy is damaged, or if the checkpoint still exists and can load as usual.
     """
     conversion = CachedConversion(Path(choice.stored))
     if not (record := conversion.record()):

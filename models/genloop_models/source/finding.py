@@ -54,9 +54,9 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Look up the newest Hub commit of a model that is kept only as a converted ONNX copy.
+        """Check the Hub for a newer commit, if the download was deleted after conversion to ONNX.
 
-        If there is a newer commit, the next `find` downloads it.
+        The next `find` downloads any newer commit. For other models, this method does nothing.
         """
         # `hub.update` covers the models whose download is still on disk.
         if self._find_standalone() and local_path(self.source) is None:
@@ -79,8 +79,8 @@ class PackageFinder:
     ) -> tuple[Package | None, ResourceNeeds]:
         """Preview a load of the model, without downloading any weights.
 
-        Returns the ONNX package, and the disk space and memory that a real load would still need.
-        The package is None if its graphs cannot be obtained without the weights.
+        Returns the ONNX model, and the disk space and memory that a real load would still need. The
+        model is None if even its graphs need the large download, as with a GGUF file.
 
         For a checkpoint that is not converted yet, ONNX graphs without weights are written to
         `scratch_dir`. With `convert_fully`, a checkpoint already on disk is converted as usual.
@@ -104,10 +104,10 @@ class PackageFinder:
         return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
-        """Open the model as far as possible without downloading any weights.
+        """Try to open the model without downloading any weights.
 
-        Returns the model's ONNX files, and the download that was skipped, if any. The first is None
-        if the model cannot be opened without that download, as when it has yet to be converted.
+        Returns (ONNX model, skipped download). The model is None if its graphs depend on the
+        skipped download. The download is None if nothing was skipped.
         """
         held_back: list[hub.PendingDownload] = []
 

@@ -121,7 +121,7 @@ def ollama_manifest(source: str) -> Path:
 
 
 def ollama_name(manifest: Path) -> str:
-    """Return the `ollama:` name that loads this manifest."""
+    """Return the model name, such as `ollama:gemma3:4b`, for the path of an ollama manifest."""
     *place, tag = manifest.parts[-4:]
     name = "/".join(place).removeprefix(f"{_OLLAMA_DEFAULTS[0]}/").removeprefix("library/")
     return f"{OLLAMA_PREFIX}{name}:{tag}"

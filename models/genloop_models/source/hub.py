@@ -1,7 +1,7 @@
 """Downloads from the Hugging Face Hub only the files that a model needs.
 
-Later loads reuse the downloaded commit. A model moves to a newer commit in two cases: `update` or
-another tool updates the Hub's local cache, or a load asks for files that only the newer commit has.
+Later loads reuse the downloaded commit until the local Hugging Face cache is updated. A load also
+moves to a newer commit if the downloaded commit lacks a requested file.
 """
 
 import re
@@ -94,7 +94,7 @@ def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[P
 
 
 def update(hub_id: str) -> str | None:
-    """Advance a downloaded model's branch, in the Hub's local cache, to the newest commit.
+    """Advance a downloaded model's branch, in the local Hub cache, to the newest commit.
 
     The next `fetch` downloads that commit's weights. Returns the previous version as
     `owner/name@commit`, or None if nothing was updated.
@@ -116,7 +116,7 @@ def update(hub_id: str) -> str | None:
 def pin_to_commit(hub_id: str) -> str:
     """Return `hub_id` pinned to an exact commit, as in `owner/name@commit`.
 
-    `fetch` would use the same commit. No weights are downloaded.
+    Uses the commit that is already downloaded, or else the Hub's newest. Downloads no weights.
     """
     repository, _, revision = HubId.parse(hub_id)
     with hub_client.translate_errors(hub_id):
@@ -126,7 +126,7 @@ def pin_to_commit(hub_id: str) -> str:
 
 
 def is_downloaded(hub_id: str) -> bool:
-    """Return whether this is the id of a model whose weights are in the Hub's cache."""
+    """Return whether this is the id of a model whose weights are in the local Hub cache."""
     if not HUB_ID.fullmatch(hub_id):
         return False
     repository, folder, revision = HubId.parse(hub_id)
@@ -204,9 +204,8 @@ def _download_chosen(
 ) -> DownloadRecord:
     """Download the files that `choose_files` picks from a Hub repository's listing.
 
-    `choose_files` may download and read files, such as config.json, to decide what else it needs.
-    Its requests for large files are postponed until it returns, so that the callback set by
-    `use_download_gate` can see their total size and refuse them.
+    Small files, such as config.json, download at once, so that `choose_files` can read them. Large
+    files download afterwards, unless the callback set by `use_download_gate` refuses them.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).subfolder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]

@@ -56,7 +56,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def scan() -> HFCacheInfo | None:
-    """List the Hub's cache, or return None if there is none. Damaged repositories are left out."""
+    """List the undamaged repositories in the local Hub cache. Return None if there is no cache."""
     from huggingface_hub import constants, errors, scan_cache_dir
 
     try:
@@ -66,7 +66,7 @@ def scan() -> HFCacheInfo | None:
 
 
 def refs_of(snapshot: Path) -> set[str]:
-    """Return the branches and tags that lead to a snapshot."""
+    """Return the branches and tags that point at a commit's folder in the local Hub cache."""
     folder, commit = snapshot.parent.parent / "refs", snapshot.name.encode()
     found = (ref for ref in _files_in(folder) if ref.read_bytes().strip() == commit)
     return {ref.relative_to(folder).as_posix() for ref in found}

@@ -93,7 +93,7 @@ class CommitDownloader:
         self.downloaded.add(name)
 
     def _is_cached(self, name: str) -> bool:
-        """Return whether the Hub's cache has the file's content, even under another commit."""
+        """Return whether the local Hugging Face cache has the file's content, under any commit."""
         from huggingface_hub import try_to_load_from_cache
 
         full = self._prefix + name
@@ -152,7 +152,7 @@ def list_files(repository: str, revision: str) -> RepoListing:
 
 
 def list_newest(repository: str, revision: str) -> RepoListing:
-    """List the files of a branch's newest commit, leaving the Hub's cache as it is."""
+    """Ask the Hub for the file list of a branch's newest commit. Nothing on disk changes."""
     info = _fetch_model_info(repository, revision, TIMEOUT)
     return RepoListing(_file_names(info), info.sha or revision)
 
@@ -216,7 +216,7 @@ def translate_errors(hub_id: str) -> Iterator[None]:
         from huggingface_hub import errors
         from huggingface_hub.utils.tqdm import tqdm  # noqa: F401
 
-    # Ordinary users of Windows may not make links. The Hub's cache then holds plain files.
+    # Ordinary users of Windows may not make links. The local cache then holds plain files.
     warnings.filterwarnings("ignore", "`huggingface_hub` cache-system uses symlinks")
     try:
         yield

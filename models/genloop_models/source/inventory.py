@@ -75,7 +75,7 @@ class Inventory:
         require_deletable(self._graphs_of(entry))
 
     def remove(self, entry: StoredModel) -> None:
-        """Delete a stored model. Only genloop's cache and the Hub's cache are touched."""
+        """Delete a stored model. Only genloop's cache and the local Hub cache are touched."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).remove()
         elif entry.kind == "download":
@@ -85,7 +85,8 @@ class Inventory:
         choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
-        """Return a copy of `part` with `size` set to that of its files and their cached graphs."""
+        """Return a copy of `part`, a file or subfolder of a download, with `size` recomputed."""
+        # The size includes the optimised ONNX graphs that genloop has cached for these files.
         size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
         return replace(part, size=size)
 
@@ -161,10 +162,9 @@ class Inventory:
                 yield replace(self._download_entry(snapshot), size=size, status="damaged")
 
     def _rewrite_entries(self) -> Iterator[StoredModel]:
-        """Yield a `genloop list` item for each user-supplied ONNX model that has cached weights.
+        """Yield a `genloop list` item for each optimised copy of a user's own ONNX model.
 
-        When genloop optimises an ONNX graph, it may merge weight tensors, and it caches those on
-        disk. A model with no merged weights is left out, since its cached graphs are small.
+        genloop keeps these copies in its cache. Copies without weight files are too small to list.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graph_entries.items():
@@ -195,10 +195,7 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
-        """Return the paths of the download records that list a file inside `folder`.
-
-        genloop keeps these records in the hub/ subfolder of its cache.
-        """
+        """Return the paths of genloop's lists of downloaded files that name a file in `folder`."""
         records = self._records.items()
         return [
             path
@@ -289,7 +286,7 @@ def _disk_bytes(folders: Iterable[Path]) -> int:
 
 
 def _content_bytes(folder: Path) -> int:
-    """Return the bytes of a file or a folder in the Hub's cache, following links to its blobs."""
+    """Return the bytes of a file or a folder in the local Hub cache, following symlinks."""
     return sum(path.stat().st_size for path in (folder, *folder.rglob("*")) if path.is_file())
 
 

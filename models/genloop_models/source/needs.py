@@ -143,8 +143,8 @@ def _gguf_needs(
 ) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The converted ONNX model is taken to be as large as the download. If conversion might shrink the
-    weights, its size and the memory are reported as 0, for unknown.
+    The estimate assumes that converting to ONNX keeps the weights' size. If the weights might
+    shrink, only the download size is reported, and the other sizes are 0 (unknown).
     """
     model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
     # Weights may shrink if a precision is requested, or if the file's name shows no quantisation.

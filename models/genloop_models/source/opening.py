@@ -245,7 +245,7 @@ def settings_fingerprint(package: Package) -> str:
 def local_path(source: Source) -> Path | None:
     """Return the local path that `source` names, or None if `source` is a Hub id.
 
-    Raises an error if `source` is neither an existing path, an ollama model nor a Hub id.
+    An `ollama:` name gives the path of ollama's manifest. An unrecognised `source` raises an error.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"A model is a folder, a file or a Hub id, not {source!r:.60}.")

@@ -26,8 +26,8 @@ _SHORT_COMMIT = 7
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     """Return the downloaded or converted models in `entries` that match `name`.
 
-    `name` is a path, Hub id, ollama name or `StoredModel.id`. It may name part of a download, such
-    as one GGUF file. That part gets a new entry, whose `size` is still the whole download's.
+    `name` is a path, Hub id, ollama name or `StoredModel.id`. If `name` selects one file or
+    subfolder of a download, the result has that narrower path, but the whole download's `size`.
     """
     path = Path(name).expanduser()
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:
@@ -79,10 +79,10 @@ def _matches_hub_id(entry: StoredModel, hub_id: str) -> bool:
 
 
 def _selected_parts(entry: StoredModel, hub_id: str) -> list[StoredModel]:
-    """Return the parts of a stored model that `hub_id` selects.
+    """Return a `StoredModel` for each file or folder of `entry` that `hub_id` selects.
 
-    An id such as `owner/name:Q8_0` selects only some files of a download, and each gets its own
-    entry. So does a selected subfolder. Anything but a download is returned whole or not at all.
+    For example, `owner/name:Q8_0` selects a download's Q8_0 files. A converted model is never
+    split.
     """
     folder, tag = entry.path / hub.HubId.parse(hub_id).subfolder, gguf_files.tag_of(hub_id)
     if entry.kind != "download":

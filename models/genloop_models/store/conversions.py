@@ -133,7 +133,10 @@ class CachedConversion:
         return package
 
     def record(self) -> ConversionRecord | None:
-        """Read record.json. Return None if it is missing, damaged or of another version."""
+        """Read the saved metadata that names the converted model's source and files.
+
+        Returns None if the metadata is missing, damaged or in another format version.
+        """
         path = self.folder / _RECORD
         return read_record(path, ConversionRecord, VERSION, self.folder.name, _CODEC)
 
@@ -141,10 +144,8 @@ class CachedConversion:
         write_record(self.folder / _RECORD, record, VERSION, self.folder.name, _CODEC)
 
     def last_used(self) -> float:
-        """Return the Unix time at which this converted model was last loaded.
-
-        If record.json is missing, the time is estimated from the weight files' timestamps.
-        """
+        """Return the Unix time at which this converted model was last loaded."""
+        # Each load touches the record file. Without that file, estimate from the weight files.
         if (record := self.folder / _RECORD).is_file():
             return record.stat().st_mtime
         stats = (path.stat() for path in self.folder.glob("*/*.data"))
@@ -152,9 +153,9 @@ class CachedConversion:
         return max(times, default=self.folder.stat().st_mtime)
 
     def package_folders(self) -> list[Path]:
-        """List the ONNX package folders inside this conversion's cache folder.
+        """List the ONNX model folders that converting this checkpoint has left in the cache.
 
-        Normally there is one. Any others are unfinished, or are old and could not be deleted.
+        Normally there is only one. Interrupted conversions and failed deletions can leave more.
         """
         return sorted(filter(Path.is_dir, self.folder.iterdir()))
 

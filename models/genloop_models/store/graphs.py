@@ -39,11 +39,11 @@ def load_or_build(
 ) -> T:
     """Return a model's optimised ONNX graphs from the disk cache, or call `build` to make them.
 
-    `build` is given a folder for any new weight files, or None if it must not write any.
-
-    Each `key`, such as the device's options, is cached separately. Its graphs are rebuilt when
-    genloop's code, the model's `settings` (such as its head size) or an input file changes.
+    `build` receives a folder for any new weight files, or None if the cache is not writable.
     `list_input_files` names the files in `package_dir` that `build` reads.
+
+    The cache keeps one result per model and `key` (such as the device's options). The result is
+    rebuilt when genloop's code, `settings` (such as the head size) or an input file changes.
     """
     entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 
@@ -87,7 +87,7 @@ def load_or_build(
 
 
 def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
-    """Return the optimised ONNX graphs cached in `entry_dir`, even if the model has changed."""
+    """Return the optimisation results cached in `entry_dir`. The results may be out of date."""
     return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
@@ -114,10 +114,10 @@ def _entry_prefix() -> str:
 
 
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
-    """Delete stale cached graphs, then call `build` to optimise the ONNX model in `package_dir`.
+    """Delete outdated cache folders, then return `build(result_dir)`.
 
-    `build` may merge weight tensors for speed, and writes those to `result_dir`. If it raises
-    OSError, it is called again with None, which tells it to leave the weights unmerged.
+    `build` optimises the ONNX model in `package_dir`, and may write new weight files to
+    `result_dir`. After an OSError, this falls back to `build(None)`, which writes nothing.
     """
     entry = result_dir.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
@@ -147,10 +147,9 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
 def _read_results(
     entry_dir: Path, result_type: type[T]
 ) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield the optimised ONNX graphs cached in `entry_dir`, skipping any that fail a checksum.
+    """Yield each undamaged optimisation result cached in `entry_dir`, even if out of date.
 
-    Each item is (cache subfolder, source file names, fingerprint of the cached weights, graphs).
-    The caller must check whether those files have changed since the graphs were cached.
+    Each item is (cache subfolder, source file names, fingerprint of the cached weights, result).
     """
     layout: Any = GenericAlias(tuple, (list[str], str, result_type))
     for path in entry_dir.glob(f"*/{_RECORD}"):

@@ -64,9 +64,9 @@ class HeldFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def sha256(self) -> str:
-        """Return the SHA-256 of the file as it was loaded, computing it on first use.
+        """Return the SHA-256 of the file's content. The hash is computed at most once.
 
-        Raises OSError if the file was deleted or replaced before then.
+        Raises OSError if the hash is not known yet and the file has been deleted or replaced.
         """
         if not self.known_sha256:
             # The hash ties saved generation state to its weights, so it is useless without them.
@@ -78,9 +78,9 @@ class HeldFile:
         return self.known_sha256
 
     def _has_same_content(self, now: os.stat_result) -> bool:
-        """Return whether the file's bytes are unchanged, given its latest `stat` result, `now`.
+        """Return whether the file still has the bytes that it had when it was opened.
 
-        Without a hash of the original bytes, this trusts the size and modification time.
+        `now` is a fresh `stat` result. If the original hash is unknown, only size and mtime count.
         """
         then = self._status
         if now.st_size != then.st_size:

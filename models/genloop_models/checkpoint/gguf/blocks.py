@@ -129,12 +129,12 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that computes each Q4_1 or Q5_1 block's offset, times the block size.
+    """Return a function that converts the minimums of Q4_1 or Q5_1 blocks to genloop's offsets.
 
-    The offset is the value that a quantised integer equal to `zero_point` stands for.
+    GGUF decodes a weight as `code * scale + minimum`. genloop's ONNX graph decodes the same weight
+    as `(code - zero_point) * scale + offset`.
     """
-    # GGUF decodes a weight as `code * scale + minimum`, and the ONNX graph as `(code - zero_point)
-    # * scale + offset`. graph/offsets.py explains why the graph stores 32 times the offset.
+    # The graph stores each offset times the block size, 32. graph/offsets.py explains why.
     return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))
 
 

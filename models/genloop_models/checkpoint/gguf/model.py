@@ -74,12 +74,10 @@ class GgufModel:
 
 
 class GgufCheckpoint(Checkpoint):
-    """Presents a GGUF model's weights through the `Checkpoint` interface.
-
-    `forms` gives the storage format that each matrix will have in the converted model.
-    """
+    """Lets the ONNX converter read a GGUF model's weights like a safetensors checkpoint's."""
 
     def __init__(self, model: GgufModel, forms: Mapping[str, StorageForm]) -> None:
+        # `forms` gives the storage format that each matrix will have in the ONNX model.
         self.folder, self.forms, self._weights = model.header.path, forms, model.weights
         self.entries = {
             name: TensorEntry(own.tensor.name, own.tensor.path, "F32", own.shape, own.tensor.offset)

@@ -93,11 +93,8 @@ _GEMMA4 = r"""
 
 
 def ollama_chat_template(model_type: str, is_e2b_or_e4b: bool) -> str | None:
-    """Return the chat template for an ollama Gemma model, or None for another `model_type`.
-
-    For Gemma 4 sizes above E2B and E4B, the template turns thinking off by starting the reply with
-    an empty thinking block.
-    """
+    """Return the chat template for an ollama Gemma model, or None for another `model_type`."""
+    # When thinking is off, Gemma 4 sizes above E4B start the reply with an empty thinking block.
     no_thought = "''" if is_e2b_or_e4b else r"'<|channel>thought\n<channel|>'"
     gemma4 = _GEMMA4.replace("NO_THOUGHT", no_thought)
     return {"gemma3_text": _GEMMA3.strip(), "gemma4_text": gemma4.strip()}.get(model_type)

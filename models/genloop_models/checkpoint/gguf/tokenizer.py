@@ -100,7 +100,7 @@ class GgufVocabulary:
         return settings
 
     def tokenizer_json(self) -> Json:
-        """Return the content of tokenizer.json."""
+        """Build the content of a Hugging Face tokenizer.json from the GGUF vocabulary."""
         is_gemma4 = "gemma4" in (self._kind, self._pre_tokenizer)
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [

@@ -48,7 +48,7 @@ class GgufWeight:
     def form(self) -> StorageForm | None:
         """Return the bit width and block size in which an ONNX model can hold this tensor exactly.
 
-        A float tensor stays in floats. Return None if the GGUF type has no exact ONNX equivalent.
+        Return `FLOAT_FORM` for a float tensor, or None if ONNX has no exact equivalent.
         """
         if self.tensor.ggml_type in _FLOAT_KINDS:
             return FLOAT_FORM

@@ -160,10 +160,10 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
-    """Return the vocabulary's token ids, sorted by cluster, as a lazily read one-row matrix.
+    """Return the checkpoint's list of token ids, as a lazily read one-row matrix.
 
-    The draft model splits its vocabulary into equal clusters, so that it can score just a few of
-    them. Reading the matrix raises ModelError if an id is outside the vocabulary.
+    Gemma 4's draft model groups tokens into equal clusters, and scores only a few clusters. The
+    list is sorted by cluster. Reading an id that is outside the vocabulary raises ModelError.
     """
     ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 

@@ -47,8 +47,8 @@ class ResidualBuilder:
     def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        If `norm_name` is given, `branch` first goes through that RMS norm. The stream may be stored
-        divided by a constant, to avoid overflow. Set `is_scaled` if `branch` is divided by it too.
+        If `norm_name` is given, `branch` first goes through that RMS norm. `is_scaled` tells the
+        norm that `branch` has already been divided by a constant, to avoid overflow.
         """
         graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:  # The norm runs in the wider dtype.
@@ -134,10 +134,10 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return a copy of the conversion settings that omits the Mul after each Gemma 4 layer.
+    """Return conversion settings that fold Gemma 4's per-layer scalars into the norm weights.
 
-    That node multiplies the residual stream by a learned scalar. Use this only for a float32 or
-    bfloat16 stream, since a float16 one could overflow without the node.
+    This saves a Mul on the residual stream after each layer. The stream must be float32 or
+    bfloat16, because float16 could overflow.
     """
     if not model.has_layer_scalars:
         return recipe

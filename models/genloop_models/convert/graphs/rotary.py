@@ -87,9 +87,9 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Add nodes that compute `divmod(position, self._stride)` for each token.
+        """Add nodes that split each token's position into indices for two short RoPE tables.
 
-        The two results index two short RoPE tables, which replace one table of every position.
+        The tables hold a coarse angle and a fine angle, whose sum is the position's angle.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (  # Lookups replace Div and Mod, since any provider can run Gather.

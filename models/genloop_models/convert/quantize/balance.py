@@ -20,10 +20,10 @@ _MAX_NORM_RATIO = 8
 
 
 class NormWeight:
-    """A norm's weight, wrapped so that the next matrix's columns can be rescaled.
+    """A norm's weight, wrapped so that the next matrix can be rescaled for better quantisation.
 
-    Columns of similar magnitude quantise better. `balance` divides each column by a factor, and
-    multiplies the matching norm weight by it. So only that matrix may read the norm's output.
+    `balance` divides each column of the matrix by a factor, and multiplies the matching norm weight
+    by the same factor. This changes the norm's output, so no other node may read that output.
     """
 
     def __init__(self, weight: LazyMatrix) -> None:

@@ -85,10 +85,7 @@ def quantize_on_grid(
 
 
 def fraction_on_grid(rows: Floats) -> float:
-    """Return the fraction of 32-weight groups that 4-bit quantisation would keep exactly.
-
-    A group of all zeros does not count as kept.
-    """
+    """Return the fraction of 32-weight groups that are not all zero and fit int4 losslessly."""
     groups = rows.reshape(-1, GROUP_SIZE)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
         scales, is_off = _grid_scales(groups, None)
@@ -96,10 +93,10 @@ def fraction_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Recover the 4-bit scale of each group of weights from quantisation-aware training.
+    """Recover the int4 quantisation scales of float weights from quantisation-aware training.
 
-    Each row of `groups` should be one scale times integers from -8 to 7. Return the scales, and a
-    mask of the rows that no scale fits. Any `known_scales` are tried first.
+    A scale fits a row of `groups` if `row / scale` gives integers from -8 to 7. Return a scale for
+    each row, and a mask of the rows that no scale fits. Any `known_scales` are tried first.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     # llama.cpp's Q4_0 maps the weight of largest magnitude to -8, and so do rows that nothing fits.
