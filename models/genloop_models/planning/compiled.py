@@ -71,9 +71,9 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def load_package(package: Package, options: PlanOptions) -> PreparedModel:
-    """Load a compiled package's graphs, and the stored `Plan` that says how to run them.
+    """Load a precompiled model's graphs, with the description of their inputs and outputs.
 
-    Raises ProviderError or ArgumentError if the package was compiled for other options.
+    Raises ProviderError or ArgumentError if the model was compiled for other options.
     """
     folder, plan = package.folder, read_stored_plan(package.folder)
     if (provider := _read_plan_file(folder).get("provider", str)) != options.capabilities.name:
@@ -102,7 +102,10 @@ def load_package(package: Package, options: PlanOptions) -> PreparedModel:
 
 
 def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
-    """Raise ArgumentError if `options` asks for an int8 KV cache that the stored plan lacks."""
+    """Raise ArgumentError if `options` asks for an int8 KV cache in a model compiled without int8.
+
+    Compiling a model fixes the type of its KV cache.
+    """
     if options.int8_cache and not plan.has_int8_cache:
         raise ArgumentError(
             f"{folder} was not compiled for kv_precision='int8'. Compile the original package "
@@ -111,7 +114,10 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
 
 
 def _read_plan_file(folder: Path) -> Section:
-    """Read genloop_plan.json. Raise ModelError if its format is too new for this genloop."""
+    """Read genloop_plan.json, the file that says how to run a precompiled model.
+
+    Return the parsed JSON. Raise ModelError if the file's format is too new for this genloop.
+    """
     stored = Section.read(folder, PLAN_FILE)
     if (version := stored.optional_count("version") or 0) > VERSION:
         raise ModelError(

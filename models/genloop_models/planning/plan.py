@@ -149,7 +149,7 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """The shape of one attention layer, and the rewrites that planning applied to it."""
+    """One attention layer's head counts and sizes, and the ONNX graph rewrites applied to it."""
 
     index: int
     group: int  # An index into `Plan.groups`.

@@ -1,4 +1,6 @@
-"""Converts a `Plan` to and from the JSON that a compiled package stores.
+"""Converts a `Plan`, the description of how to run a model, to and from JSON.
+
+A precompiled model stores this JSON in its folder, as part of genloop_plan.json.
 
 The JSON keys are the names of the dataclasses' fields. This is a released format, and
 tests/models/test_plan_format.py pins every key. When you rename a field, add its stored key to

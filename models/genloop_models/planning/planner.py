@@ -104,7 +104,10 @@ def make_plan(
 
 
 def _start_plan(decoder: DecoderGraph) -> Plan:
-    """Create a partial `Plan` from the facts that must be read before the graph is rewritten."""
+    """Begin the description of how to run a model, before its ONNX decoder is rewritten.
+
+    This records properties such as the KV cache layout, vocabulary size and context limit.
+    """
     graph, interface = decoder.graph_file.model.graph, decoder.interface
     capabilities = decoder.options.capabilities
     return Plan(
@@ -126,7 +129,10 @@ def _start_plan(decoder: DecoderGraph) -> Plan:
 
 
 def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
-    """Return `plan` with the fields filled in that are known only after the graph rewrites."""
+    """Complete `plan`, the description of how to run a model, after its ONNX graphs are rewritten.
+
+    This adds properties such as whether the model can batch, and which nodes the provider rejects.
+    """
     graph, capabilities = decoder.graph_file.model.graph, decoder.options.capabilities
 
     def width_of(kind: str, name: str) -> int | None:
@@ -162,10 +168,11 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
 def _serialise(
     files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the model's ONNX graphs, plus a smaller prefill graph if the model allows one.
+    """Serialise the model's ONNX graphs.
 
-    `lowering` lists the operations and weights of genloop's fused GPU kernels. It is returned too,
-    updated to share those weights with any new graph.
+    This may add a prefill graph that omits the layers that reuse another layer's KV cache. Return
+    the graphs, and `lowering` with the added graph's weights listed as shared with genloop's fused
+    GPU kernels.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

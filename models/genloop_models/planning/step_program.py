@@ -1,8 +1,8 @@
-"""Defines the step program: what an ONNX graph computes for one token, as vector operations.
+"""Defines the operations that genloop's fused GPU kernels run to compute one token's logits.
 
-`lowering/` derives the program from the rewritten graph, and genloop's fused kernels run the
-program. Each node outputs a vector of `width` floats, and refers to earlier nodes by their indices.
-Token ids and positions are stored as floats too, with no loss. A vector of width 1 broadcasts.
+`lowering/` translates an ONNX graph into a list of these operations. Each operation is a `Node`
+that outputs a vector of `width` floats, and refers to earlier operations by list index. Token ids
+and positions are stored as floats too, with no loss. A vector of width 1 broadcasts.
 """
 
 from dataclasses import dataclass
@@ -143,7 +143,10 @@ class Slice(Node):
 
 @dataclass(frozen=True)
 class Norm(Node):
-    """An unweighted RMS norm, applied separately to every `size` consecutive elements."""
+    """Splits a vector into chunks of `size` elements, such as heads, and RMS-normalises each.
+
+    A separate operation multiplies by the norm's learned weight.
+    """
 
     source: int
     size: int
@@ -187,7 +190,7 @@ class Matmul(Node):
 
 @dataclass(frozen=True)
 class Heads:
-    """Tells the attention kernel where to read Q, K or V, and which RMS norm and RoPE to apply."""
+    """One input of the attention kernel (Q, K or V), with the RMS norm and RoPE to apply to it."""
 
     source: int  # The earlier node that outputs the heads, before that norm and RoPE.
     epsilon: float | None = None  # The norm's epsilon, or None if there is no norm.
@@ -197,9 +200,9 @@ class Heads:
 
 @dataclass(frozen=True)
 class Attention(Node):
-    """Causal attention over one layer's KV cache.
+    """An operation of genloop's fused GPU kernels: one token attends over a layer's KV cache.
 
-    `new_rows` holds the token's own key and value, which are appended to the cache first.
+    `new_rows` holds that token's key and value, which are appended to the cache first.
     """
 
     queries: Heads

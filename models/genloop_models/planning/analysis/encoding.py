@@ -80,14 +80,15 @@ def _ones() -> Floats:
 def exported_encoding(
     writer: AttentionSite, graph_file: GraphFile, has_weights: bool
 ) -> Int8Encoding:
-    """Describe an already-int8 KV cache, using the scales of the attention node that writes it.
+    """Return the K and V dequantisation scales of a KV cache that was exported as int8.
 
-    Pass `has_weights=False` if the weight files may be absent. The scales are then placeholders.
+    `writer` is the attention node that writes the cache.
     """
     keys, values = (weight_reader(scale, graph_file) for scale in writer.int8_scales)
     sizes = {math.prod(dims(scale) or ()) for scale in writer.int8_scales}
     if not (keys and values and sizes <= {1, writer.kv_heads * writer.head_size}):
         raise PatternMismatchError("its int8 scales are not constants for each tensor or channel")
+    # Without weight files, the model is only being inspected. The scales then default to 1.
     readers = (keys, values) if has_weights else None
     return Int8Encoding(EXPORTED, writer.kv_heads, writer.head_size, readers)
 

@@ -190,13 +190,10 @@ def _cache_layers(
 
 
 def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
-    """Return the float type that attention computes in, for the int8 cache output `present`.
-
-    The type comes from the GroupQueryAttention node that writes the cache. If that node declares no
-    float type, the type comes from the graph's `outputs`.
-    """
+    """Return the float type that attention computes in, for the int8 cache output `present`."""
     node = match_producer(present, GQA)
     own = (*node.inputs[:3], *node.outputs) if node else ()
+    # If the node declares no float type, fall back on the graph's first float output.
     names = (dtype_name(value) for value in (*own, *outputs.values()) if value)
     return next((name for name in names if "float" in name), "float32")
 

@@ -145,9 +145,9 @@ def _apply_scale(magnitudes: ChannelMagnitudes, factor: LazyFloats) -> ChannelMa
 
 
 def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
-    """Strip the activations' scale from a MatMulInteger's output scale, leaving the weights'.
+    """Return `weight_scale` if `scale` is computed as `activation_scale * weight_scale`.
 
-    Any other value is returned unchanged.
+    Dynamically quantised matmuls have this pattern. Otherwise return `scale` unchanged.
     """
     # The estimate treats activations as never quantised, so their scale must not be applied.
     both = match_producer(scale, "Mul")

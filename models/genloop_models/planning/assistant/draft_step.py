@@ -47,8 +47,8 @@ def rewrite_as_draft_step(
     The rewrite adds an argmax, and the target model's embedding lookup from `embedding_graph`.
     `encodings` gives the scales of each int8 KV cache, under an input name such as `full.key`.
 
-    If `for_fused_kernels` is true, the result lists the same computation as operations for
-    genloop's fused GPU kernels, or says why they cannot run it.
+    Return the model's translation into operations for genloop's fused GPU kernels. The translation
+    is empty if `for_fused_kernels` is false, or if the kernels cannot run the model.
     """
     hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
     editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
@@ -230,10 +230,11 @@ def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
 
 
 def _prepend_draft(builder: GraphBuilder, drafts: ir.Value, token: ir.Value) -> ir.Value:
-    """Add nodes that prepend `token` to `drafts`, and drop the oldest token to keep the length.
+    """Add nodes that insert `token` at the front of `drafts`, and drop the last element.
 
-    The nodes are a Gather and a Where, because a Concat would prevent graph capture.
+    `drafts` is a fixed-size buffer of the tokens drafted so far, newest first.
     """
+    # This uses a Gather and a Where, because a Concat would prevent graph capture.
     places = np.arange(MAX_DRAFTS)
     previous = builder.constant(np.maximum(places - 1, 0), np.int32)
     older = builder.op("Gather", drafts, previous, axis=1)

@@ -50,9 +50,9 @@ def lower_decoder(
 
 
 def make_tracer(graph_file: GraphFile, specs: dict[ir.Node, AttentionSpec]) -> Tracer:
-    """Create a `Tracer` for the ONNX operators that the fused kernels support.
+    """Create a converter from ONNX nodes to the operations that genloop's fused GPU kernels run.
 
-    It translates an attention node only if `specs` describes that node.
+    `specs` must give the settings of each attention node to convert, such as its head size.
     """
     attention = {operator(node): partial(lower_attention, specs) for node in specs}
     return Tracer(graph_file, vectors.RULES | matrices.RULES | attention)

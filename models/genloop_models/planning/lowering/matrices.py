@@ -186,7 +186,8 @@ def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
     """Convert a Gather on an activation, `x`, to an operation for genloop's fused GPU kernels.
 
-    A Gather at a constant index becomes a slice. Most others raise PatternMismatchError.
+    Two cases are supported: `index` is a constant that picks one row of `x`, or `x` is known to be
+    zero. Any other case raises PatternMismatchError.
     """
     # The kernels run only text tokens, so `lower_decoder` makes the table of image features zero.
     if tracer.nodes[x.node_index] == Number(1, 0):

@@ -150,11 +150,11 @@ class Tracer:
     def build_program(
         self, logits: int, hidden: int | None, logit_ids: int | None = None
     ) -> StepProgram:
-        """Return the traced operations as a finished `StepProgram` for the fused kernels.
+        """Return the finished list of operations for genloop's fused GPU kernels to run.
 
-        The arguments are the indices of the operations that compute the outputs. `logit_ids` gives
-        the token of each logit, if only part of the vocabulary is scored. Raise
-        PatternMismatchError if the kernels cannot run some RoPE or norm operation.
+        Each argument is the index in `self.nodes` of the operation that computes that output. The
+        outputs are the logits, the final hidden state, and the token ids that the logits belong to.
+        Raise PatternMismatchError if the kernels cannot run some RoPE or norm operation.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):

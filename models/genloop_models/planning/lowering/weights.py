@@ -57,10 +57,11 @@ def unquantised_matrix(
     outputs_first: bool,
     input_multiple: int = _FLOATS_PER_LOAD,
 ) -> Matrix:
-    """Describe an unquantised weight as a `Matrix` for the fused kernels.
+    """Describe an unquantised weight matrix for genloop's fused GPU kernels.
 
-    If `outputs_first` is true, the value is shaped [outputs, inputs], and otherwise the reverse.
-    The number of inputs must be 1 or divisible by `input_multiple`.
+    If `outputs_first` is true, `value` is shaped [out_features, in_features], and otherwise the
+    reverse. Raise PatternMismatchError if `value` is not a constant matrix, or if in_features is
+    neither 1 nor a multiple of `input_multiple`.
     """
     swap = match_producer(value, "Transpose")
     if swap and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
@@ -92,8 +93,8 @@ def quantised_matrix(
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
     """Return a copy of a block-quantised matrix with one offset attached to each block.
 
-    `offsets` holds either uint8 zero points, or floats to add to the dequantised weights. The
-    floats are stored multiplied by the block size, which the GPU kernels divide out.
+    `offsets` holds either uint8 zero points or floats. For floats, a weight dequantises to
+    `integer * scale + offset / block_size`.
     """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
@@ -110,9 +111,9 @@ def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def mark_interleaved(matrix: Matrix, rows_per_expert: int) -> Matrix:
-    """Return the MoE experts' `matrix`, marked to load in the layout of CUDA's QMoE kernel.
+    """Flag quantised MoE weights to be reordered at load, as onnxruntime's CUDA QMoE kernel needs.
 
-    onnxruntime can then share the loaded weights without copying them.
+    onnxruntime and genloop's fused GPU kernels can then share one copy of the weights.
     """
     require(matrix.block >= _CODES_PER_LOAD, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_per_expert):

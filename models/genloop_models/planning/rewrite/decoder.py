@@ -103,7 +103,10 @@ class DecoderGraph:
         return "hidden" if self.options.exposes_hidden else None
 
     def check(self) -> None:
-        """Raise an error if the export has a known defect, or cannot be run as the options ask."""
+        """Raise an error if the ONNX graph has a known exporter bug that gives wrong logits.
+
+        Also raise if the graph cannot support the requested `cache_mode` or `kv_precision`.
+        """
         _refuse_defects(self.package, self.interface, self.choices)
         _require_cache_mode(self.choices, self.groups, self.options)
         _require_int8(self.choices, self.options)

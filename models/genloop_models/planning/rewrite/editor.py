@@ -43,24 +43,25 @@ class Editor(GraphBuilder):
     def import_constant(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
         """Add another graph's constant to this graph, as an initializer named `prefix + name`.
 
-        ONNX external data is not copied. Its location becomes `prefix + location`, to avoid
-        clashes. The caller must map that new location to the real file, in `GraphFile.real_paths`.
+        External data is not copied. The initializer refers to the data file by an alias,
+        `prefix + tensor.location`, and the caller must map that alias to the real file.
         """
         name = f"{prefix}{name}"
         if not isinstance(tensor, ir.ExternalTensor):
             return self.initializer(ir.tensor(tensor.numpy(), name=name))
+        # Two graphs may use one name for different files. `GraphFile.real_paths` resolves aliases.
         stored = f"{prefix}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
         return self.initializer(ir.ExternalTensor(*stored, shape=tensor.shape, name=name))
 
     # `GraphBuilder` copies the type from an input, but an exported graph's values may be untyped.
     def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
-        """Return None as the type of every new node's output, so that onnxruntime infers it."""
+        """Override the base class to leave new outputs untyped, for onnxruntime to infer."""
 
     def get_or_add_input(self, wanted: Feed) -> ir.Value:
-        """Return the graph input that `wanted` describes.
+        """Return the graph input that `wanted` describes, adding the input if it is missing.
 
-        An existing input matches if everything but its name equals `wanted`. If no input matches, a
-        new input is added.
+        Inputs are matched by role (such as "position_ids"), type, shape and other settings. The
+        name is ignored.
         """
         for feed in self.feeds:
             if replace(feed, name=wanted.name) == wanted:

@@ -1,6 +1,7 @@
 """Adds optional outputs to a decoder graph.
 
-The outputs are the final hidden state, the top-k logits, and how near MoE routing came to a tie.
+The outputs are the final hidden state, the top-k logits, and the gap between the router scores of
+chosen and rejected MoE experts.
 """
 
 import math
@@ -75,7 +76,7 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
         return None
     if cut:
         hidden = editor.op("Slice", hidden, *cut.inputs[1:])
-    # genloop's converter may have scaled the final norm's weight. Undo that to get the true state.
+    # genloop's converter may have scaled the final norm. A draft model needs the unscaled state.
     if (factor := read_folded_scale(editor.model, HIDDEN_FACTOR_KEY)) != 1:
         hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
     hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])
@@ -86,7 +87,7 @@ def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
     """Return the factor by which genloop's converter multiplied a weight, or 1 if it did not.
 
     The converter may pre-scale the embedding table or the final norm to save a kernel, and records
-    the factor under `metadata_key`. A draft model needs the values with that factor divided out.
+    the factor under `metadata_key`.
     """
     text = model.metadata_props.get(metadata_key, "1")
     try:

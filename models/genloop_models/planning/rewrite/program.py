@@ -52,7 +52,7 @@ class RewriteResult(NamedTuple):
 
 
 def exported_program(interface: DecoderInterface) -> Program:
-    """Return a description of an ONNX decoder's inputs and logits output, as it was exported."""
+    """Describe the inputs and the logits output of an ONNX decoder that has not been rewritten."""
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
@@ -69,12 +69,12 @@ def rewrite_decoder(
     for_fused_kernels: bool = False,
     prefill_only: bool = False,
 ) -> RewriteResult:
-    """Optimise an ONNX decoder graph in place, by replacing its attention and fusing nodes.
+    """Optimise an ONNX decoder graph in place, with faster attention operators and fused nodes.
 
     Projections such as Q, K and V are merged only if there is a `merged_weights_path` to write to.
-    If `for_fused_kernels` is true, the graph is also translated for genloop's fused GPU kernels.
-    `prefill_only` says that the graph will never run decode, so attention may launch more kernels
-    in order to use less memory.
+    `for_fused_kernels` asks that the result also list the model's operations for genloop's fused
+    GPU kernels. `prefill_only` says that the graph will never run decode, so attention may launch
+    more kernels in order to use less memory.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")

@@ -25,12 +25,11 @@ def share_weights(
     device_weights: Iterable[Weight],
     capabilities: Capabilities,
 ) -> list[SharedWeight]:
-    """Make an ONNX graph reuse `device_weights`, which the fused kernels hold on the device.
+    """Make an ONNX graph reuse `device_weights`, so that the GPU holds only one copy.
 
+    genloop's fused GPU kernels run the same model outside onnxruntime, and load `device_weights`.
     `graph_kind` names the graph, such as "decoder". Return the weights that are now shared.
-
-    Nodes are rewritten to read each weight in the fused kernels' layout. If some node cannot read
-    that layout, onnxruntime loads its own copy of the weight.
+    onnxruntime loads its own copy of any other weight.
     """
     by_stored = {_as_stored(weight): weight for weight in device_weights if weight.path}
     editor, shared = Editor(graph_file.model, prefix="genloop/shared/"), []
@@ -68,10 +67,10 @@ def _should_feed_as_input(value: ir.Value) -> bool:
 
 
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Prune the decoder in `graph_file`, in place, to the nodes that fill the KV cache.
+    """Prune a decoder in place to a prefill graph, which fills the KV cache and outputs no logits.
 
-    `lowering` records which weights each ONNX graph shares with genloop's fused GPU kernels. Return
-    an updated record that also covers the pruned graph.
+    genloop's fused GPU kernels compute the logits instead. `lowering` lists the weights that those
+    kernels share with each ONNX graph. Return `lowering` with entries added for the prefill graph.
     """
     # In models such as Gemma 4, the last layers reuse earlier layers' caches and affect only the
     # logits. So prefill skips them, and the prompt's last token runs on the fused kernels, whose
@@ -97,10 +96,10 @@ def _as_stored(weight: Weight) -> Weight:
 def _adapt_to_layout(
     editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
 ) -> bool:
-    """Make the nodes that use an initializer read the copy that genloop already holds on the GPU.
+    """Rewrite the nodes that read the initializer `value` to accept the layout of `weight`.
 
-    `value` is the initializer and `weight` is that copy. If the copy is transposed, for example, a
-    MatMul must multiply by its transpose. Return False if some node cannot be adapted.
+    genloop's fused GPU kernels may load the same tensor transposed or reordered, as `weight` says.
+    Return False, with the graph unchanged, if some node cannot read a transposed tensor.
     """
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":

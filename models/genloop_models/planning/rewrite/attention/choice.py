@@ -1,4 +1,7 @@
-"""Decides whether to replace each layer's attention nodes and update its KV cache in place."""
+"""Chooses each layer's attention implementation, from what the execution provider runs well.
+
+A layer keeps its exported nodes, or switches to GroupQueryAttention or to MatMuls and a mask.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -78,10 +81,10 @@ class AttentionChoice:
 
 
 def distinct_cache_settings(choices: list[AttentionChoice]) -> list[CacheGroup]:
-    """Return each distinct way in which the layers' KV caches are managed, such as by window size.
+    """Return the layers' KV cache settings, such as window size, with duplicates removed.
 
-    Layers with equal settings form one cache group, whose number is its index in the list. Each
-    `CacheGroup` holds only the settings: its `tensors` field is still empty.
+    Layers with equal settings form a group, and the group's number is its index in the result. Each
+    `CacheGroup` in the result has an empty `tensors` field.
     """
     return list(dict.fromkeys(choice.cache_settings for choice in choices))
 
@@ -130,11 +133,11 @@ def choose_int8_encoding(
     has_weights: bool,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Plan one layer's int8 KV cache, if `options` asks for int8 or the graph already uses it.
+    """Return a layer's attention settings, `choice`, with int8 KV cache scales where possible.
 
-    `choice` says how the layer's attention will be implemented. Return it with the cache's
-    quantisation scheme added, where that is possible. Nothing is added if `why_no_rewrites` gives a
-    reason to leave the graph alone. If `has_weights` is false, the scales are only placeholders.
+    This applies if `options` asks for int8 or the graph already uses int8. Nothing is added if
+    `why_no_rewrites` gives a reason to leave the graph alone. Pass `has_weights=False` to inspect a
+    model without reading its weight files.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"

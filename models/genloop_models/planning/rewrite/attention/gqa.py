@@ -76,14 +76,14 @@ def rewrite_as_gqa(
     keeps_rotary: bool,
     quantiser: KvQuantiser | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
-    """Replace the attention nodes that use one layer's KV cache with GroupQueryAttention nodes.
+    """Replace the attention nodes `sites`, which share a KV cache, with GroupQueryAttention nodes.
 
-    `sites` lists that layer's node, then those of any later layers that reuse its cache.
-    `group_index` identifies the cache's group of layers, such as the sliding-window layers.
-    `keeps_rotary` makes the new nodes apply RoPE themselves. `quantiser` is for an int8 cache.
+    `sites[0]` is the node that fills the cache. `group_index` selects the graph inputs that give
+    the cache's length. `keeps_rotary` makes the new nodes apply RoPE themselves. `quantiser` is for
+    an int8 cache.
 
-    Return the new nodes, and pairs of output names that the runtime must bind to one buffer. Each
-    pair is a later layer's K or V cache output, then the same output of the first layer.
+    Every new node outputs the cache, so a shared cache has duplicate outputs. Return the new nodes,
+    and the (duplicate, original) pairs of output names that the runtime must bind to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []

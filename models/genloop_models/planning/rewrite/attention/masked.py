@@ -54,11 +54,11 @@ def rewrite_as_masked(
     write_operator: CacheWriter,
     quantiser: KvQuantiser | None,
 ) -> list[AttentionPlaceholder]:
-    """Begin rewriting the attention nodes `sites`, which share one KV cache, as MatMuls and a mask.
+    """Replace the attention nodes `sites`, which share one KV cache, with placeholder nodes.
 
-    This adds the cache write, but leaves one placeholder node for each attention, so that later
-    optimisations can treat it as a unit. Return those placeholders, for `expand_placeholders` to
-    finish. `group_index` identifies the cache's group of layers, such as the sliding-window layers.
+    This also adds the nodes that write new keys and values to the cache. `group_index` selects the
+    graph inputs that say where to write. Return the placeholders, which `expand_placeholders` later
+    turns into MatMuls and a mask.
     """
     if quantiser:
         quantiser.quantise_new_kv(sites[0])
@@ -82,7 +82,8 @@ def rewrite_as_masked(
 def find_scatter_update(present: ir.Value | None) -> ir.Value | None:
     """Return the new keys or values that a scatter node writes into the cache output `present`.
 
-    The result is shaped [batch, tokens, width].
+    The result is the tensor before its Reshape into heads: [batch, tokens, kv_heads * head_size].
+    Return None if there is no such Reshape.
     """
     if write := match_producer(present, "TensorScatter"):
         by_token = trace_through(write.inputs[1], "Transpose")
@@ -156,15 +157,14 @@ def expand_placeholders(
 ) -> int:
     """Replace the temporary attention nodes from `rewrite_as_masked` with MatMuls and a mask.
 
-    `trimmed_nodes` run only on the tokens whose logits are needed, so their masks cover only those
-    tokens. Layers with equal masks share one mask.
+    An earlier rewrite may have limited some nodes to the tokens whose logits are needed.
+    `trimmed_nodes` holds those nodes. `prefill_only` is true if the graph will never run decode, so
+    attention may launch more kernels in order to use less memory.
 
-    `prefill_only` is true if the graph will run only prefill. The query heads that share a KV head
-    then run one after another, using more kernel launches but less memory.
-
-    Return the largest number of heads whose scores are in memory at once in a full-attention layer.
+    Return the most heads that any full-attention layer scores at once, for estimating memory use.
     """
     score_heads = 0
+    # Layers with equal masks share one mask.
     biases: dict[object, ir.Value] = {}
     for placeholder in placeholders:
         site = placeholder.site
@@ -208,11 +208,15 @@ def _attend_sequentially(
 def _attend_head_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build one layer's attention from MatMuls. The additive mask, `bias`, serves every head."""
+    """Build one layer's attention from MatMuls, with the queries ordered by head, then by token.
+
+    `placeholder` is the temporary node that holds Q, K and V. `bias` is the additive mask. Return
+    the attention output.
+    """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     by_head = _split_heads(editor, _scaled_query(editor, placeholder), heads, size)
-    # A KV head's queries become the rows of one matrix, ordered by head and then by token.
+    # A KV head's queries become the rows of one matrix.
     stacked = editor.reshape(by_head, 0, kv_heads, -1, size)
     scores = _scores(editor, placeholder, stacked, has_fused_matmul)
     masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
@@ -225,14 +229,16 @@ def _attend_head_major(
 def _attend_token_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build one layer's attention from MatMuls, for a provider that gets some Reshapes wrong.
+    """Build one layer's attention from MatMuls, with the queries ordered by token, then by head.
 
-    In the additive mask, `bias`, each token's row must appear `heads // kv_heads` times.
+    `placeholder` is the temporary node that holds Q, K and V. `bias` is the additive mask, with
+    each token's row repeated `heads // kv_heads` times consecutively. Return the attention output.
     """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     width = heads // kv_heads * size
-    # A KV head's queries become the rows of one matrix, ordered by token and then by head.
+    # A KV head's queries become the rows of one matrix. In this order, only the last axes are
+    # reshaped. Some providers miscompile other Reshapes.
     grouped = editor.reshape(_scaled_query(editor, placeholder), 0, 0, kv_heads, width)
     stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
     masked = editor.op("Add", _scores(editor, placeholder, stacked, has_fused_matmul), bias)
@@ -242,8 +248,9 @@ def _attend_token_major(
 
 
 def _scaled_query(editor: Editor, placeholder: AttentionPlaceholder) -> ir.Value | None:
-    """Apply attention's scale to the queries, since unscaled scores could overflow float16."""
+    """Return the queries of the attention node `placeholder`, times `scale / (softcap or 1)`."""
     query, site, dtype = placeholder.node.inputs[0], placeholder.site, placeholder.dtype
+    # Scaling comes before the MatMul, since unscaled scores could overflow float16.
     scale = site.scale / (site.softcap or 1)
     return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, dtype))
 

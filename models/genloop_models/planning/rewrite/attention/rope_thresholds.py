@@ -31,8 +31,8 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 def add_tokens_to_come_input(model: ir.Model, checks: list[RopeLengthCheck]) -> None:
     """Add a graph input for the number of prompt tokens that later prefill chunks will bring.
 
-    LongRoPE switches RoPE tables above a certain sequence length. `checks` are the nodes that test
-    that length. This adds the later tokens to it, so all of a prompt's chunks use one table.
+    LongRoPE switches RoPE tables when the sequence length passes a threshold. Each comparison in
+    `checks` is changed to count the later tokens too, so all of a prompt's chunks use one table.
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
@@ -79,10 +79,10 @@ def concat_rope_tables(
 
 
 def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether only RoPE operators read `position_ids` and the outputs of `if_node`.
+    """Return whether RoPE operators are the only readers of `position_ids` and of `if_node`.
 
-    `if_node` picks LongRoPE's short-context or long-context tables. Every RoPE operator must take
-    its tables from that node, and any explicit positions from the graph's `position_ids` input.
+    `if_node` picks LongRoPE's short-context or long-context tables. Also return False if a reader
+    mixes in other tables or positions, or if an attention node applies RoPE with other tables.
     """
     positions = interface.inputs.get("position_ids")
     values = [*if_node.outputs, *([positions] if positions else [])]

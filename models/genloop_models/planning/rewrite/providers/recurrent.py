@@ -22,14 +22,10 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
-    """Rewrite recurrent and convolution nodes to run on the provider's own kernels.
+    """Rewrite linear-attention and causal-convolution layers to run on the provider's kernels.
 
-    An exporter may define those operators as ONNX functions, which onnxruntime could run instead of
-    the kernels, so the definitions are removed. Nodes that keep a state for each of the last few
-    tokens are changed to keep only the latest.
-
-    `has_fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise
-    those operators are replaced with standard operators.
+    `has_fused_gates` says whether the provider implements Gated DeltaNet's decay gate and gated
+    norm. If not, both are rebuilt from standard ONNX operators.
     """
     if not any(operator(node) in STATE_INPUT_INDEX for node in model.graph):
         return

@@ -1,11 +1,8 @@
 """Merges a model's embedding graph into its decoder graph, so that a forward pass is one call.
 
-The embedding graph replaces each image or audio token's embedding with a row of encoder features.
-It works out which row with operators that prevent graph capture on every provider.
-
-So the merged graph is told the rows: the input `feature_rows` gives each token's index into the
-input `image_features`, which holds audio features too. Text tokens have index 0 and keep their
-usual embeddings, so neither input changes for plain text.
+The embedding graph looks up an encoder feature vector for each image or audio token. The operators
+that compute the lookup indices prevent graph capture on every provider. So the merged graph takes
+the indices as an input, `feature_rows`.
 """
 
 import posixpath
@@ -84,9 +81,9 @@ def merge_embedding(
 
 
 def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
-    """Make a graph take the index of each token's image or audio features as an input.
+    """Give the embedding graph a new input: each token's index into the image and audio features.
 
-    Before this edit, the graph computes the indices with operators that prevent graph capture.
+    The input replaces nodes that computed the indices and prevented graph capture.
     """
     features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
@@ -144,13 +141,14 @@ def _feature_rows(editor: Editor) -> ir.Value:
 
 
 def _gather_media_features(editor: Editor, template: ir.Value) -> ir.Value:
-    """Add a Gather that computes `image_features[feature_rows]`, from two new graph inputs.
+    """Add a Gather that looks up each token's image or audio feature vector.
 
-    The result holds each token's image or audio features, or zeros for a text token. It has the
-    type and width of `template`.
+    The table and the indices are graph inputs. The result has the type and width of `template`.
     """
     width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")
+    # This table holds audio features too. Text tokens have index 0, a vector of zeros, so neither
+    # input changes for plain text.
     feed = Feed("", "image_features", _float_type(template), (-1, width))
     return editor.op("Gather", editor.get_or_add_input(feed), _feature_rows(editor), axis=0)
 

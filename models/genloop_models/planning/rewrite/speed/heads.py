@@ -1,9 +1,8 @@
-"""Applies the norms and RoPE to all the heads of Q, K and V together, to save kernel launches.
+"""Merges the per-head norms and RoPE of Q, K and V, to save kernel launches.
 
-An exported layer launches eight kernels: three Slices of the QKV projection, three norms and two
-RoPE nodes. The rewrite leaves one norm, one Mul by each head's norm weights, and one RoPE node.
-That RoPE node rotates the heads of V by an angle of zero. GroupQueryAttention then takes the result
-as packed QKV.
+Models such as Gemma 4 normalise each head of Q, K and V. Such a layer launches eight kernels: three
+Slices of the QKV projection, three norms and two RoPE nodes. The rewrite leaves one norm, one Mul
+by the norm weights, and one RoPE node. GroupQueryAttention takes the result as packed QKV.
 """
 
 import onnx_ir as ir
@@ -143,8 +142,6 @@ def _match_last_axis_slice(value: ir.Value) -> tuple[ir.Value, range] | None:
 
 
 def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, head_size: int) -> ir.Value:
-    """Reshape [batch, tokens, heads, head_size] to [batch, tokens * heads, head_size].
-
-    This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `head_size`.
-    """
+    """Reshape [batch, tokens, heads, head_size] to [batch, tokens * heads, head_size]."""
+    # AMD's HIP provider miscomputes a single Reshape when `heads` equals `head_size`.
     return editor.reshape(editor.reshape(x, 0, 0, heads * head_size), 0, -1, head_size)

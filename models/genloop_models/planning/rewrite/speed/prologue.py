@@ -87,15 +87,16 @@ class QkNormRopeFuser:
     def _step_table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group_index: int
     ) -> ir.Value:
-        """Build a RoPE table whose row `i` is for token `i` of the current forward pass.
+        """Build a RoPE cosine or sine table whose row `i` is for token `i` of the forward pass.
 
-        `angles` is either the cosines or the sines, and is indexed by `positions` if given.
+        `angles` is the model's own cosine or sine table, and `positions` gives each token's row
+        there. If `positions` is None, `angles` already has one row per token.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
             rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
-            # GroupQueryAttention requires a table at least as long as its KV cache buffer, whose
-            # length depends on `group_index`. So the rows are repeated, as filler.
+            # GroupQueryAttention requires a table at least as long as its KV cache buffer, so the
+            # rows are repeated as filler. Each group of layers has its own buffer length.
             feed = Feed("", "repeated_tokens", "int32", (-1,), group_index)
             order = editor.get_or_add_input(feed)
             flat = editor.reshape(rows, -1, head_size // 2)

@@ -98,12 +98,12 @@ def trim_to_logit_rows(
 
 
 def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
-    """Set `seqlens_k` of GroupQueryAttention nodes to end at the last token that needs logits.
+    """Make the GroupQueryAttention nodes `kv_shared_nodes` ignore padding at the end of the input.
 
-    `kv_shared_nodes` are the nodes to change. They reuse an earlier layer's KV cache, and get
-    queries only for the tokens that need logits. The operator assumes that its queries are the
-    sequence's last tokens, which would be false when padding tokens follow them.
+    These nodes reuse an earlier layer's KV cache, and get queries only for the tokens that need
+    logits. Their `seqlens_k` input becomes the cache index of the last such token.
     """
+    # The operator assumes that its queries are the last tokens, which is false if padding follows.
     for node in (n for n in editor.graph if n in kv_shared_nodes and operator(n) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
@@ -127,10 +127,10 @@ def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
 
 
 def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
-    """Return the inputs of `node` from which to drop the tokens whose logits are not needed.
+    """Return the inputs of `node` that have a token axis, as a map from input index to rank.
 
-    The result maps each input's index to its number of axes. `output_rank` is that number for the
-    node's output. Return an empty dict unless the node treats each token independently.
+    Dropping tokens from those inputs drops the same tokens from the node's output. Return an empty
+    dict unless the node is known to treat each token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]

@@ -27,8 +27,8 @@ def fuse_transposes_into_matmul(editor: Editor) -> int:
 def fuse_transposes_into_gemm(editor: Editor) -> int:
     """Make nodes that read `Transpose(weight)` read the weight directly, and return how many.
 
-    A MatMul becomes a Gemm with `transB`, for a provider without FusedMatMul. An embedding lookup
-    gathers columns instead of rows.
+    Each such MatMul becomes a Gemm with `transB`. Each such Gather is changed to pick the weight's
+    columns.
     """
     return _multiply_by_gemm(editor) + _gather_columns(editor)
 
