@@ -67,7 +67,10 @@ def to_genloop_error(cause: Exception, when: str) -> GenloopError:
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
-    """Raise ProviderError for any `problems`: ONNX nodes that the provider cannot run correctly."""
+    """Raise ProviderError unless `problems` is empty.
+
+    Each string describes an ONNX node that the device's provider would reject or miscompute.
+    """
     if problems:
         more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ProviderError(
@@ -235,10 +238,10 @@ class Decoder:
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
-        """Try to run a step on genloop's fused kernels.
+        """Run a step on genloop's fused GPU kernels, or return None if they do not suit the step.
 
-        Return None if onnxruntime must run the whole step. For a long step, onnxruntime fills the
-        KV cache, and the fused kernels compute only the last token's logits.
+        For a prefill of many tokens, this method first fills the KV cache with onnxruntime. The
+        fused kernels then run only the last token.
         """
         if step.media:
             return None
@@ -322,9 +325,9 @@ class Decoder:
         warn(f"{FUSED_FALLBACK_WARNING} {failure}.")
 
     def _shared_initializers(self, graph_role: str) -> dict[str, DeviceTensor]:
-        """Return the weights that onnxruntime can reuse from genloop's fused GPU kernels, by name.
+        """Return the GPU weights that an ONNX graph shares with genloop's fused kernels, by name.
 
-        Both use one GPU copy. `graph_role` names the ONNX graph to be run, such as "prefill".
+        `graph_role` names the graph, such as "prefill".
         """
         addresses = self._weights.addresses if self._weights else {}
         return {
@@ -350,8 +353,8 @@ class Decoder:
     def _image_runner(self) -> OrtRunner:
         """Return the runner for steps that contain images.
 
-        Images and text use separate ONNX graphs. If the device has no room for the weights of both
-        graphs, the text graph is closed, and the image graph runs text steps too.
+        The decoder has two ONNX graphs: a text-only graph, and a graph for text with images. If the
+        device has no room for both, this method closes the text-only graph.
         """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)

@@ -44,10 +44,10 @@ class MediaSpan:
 
 
 class GpuSamplingParams(NamedTuple):
-    """A sequence's sampling settings and random numbers, copied from the host's sampler.
+    """A copy of a sequence's sampling settings and random numbers, for the GPU.
 
-    With these, the GPU samples the next token too, and starts the next step without waiting for the
-    host. That step is discarded if the host picks a different token.
+    The GPU uses the copy to guess which token the host will sample, and starts the next step early.
+    A wrong guess only wastes that step.
     """
 
     temperature: float  # 0 is greedy.
@@ -60,10 +60,10 @@ class GpuSamplingParams(NamedTuple):
 
 
 def pending_draft(num_drafts: int) -> range:
-    """Return placeholder ids for `num_drafts` draft tokens that are not yet known.
+    """Return the placeholder ids -1, -2, ... for `num_drafts` speculative tokens not yet drafted.
 
-    The ids are -1, -2 and so on. Gemma's assistant draft model produces the real tokens on the GPU
-    during the step, and the step's result reports them.
+    Pass the placeholders as input to a forward pass. The GPU first runs the draft model to fill
+    them in, and the pass's result reports the real ids.
     """
     return range(-1, -1 - num_drafts, -1)
 

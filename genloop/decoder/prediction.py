@@ -61,14 +61,14 @@ class StepOutputs:
 
 
 class Prediction(NamedTuple):
-    """The model's output after one token of one sequence."""
+    """The model's output at one token position: the next-token logits and any hidden state."""
 
     outputs: StepOutputs
     row: int
 
     @classmethod
     def from_logits(cls, logits: Logits) -> "Prediction":
-        """Build a model output for one token position that holds only `logits`, on the host."""
+        """Wrap a NumPy vector of logits as a prediction."""
         return cls(StepOutputs(logits[None], {}), 0)
 
     def logits(self) -> Logits:

@@ -127,8 +127,8 @@ class HipLibrary:
     def launch_kernel(self) -> Callable[..., int]:
         """A binding of hipModuleLaunchKernel that does not release the GIL.
 
-        A decode step has hundreds of launches. If each launch released the GIL, each could wait 5
-        ms to get it back.
+        A decode step has hundreds of launches. After each release, another Python thread could keep
+        the GIL for a whole switch interval (5 ms).
         """
         function = ctypes.PyDLL(self.path).hipModuleLaunchKernel
         function.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
@@ -139,7 +139,10 @@ class HipLibrary:
         return ctypes.CDLL(self.path)
 
     def _call_unchecked(self, function: str, *arguments: Any) -> tuple[Any, ...]:
-        """Call a function, and return its status followed by its output parameters."""
+        """Call a HIP C function by name, and return (status, *outputs).
+
+        This method allocates the C function's output parameters, so `arguments` has only inputs.
+        """
         kinds, given = _PARAMETERS[function], iter(arguments)
         values = [kind._type_() if kind in _OUTPUT_TYPES else next(given) for kind in kinds]
         try:

@@ -1,9 +1,7 @@
 """Chooses how each GPU operation is divided among thread blocks and warps.
 
-The choice depends on the operation's sizes and on the device. A choice that affects the order of a
-sum must not depend on the number of tokens, so that a token's logits are the same in any batch.
-
-`source/matmul.cuh` defines the terms tile, line, unit and stage.
+The choice depends on the operation's sizes and on the device. The order of floating-point additions
+must never depend on the number of tokens, so that a token's logits are the same in any batch.
 """
 
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from genloop.kernels.structs import MAX_PASS_TOKENS
 from genloop_models.planning.step_program import ITEM_BYTES, Attention, Matrix
 
 _STATIC_BYTES = 3 << 10  # Set aside in each block for the kernel's static shared memory.
-_LINE_BYTES = 128
+_LINE_BYTES = 128  # `source/matmul.cuh` defines the terms tile, line, unit and stage.
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -76,8 +74,8 @@ def matmul_tiling(
     """Choose a matmul's launch configuration and shared memory layout.
 
     `num_tiles` counts the matrix's 16-row tiles. `num_summed_experts` is how many MoE experts add
-    into each output (1 for a dense matmul). Each thread block multiplies `num_tokens` inputs of
-    `input_bytes` each. `num_blocks` is the matmul's share of the GPU's thread blocks.
+    into each output (1 for a dense matmul). `num_blocks` is the desired number of thread blocks.
+    Each block handles `num_tokens` tokens. `input_bytes` is the size of one token's input.
 
     `is_inline` means that the operations before the matmul, such as a norm, are fused into it.
     `overlaps_next` means that a block must leave enough shared memory for a block of the next

@@ -20,10 +20,10 @@ def aligned(nbytes: int) -> int:
 
 
 class StepLaunches:
-    """The kernel launches of one decode step, in order.
+    """The kernel launches of one decode step, and the layout of their GPU scratch memory.
 
-    This also lays out the workspace, the GPU scratch memory that the launches share. `program`
-    lists the model's operations for one token. `is_assistant` is for Gemma's assistant draft model.
+    `program` lists the model's operations for one token. Set `is_assistant` for a draft model: the
+    step then outputs one draft token instead of the top-k tokens.
     """
 
     def __init__(

@@ -43,7 +43,10 @@ class WorkBuffer:
 
 
 class VectorRef(NamedTuple):
-    """An activation vector's GPU buffer, and its offset (in floats) within each token's row."""
+    """The place of an activation vector in GPU memory.
+
+    `buffer` is a [tokens, width] array of floats, and the vector begins at column `start`.
+    """
 
     buffer: WorkBuffer
     start: int = 0
@@ -130,9 +133,9 @@ Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | Ran
 
 
 def input_bytes(width: int, matrix: Matrix) -> int:
-    """Return the bytes of GPU memory for one token's `width` input activations to a matmul.
+    """Return the size in GPU memory of a matmul's input vector of `width` elements.
 
-    They are float32, or 16-bit integers with scales if the weight `matrix` is quantized.
+    The elements are float32, or 16-bit integers with scales if the weight `matrix` is quantized.
     """
     return (-(-width // (2 * _PIECE)) * 2 + 32) * _PIECE_BYTES if matrix.bits else 4 * width
 
@@ -196,15 +199,15 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs of which `nodes[index]` is an elementwise function.
+        """Return the matmul results that feed `nodes[index]`, if the node can be their epilogue.
 
-        Such a node can be fused into the matmul as an epilogue. Return None if the node cannot be
-        fused, and an empty tuple if it is a constant. `start` is added to each output's offset.
+        For example, `silu(gate) * up` gives the results of the gate and up matmuls. Return None if
+        the node cannot be fused as an epilogue, and an empty tuple for a constant.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
                 return ()
-            case Matmul():
+            case Matmul():  # `start` is the total offset of the slices on the way to this matmul.
                 return (OutputRange(index, start),)
             case Slice():
                 parts = self._matmul_outputs_of(node.source, start + node.start)
@@ -230,15 +233,15 @@ class Schedule:
         return node.operands, node.routing, matrix.rows, matrix.bits, matrix.block, *types
 
     def _is_stored(self, index: int) -> bool:
-        """Return whether the result of the operation `nodes[index]` always goes to a GPU buffer.
+        """Return whether the result of the operation `nodes[index]` must go to a GPU buffer.
 
-        Cheap operations, such as a norm, need no buffer: a kernel that uses one can compute it.
+        A cheap result, such as a norm's, can instead be computed inside the consuming kernel.
         """
         is_task = isinstance(self.nodes[index], Slice | Attention | Largest)
         return is_task or bool(self._epilogue_inputs(index))
 
     def _find_ready_launch(self, index: int) -> int:
-        """Return the earliest kernel launch in which the result of `nodes[index]` is available."""
+        """Return the index of the first kernel launch that may use operation `index`'s result."""
         if self._is_stored(index):
             return self._materialize(index).ready_launch
         node = self.nodes[index]
@@ -291,10 +294,10 @@ class Schedule:
         return output
 
     def _add_matmul_input(self, node: Matmul, packs_tokens: bool) -> WorkBuffer:
-        """Schedule a matmul's input to be computed ahead of the matmul, and return its buffer.
+        """Schedule a matmul's input to be computed in an earlier kernel, and return the buffer.
 
-        The buffer is in the layout that the matmul reads. Set `packs_tokens` if one thread block
-        multiplies all of the step's tokens, instead of just one token.
+        The buffer is in the layout that the matmul reads. `packs_tokens` stores all of the step's
+        tokens together, for a matmul in which each thread block handles every token.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
         # Matmuls that need the same values in the same layout share one buffer.

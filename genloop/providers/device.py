@@ -209,12 +209,9 @@ class Device:
         return session
 
     def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
-        """Create an IOBinding for a session.
-
-        On some providers, weights that sessions share are graph inputs. This binds those inputs.
-        """
+        """Create an IOBinding for a session, and bind any weights that are graph inputs."""
         binding = session.io_binding()
-        if self.provider.capabilities.weights_as_inputs:
+        if self.provider.capabilities.weights_as_inputs:  # This is how its sessions share weights.
             for name, view in session.weight_views[1].items():
                 binding.bind_ortvalue_input(name, view)
         return binding

@@ -221,7 +221,10 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
 
 
 def _open_generic(provider: Provider, device_id: int, library: Path | None) -> Device:
-    """Open a device for a provider that genloop has no special code for, with a host KV cache."""
+    """Open a device for a provider that genloop has no special code for.
+
+    The device keeps its KV cache in host memory.
+    """
     if library is None:
         _require_built_in(provider)
         return Device(provider, f"device {device_id}", forced_options={"device_id": str(device_id)})

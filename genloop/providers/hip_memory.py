@@ -51,8 +51,8 @@ def try_memory_info(device_id: int, provider_folder: Path | None = None) -> Memo
 class HipMemory(StridedMemory):
     """Allocates the KV cache in an AMD GPU's device memory, for genloop's fused GPU kernels.
 
-    It calls HIP directly, because the execution provider's allocator returns host memory, and the
-    GPU's hardware caches do not cover that.
+    This class calls HIP directly, because the execution provider's allocator returns host memory.
+    The GPU's reads of host memory are uncached, and therefore slow.
     """
 
     def __init__(self, location: MemoryLocation, runtime: HipRuntime) -> None:

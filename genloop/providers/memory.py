@@ -1,4 +1,4 @@
-"""Allocates and copies KV cache buffers in device memory, with a class for each copy method."""
+"""Allocates and copies KV cache buffers in device memory, through onnxruntime or the GPU driver."""
 
 import ctypes
 import math
@@ -74,9 +74,9 @@ class DeviceTensor(NamedTuple):
 
 
 def _dummy_session() -> ort.InferenceSession:
-    """Create a dummy session, which never runs, for wrapping raw addresses as OrtValues.
+    """Create a session that never runs, and only helps to wrap device pointers as OrtValues.
 
-    onnxruntime can wrap an address only by binding it as a session's output.
+    onnxruntime can wrap a pointer only by binding the pointer as a session's output.
     """
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -141,9 +141,9 @@ class DeviceMemory:
 
 
 class GraphCopiedMemory(DeviceMemory):
-    """Device memory that copies cache rows by running a small ONNX graph.
+    """A KV cache allocator that copies within the device by running a small ONNX graph.
 
-    WebGPU needs this method, because its buffers do not allow pointer arithmetic.
+    WebGPU needs this class, because WebGPU buffers do not allow pointer arithmetic.
     """
 
     def __init__(
@@ -206,7 +206,7 @@ class StridedCopier(Protocol):
 
 
 class StridedMemory(DeviceMemory):
-    """Device memory that copies rows with the vendor's two-dimensional memcpy."""
+    """A KV cache allocator that copies within the device by calling the GPU vendor's 2D memcpy."""
 
     def __init__(
         self, location: MemoryLocation, free_bytes: Callable[[], int | None], copier: StridedCopier
@@ -236,7 +236,7 @@ def _free(context: CudaContext, address: int) -> None:
 
 
 class CudaMemory(StridedMemory):
-    """Device memory that is allocated and copied through NVIDIA's driver.
+    """A KV cache allocator that allocates and copies through NVIDIA's driver.
 
     onnxruntime is bypassed because its allocator never returns memory to the driver, and because
     its transfers take a tenth of a decode step's time.

@@ -68,10 +68,11 @@ class Verdict:
 
 
 def verdict_path(device: Device, program_digest: str) -> Path:
-    """Return the file that records whether genloop's fused GPU kernels suit a model and device.
+    """Return the file that records whether genloop's fused GPU kernels passed their trial.
 
-    They suit if a test found them correct and faster than onnxruntime's. `program_digest` is a hash
-    of the model's operations. Raise KernelError if the device has no kernel compiler.
+    To pass, the kernels must be correct and faster than onnxruntime on this model and device.
+    `program_digest` is a hash of the model's operations. The file name also depends on the kernel
+    compiler, so a missing compiler raises KernelError.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 

@@ -18,13 +18,11 @@ _MAX_CHUNKS_PER_WRITE = 64  # Without a limit, a backlog could stall the event l
 
 
 class CompletionStreams:
-    """Merges the streams of one HTTP request's completions into one queue of chunks.
-
-    Generation does not wait for a slow client, since a paused completion would tie up a KV cache.
-    """
+    """Merges the chunks of one HTTP request's completions (as with n > 1) into one queue."""
 
     def __init__(self, streams: Sequence[AsyncStream], is_streaming: bool) -> None:
         self._streams = streams
+        # The queue is unbounded, since pausing for a slow client would tie up a KV cache.
         # Each item is a completion's index with a chunk or, at its end, with an error or None.
         self._queue: asyncio.Queue[tuple[int, Chunk | Exception | None]] = asyncio.Queue()
         self._error: Exception | None = None
@@ -87,8 +85,8 @@ class CompletionStreams:
     def _map_finish_reason(self, output: ChunkOrResult) -> ChunkOrResult:
         """Return a chunk or a result with a finish reason that the HTTP APIs can express.
 
-        No API has the finish reasons "timeout" and "cancelled". So "timeout" becomes "length", and
-        "cancelled" raises the exception that was passed to `stop`.
+        "timeout" becomes "length". A "cancelled" output raises an error instead: ClientDisconnect,
+        or the error that was given to `self.stop()`.
         """
         if output.finish_reason == "cancelled":
             raise self._stop_error

@@ -113,10 +113,10 @@ def make_app(model: Model, settings: ServerSettings) -> FastAPI:
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """The handler of one POST route, as an ASGI application.
+    """The ASGI application for one POST route.
 
-    A request must count toward the server's concurrency limit until its reply has been sent. A
-    plain handler function would return before then.
+    A plain Starlette handler returns before its reply is sent. An ASGI application sends the reply
+    itself, so the request can count toward the concurrency limit until the reply ends.
     """
 
     service: Service

@@ -141,7 +141,8 @@ def _check_value_count(text: str, context_length: int) -> None:
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Measure JSON text without parsing it, so that the caller can refuse a huge body early.
 
-    After every `step` characters, yield the totals so far: (strings + lists + objects, commas).
+    After every `step` characters, yield two running totals. The first counts strings, lists and
+    objects. The second counts commas, as an estimate of all values, including numbers.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.
@@ -152,7 +153,6 @@ def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tupl
         outside = "".join(stretches[quotes % 2 :: 2])
         quotes += len(stretches) - 1
         brackets += outside.count("[") + outside.count("{")
-        # Commas separate values, so they give a rough count of all values, including numbers.
         commas += outside.count(",")
         yield quotes // 2 + brackets, commas
 

@@ -211,7 +211,10 @@ class Service:
     async def _process_body(
         self, http: Request, reservation: Reservation, work: Callable[[Body], T]
     ) -> T:
-        """Receive a request's JSON body, then parse it and run `work(body)` in a worker thread."""
+        """Receive a request's JSON body, then parse it and run `work(body)` in a worker thread.
+
+        `reservation` counts the body's bytes toward the server's memory limit.
+        """
         pieces = await self._uploads.receive(http, reservation)
 
         def parse_and_work() -> T:
@@ -224,11 +227,13 @@ class Service:
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
     ) -> str:
-        """Call `encode`, a closure that serializes `outputs`. Large outputs use a worker thread."""
+        """Return `encode(is_large)`, calling it in a worker thread if `outputs` have many logprobs.
+
+        `encode` serializes the reply. If `is_large`, it must let other threads take the GIL.
+        """
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
             return encode(False)
-        # True selects a JSON encoder that does not hold the GIL throughout.
         return await self._in_worker(partial(encode, True), is_large=True)
 
     async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:

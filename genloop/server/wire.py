@@ -115,11 +115,9 @@ class ReplySender:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """Finish the response after the client has disconnected.
-
-        If no status has been sent yet, send one, only so that the metrics count the request.
-        """
+        """Finish the response after the client has disconnected."""
         if not self._has_begun:
+            # Nobody receives this status, but the metrics count a request by its status.
             with suppress(ClientDisconnect, OSError):
                 await self._begin(_CLIENT_LEFT, {})
                 await self.send("", is_last=True)
@@ -148,10 +146,10 @@ class EventStream:
         self._heartbeat_at = time.monotonic() + heartbeat_interval
 
     def begin_soon(self, prompt_lengths: list[int]) -> None:
-        """Make the stream open shortly, even if no token is ready by then.
+        """Schedule the HTTP status to be sent within 0.25 seconds, even if no token is ready.
 
-        Opening the stream sends the HTTP status. So call this method once the prompts are
-        tokenized, when few errors remain that could change the status.
+        Call this after the prompts are tokenized. By then, the request is unlikely to fail and need
+        an error status.
         """
         self._prompt_lengths = prompt_lengths
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)

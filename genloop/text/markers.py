@@ -42,7 +42,10 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join the tags and other strings of tool-call or reasoning syntaxes, with newlines between."""
+    """Join every string in the nested tuples `syntaxes` into one text, to search for tags in.
+
+    Each tuple holds the delimiters of a tool-call or reasoning format, such as `<think>`.
+    """
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
 
@@ -101,14 +104,18 @@ class MarkerCodes:
         return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 
     def has_marker_token(self, marked_text: str) -> bool:
-        """Return whether detokenized text contains a marker token, such as `<think>`.
+        """Return whether text contains the stand-in character for a marker token.
 
-        The same letters written with ordinary tokens do not count.
+        genloop's detokenizer writes each marker token, such as `<think>`, as a reserved character.
         """
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether detokenized text contains a tag that is a special token."""
+        """Return whether text contains the stand-in character for a tokenizer's special token.
+
+        genloop's detokenizer writes each marker token, such as `<think>`, as a reserved character.
+        Only the markers that the tokenizer flags as special count here.
+        """
         return not self._special.isdisjoint(marked_text)
 
 

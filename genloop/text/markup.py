@@ -1,6 +1,7 @@
 """Splits a model's streamed output into response text, reasoning and tool calls.
 
-In the input, each marker token, such as `<think>`, is one stand-in character: see markers.py.
+The detokenizer has already replaced each marker token, such as `<think>`, with a reserved
+character.
 """
 
 from collections.abc import Collection
@@ -169,7 +170,10 @@ class MarkupParser:
         return delta
 
     def _read(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Parse some of the buffered text into `delta`, and return whether to call this again."""
+        """Parse buffered model output into `delta`, up to the next delimiter, such as `</think>`.
+
+        Return whether to call this again. `end_reason` is None while more output may arrive.
+        """
         if self.state == "answer":
             return self._read_answer(delta, end_reason)
         if self.state == "reasoning":
@@ -284,7 +288,10 @@ class MarkupParser:
             return False
 
     def _handle_marker(self, marker: str, delta: OutputDelta) -> None:
-        """Handle the delimiter `marker` at the start of the buffer, usually by changing state."""
+        """Act on a delimiter in the model's output. For example, `<think>` starts reasoning.
+
+        The unparsed output must begin with `marker`. Any text for the user is added to `delta`.
+        """
         if marker in self._calls.dialects_by_prefix:
             self.state, self._block = "call", _CallBlock(marker, False)
             return

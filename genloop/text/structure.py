@@ -56,10 +56,10 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when tools are offered, and the tokens to look for.
+        """The tool-call syntaxes to parse when tools are offered, and their marker tokens.
 
-        The model's own syntax comes first. Others with the same opening tag, such as `<tool_call>`,
-        follow, since models sometimes write those by mistake.
+        The marker tokens include the reasoning tags, such as `<think>`. The model's own syntax
+        comes first. Other syntaxes with the same opening tag follow, since models confuse them.
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
@@ -67,7 +67,7 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_without_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when no tools are offered, and the tokens to look for.
+        """The tool-call syntaxes to parse when no tools are offered, and their marker tokens.
 
         A model may write a call anyway. Only a call that opens with a special token is recognised,
         since any other opening could be ordinary prose.
@@ -108,7 +108,8 @@ class ParsingChatFormat(ChatFormat):
         """If a prompt ends inside a `<think>` block, return that block with its tag, or else "".
 
         This is for models that have no single token for `<think>`. `turn` is the prompt's last
-        turn, and `continues_message` says that it ends partway through the assistant's message.
+        turn. Set `continues_message` if the caller wrote the start of the assistant's reply, so
+        that the whole turn is searched.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues_message or (self.template and opener in self.template.source)

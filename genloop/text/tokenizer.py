@@ -129,7 +129,7 @@ class Tokenizer:
         return word is not None and self._decode([word]) == "a"
 
     def compute_token_bytes(self, token_id: int) -> bytes:
-        """Compute the UTF-8 bytes that a token decodes to, without the cache of `token_bytes`."""
+        """Return the UTF-8 bytes that a token decodes to. `token_bytes` is the memoized version."""
         spelling = self.added_tokens.get(token_id) or self.id_to_token(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)

@@ -1,1 +1,4 @@
-"""Runs short steps on genloop's own kernels, with the same weights and cache as onnxruntime."""
+"""Runs steps of few tokens, such as decode steps, on genloop's fused GPU kernels.
+
+The kernels use the same weights and KV cache as onnxruntime.
+"""

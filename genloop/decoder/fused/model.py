@@ -92,11 +92,11 @@ class FusedModel:
     def launch_setup(
         self, request_address: int, num_tokens: int, num_previous_rows: int, for_assistant: bool
     ) -> None:
-        """Launch the kernel that copies a forward pass's inputs from the host to the GPU.
+        """Launch the kernel that prepares a forward pass's inputs on the GPU.
 
-        The inputs are a struct at `request_address`. `for_assistant` says that they are for Gemma's
-        assistant draft model. A nonzero `num_previous_rows` makes the GPU sample the token ids
-        itself, from the previous step's logits. Set it to that step's token count per sequence.
+        The kernel copies the inputs from a host struct at `request_address`. `for_assistant`
+        selects the draft model. `num_previous_rows` is 0 if the host supplies the token ids. To
+        sample the ids on the GPU instead, pass the previous step's token count per sequence.
         """
         addresses = request_address, self._step_address, self._carried_address
         arguments = [*addresses, num_previous_rows, for_assistant]
@@ -104,7 +104,7 @@ class FusedModel:
         self.gpu.launch(Launch(self._kernels["begin"], num_tokens, self._threads, arguments))
 
     def launch_forward(self, num_tokens: int) -> None:
-        """Queue the model's kernels for a forward pass. Call `launch_setup` first."""
+        """Queue a forward pass. Before each pass, send its inputs with `launch_setup`."""
         self.gpu.replay(self._gpu_graph(next(size for size in STEP_SIZES if size >= num_tokens)))
 
     def launch_draft(self, num_drafts: int) -> None:

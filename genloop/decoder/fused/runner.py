@@ -42,7 +42,7 @@ class _RunAhead(NamedTuple):
 class FusedRunner:
     """Runs model steps and speculative drafts on genloop's fused GPU kernels.
 
-    A long step is split into forward passes of up to `MAX_PASS_TOKENS` tokens each.
+    A step with more than `MAX_PASS_TOKENS` tokens is split into several forward passes.
     """
 
     def __init__(self, model: FusedModel, vocab_size: int, lock: threading.RLock) -> None:
@@ -57,7 +57,11 @@ class FusedRunner:
         self._is_submitting = False
 
     def run(self, step: ForwardBatch, num_cached: int = 0) -> list[Prediction]:
-        """Run a step, skipping its first `num_cached` tokens, which are already in the KV cache."""
+        """Run the model on a batch of new tokens, and return the requested predictions.
+
+        Each sequence skips its first `num_cached` new tokens. The caller must already have written
+        those tokens to the KV cache, as a prefill on onnxruntime does.
+        """
         self._reserve_submissions(step.tokens[:, num_cached:].size)
         self._start_submitting()
         tokens = [
@@ -95,11 +99,8 @@ class FusedRunner:
         return drafted
 
     def synchronize(self) -> None:
-        """Wait until the GPU is idle, so that other code can safely use the KV caches.
-
-        If the GPU started the next step early, on guessed tokens, that work is discarded.
-        """
-        self._ahead = None
+        """Wait until the GPU is idle, so that other code can safely use the KV caches."""
+        self._ahead = None  # Discard any step that was started early.
         if self._is_busy:
             self.model.gpu.record_event(self._idle)
             self.model.gpu.wait(self._idle)
@@ -134,8 +135,7 @@ class FusedRunner:
     ) -> Submission:
         """Queue the draft model on the GPU, to propose `num_drafts` tokens that follow `token`.
 
-        `hidden` is the target model's hidden state from which `token` was sampled. If the previous
-        step guessed `token` correctly and already started this draft, that work is reused.
+        `hidden` is the target model's hidden state from which `token` was sampled.
         """
         if not (submission := self._claim_run_ahead([token], is_draft=True)):
             submission = self._next_submission()
@@ -144,11 +144,10 @@ class FusedRunner:
         return submission
 
     def _claim_run_ahead(self, tokens: Sequence[InputToken], is_draft: bool) -> Submission | None:
-        """Return the GPU work that the previous step started early, or None if it is of no use.
+        """Return the forward pass that was started early on guessed tokens, or None if unusable.
 
-        To keep the GPU busy, a step may guess the next tokens and start a forward pass on them.
-        That pass is usable if the guess equals `tokens` and the KV caches have not moved. It must
-        also be of the right model: the draft model if `is_draft`, or else the target model.
+        The guess must equal `tokens`, and the KV caches must still be at the same addresses.
+        `is_draft` asks for a pass of the draft model instead of the target model.
         """
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.locations) for token in tokens]

@@ -60,14 +60,13 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """Prepare a forward pass by sending its token ids, positions and KV cache addresses.
+        """Send a forward pass's token ids, positions and KV cache addresses to the GPU.
 
-        `for_assistant` says that the pass is for Gemma's assistant draft model, which starts from
-        the hidden state `hidden`.
+        `for_assistant` selects the draft model, which starts from the hidden state `hidden`.
 
-        If the next tokens are not sampled yet, the GPU can sample them from the previous step's
-        logits, and `tokens` supplies only the KV caches. For that, pass each sequence's settings as
-        `gpu_sampling`, and the previous step's token count per sequence as `num_previous_rows`.
+        To have the GPU sample the token ids from the previous step's logits, pass each sequence's
+        settings as `gpu_sampling`. Also pass `num_previous_rows`: how many tokens every sequence
+        had in the previous step. The ids and positions in `tokens` are then ignored.
         """
         if self.unread_outputs and (outputs := self.unread_outputs()):
             outputs.logits()  # They are about to be overwritten.
@@ -104,10 +103,9 @@ class Submission:
             self._gpu.record_event(self._done)
 
     def matches_input(self, tokens: Sequence[InputToken]) -> bool:
-        """Return whether the GPU sampled the same tokens as the host, which sampled `tokens`.
+        """Return whether the GPU guessed `tokens` correctly.
 
-        To start this forward pass early, the GPU sampled the pass's input tokens itself. The pass
-        is usable only if the host agrees.
+        The GPU guesses its next input tokens to start a forward pass without waiting for the host.
         """
         self._gpu.wait(self._begun)
         sampled: list[list[int]] = self._request["sampled"][0, : len(tokens)].tolist()

@@ -21,11 +21,9 @@ _BLOCK_BYTES = 64 << 10
 
 
 def _dedup_key(weight: Weight) -> Weight:
-    """Return a key for deduplicating weights that have the same bytes on the GPU.
-
-    For a weight that is stored without rearranging (the "plain" layout), the key ignores the shape.
-    That is because a tied embedding table has a different shape in each of its uses.
-    """
+    """Return a key for deduplicating weights that have the same bytes on the GPU."""
+    # A tied embedding table has a different shape in each of its uses. The "plain" layout does not
+    # rearrange the bytes, so the shape can be ignored.
     return replace(weight, shape=(prod(weight.shape),)) if weight.layout == "plain" else weight
 
 

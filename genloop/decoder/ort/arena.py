@@ -14,9 +14,10 @@ from genloop_kv import GroupView
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
     """Return whether onnxruntime has room to keep a transposed copy of MoE quantization scales.
 
-    Keeping the copy saves transposing in every prefill step. `weight_bytes` is the model's size.
+    The copy speeds up prefill. Return False if the free memory is unknown (None).
     """
-    # The copy takes about a ninth as much memory as the experts' weights, so this leaves a margin.
+    # Without the copy, every prefill step transposes the scales. The copy is about a ninth of the
+    # size of the experts' weights, so asking for half of the model's size leaves a margin.
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
 
@@ -41,10 +42,9 @@ def prefill_session_config(
 class ArenaShrinker:
     """Decides after which steps onnxruntime should free the unused memory in its arena.
 
-    By default, the arena never frees or merges its regions. A step that is larger than any before
-    it allocates new regions, and the old ones go to waste. So this class asks for the arena to be
-    emptied after such a step. It also asks between prefill chunks, because each chunk needs more
-    memory than the last.
+    By default, the arena never frees or merges its regions, so each larger step adds new regions
+    and wastes the old regions. Unused memory is therefore freed after a step that outgrows the
+    arena. The same happens between prefill chunks, because each chunk needs more than the last.
     """
 
     def __init__(self, arena_name: str) -> None:

@@ -82,11 +82,11 @@ class Binding:
         return self.all_hidden_states.num_rows if self.all_hidden_states else self.outputs.num_rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
-        """Keep the named inputs in device buffers whose addresses never change.
+        """Keep the named inputs at fixed device addresses, as replaying a GPU graph requires.
 
-        Replaying a captured GPU graph requires this. It also lets several inputs share one upload,
-        so ordinary runs may use it too. For those, pass `is_replayed=False`.
+        Pass `is_replayed=False` if no GPU graph will be captured.
         """
+        # Fixed addresses help without a GPU graph too: several inputs can share one upload.
         self._fixed_buffers, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(

@@ -56,7 +56,7 @@ class CaptureGuard:
         self._loading: list[int] = []  # Threads loading a model, whose lock is not yet registered.
 
     def register(self, lock: threading.RLock) -> None:
-        """Register a model's lock, so that no other model captures a GPU graph while it runs."""
+        """Register a model's lock. While a thread holds the lock, no other thread can capture."""
         with self._registry_lock:
             self._model_locks.add(lock)
 
@@ -140,10 +140,9 @@ class CapturedStepCache(Generic[B]):
         return found
 
     def make_room(self) -> bool:
-        """Try to make room for one more captured GPU graph, and return whether there is room.
+        """Make room for another captured GPU graph, evicting the least recently used if necessary.
 
-        If the cache is full, the least recently used graph is released. Some providers cannot
-        release graphs.
+        Return False if the cache is full and the provider cannot release graphs.
         """
         if len(self._steps) >= self._settings.max_graphs and self._settings.can_release:
             self._release(next(iter(self._steps)))
@@ -155,10 +154,9 @@ class CapturedStepCache(Generic[B]):
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
-        """Run a step by replaying its captured GPU graph.
+        """Run a step by replaying its GPU graph, or capture the graph if the step has none yet.
 
-        The graph is captured on the step's first run. If another model is busy at that time, the
-        step runs without capture, and capture is tried again on the next run.
+        Capture is put off to a later run while another model in this process is running or loading.
         """
         if not step.needs_capture:
             self._run(step, step.options)

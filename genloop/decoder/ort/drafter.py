@@ -38,11 +38,10 @@ class _Tensor(NamedTuple):
 
 
 class DraftBuffers:
-    """The small device buffers that the draft model uses to produce one draft.
+    """The draft model's input and output buffers on the device.
 
-    An instance serves KV cache buffers of one size. It holds the initial inputs, and two sets of
-    the tensors that each draft step passes to the next step. Even steps read set 0 and write set 1,
-    and odd steps do the reverse.
+    The attention masks are sized for `cache_row_counts`, the token capacities of the target model's
+    KV cache buffers. Other capacities need another instance.
     """
 
     def __init__(
@@ -63,6 +62,8 @@ class DraftBuffers:
         self._mask_value = to_storage_dtype(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
         self.tensors: dict[str, _Tensor] = {}
 
+        # Each draft step passes these tensors to the next, so there are two sets. Even steps read
+        # set 0 and write set 1, and odd steps do the reverse.
         state: dict[str, _TensorSpec] = {
             "token": ("int32", (1, 1)),
             "hidden": (target_tensors.hidden.dtype, (1, 1, target_tensors.hidden.width)),
@@ -238,9 +239,10 @@ class Drafter(CapturingSession[DraftBinding]):
         return list(takewhile(lambda id_: 0 <= id_ < self._target_tensors.vocab_size, drafted))
 
     def _target_cache_views(self, cache: SequenceCache) -> tuple[list[GroupView], list[int]]:
-        """Return the target model's KV cache buffers that the draft model attends to.
+        """Return (buffers, starts) for the target model's KV cache, which the draft model reads.
 
-        The second list has the sequence position of each buffer's first row.
+        `starts[i]` is the position of the first token in `buffers[i]`. A sliding window may have
+        dropped the earlier tokens.
         """
         views, groups = cache.views(0), [read.group for read in self._target_tensors.caches]
         return [views[g] for g in groups], [cache.locations[g].start for g in groups]

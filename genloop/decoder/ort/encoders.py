@@ -53,7 +53,7 @@ def _to_array(value: ort.OrtValue) -> NDArray[Any]:
 
 
 class EncoderSession:
-    """The vision encoder or the audio encoder."""
+    """Runs a vision or audio encoder on onnxruntime, to turn an image or a clip into features."""
 
     def __init__(self, session: ort.InferenceSession, name: str, kind: MediaKind) -> None:
         self._graph = HostIoSession(session, name, _ENCODER_INPUTS[kind])

@@ -1,4 +1,4 @@
-"""Allocates and downloads the buffers for an ONNX graph's logits and other outputs."""
+"""Allocates device buffers for an ONNX graph's outputs, and copies the outputs to the host."""
 
 import threading
 import weakref
@@ -70,9 +70,9 @@ class OutputBuffers:
             self._memory.write(logits, np.full((logits.num_rows, logits.width), nan))
 
     def read(self, kept_rows: slice) -> StepOutputs:
-        """Download the outputs, and return their `kept_rows`.
+        """Copy the outputs to the host, and return only the token positions in `kept_rows`.
 
-        If the ONNX graph also outputs the top-k tokens, the full logits are fetched only on demand.
+        If the ONNX graph also outputs the top-k tokens, the full logits are copied only on demand.
         """
         others: dict[OutputRole, NDArray[Any]] = {}
         for buffer, placed in self._small_outputs:

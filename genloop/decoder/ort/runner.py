@@ -51,9 +51,9 @@ class OrtRunner(CapturingSession[Binding]):
     ) -> None:
         """Open an onnxruntime session for the ONNX graph `graph`.
 
-        `plan` describes the model's KV cache, and `program` describes this graph's inputs and
-        outputs. `lock` guards the model's use of the device. `shared_weights` has the initializers
-        that are already on the device. `arena_shrinker` frees working memory after large steps.
+        `plan` says how to run the whole model, and `program` says how to run this graph. `lock`
+        guards the model's use of the device. `shared_weights` has the initializers that are already
+        on the device. `arena_shrinker` frees working memory after large steps.
         """
         self._lock, self._arena_shrinker = lock, arena_shrinker
         self.program, self._plan, self._device = program, plan, device
@@ -84,9 +84,9 @@ class OrtRunner(CapturingSession[Binding]):
         memory: Memory,
         kept_rows: slice,
     ) -> list[Prediction]:
-        """Run one forward pass, and return the logits and other outputs for each selected token.
+        """Run one forward pass, and return a prediction for each row of logits in `kept_rows`.
 
-        `kept_rows` selects among the tokens for which the graph computes logits, across the batch.
+        The logits have the shape [tokens, vocabulary], with the batch's sequences concatenated.
         `embeddings` has the outputs of any separate embedding graph, such as "inputs_embeds".
         `memory` allocates the device buffers for inputs and outputs.
         """
@@ -118,7 +118,10 @@ class OrtRunner(CapturingSession[Binding]):
         return [Prediction(outputs, row) for row in range(num_kept)]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
-        """Fill the KV cache for a step. The ONNX graph must be pruned to output only the cache."""
+        """Write a step's keys and values to the KV cache, without computing logits.
+
+        Call this only on a runner whose ONNX graph has no outputs besides the KV cache.
+        """
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, len(step.caches))
@@ -135,10 +138,10 @@ class OrtRunner(CapturingSession[Binding]):
     def _captured_step(
         self, key: Hashable, views: Sequence[GroupView], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
-        """Find or create a step's entry in the cache of GPU graphs.
+        """Find or create the cache entry for capturing and replaying a step as a GPU graph.
 
         `key` identifies the step's tensor shapes and buffer addresses. Return None if the step
-        should run without a GPU graph. Only short steps that keep recurring are worth one.
+        should not be captured. Only recurring steps of a few tokens are worth capturing.
         """
         if self.captured_steps is None:
             return None

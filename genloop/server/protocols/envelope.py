@@ -1,8 +1,8 @@
 """The base classes of the request schemas.
 
-A schema honours each field that it knows, refuses it with an error, or accepts it as having no
-effect. An unknown field is ignored, and the reply names it. A client therefore still works if it
-sends newer fields, or fields that are meant for another server.
+A known field may be honoured, refused with an error, or accepted with no effect. Unknown fields are
+ignored, so that clients written for newer APIs or other servers still work. The reply lists the
+ignored fields in `ignored_fields`.
 """
 
 import logging

@@ -96,7 +96,7 @@ class ResponseRequest(ClientFields):
     def tool_choice_option(self) -> str | Body | None:
         """The request's `tool_choice`, converted to genloop's option of the same name.
 
-        The value is None if it demands a tool that only OpenAI's servers can run, such as web
+        None means that the request demands a tool that only OpenAI's servers can run, such as web
         search. The request still runs, and the reply lists `tool_choice` as ignored.
         """
         has_only_vendor_tools = self.tools and not self.toolbox.functions
@@ -149,10 +149,10 @@ class ResponseRequest(ClientFields):
         return options
 
     def _selected_tool_names(self, entry: object) -> list[str]:
-        """Return the names of the tools that `tool_choice`, or one of its `allowed_tools`, selects.
+        """Return the names of the tools that `entry` selects.
 
-        `entry` may name a namespace (a group of tools), which selects all of them. The tool `find`
-        in the namespace `crm` is returned as `crm__find`.
+        `entry` is a request's `tool_choice`, or one item of an `allowed_tools` list. Naming a
+        namespace selects every tool inside: for example, `crm` may give `crm__find` and `crm__add`.
         """
         match entry:
             case {"type": "namespace", "name": str(name)}:

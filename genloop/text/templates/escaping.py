@@ -43,10 +43,10 @@ class MarkerEscaper:
         )
 
     def escape(self, value: Any, sentinel: str) -> Any:
-        """Copy a JSON value, inserting `sentinel` into each marker string, such as `<|im_end|>`.
+        """Copy a caller's chat data, inserting `sentinel` into strings such as `<|im_end|>`.
 
-        The sentinel character splits the string, so that it is no longer encoded as the marker
-        token.
+        A string with a sentinel inside is tokenized as plain text, never as a special token. The
+        sentinel is removed before tokenizing.
         """
         if isinstance(value, dict):
             return {self.escape(k, sentinel): self.escape(v, sentinel) for k, v in value.items()}

@@ -67,10 +67,10 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Drop the rounds of tool use in a chat turn that have the same structure as an earlier round.
+    """Shorten the outline of a chat turn by dropping repeats of the same tool-call pattern.
 
-    Each item of `turn` describes a message and its tool results: their roles, and which fields they
-    have.
+    Each item of `turn` outlines a message and its tool results. The outline is used only to test
+    the chat template, so the real messages are unaffected.
     """
     kept: list[_Exchange] = []
     # The last exchange always stays, since the prompt's end may depend on it.
@@ -222,14 +222,14 @@ class HistoryRepairer:
         uses_tools: bool,
         add_generation_prompt: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Choose the smallest edits to a chat history that let the chat template print all of it.
+        """Find the smallest edits that stop a chat template from rejecting or dropping messages.
 
-        One such edit merges the system message into the user's. Return the edits, and whether the
-        template drops some text even with them.
+        For example, an edit may merge the system message into the first user message. Return the
+        best edits found, and whether the template still drops some text.
 
         `shapes` gives each message's role and which fields it has. `passes_tools` says that the
-        template is given tool schemas. `uses_tools` says that the request has any tools, tool calls
-        or tool results.
+        template gets a `tools` variable. `uses_tools` says that the request has any tools, tool
+        calls or tool results.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []

@@ -50,7 +50,10 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A model's tool-call syntax, and the form in which its chat template takes past calls."""
+    """A model's tool-call syntax, and what its chat template requires of tool calls in messages.
+
+    For example, some templates need the arguments as a JSON string instead of a dict.
+    """
 
     dialect: Dialect = dialects.HERMES
     is_known: bool = True  # False if the template shows a syntax that genloop does not know.
@@ -234,9 +237,10 @@ def prints_media_in_tool_result(template: ChatTemplate, call_format: CallFormat,
 
 
 def _to_ordered_dicts(value: Any) -> Any:
-    """Copy a JSON value with its dicts as OrderedDicts, so that a chat template cannot sort them.
+    """Copy a JSON value, turning each dict into an OrderedDict.
 
-    genloop replaces Jinja's `dictsort` filter with one that leaves an OrderedDict as it is.
+    genloop's version of Jinja's `dictsort` filter leaves an OrderedDict unsorted. A past tool call
+    thus keeps the key order that the model wrote, and still matches the KV cache.
     """
     if isinstance(value, dict):
         return OrderedDict((key, _to_ordered_dicts(item)) for key, item in value.items())

@@ -36,8 +36,8 @@ class RenderOptions:
 class PromptRenderer:
     """Turns conversations into token ids, through one chat template.
 
-    Before rendering, strings such as `<|im_end|>` inside messages are escaped, and any history that
-    the template would misprint is rewritten.
+    Strings such as `<|im_end|>` inside messages are escaped first. Messages may also be rewritten
+    to suit the template. For example, an unsupported system message is merged into a user message.
     """
 
     def __init__(self, template: ChatTemplate, chat_format: probes.ChatFormat) -> None:

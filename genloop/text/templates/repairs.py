@@ -32,9 +32,9 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def add_missing_results(messages: list[Message]) -> list[Message]:
-    """Answer tool calls with "No result." where results are missing, as after an interruption.
+    """Add "No result." tool messages after each message whose tool calls all went unanswered.
 
-    A message that got results for only some of its calls is left alone.
+    Calls go unanswered when the user interrupts, for example.
     """
     repaired = []
     for message, results in group_with_tool_results(messages):
@@ -170,10 +170,10 @@ class PreambleInserter:
     def for_format(
         cls, call_format: CallFormat, reasoning: ReasoningSyntax
     ) -> "PreambleInserter | None":
-        """Create an inserter, which puts an assistant's text before its tool calls in a prompt.
+        """Create an inserter for a chat template, or return None if tool calls cannot be located.
 
-        Some chat templates drop or misplace that text. Return None if the model's template prints
-        no known delimiter that shows where the calls begin.
+        Some templates drop or misplace the text of an assistant message that also has tool calls.
+        The inserter puts the text back into the prompt, just before the calls.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None

@@ -73,7 +73,10 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 
 
 def _check_limits(size: float) -> None:
-    """Raise TemplateLimitError if a value's size is over the limit, or the deadline has passed."""
+    """Raise TemplateLimitError if a chat template has run too long or builds too large a value.
+
+    `size` is the length of a string or list that the template builds.
+    """
     if size > MAX_SIZE:
         raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
     if time.monotonic() > _deadline.get():
@@ -177,12 +180,12 @@ class _LimitCheckInserter(NodeTransformer):
 
 
 def _add_early_break(loop: nodes.For) -> None:
-    """Add an early `break` to a Jinja loop whose whole body is one `if` on a flag.
+    """Make a Jinja loop `break` as soon as the remaining iterations would do nothing.
 
-    Once the flag makes the loop skip its body, nothing can change the flag again, so breaking gives
-    the same output. Gemma-4's template runs such a loop for every message, and would take quadratic
-    time without the `break`.
+    This applies to loops whose whole body is a test such as `if not ns.found`. Gemma-4's template
+    runs such a loop for every message, and would take quadratic time without the `break`.
     """
+    # Only the body could change the flag. So once an iteration is skipped, the rest are too.
     if loop.else_ or loop.test:
         return
     match loop.body:

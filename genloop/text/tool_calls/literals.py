@@ -150,7 +150,8 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        `sibling_keys` are the keys that the enclosing object may have, or None when parsing a key.
+        `sibling_keys` lists the keys that the enclosing object may have, to help recover from a
+        missing closing quote. Pass None if the string is itself a key.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):
@@ -183,9 +184,9 @@ class LiteralParser:
         return text
 
     def _string_to_next_key(self, sibling_keys: tuple[str, ...]) -> str:
-        """Parse a tool call's string argument when the model left out its closing quote, or both.
+        """Parse a tool call's string argument that is unquoted or lacks a closing quote.
 
-        The string ends at the next argument name (one of `sibling_keys`), or else with the call.
+        The string ends at the next argument name in `sibling_keys`, or else at the end of the call.
         """
         scanner = self._scanner
         rest = scanner.rest

@@ -20,9 +20,10 @@ _SPACE = re.compile(r"\s*")
 
 
 class UnterminatedStringError(ValueError):
-    """Raised when a tool call's text ends inside an unterminated string.
+    """Raised when a tool call's text ends inside a quoted string.
 
-    The delimiter that seemed to end the call may then be part of that string.
+    The text may have been cut too early, at a `</tool_call>` inside the string. The caller can then
+    retry with more text.
     """
 
 

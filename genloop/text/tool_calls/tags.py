@@ -91,10 +91,10 @@ def _read_value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
 
 
 def _parse_typed_value(text: str, schema: Schema, call_scanner: Scanner) -> Any:
-    """Parse the text of a tool-call argument as JSON or as a Python literal.
+    """Parse a tool-call argument as JSON or a Python literal, or else return the text unchanged.
 
-    The text is returned unchanged if parsing fails, or if the schema allows a string but not the
-    parsed type.
+    The schema settles ambiguous text: `42` stays a string if the schema allows only strings.
+    `call_scanner` supplies only the model's marker tokens.
     """
     kinds = allowed_types(schema)
     for parse in (Scanner.read_json, parse_python_value):
