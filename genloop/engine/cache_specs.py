@@ -40,9 +40,10 @@ def _group_spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> Gr
 
 
 def _retention(group: CacheGroup, context_length: int, growth: int, row_multiple: int) -> Retention:
-    """Return the rule for what a group of layers caches: all tokens, a window or recurrent state.
+    """Return the KV cache layout for full-attention, sliding-window or recurrent layers.
 
-    A buffer that has to grow gains room for at least `growth` tokens.
+    Buffers grow in increments of at least `growth` tokens. A sliding window's buffer size is also
+    rounded up to a multiple of `row_multiple` tokens.
     """
     if group.retention == "state":
         return StateRetention()

@@ -15,13 +15,13 @@ from genloop.engine.sequence import Sequence
 
 
 def compute_pending(engine: Engine, sequences: Items[Sequence]) -> None:
-    """Run the model on each sequence's uncomputed tokens, to get its next-token logits."""
+    """Run the model on each sequence's uncached tokens, to get the next-token logits."""
     while pending := [sequence for sequence in sequences if sequence.prediction is None]:
         take_step(engine, pending)
 
 
 def next_logits(engine: Engine, sequence: Sequence) -> Logits:
-    """Compute the sequence's remaining tokens, and return the logits of the token after them."""
+    """Run the model on the tokens not yet in the KV cache, and return the next-token logits."""
     compute_pending(engine, [sequence])
     assert sequence.prediction is not None
     return sequence.prediction.logits()
@@ -30,7 +30,7 @@ def next_logits(engine: Engine, sequence: Sequence) -> Logits:
 def all_logits(
     engine: Engine, sequence: Sequence, max_positions: int | None = None
 ) -> Iterator[Logits]:
-    """Compute the sequence's remaining tokens, yielding the next-token logits at every position.
+    """Run the model on the tokens not yet in the KV cache, and yield the logits at each position.
 
     Each array has the shape [positions, vocabulary], with at most `max_positions` positions.
     """

@@ -116,8 +116,8 @@ class Engine:
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
         """Raise OutOfMemoryError if the sequence's KV cache could never grow to `length` tokens.
 
-        Memory held by the sequences in `others` counts as available. Return the available bytes
-        minus the needed bytes, or infinity if the free memory is unknown.
+        The sequences in `others` can be preempted, so their memory counts as available. Return the
+        bytes that would be left over, or infinity if the free memory is unknown.
         """
         with self.locked(f"for {length:,} tokens"):
             room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
@@ -193,19 +193,20 @@ class Engine:
                 self.pool.close()
 
     def _default_max_idle_bytes(self) -> int:
-        """Return the default memory limit for the prefix cache and unused KV cache buffers.
+        """Return the default budget for KV cache memory that no running request uses.
 
-        The limit is an eighth of the free memory, or more if needed to cache a 16K-token chat.
+        The prefix cache and the buffers kept for reuse share this budget.
         """
         if (free := self.pool.free_bytes()) is None:
             return _FALLBACK_IDLE_BYTES
         chat = self.pool.bytes_to_allocate(
             min(self.limits.context_length, _CACHED_CHAT_TOKENS), self.limits.chunk_size
         )
+        # An eighth of the device's free memory, or more if a long chat needs more.
         return max(free // 8, min(2 * chat, 3 * free // 4))
 
     def _is_pool_capped(self) -> bool:
-        """Return whether `max_cache_bytes`, rather than the device's memory, limits the pool."""
+        """Return whether the option `max_cache_bytes` is a tighter limit than device memory."""
         limit = self.pool.max_bytes
         return limit is not None and self.pool.free_bytes() == limit - self.pool.held_bytes
 

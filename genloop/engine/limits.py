@@ -64,10 +64,11 @@ class StepLimits:
         all_logits: bool = False,
         max_tokens: int | None = None,
     ) -> int:
-        """Return the number of tokens in the prefill step that begins at position `start`.
+        """Return the number of tokens in the prefill chunk that begins at position `start`.
 
-        `stop` is a position at which a step should end, for example to snapshot the KV cache.
-        `all_logits` says that every token's logits are wanted.
+        `max_tokens` caps the chunk's size. `stop` is a position where a chunk should end, for
+        example to snapshot the KV cache. Set `all_logits` to get every token's logits, which some
+        graphs can give only in shorter chunks.
         """
         num_keys = min(sequence_length, start + self.chunk_size)
         chunk = min(self.max_chunk_size(num_keys), max_tokens or self.chunk_size)

@@ -34,8 +34,8 @@ def schedule_step(
 ) -> StepWork:
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
-    `draft` has speculative tokens to verify, and is used only if a single token is left to compute.
-    `for_prefix_cache` says that later requests may reuse this sequence's KV cache.
+    A decode step also verifies the speculative tokens in `draft`. Set `for_prefix_cache` if later
+    requests may reuse this KV cache. That flag affects only how the prompt is padded.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
@@ -84,9 +84,9 @@ def schedule_decode_batch(
 ) -> dict[Sequence, StepWork]:
     """Plan a batched forward call with one token for each sequence.
 
-    Only a sequence with exactly one token left to compute can join. That token may be a prompt's
-    last, as when several completions share one prefill. The result omits the sequences that cannot
-    join, and is empty unless at least two can.
+    Only a sequence with exactly one uncached token can join. That token may be a prompt's last, as
+    when several completions share one prefill. The result omits the sequences that cannot join, and
+    is empty unless at least two can.
     """
     if not limits.can_batch or len(sequences) < 2:
         return {}
@@ -107,9 +107,9 @@ def schedule_decode_batch(
 def schedule_prefill_batch(
     sequences: Items[Sequence], limits: StepLimits
 ) -> dict[Sequence, StepWork]:
-    """Plan one batched prefill step for the first of `sequences` and other short prompts.
+    """Choose short prompts from `sequences`, and plan one forward pass that prefills them all.
 
-    The result is empty if the first sequence cannot be batched with any other.
+    A batch must include `sequences[0]` and another prompt. Otherwise the result is empty.
     """
 
     def is_short(sequence: Sequence) -> bool:
@@ -246,7 +246,11 @@ def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> in
 
 
 def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
-    """Return whether to snapshot recurrent state before a step from `start` to `end`."""
+    """Return whether to snapshot recurrent state before computing positions `start` to `end - 1`.
+
+    Recurrent layers need a snapshot to rewind. Snapshots are taken at regular intervals, and where
+    a later prompt is likely to diverge from this prompt.
+    """
     last, points = sequence.cache.last_checkpoint_length(start), sequence.branch_points
     if start == last:
         return False

@@ -19,13 +19,12 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """What the prefix cache keeps so that a repeated request gets exactly the same output.
+    """A prompt's final logits, and the speculative drafts that were tried while answering it.
 
-    It holds the logits at the prompt's last position, and the speculative drafts used afterwards.
+    A repeated request reuses both, because recomputing them could change floating-point rounding.
     """
 
-    # Recomputed logits or new drafts could split the tokens into steps differently, and so change
-    # the floating-point rounding.
+    # Rounding depends on how the tokens are split into steps, and can change the sampled output.
     prediction: Prediction  # Of the first generated token.
     # The draft that each decode step verified, by a hash of the tokens generated before that step.
     drafts: dict[int, Items[int]]
@@ -98,8 +97,7 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Return whether the sequence is in the decode phase.
 
-        In that phase exactly one token is left to compute, and that token is not part of the
-        prompt.
+        In that phase only the newest generated token is missing from the KV cache.
         """
         computed = min(self.num_computed, self.cache.length)
         return computed + 1 == len(self.tokens) > self.prompt_length
@@ -108,8 +106,7 @@ class Sequence:
     def likely_resume_points(self) -> list[int]:
         """Return the prefix lengths that a later prompt is most likely to reuse.
 
-        They include the positions where later prompts are expected to diverge (`branch_points`).
-        They also include the end of this prompt, where a repeated request would resume.
+        Examples are the end of a shared system prompt, and the end of this whole prompt.
         """
         points = (point for point in self.branch_points if point != self.prompt_length)
         own_end = self.prompt_results.keys() & {self.prompt_length}
@@ -249,7 +246,7 @@ class Sequence:
         self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
-        """Copy the KV cache rows of the first `length` tokens from `other`.
+        """Copy the cached keys and values of the first `length` tokens from `other`.
 
         The two sequences must have the same first `length` tokens.
         """
@@ -264,9 +261,8 @@ class Sequence:
     ) -> None:
         """Restore the KV cache from the saved tensors `rows`, which cover `length` tokens.
 
-        `num_computed`, normally equal to `length`, says how many of those tokens are valid.
-        `checkpoints` has earlier copies of the cache for rewinding, by token count. Nothing is
-        loaded if `rows` lacks data that some layer needs.
+        Any tokens after the first `num_computed` will be recomputed. `checkpoints` maps a token
+        count to a KV cache snapshot for rewinding. Nothing is loaded if `rows` is incomplete.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):
@@ -298,7 +294,7 @@ class Sequence:
     def _snap_to_image_start(self, length: int) -> int:
         """Return the position `length`, moved back to the start of any image that it would split.
 
-        An image's tokens attend to each other, so their rows must be kept or recomputed together.
+        An image's tokens attend to each other, so the KV cache must keep all or none of them.
         """
         images = (span for span in self.media if span.is_indivisible)
         return next((span.start for span in images if span.start < length < span.end), length)

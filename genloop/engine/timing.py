@@ -12,12 +12,13 @@ _STALE_AFTER_STEPS = 512  # By then the context's length or the machine's load m
 
 
 class StepTimes:
-    """The quickest recent time of a decode step, for each number of tokens.
+    """Records how long recent decode steps took, to help choose the length of speculative drafts.
 
-    The engine records times, and the draft policy reads them, from any thread.
+    Times are grouped by the step's token count, which is 1 plus the number of draft tokens.
     """
 
     def __init__(self) -> None:
+        # The engine records times, and the draft policy reads them, from any thread.
         self._steps = 0
         self._samples: dict[int, deque[float]] = {}
         self._last_used: dict[int, int] = {}

@@ -1,8 +1,8 @@
 """Writes a Lark grammar that allows only tool calls, in a model's own syntax.
 
-llguidance can enforce a JSON schema only on JSON text. If the model's syntax is not JSON, this
-module writes the rules for objects, lists and plain strings. Other values, such as numbers, must
-still be JSON, so that llguidance can enforce their schemas.
+llguidance can enforce a JSON schema only on JSON text. For a call such as `weather(city="Oslo")`,
+this module therefore writes its own rules for objects, lists and plain strings. The grammar makes
+the model write other values, such as numbers, as JSON.
 """
 
 import json
@@ -175,11 +175,11 @@ class CallGrammarBuilder:
     ) -> str:
         """Return the Lark expression for an object's comma-separated properties.
 
-        The expression accepts the properties in only one order. `format_key` maps a key to the text
-        before the key's value, such as `city=`.
+        `format_key` adds a key's punctuation, for example turning `city` into `city=`.
         """
         properties = _properties(schema)
         comma = self._text(syntax.comma)
+        # The grammar allows one order only: the schema's, or alphabetical if `syntax.quote` is set.
         # The rules for this property and all later ones: with no comma before them, and with one.
         as_first = as_later = ""
         for key in reversed(sorted(properties, key=str.lower) if syntax.quote else [*properties]):
@@ -233,10 +233,10 @@ class CallGrammarBuilder:
         return self._marked_text(self._markers.mark(text))
 
     def _marked_text(self, marked: str) -> str:
-        """Convert a piece of tool call text into a Lark expression.
+        """Return a Lark expression that matches exactly the text `marked`.
 
-        In `marked`, a reserved character stands for a whole token, such as `<tool_call>`. The
-        expression matches such tokens by id, and all other characters literally.
+        In `marked`, each marker token, such as `<tool_call>`, has been replaced by its own
+        placeholder character. The expression matches those tokens by id.
         """
         ids = self._markers.ids
         # Each character is its own lexeme, since llguidance cannot backtrack within a lexeme.

@@ -15,7 +15,7 @@ class TokenRule(Protocol):
 
     @property
     def is_complete(self) -> bool:
-        """Whether the rule now allows nothing but a stop token."""
+        """Whether the output is finished, as when a grammar allows only a stop token next."""
 
     def apply(self, logits: Logits) -> None:
         """Set the logit of each token that is ruled out to minus infinity."""

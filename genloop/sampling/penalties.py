@@ -52,9 +52,9 @@ class Penalties:
         return bytes(self._packed)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
-        """Penalise the logits of a shortlist of tokens, in place.
+        """Penalise the logits of the top candidate tokens, in place.
 
-        `ids` and `logits` are parallel lists, and stay sorted by descending logit.
+        `ids` and `logits` are parallel lists, sorted by descending logit. This re-sorts both.
         """
         deductions, factor = self._deductions, self._repetition
         if deductions.keys().isdisjoint(ids):

@@ -156,12 +156,12 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield candidate lists of the likeliest tokens for top-k sampling, cheapest first.
+    """Yield lists of the likeliest tokens, as candidates for top-k sampling.
 
-    Each is (ids, logits, lowest of those logits), with the likeliest token first. The caller asks
-    for another list if a token outside this one could still be in the top `top_k`, as can happen
-    after penalties.
+    Each item is (ids, logits, lowest logit), with the likeliest token first. The caller takes the
+    next list if penalties push too many candidates out of the top `top_k`.
     """
+    # Cheapest first: the list that the device already made, then ever longer lists from the CPU.
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
         yield candidates.ids.tolist(), values, values[-1]

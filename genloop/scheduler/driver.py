@@ -100,14 +100,14 @@ class AsyncDriver:
 
 
 class AsyncAnswer:
-    """Runs one generation request for asyncio code, which reads the output from an `AsyncStream`.
-
-    Garbage-collecting the stream cancels the request. So anything else that needs the request, such
-    as its timeout timer, must refer to this object and not to the stream.
+    """Runs one generation request on behalf of an `AsyncStream`, which asyncio code iterates over.
 
     The constructor's `prepare` builds the request in a worker thread. If `prepare` is omitted, the
     caller must build the request and pass it to `start`.
     """
+
+    # Garbage-collecting the stream cancels the request. Timers and callbacks must therefore refer
+    # to this object: a reference to the stream would keep the stream alive.
 
     def __init__(self, driver: AsyncDriver, prepare: Prepare | None = None) -> None:
         self.request: Request | None = None  # None until the prompt is prepared.
@@ -148,7 +148,7 @@ class AsyncAnswer:
         raise (request and request.error) or StopAsyncIteration
 
     async def wait_for_result(self) -> Result:
-        """Wait for the whole result, without waking the event loop for each token."""
+        """Return the whole result once generation ends. This coroutine is not woken per token."""
         request = await self.wait(lambda request: True)
         assert request is not None
         request.max_unread = None
@@ -160,10 +160,9 @@ class AsyncAnswer:
         return request.result
 
     async def wait(self, is_ready: Callable[[Request], object]) -> Request | None:
-        """Wait until `is_ready(request)` is true, and return the request.
+        """Start this answer's request if necessary, and await `is_ready(request)` becoming true.
 
-        The request is started first if necessary. Return None if `close` was called before the
-        request started.
+        Return the request, or None if this answer was closed before the request started.
         """
         try:
             self._watch_reader(asyncio.current_task())
@@ -192,20 +191,17 @@ class AsyncAnswer:
             self._call_soon(self._driver.wake)
 
     def abandon(self) -> None:
-        """Cancel a request whose output nobody will read.
-
-        This also removes the timeout timer, and stops watching the reading task for cancellation.
-        """
+        """Cancel the request because nobody will read its output. This does not block."""
         self.is_abandoned, self._prepare = True, None
         self.cancel()
         if self._reader_task or self._timer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """Call the `on_end` callback with the request's result.
+        """End the request, and pass its result to the `on_end` callback that was given to `start`.
 
-        If the request is still running, this cancels it first, and blocks until the current forward
-        pass ends. Nothing is cancelled or called if there is no callback, or it was already called.
+        Ending a running request blocks until the current forward pass finishes. Without a callback,
+        the request is left running. The callback is called at most once.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None

@@ -61,7 +61,7 @@ class GenerationConfig:
 
 
 class Generation:
-    """Turns a sequence's predictions into the tokens and text of one completion.
+    """Turns a sequence's logits into the tokens and text of one completion.
 
     This object's state is determined by the options and the sequence's tokens, so `restart` can
     rebuild the state after a rewind or an interruption. Only the random number generator is not
@@ -139,15 +139,15 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
     def propose_repeatable_draft(self) -> Items[int]:
-        """Return speculative draft tokens, chosen so that a repeated request gets the same output.
+        """Return speculative draft tokens, reusing the draft of an earlier identical request.
 
-        If an earlier request had the same prompt and reached this same point, its draft is reused.
+        A draft's length affects floating-point rounding, so a different draft could change the
+        output. If no draft was saved for this point, a new draft is proposed and saved.
         """
         saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (saved and self._speculator and self.sequence.is_decoding):
             return self.propose_draft()
-        # A new draft's length depends on measured timings, and a step's length affects rounding. So
-        # drafts are saved with the prompt in the prefix cache.
+        # A new draft's length depends on measured timings, so drafts are saved in the prefix cache.
         if (draft := saved.drafts.get(self._answer_hash)) is None:
             draft = saved.drafts[self._answer_hash] = self.propose_draft()
             if len(saved.drafts) > _MAX_SAVED_DRAFTS:
@@ -171,16 +171,17 @@ class Generation:
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
     def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
-        """Return sampling settings that let the GPU start the next decode step without waiting.
+        """Return settings with which the GPU can sample a token and keep decoding without the CPU.
 
-        Return None if the GPU must wait for the CPU, for example to get a new speculative draft.
-        `draft` has the tokens that this step verifies. `is_batched` says that this step is part of
-        a batch, where no drafts are used.
+        Return None if the CPU is needed, for example to apply a grammar or to propose a draft.
+        `draft` has the speculative tokens being verified. `is_batched` says that the request is
+        decoding in a batch.
         """
         if self.num_remaining < 2:
             return None
         length = len(self.sequence.tokens)
         speculator = self._speculator
+        # A batch uses no drafts.
         no_draft_follows = is_batched or not speculator or speculator.is_paused_at(length + 1)
         if (not draft and no_draft_follows) or is_pending_draft(draft):
             # The GPU samples a token and goes on from it. The host still samples the real token,
@@ -189,9 +190,9 @@ class Generation:
         return None
 
     def sample_and_append(self) -> Chunk:
-        """Sample the next token, and append it to the sequence.
+        """Sample the next token, append it to the sequence, and return its output chunk.
 
-        Return the output chunk for that token. The sequence must already have a prediction.
+        The model must already have computed the next-token logits.
         """
         sequence, alternatives = self.sequence, self.options.logprobs
         prediction = sequence.prediction

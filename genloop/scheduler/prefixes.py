@@ -18,8 +18,8 @@ class PrefixCache:
     """Holds finished sequences for prefix reuse, within the engine's `max_idle_bytes`.
 
     The newest entry keeps its original KV buffers, so that a chat's next turn can take them over
-    without a copy. Older entries move to buffers with no spare room. The KV cache pool evicts
-    entries when memory is needed.
+    without a copy. Older entries are copied to smaller buffers, to save memory. Entries are evicted
+    when memory runs short.
 
     An entry also stores the logits that follow its prompt. A repeat of that prompt therefore needs
     no prefill, and starts from exactly the same logits.
@@ -69,10 +69,10 @@ class PrefixCache:
     def find_upcoming_prefix(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prompt in `prefilling` that will soon compute a prefix that `sequence` can reuse.
+        """Find a prompt whose prefill `sequence` should wait for, because the two share a prefix.
 
-        Return that prompt and the shared prefix's length. Return None if waiting for it would gain
-        little over reusing the prefix cache or a `running` sequence now.
+        Return a prompt from `prefilling` and the prefix's length. Return None if waiting would save
+        few tokens, for example because a sequence in `running` has already computed the prefix.
 
         The caller must make one of that prompt's prefill steps end at exactly that length, because
         sliding windows and recurrent state do not keep earlier positions.
@@ -82,7 +82,7 @@ class PrefixCache:
         keys = sequence.prefix_keys()
 
         def shared_length(other: Sequence) -> int:
-            """Return how many tokens the new prompt could reuse once `other` is prefilled."""
+            """Return the length of the prefix that `sequence` could reuse from `other`."""
             # The last token must be run for its logits, unless `other` ends there and saves them.
             wanted = keys if len(other.tokens) == len(keys) else keys[:-1]
             return common_prefix_length(wanted, other.prefix_keys())
@@ -132,8 +132,8 @@ class PrefixCache:
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
         """Save the logits at a prompt's last position, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. `has_prompt_logprobs` says that
-        the request computed logits at every position.
+        This does nothing unless the last step completed the prompt. If the request asked for prompt
+        logprobs (`has_prompt_logprobs`), logits that were saved earlier are not replaced.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
@@ -178,7 +178,7 @@ class PrefixCache:
         entry.cache.idle_since = next(self._lru_clock)
 
     def _compact_entries(self) -> None:
-        """Save memory by moving each entry's KV cache into buffers with no spare room."""
+        """Save memory by copying each entry's KV cache into exactly sized buffers."""
         for entry in list(self._entries):
             try:
                 with self._protect_from_eviction(entry):
@@ -235,11 +235,11 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
-    """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
+    """Return whether a new sequence may take a prefix cache entry's buffers instead of a copy.
 
-    An entry holds an earlier prompt and its answer. Taking it over discards all but its first
-    `num_reusable` tokens. That is allowed if the earlier prompt survives whole, or if `sequence`
-    looks like the next turn of the same chat.
+    Taking the buffers discards the entry's tokens after the first `num_reusable`. Discarding the
+    entry's answer is always allowed. Discarding the end of the entry's prompt is allowed only if
+    `sequence` quotes that answer, as a chat's next turn does.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:  # A repeat of the earlier prompt will still find it cached.

@@ -151,25 +151,26 @@ class Scheduler:
     def _sample_tokens(self, active: list[Request], scheduled: Collection[Request]) -> None:
         """Sample tokens for each active request whose next-token logits are ready.
 
-        A request whose grammar mask is late keeps its logits for a later call, so as not to delay
-        the others. `scheduled` has the requests that just ran, whose masks get a short wait.
+        Grammar masks are computed in the background. A request whose mask is not ready is skipped
+        until a later call. `scheduled` has the requests that the model just ran.
         """
         deadline = time.perf_counter() + _MASK_WAIT_SECONDS
         for request in active:
             # A verified draft gives predictions for several tokens.
             while request.sequence.prediction is not None and not request.is_finished:
                 if mask := request.generation.pending_mask:
-                    # With nothing computed there is nobody to delay, and waiting beats spinning.
+                    # A long wait would delay the other requests, so only a request that just ran
+                    # gets a short one. If none ran, nobody is delayed, and waiting beats spinning.
                     may_wait = request in scheduled or not scheduled
                     if not wait([mask], max(deadline - time.perf_counter(), 0) * may_wait).done:
                         break
                 self._sample_token(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, StepWork]:
-        """Decide what the next step computes for each active request.
+        """Decide what each active request computes in the scheduler's next iteration.
 
-        Every decoding request gets a decode step. The step also prefills either one chunk of one
-        prompt, or a batch of short prompts.
+        An iteration runs a decode step for every decoding request. The iteration also prefills
+        either one chunk of one prompt, or a batch of short prompts.
         """
         pending = [request for request in active if request.sequence.prediction is None]
         batchable = [request.sequence for request in pending if not request.is_scoring]

@@ -32,7 +32,7 @@ _MAX_HEAD_CACHES = 8
 class _HeadCache:
     """The KV cache of the multi-token prediction (MTP) head, for one sequence.
 
-    The cache can be rebuilt from the main model's hidden states.
+    Evicting this cache is safe, because `MtpProposer` recomputes whatever is missing.
     """
 
     sequence_ref: weakref.ref[Sequence]
@@ -48,11 +48,9 @@ class _HeadCache:
 
     @property
     def is_abandoned(self) -> bool:
-        """Return whether the sequence that this multi-token prediction cache serves has ended.
-
-        A sequence has ended if it was garbage-collected, or its main model's KV cache is empty.
-        """
+        """Return whether the sequence that owns this multi-token prediction cache has ended."""
         owner = self.sequence_ref()
+        # Drafting starts after prefill, so an empty main KV cache must have been freed since.
         return owner is None or not owner.cache.length
 
 

@@ -4,9 +4,9 @@ A round drafts k tokens and verifies them in one step of k + 1 tokens. If each i
 probability p, the round yields 1 + p + ... + p^k tokens on average. The policy picks the k that
 gives the most tokens per second. With k = 0, nothing is drafted.
 
-If the model has recurrent layers, a rejection costs a second step, because their state cannot be
-rewound to the last accepted token. That step recomputes the accepted tokens together with the newly
-sampled token, and yields one more token.
+With recurrent layers, a rejection costs a second step. The model restores its state from before the
+round, and then runs the accepted tokens again, followed by the newly sampled token. The second step
+also yields a token.
 """
 
 import math
@@ -58,12 +58,10 @@ class DraftStats:
             self.has_accepted_any = True
 
     def record_cost(self, seconds_per_token: float) -> None:
-        """Record how many seconds per token a draft took to produce.
-
-        The cost estimate is the fastest recent measurement. The estimate stays 0 until there are
-        two measurements, because the first may include a draft model's prefill or buffer binding.
-        """
+        """Record a draft's time per token. The cost estimate is the fastest recent time."""
         self._costs.append(seconds_per_token)
+        # The first time may include one-off work, such as a draft model's prefill. Used alone, it
+        # could switch drafting off, so the estimate stays 0 until there is a second.
         self.seconds_per_token = min(self._costs) if len(self._costs) > 1 else 0.0
 
 
@@ -76,10 +74,10 @@ class DraftPolicy:
         self._stats: dict[Hashable, DraftStats] = {}
 
     def stats_for(self, proposer: Proposer) -> DraftStats:
-        """Return the acceptance rate and drafting time measured for a proposer.
+        """Return the record that tracks a proposer's acceptance rate and drafting time.
 
-        Requests normally share these statistics. If `proposer.stats_key` is None, each call returns
-        a new, unshared record.
+        Most proposers share one record across requests. A proposer whose `stats_key` is None, such
+        as n-gram lookup, gets a fresh record that the caller must keep.
         """
         key = proposer.stats_key
         return DraftStats() if key is None else self._stats.setdefault(key, DraftStats())
@@ -121,11 +119,10 @@ class DraftPolicy:
 
 
 class Speculator:
-    """Supplies the speculative drafts for one request, for as long as they speed up decoding.
+    """Supplies the speculative drafts for one request, and pauses when they bring no speed-up.
 
-    While drafting is off, an occasional probe checks whether it would help again. A probe drafts
-    one token and compares it with the token that the model then generates, so no step has to verify
-    it.
+    During a pause, an occasional probe drafts one token and checks whether the model generates the
+    same token. A probe adds no tokens to the model's forward pass.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
@@ -134,9 +131,9 @@ class Speculator:
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
-        """Reset the drafting state. Call this before the first draft.
+        """Reset the drafting state. Call this before the first draft, and after a rewind.
 
-        Call it again if tokens are removed from the sequence. A rejected draft does not count.
+        There is no need to call this after a rejected draft.
         """
         self._proposer = self._base_proposer.for_sequence(sequence)
         self._drafts_in_step = self._proposer.drafts_in_step
@@ -171,9 +168,9 @@ class Speculator:
         return []
 
     def is_paused_at(self, length: int) -> bool:
-        """Return whether drafting will still be paused when the sequence reaches `length` tokens.
+        """Return whether drafting is certain to be paused when the sequence has `length` tokens.
 
-        Drafting pauses when it does not speed up decoding. False means that it may be on by then.
+        Drafting pauses for a set number of tokens whenever it brings no speed-up.
         """
         return length < self._paused_until and not self._last_proposal
 

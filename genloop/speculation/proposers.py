@@ -45,10 +45,10 @@ class Proposer(ABC):
 
     @property
     def drafts_in_step(self) -> bool:
-        """Return whether the GPU can draft tokens and verify them within a single step.
+        """Return whether the GPU both drafts and verifies tokens, without a host round trip.
 
-        The host then passes placeholder ids as the draft, and the GPU replaces them with the tokens
-        that it drafts. The step's measured time includes the drafting.
+        If so, the host passes placeholder ids as the draft, and the GPU fills them in. The drafting
+        time then counts as part of the decode step's time.
         """
         return False
 
@@ -57,9 +57,9 @@ class Proposer(ABC):
         return self
 
     def for_sequence(self, sequence: Sequence) -> "Proposer":
-        """Return the proposer that should draft tokens for `sequence` from now on.
+        """Return the proposer to use when `sequence` starts or is rewound. The default is `self`.
 
-        This is called when a request starts, and again whenever the sequence is rewound.
+        A subclass can return a new proposer, for example to discard an outdated n-gram index.
         """
         return self
 
@@ -78,9 +78,9 @@ class NgramProposer(Proposer):
 
     @property
     def stats_key(self) -> None:
-        """Return None, since each request needs its own acceptance rate, which depends on the text.
+        """Return None, which means that requests do not share their draft acceptance statistics.
 
-        Requests with equal keys other than None would pool their draft statistics.
+        The acceptance rate of n-gram lookup depends on each request's text.
         """
         return None
 

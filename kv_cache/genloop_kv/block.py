@@ -85,10 +85,9 @@ class GroupSpec:
         return 2 if self.is_double_buffered or (self.is_recurrent and num_slots == 1) else 1
 
     def rows_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the size, in tokens, of a new KV cache buffer for a sequence of `length` tokens.
+        """Return the size, in tokens, of a new KV cache buffer, including room to grow.
 
-        The size includes room to grow. Sliding-window layers need at most their window, plus some
-        slack or the `num_new` tokens of the next forward pass. `length` includes those tokens.
+        The next forward pass adds `num_new` tokens, which brings the sequence to `length` tokens.
         """
         return self.retention.capacity(length, self.lookahead_rows, num_new)
 
@@ -101,9 +100,9 @@ class GroupSpec:
         return self.retention.capacity(_ENDLESS, 0, num_new)
 
     def bytes_to_allocate(self, length: int, num_new: int = 1) -> int:
-        """Return the total bytes of the KV cache buffers for one sequence of `length` tokens.
+        """Return the bytes to allocate for one sequence's KV cache in this group of layers.
 
-        `num_new` of those tokens come in the next pass. A sliding window needs extra room for them.
+        The next forward pass adds `num_new` tokens, which brings the sequence to `length` tokens.
         """
         return self.row_bytes * self.rows_to_allocate(length, num_new) * self.num_arenas(1)
 
@@ -176,7 +175,8 @@ class RowLocation(NamedTuple):
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
         """Return where one KV cache tensor stores this sequence's tokens, from `position` onward.
 
-        A buffer can hold several tensors. `tensor_range` picks the buffer, and `index` the tensor.
+        The tensor is `block.spec.tensors[tensor_range[index]]`. `tensor_range` has the indices of
+        all the tensors that are packed into the same buffer.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
@@ -185,7 +185,11 @@ class RowLocation(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether one strided copy can move this sequence's data for every tensor in a buffer."""
+        """Whether this sequence's attention heads are evenly spaced through a whole KV buffer.
+
+        One buffer can hold several layers' key and value tensors. If every head starts `pitch`
+        tokens after the previous head, a single strided copy can move all those tensors.
+        """
         # The step from one tensor's last head to the next tensor's first must equal `pitch`. Other
         # sequences' slots, or unused rows at a tensor's end, make it longer.
         return self.pitch == self.block.num_slots * self.block.capacity
@@ -196,8 +200,8 @@ def copy_positions(
 ) -> None:
     """Copy the cached keys and values of token positions `destination.start` to `end - 1`.
 
-    One call copies only some of the cache's tensors: `source.block.spec.tensors[i]` for each `i` in
-    `tensor_range`. Those tensors must make up one buffer.
+    Several KV cache tensors can share a buffer, and one call copies from one buffer. `tensor_range`
+    has the indices of all the tensors in that buffer.
     """
     if (count := end - destination.start) <= 0:
         return

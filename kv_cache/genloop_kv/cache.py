@@ -33,7 +33,10 @@ class CacheStats:
 
 
 class GroupView(NamedTuple):
-    """The KV cache input and output of one forward pass, for the layers of one attention type."""
+    """The past and present KV buffers that one forward pass uses for a group of layers.
+
+    For example, the sliding-window layers form one group, and the full-attention layers another.
+    """
 
     block: Block
     past_arena: int  # The copy of the block's buffers that the pass reads.
@@ -96,9 +99,9 @@ class SequenceCache(CacheStorage):
     def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
         """Shrink the sliding-window layers' KV buffers, after a long prefill chunk enlarged them.
 
-        The old buffers may be kept as a snapshot for rewinding. All snapshots together must fit in
-        `byte_limit`, so 0 keeps none. `likely_lengths` are the token counts that the caller expects
-        to rewind to, and their snapshots have priority.
+        Shrinking drops old tokens, so the old buffers may be kept as a snapshot for rewinding.
+        `byte_limit` caps the memory of all this cache's snapshots. `likely_lengths` are the
+        sequence lengths that the caller expects to rewind to.
         """
         wide = {
             group: at
@@ -111,7 +114,10 @@ class SequenceCache(CacheStorage):
             self._ensure_room(group, self.length, 1)
 
     def views(self, num_new: int) -> tuple[GroupView, ...]:
-        """Return the KV cache inputs and outputs for a forward pass of `num_new` tokens."""
+        """Return the past and present KV buffers for a forward pass of `num_new` tokens.
+
+        The result has one view for each group of layers, such as the sliding-window layers.
+        """
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.locations[group]
@@ -147,16 +153,20 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether this forward pass reads one copy of the KV buffers and writes the other.
+        """Return whether this forward pass writes its KV cache output to a second set of buffers.
 
-        `block` holds the buffers, and each copy is an "arena". False means an in-place update.
+        False means that the pass updates the buffers in `block` in place.
         """
+        # Some graphs need a separate output. An undoable pass must keep the old recurrent state.
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
 
     # Rewinding
 
     def resume_point(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that the cache can be rewound to."""
+        """Return the greatest length, at most `length`, that the KV cache can be rewound to.
+
+        Sliding-window and recurrent layers forget old tokens, so the result can be as low as 0.
+        """
         return self._rewind_source(length).length
 
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
@@ -231,9 +241,9 @@ class SequenceCache(CacheStorage):
     ) -> None:
         """Snapshot the sliding windows and recurrent state for rewinding, if memory allows.
 
-        Older snapshots are dropped to keep the total within `byte_limit`. `likely_lengths` are the
-        token counts that the caller expects to rewind to. The snapshot takes ownership of the
-        buffers in `adopted` instead of copying them.
+        Older snapshots are dropped to keep the total within `byte_limit`. Snapshots needed to
+        rewind to `likely_lengths` are dropped last. `adopted` maps the index of a group of layers
+        to that group's current buffers, which the snapshot takes over instead of copying.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -285,8 +295,8 @@ class SequenceCache(CacheStorage):
     def _rewind_source(self, length: int) -> CacheCheckpoint:
         """Return the KV cache data to use for a rewind to `length` tokens.
 
-        Sliding-window and recurrent layers forget old tokens, so truncating the cache may not work.
-        The result is then a saved snapshot, which may be shorter than `length`, or empty.
+        The result normally points to the current buffers. If a sliding window or recurrent state
+        cannot go back that far, the result is an earlier snapshot, which may be shorter or empty.
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
@@ -307,7 +317,7 @@ class SequenceCache(CacheStorage):
     # Storing
 
     def compact(self) -> None:
-        """Save memory by moving an idle sequence's KV cache into buffers with no spare room."""
+        """Save memory by copying an idle sequence's KV cache into exactly sized buffers."""
         if not self.length:
             self.clear()
         for group, (block, _, _, start, _) in list(self.locations.items()):
@@ -355,10 +365,11 @@ class SequenceCache(CacheStorage):
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """Add a saved snapshot to this KV cache, so that it can later rewind to `length` tokens.
+        """Load a snapshot of the sliding windows and recurrent state, taken at `length` tokens.
 
-        `saved` comes from `export_checkpoint`, and is ignored if it is incomplete. The cache must
-        already hold more than `length` tokens, and its current contents do not change.
+        Sliding-window and recurrent layers need the snapshot to rewind to `length`. `saved` comes
+        from `export_checkpoint`, and is ignored if incomplete. The cache must already hold more
+        than `length` tokens.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         if length < self.length and all(

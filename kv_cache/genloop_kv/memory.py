@@ -35,9 +35,10 @@ class Buffer:
 
 
 class StridedRows(NamedTuple):
-    """A strided region of a buffer, with one contiguous run of rows for each attention head.
+    """The start and stride of a region in a KV cache buffer, for a strided copy.
 
-    The first run starts at row `first`, and each later run starts `pitch` rows further on.
+    The layout is [heads, tokens, head_size], and a row is one token of one head. The region starts
+    at row `first`, and each later head starts `pitch` rows further on.
     """
 
     buffer: Buffer

@@ -29,7 +29,7 @@ class CacheStorage:
         return any(location.block.num_slots > 1 for location in self.locations.values())
 
     def num_rows(self, group: int) -> int:
-        """Return how many tokens a group of layers, such as the sliding-window layers, holds."""
+        """Return how many tokens are now cached for the group of layers with index `group`."""
         return self.length - self.locations[group].start
 
     def clear(self, poisoned: bool = False) -> None:
@@ -99,11 +99,11 @@ class CacheStorage:
         source: RowLocation | None = None,
         arena: int | None = None,
     ) -> None:
-        """Move this sequence's keys and values into the buffers `block`, at batch index `slot`.
+        """Move the cached keys and values of one group of layers to batch index `slot` of `block`.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. Tokens before
-        position `start` are dropped. `source` overrides where the data is read from. If `block` has
-        separate input and output buffers, `arena` (0 or 1) says which to fill.
+        `block` is a set of KV cache buffers. Tokens before position `start` are dropped. `source`
+        overrides where the data is read from. If `block` is double-buffered, `arena` (0 or 1) can
+        choose which half to fill.
         """
         current = self.locations.get(group)
         if arena is None:
@@ -122,10 +122,11 @@ class CacheStorage:
     def _ensure_room(
         self, group: int, length: int, num_new: int, is_decode_next: bool = True
     ) -> None:
-        """Give this sequence unbatched KV cache buffers that let it grow to `length` tokens.
+        """Make room for `length` tokens in the KV cache buffers of one group of layers.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. The next
-        forward pass adds `num_new` tokens. `is_decode_next` asks for extra room for decoding.
+        The sequence gets its own buffers. `length` includes the `num_new` tokens of the next
+        forward pass, which a sliding window must hold all at once. `is_decode_next` asks for extra
+        room for decoding.
         """
         location, start = self.locations.get(group), self.start_before_step(group, num_new)
         if location and self.is_right_size(location.block, 1, length, num_new):
@@ -140,11 +141,10 @@ class CacheStorage:
     def _rows_to_allocate(
         self, group: int, length: int, num_new: int = 1, is_decode_next: bool = True
     ) -> int:
-        """Return how many tokens this sequence's new KV cache buffers should have room for.
+        """Return the size, in tokens, at which to allocate KV cache buffers for a group of layers.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. `length`
-        includes the next pass's `num_new` tokens. If decoding follows and memory allows, headroom
-        is added.
+        The whole sequence will have `length` tokens, including the next forward pass's `num_new`.
+        The size includes room for decoding if `is_decode_next` is set and memory allows.
         """
         spec = self.pool.groups[group]
         least = spec.retention.capacity(length, 0, num_new)
@@ -156,11 +156,10 @@ class CacheStorage:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move this sequence's keys and values to other buffers, with room for `capacity` tokens.
+        """Move the keys and values of one group of layers to buffers that fit `capacity` tokens.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. Tokens before
-        position `start` are dropped. With `is_compact`, the new buffers are for storage only, and
-        the data must move again before the next forward pass.
+        Tokens before position `start` are dropped. Set `is_compact` to store an idle sequence in
+        read-only buffers, which need less memory.
         """
         spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):
@@ -200,9 +199,10 @@ class CacheStorage:
                 self.pool.memory.copy(zeros, location.tensor_rows(tensor_range, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: RowLocation, start: int) -> None:
-        """Fill this KV cache from `source`, for token positions `start` to `self.length - 1`.
+        """Replace the cached keys and values of one group of layers with a copy of `source`.
 
-        `group` is the index of a group of layers, such as the sliding-window layers.
+        `source` may belong to another sequence's KV cache, or to a snapshot. The copy covers token
+        positions `start` to `self.length - 1`.
         """
         spec, current = source.block.spec, self.locations.get(group)
         # A sliding window's source may hold older tokens than an ordinary buffer has room for.

@@ -97,9 +97,9 @@ class BlockPool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def max_bytes_for(self, caches: Sequence[object]) -> int | None:
-        """Return how many bytes `caches` could grow to in total, if all idle data were evicted.
+        """Return how many bytes `caches` could grow to in total, or None if free memory is unknown.
 
-        Return None if the amount of free memory is unknown.
+        This assumes that the prefix cache, KV cache snapshots and unused buffers are all evicted.
         """
         if (free := self.free_bytes()) is None:
             return None
@@ -156,8 +156,8 @@ class BlockPool:
     ) -> Block:
         """Allocate KV cache buffers for `num_slots` sequences of `capacity` tokens each.
 
-        Idle data is evicted if memory is short. Set `is_compact` if the buffers will only store
-        data, such as a snapshot, and the model will never run on them.
+        If memory is short, this evicts data such as cached prefixes. Set `is_compact` for buffers
+        that the model will never run on, which need no zeroing or double buffering.
         """
         block = self.new_unallocated_block(spec, num_slots, capacity, is_compact)
         self.ensure_free(spec.row_bytes * num_slots * capacity * block.num_arenas)
@@ -185,9 +185,9 @@ class BlockPool:
         return self._zeros[key]
 
     def release_block(self, block: Block, cache: object) -> None:
-        """Record that the sequence `cache` no longer uses these KV cache buffers.
+        """Record that one sequence's `cache` has stopped using `block`, a set of KV cache buffers.
 
-        Once no sequence uses them, they are kept for reuse if `block.keep_as_spare` is set.
+        The pool keeps an unused block for reuse if `block.keep_as_spare` is set.
         """
         if cache not in block.users:
             return

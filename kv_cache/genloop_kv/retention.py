@@ -1,13 +1,14 @@
 """Rules for which tokens a KV cache buffer keeps, with one class per kind of layer.
 
-A buffer holds token positions `start` to `length - 1` in order, one per row. Every class has:
+A buffer holds consecutive tokens, one per row. `start` is the position of the oldest token held.
+Every class has these flags and methods:
 
-- `keeps_all_rows`: true if no token is ever evicted, so that rewinding needs no snapshots.
+- `keeps_all_rows`: true if no token is ever evicted, so that truncation can always rewind.
 - `steps_overwrite_rows`: true if a forward pass overwrites earlier data, and so cannot be undone.
-- `capacity`: how many rows to allocate for a sequence that has `length` tokens once the next pass
-  adds `num_new`. A buffer that can grow gets `lookahead_rows` more, for future tokens.
-- `start_before_step`, `start_after_step`: the value of `start` before and after a forward pass.
-- `can_resume`: whether a buffer that begins at `start` can be rewound to `length` tokens.
+- `capacity(length, lookahead_rows, num_new)`: how many rows to allocate for a sequence of `length`
+  tokens, of which the next forward pass adds `num_new`. `lookahead_rows` asks for room to grow.
+- `start_before_step(...)`, `start_after_step(...)`: `start` before and after a forward pass.
+- `can_resume(start, length)`: whether the buffer can be rewound to a sequence of `length` tokens.
 """
 
 from dataclasses import dataclass
@@ -30,12 +31,13 @@ class FullRetention:
     is_fixed_size: bool = False  # The graph's shape is `max_rows` rows, whatever is in use.
 
     def capacity(self, length: int, lookahead_rows: int = 0, num_new: int = 1) -> int:
-        """Return a buffer size, in tokens, that holds `length` plus `lookahead_rows` future tokens.
+        """Return the size, in tokens, of a buffer for a sequence of `length` tokens.
 
-        The size is rounded up, by at most an eighth for a large buffer. `num_new` is ignored.
+        `lookahead_rows` asks for that many tokens of extra room. `num_new` is ignored.
         """
         if self.is_fixed_size and self.max_rows is not None:
             return self.max_rows
+        # Round up, so that resizing is rare. A large buffer gains at most an eighth.
         step = max(self.growth_rows, 1 << max((length + lookahead_rows).bit_length() - 4, 0))
         rows = _round_up(length + lookahead_rows, step)
         return rows if self.max_rows is None else max(min(rows, self.max_rows), length)
@@ -52,20 +54,18 @@ class FullRetention:
 
 @dataclass(frozen=True)
 class WindowRetention:
-    """The KV cache layout of a sliding-window layer whose old tokens genloop itself evicts.
+    """The KV cache layout of a sliding-window layer that genloop, not onnxruntime, slides.
 
-    A query attends to `size` keys, including its own. When the buffer is full, the window is copied
-    to the front, leaving room for `slack` new tokens. The `margin` tokens before the window are
-    kept too, so that a short rewind recomputes nothing. A forward pass of more than `slack` tokens
-    temporarily gets a larger buffer.
+    A full-size buffer holds `margin` older tokens, then the window, then room for `slack` new
+    tokens. When the room runs out, the margin and the window are copied back to the front.
     """
 
     keeps_all_rows: ClassVar[bool] = False
     steps_overwrite_rows: ClassVar[bool] = False
 
-    size: int
-    slack: int
-    margin: int = 0
+    size: int  # How many keys a query attends to, including its own.
+    slack: int  # A forward pass with more tokens than this temporarily gets a larger buffer.
+    margin: int = 0  # It lets a short rewind recompute nothing.
     growth_rows: int = 256  # What a buffer grows by, until it holds a whole window.
     row_multiple: int = 1  # Every buffer's rows are a multiple of this.
 
@@ -119,10 +119,10 @@ class GraphWindowRetention:
 
 @dataclass(frozen=True)
 class StateRetention:
-    """Says what the cache keeps for a recurrent or convolution layer: only its latest state.
+    """The cache layout of a recurrent or convolution layer, which keeps only its latest state.
 
-    Each forward pass replaces that state. It counts as one cache entry, at position `length - 1`.
-    An empty sequence has a state of zeros, at position -1.
+    To share code with KV caches, the state is treated as the cache entry of the sequence's last
+    token. An empty sequence has a state of zeros, at position -1.
     """
 
     keeps_all_rows: ClassVar[bool] = False

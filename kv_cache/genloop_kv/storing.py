@@ -28,7 +28,10 @@ def copy_to_compact_block(
 
 
 def transfer_peak_bytes(source: Block, destination: Block) -> int:
-    """Return the peak extra bytes needed to move a KV cache, freeing each old buffer in turn."""
+    """Calculate how far memory use will rise while a KV cache moves to new device buffers.
+
+    The result assumes that each old buffer is freed as soon as it has been copied.
+    """
     old, new = (b.num_slots * b.capacity * b.num_arenas for b in (source, destination))
     spec = source.spec
     return max(new - old, 0) * spec.row_bytes + min(old, new) * spec.max_buffer_row_bytes
