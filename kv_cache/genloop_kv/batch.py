@@ -44,9 +44,9 @@ def gather_batch(caches: Sequence[SequenceCache], num_new: int = 1) -> list[Sequ
 
 
 def _batch_block(caches: Sequence[SequenceCache], group_index: int, num_new: int) -> Block:
-    """Return the KV cache buffers that a batch will share, for the layers of one attention type.
+    """Return the KV buffers that a batch will share, for the layers in group `group_index`.
 
-    The batch keeps its current buffers unless they are too small or wastefully large.
+    The batch keeps its current buffers unless they are too small or much too large.
     """
     length = max(cache.length for cache in caches) + num_new
     # The sequences may come from two earlier batches. Every group takes its block from the same

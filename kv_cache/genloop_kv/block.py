@@ -58,9 +58,9 @@ class GroupSpec:
 
     @cached_property
     def tensor_ranges(self) -> list[range]:
-        """Which KV cache tensors share each buffer: one range of `self.tensors` indices per buffer.
+        """For each device buffer, the indices of the tensors in `self.tensors` that it holds.
 
-        Several tensors of one shape, such as a layer's keys and values, may be packed in a buffer.
+        KV cache tensors of the same shape may be packed into one buffer.
         """
         ranges: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
@@ -73,7 +73,7 @@ class GroupSpec:
 
     @cached_property
     def max_buffer_row_bytes(self) -> int:
-        """The most bytes that one token takes in any single KV cache buffer."""
+        """The bytes that one token takes in the largest of these KV cache buffers."""
         return max(len(r) * self.tensors[r.start].row_bytes for r in self.tensor_ranges)
 
     def num_arenas(self, num_slots: int) -> int:
@@ -173,10 +173,10 @@ class RowLocation(NamedTuple):
     pitch: int  # The stride from one attention head to the next, in tokens.
 
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
-        """Return where one KV cache tensor stores this sequence's tokens, from `position` onward.
+        """Locate this sequence's data in one KV cache tensor, from token `position` onward.
 
-        The tensor is `block.spec.tensors[tensor_range[index]]`. `tensor_range` has the indices of
-        all the tensors that are packed into the same buffer.
+        Several tensors can be packed into one buffer. `tensor_range` identifies the buffer, and
+        `index` picks a tensor within that buffer.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
@@ -185,10 +185,10 @@ class RowLocation(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether this sequence's attention heads are evenly spaced through a whole KV buffer.
+        """Whether one strided copy can move all of this sequence's tensors in a KV buffer.
 
-        One buffer can hold several layers' key and value tensors. If every head starts `pitch`
-        tokens after the previous head, a single strided copy can move all those tensors.
+        That needs a constant stride (`pitch`) from each attention head to the next, even across
+        tensors.
         """
         # The step from one tensor's last head to the next tensor's first must equal `pitch`. Other
         # sequences' slots, or unused rows at a tensor's end, make it longer.
@@ -200,8 +200,8 @@ def copy_positions(
 ) -> None:
     """Copy the cached keys and values of token positions `destination.start` to `end - 1`.
 
-    Several KV cache tensors can share a buffer, and one call copies from one buffer. `tensor_range`
-    has the indices of all the tensors in that buffer.
+    Only the KV cache tensors whose indices are in `tensor_range` are copied. Those tensors must
+    share one buffer.
     """
     if (count := end - destination.start) <= 0:
         return

@@ -75,11 +75,11 @@ class SequenceCache(CacheStorage):
     # Steps
 
     def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
-        """Make room for a forward pass of `num_new` tokens, in buffers that no other sequence uses.
+        """Make room in the KV cache for a forward pass of `num_new` tokens.
 
-        `num_upcoming` is the number of prompt tokens that later passes will add. With `undoable`,
-        recurrent layers write their new state to a second buffer, so that the pass can be undone
-        without copying.
+        In a chunked prefill, `num_upcoming` is the number of prompt tokens after this chunk. If
+        `undoable` is true, recurrent layers keep their old state, so that rejected draft tokens can
+        be undone. Afterwards, this sequence shares no buffers with a batch.
         """
         self._undo_checkpoint, self._is_undoable = None, undoable
         needed = self.length + num_new
@@ -97,11 +97,11 @@ class SequenceCache(CacheStorage):
                 self._ensure_room(group, needed + num_upcoming, num_new)
 
     def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
-        """Shrink the sliding-window layers' KV buffers, after a long prefill chunk enlarged them.
+        """Shrink the sliding-window KV buffers, after a long prefill chunk has enlarged them.
 
-        Shrinking drops old tokens, so the old buffers may be kept as a snapshot for rewinding.
-        `byte_limit` caps the memory of all this cache's snapshots. `likely_lengths` are the
-        sequence lengths that the caller expects to rewind to.
+        Shrinking drops old tokens. To allow rewinding, the old buffers are kept as a snapshot if
+        all snapshots fit in `byte_limit`. The caller expects to rewind to `likely_lengths`, so
+        snapshots for those lengths have priority.
         """
         wide = {
             group: at
@@ -153,9 +153,9 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether this forward pass writes its KV cache output to a second set of buffers.
+        """Return whether this forward pass reads one copy of the KV buffers and writes another.
 
-        False means that the pass updates the buffers in `block` in place.
+        The two copies are called arenas. False means that the pass updates the buffers in place.
         """
         # Some graphs need a separate output. An undoable pass must keep the old recurrent state.
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
@@ -163,17 +163,19 @@ class SequenceCache(CacheStorage):
     # Rewinding
 
     def resume_point(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that the KV cache can be rewound to.
+        """Return how many cached tokens would remain after a rewind to `length` tokens.
 
-        Sliding-window and recurrent layers forget old tokens, so the result can be as low as 0.
+        That can be fewer than `length`. Sliding-window and recurrent layers forget old tokens, so a
+        long rewind must fall back to an earlier snapshot of the cache, or to an empty cache.
         """
         return self._rewind_source(length).length
 
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
-        """Return whether a forward pass would make it impossible to rewind to one of `lengths`.
+        """Return whether the next forward pass would discard data that a later rewind needs.
 
-        The pass computes `num_new` tokens from position `start`, and so may slide a window forward
-        or overwrite recurrent state. Taking a KV cache snapshot first prevents the loss.
+        `lengths` are the sequence lengths that the caller may rewind to. The pass computes
+        `num_new` tokens from position `start`. It discards data if it slides a window or overwrites
+        recurrent state.
         """
         if not lengths:
             return False
@@ -228,10 +230,10 @@ class SequenceCache(CacheStorage):
                     self.locations[group] = location  # Undone state is in its block's other arena.
 
     def checkpoint(self, byte_limit: int, likely_lengths: Collection[int] = ()) -> None:
-        """Snapshot the sliding windows and recurrent state, so a rewind can return to this point.
+        """Save a checkpoint: a snapshot of the sliding windows and recurrent state, for rewinding.
 
-        Older snapshots are dropped to keep their total size within `byte_limit`. `likely_lengths`
-        are the token counts that the caller expects to rewind to. Their snapshots have priority.
+        Older checkpoints are dropped to keep the total size within `byte_limit`. The caller expects
+        to rewind to `likely_lengths`, so checkpoints for those lengths have priority.
         """
         if self.last_checkpoint_length(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely_lengths, {})
@@ -239,11 +241,11 @@ class SequenceCache(CacheStorage):
     def _take_checkpoint(
         self, byte_limit: int, likely_lengths: Collection[int], adopted: dict[int, RowLocation]
     ) -> None:
-        """Snapshot the sliding windows and recurrent state for rewinding, if memory allows.
+        """Save a checkpoint (a KV cache snapshot for rewinding), if memory allows.
 
-        Older snapshots are dropped to keep the total within `byte_limit`. Snapshots needed to
-        rewind to `likely_lengths` are dropped last. `adopted` maps the index of a group of layers
-        to that group's current buffers, which the snapshot takes over instead of copying.
+        Older checkpoints are dropped to keep the total size within `byte_limit`. Checkpoints for
+        the token counts in `likely_lengths` are dropped last. The new checkpoint copies the cache's
+        buffers, except that it takes ownership of the buffers in `adopted`.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -277,9 +279,9 @@ class SequenceCache(CacheStorage):
         self.checkpoints = [*kept, CacheCheckpoint(self.length, locations)]
 
     def prune_checkpoints(self, likely_lengths: Collection[int]) -> bool:
-        """Drop the KV cache snapshots that are not needed to rewind to any of `likely_lengths`.
+        """Drop unneeded checkpoints (KV cache snapshots), and return whether any was dropped.
 
-        Return whether any was dropped.
+        A checkpoint is kept only if it is needed for rewinding to a length in `likely_lengths`.
         """
         spared = needed_checkpoint_lengths(self.checkpoints, likely_lengths)
         count = len(self.checkpoints)
@@ -293,10 +295,11 @@ class SequenceCache(CacheStorage):
         return max((c.length for c in usable if c), default=0)
 
     def _rewind_source(self, length: int) -> CacheCheckpoint:
-        """Return the KV cache data to use for a rewind to `length` tokens.
+        """Return the data from which to restore the KV cache, for a rewind to `length` tokens.
 
-        The result normally points to the current buffers. If a sliding window or recurrent state
-        cannot go back that far, the result is an earlier snapshot, which may be shorter or empty.
+        Normally the current buffers will do. But if a sliding window has already dropped the needed
+        tokens, an earlier snapshot is returned. That snapshot may be shorter than `length`, or
+        empty.
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
@@ -365,11 +368,10 @@ class SequenceCache(CacheStorage):
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """Load a snapshot of the sliding windows and recurrent state, taken at `length` tokens.
+        """Add a saved checkpoint (a KV cache snapshot), so that the cache can rewind to `length`.
 
-        Sliding-window and recurrent layers need the snapshot to rewind to `length`. `saved` comes
-        from `export_checkpoint`, and is ignored if incomplete. The cache must already hold more
-        than `length` tokens.
+        `saved` comes from `export_checkpoint`. Nothing happens if `saved` is incomplete, or if the
+        cache is not longer than `length` tokens.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         if length < self.length and all(

@@ -26,9 +26,9 @@ class CacheCheckpoint:
         return sum(location.block.nbytes for location in self.locations.values())
 
     def truncated(self, length: int) -> "CacheCheckpoint | None":
-        """Return this KV cache snapshot, shortened to at most `length` tokens.
+        """Return this checkpoint (a KV cache snapshot), cut back to at most `length` tokens.
 
-        Return None if a sliding window or recurrent state in it cannot go back that far.
+        Return None if that is impossible, as when a sliding window has dropped the older tokens.
         """
         if length >= self.length:
             return self
@@ -40,9 +40,10 @@ class CacheCheckpoint:
 def needed_checkpoint_lengths(
     checkpoints: list[CacheCheckpoint], rewind_lengths: Collection[int]
 ) -> set[int]:
-    """Return the lengths of the KV cache snapshots that rewinds to `rewind_lengths` would use.
+    """Find which checkpoints (KV cache snapshots) are needed, and return their token counts.
 
-    A rewind uses the latest snapshot at or before the requested number of tokens.
+    The cache may later be rewound to any length in `rewind_lengths`. Each rewind needs the latest
+    checkpoint at or before that length.
     """
     held = [checkpoint.length for checkpoint in checkpoints]
     return {max((at for at in held if at <= length), default=0) for length in rewind_lengths} - {0}
@@ -51,10 +52,10 @@ def needed_checkpoint_lengths(
 def checkpoint_to_evict(
     checkpoints: list[CacheCheckpoint], protected_lengths: Collection[int] = ()
 ) -> CacheCheckpoint:
-    """Choose which of a sequence's KV cache snapshots to drop first.
+    """Choose the least useful of a sequence's checkpoints (KV cache snapshots for rewinding).
 
-    Most rewinds go back only a few tokens, so snapshots are kept dense near the end of the sequence
-    and sparse near its start. Those whose token count is in `protected_lengths` are dropped last.
+    Most rewinds are short, so recent checkpoints are favoured. A checkpoint whose token count is in
+    `protected_lengths` is chosen last.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 

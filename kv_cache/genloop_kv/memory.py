@@ -54,7 +54,7 @@ class Memory(Protocol):
     def copy(
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
-        """Do a strided copy of `num_runs` ranges, each of `rows_per_run` contiguous rows.
+        """Do a strided copy of `num_runs` runs. Each run is `rows_per_run` contiguous buffer rows.
 
         The source and the destination must not overlap.
         """

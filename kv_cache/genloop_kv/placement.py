@@ -29,7 +29,7 @@ class CacheStorage:
         return any(location.block.num_slots > 1 for location in self.locations.values())
 
     def num_rows(self, group: int) -> int:
-        """Return how many tokens are now cached for the group of layers with index `group`."""
+        """Return the number of tokens that are cached for the layers in `pool.groups[group]`."""
         return self.length - self.locations[group].start
 
     def clear(self, poisoned: bool = False) -> None:
@@ -56,19 +56,20 @@ class CacheStorage:
             raise
 
     def start_before_step(self, group: int, num_new: int) -> int:
-        """Return the position of the oldest token to keep when making room for `num_new` more.
+        """Return the position of the oldest token that must stay cached when new tokens arrive.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. For
-        full-attention layers, the result is always 0.
+        The answer is for the layers in `pool.groups[group]`. It is 0 for full attention. A sliding
+        window may drop old tokens to make room for the `num_new` new ones.
         """
         start = self.locations[group].start if group in self.locations else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, num_new)
 
     @staticmethod
     def is_right_size(block: Block, num_sequences: int, length: int, num_new: int = 1) -> bool:
-        """Return whether KV cache buffers are large enough for a forward pass, but not wasteful.
+        """Return whether the KV buffers in `block` fit a batch without wasting much memory.
 
-        The pass adds `num_new` tokens to each sequence, after which the longest has `length`.
+        `length` is the longest sequence's length, including the next forward pass's `num_new`
+        tokens.
         """
         spec = block.spec
         most = min(2 * spec.rows_to_allocate(length, num_new), spec.max_rows(num_new))
@@ -79,10 +80,9 @@ class CacheStorage:
         )
 
     def acquire_block(self, group: int, num_slots: int, capacity: int) -> Block:
-        """Get KV cache buffers for `num_slots` sequences of `capacity` tokens each.
+        """Allocate or reuse a `Block` of KV buffers for the layers in `pool.groups[group]`.
 
-        `group` is the index of a group of layers, such as the sliding-window layers. Unused buffers
-        of the same size are reused if the pool has any.
+        The block has room for `num_slots` sequences of `capacity` tokens each.
         """
         spec = self.pool.groups[group]
         if not (block := self.pool.take_spare(spec, num_slots, capacity)):
@@ -99,11 +99,12 @@ class CacheStorage:
         source: RowLocation | None = None,
         arena: int | None = None,
     ) -> None:
-        """Move the cached keys and values of one group of layers to batch index `slot` of `block`.
+        """Copy this sequence's cache rows (a row is one token's keys or values) into `block`.
 
-        `block` is a set of KV cache buffers. Tokens before position `start` are dropped. `source`
-        overrides where the data is read from. If `block` is double-buffered, `arena` (0 or 1) can
-        choose which half to fill.
+        Only the layers in `pool.groups[group]` move, and tokens before position `start` are
+        dropped. `slot` is the sequence's batch index in the new buffers. The rows come from the
+        sequence's current buffers, unless `source` is given. A double-buffered block has two copies
+        of each buffer, and `arena` (0 or 1) chooses the copy to fill.
         """
         current = self.locations.get(group)
         if arena is None:
@@ -122,11 +123,10 @@ class CacheStorage:
     def _ensure_room(
         self, group: int, length: int, num_new: int, is_decode_next: bool = True
     ) -> None:
-        """Make room for `length` tokens in the KV cache buffers of one group of layers.
+        """Give this sequence its own KV buffers for `length` tokens, for the layers in `group`.
 
-        The sequence gets its own buffers. `length` includes the `num_new` tokens of the next
-        forward pass, which a sliding window must hold all at once. `is_decode_next` asks for extra
-        room for decoding.
+        `length` includes the next forward pass's `num_new` tokens. If `is_decode_next` is true, the
+        buffers also get room for generated tokens.
         """
         location, start = self.locations.get(group), self.start_before_step(group, num_new)
         if location and self.is_right_size(location.block, 1, length, num_new):
@@ -141,10 +141,10 @@ class CacheStorage:
     def _rows_to_allocate(
         self, group: int, length: int, num_new: int = 1, is_decode_next: bool = True
     ) -> int:
-        """Return the size, in tokens, at which to allocate KV cache buffers for a group of layers.
+        """Return how many tokens a new KV buffer should hold, for the layers in `group`.
 
-        The whole sequence will have `length` tokens, including the next forward pass's `num_new`.
-        The size includes room for decoding if `is_decode_next` is set and memory allows.
+        `length` is the sequence's length, including the next forward pass's `num_new` tokens. If
+        `is_decode_next` is true and memory allows, the result includes room for generated tokens.
         """
         spec = self.pool.groups[group]
         least = spec.retention.capacity(length, 0, num_new)
@@ -156,10 +156,10 @@ class CacheStorage:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move the keys and values of one group of layers to buffers that fit `capacity` tokens.
+        """Resize this sequence's KV buffers to `capacity` tokens, for the layers in `group`.
 
-        Tokens before position `start` are dropped. Set `is_compact` to store an idle sequence in
-        read-only buffers, which need less memory.
+        Tokens before position `start` are dropped. If `is_compact` is true, the new buffers only
+        store the cache, and the model cannot run on them.
         """
         spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):
@@ -184,7 +184,11 @@ class CacheStorage:
             self.move_rows(group, self.acquire_block(group, 1, capacity), 0, start)
 
     def _is_sole_user(self, block: Block) -> bool:
-        """Return whether no other sequence, and no KV cache snapshot, uses these buffers."""
+        """Return whether the KV buffers in `block` belong to this sequence's live cache alone.
+
+        They may instead be shared with a batch, or be part of a snapshot that is kept for
+        rewinding.
+        """
         return not block.is_checkpoint and len(block.users) == 1
 
     def _location_in(self, block: Block, slot: int, arena: int, start: int) -> RowLocation:
@@ -199,10 +203,10 @@ class CacheStorage:
                 self.pool.memory.copy(zeros, location.tensor_rows(tensor_range, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: RowLocation, start: int) -> None:
-        """Replace the cached keys and values of one group of layers with a copy of `source`.
+        """Overwrite this sequence's keys and values with a copy of `source`.
 
-        `source` may belong to another sequence's KV cache, or to a snapshot. The copy covers token
-        positions `start` to `self.length - 1`.
+        Only the layers in `pool.groups[group]` change. The copy covers token positions `start` to
+        `self.length - 1`.
         """
         spec, current = source.block.spec, self.locations.get(group)
         # A sliding window's source may hold older tokens than an ordinary buffer has room for.

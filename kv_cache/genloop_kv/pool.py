@@ -69,7 +69,10 @@ class BlockPool:
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
     def share_limit_with(self, draft_pool: "BlockPool") -> None:
-        """Count a draft model's pool against this pool's limit, and let this pool evict from it."""
+        """Put a draft model's KV caches under the same memory limit as the target model's caches.
+
+        This pool, the target's, may then evict the draft model's caches to free memory.
+        """
         draft_pool.max_bytes, draft_pool._blocks = self.max_bytes, self._blocks
         self._draft_pools.append(draft_pool)
 
@@ -97,9 +100,9 @@ class BlockPool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def max_bytes_for(self, caches: Sequence[object]) -> int | None:
-        """Return how many bytes `caches` could grow to in total, or None if free memory is unknown.
+        """Return the most memory that the given KV caches could use together, or None if unknown.
 
-        This assumes that the prefix cache, KV cache snapshots and unused buffers are all evicted.
+        Memory that can be freed by eviction, such as the prefix cache's, counts as available.
         """
         if (free := self.free_bytes()) is None:
             return None
@@ -109,8 +112,8 @@ class BlockPool:
     def ensure_free(self, nbytes: int) -> None:
         """Evict cached data until `nbytes` bytes are free, or raise CacheTooLargeError.
 
-        Call this before allocating. If the device has unified memory, an allocation that is too
-        large does not fail cleanly.
+        Call this before allocating, because on a device with unified memory a huge allocation does
+        not fail cleanly.
         """
         while (free := self.free_bytes()) is not None and nbytes > free:
             if not self.evict_one():
@@ -154,10 +157,10 @@ class BlockPool:
     def allocate_block(
         self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool = False
     ) -> Block:
-        """Allocate KV cache buffers for `num_slots` sequences of `capacity` tokens each.
+        """Allocate a `Block` of KV buffers for `num_slots` sequences of `capacity` tokens each.
 
-        If memory is short, this evicts data such as cached prefixes. Set `is_compact` for buffers
-        that the model will never run on, which need no zeroing or double buffering.
+        If memory is short, this evicts data such as cached prefixes. If `is_compact` is true, the
+        block is only for storage, so it is neither zeroed nor double-buffered.
         """
         block = self.new_unallocated_block(spec, num_slots, capacity, is_compact)
         self.ensure_free(spec.row_bytes * num_slots * capacity * block.num_arenas)

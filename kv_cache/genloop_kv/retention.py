@@ -54,7 +54,7 @@ class FullRetention:
 
 @dataclass(frozen=True)
 class WindowRetention:
-    """The KV cache layout of a sliding-window layer that genloop, not onnxruntime, slides.
+    """The KV cache layout of a sliding-window layer whose old tokens genloop evicts.
 
     A full-size buffer holds `margin` older tokens, then the window, then room for `slack` new
     tokens. When the room runs out, the margin and the window are copied back to the front.
@@ -92,8 +92,8 @@ class WindowRetention:
 class GraphWindowRetention:
     """The KV cache layout of a sliding-window layer whose old tokens onnxruntime evicts.
 
-    The attention operator evicts tokens itself if it has `sliding_window_cache=1`. This class
-    repeats the operator's arithmetic to know which tokens remain.
+    The graph's attention operator does that if it has `sliding_window_cache=1`. This class repeats
+    the operator's arithmetic, so that genloop knows which tokens remain.
     """
 
     keeps_all_rows: ClassVar[bool] = False

@@ -16,9 +16,9 @@ SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 def copy_to_compact_block(
     pool: BlockPool, source: RowLocation, start: int, end: int
 ) -> RowLocation:
-    """Copy the keys and values of token positions `start` to `end - 1` into exactly sized buffers.
+    """Copy part of a KV cache into new buffers that are just large enough to hold it.
 
-    Return the location of the copy.
+    The copy covers token positions `start` to `end - 1`. Return the copy's location.
     """
     block = pool.allocate_block(source.block.spec, 1, end - start, is_compact=True)
     destination = RowLocation(block, 0, 0, start, end - start)
@@ -38,10 +38,10 @@ def transfer_peak_bytes(source: Block, destination: Block) -> int:
 
 
 def transfer_rows(pool: BlockPool, source: RowLocation, destination: RowLocation, end: int) -> None:
-    """Move a sequence's keys and values to new device buffers, dropping tokens from `end` onward.
+    """Move a sequence's keys and values to new buffers, up to token position `end`.
 
-    This allocates the destination's buffers one at a time, and frees each source buffer as soon as
-    it is copied, to keep peak memory low.
+    To keep peak memory low, the new buffers are allocated one at a time. Each old buffer is freed
+    as soon as it has been copied.
     """
     source.block.keep_as_spare = False
     for tensor_range in source.block.spec.tensor_ranges:
@@ -72,9 +72,11 @@ def read_rows(
 
 
 def first_position_to_load(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
-    """Return the position of the oldest token to load, to restore a KV cache of `length` tokens.
+    """Return the position of the oldest token that must be loaded from a saved KV cache.
 
-    `spec` describes the layers to restore. Return None if `saved` lacks data that they need.
+    The saved sequence has `length` tokens. Full-attention layers need all of those tokens, and
+    sliding-window layers need only the last ones. `spec` says which kind of layer is being loaded.
+    Return None if `saved` lacks a needed token or tensor.
     """
     if any(tensor.name not in saved for tensor in spec.tensors):
         return None
