@@ -37,10 +37,9 @@ _REMEDY = "Load the model's checkpoint instead, which genloop converts, or expor
 class DecoderGraph:
     """An ONNX decoder graph, loaded and analysed so that `rewrite_decoder` can optimise it.
 
-    `choices` records how each layer's attention will be implemented, such as by
-    GroupQueryAttention. `graph_name` is the graph's file in the model folder. If `has_weights` is
-    false, the weight files need not exist. `for_images` selects the variant of the graph in which
-    an image's tokens attend to each other bidirectionally.
+    `graph_name` is the graph's file in the model folder. If `has_weights` is false, the weight
+    files need not exist. `for_images` lets an image's tokens attend to each other bidirectionally,
+    in models that need it. `choices` records how each layer's attention will be implemented.
     """
 
     def __init__(
@@ -96,7 +95,7 @@ class DecoderGraph:
     def hidden_role(self) -> OutputRole | None:
         """The kind of hidden-state output to add for a draft model, or None if none is needed.
 
-        "every_hidden" covers all input tokens. "hidden" covers only those whose logits are output.
+        "every_hidden" covers all input tokens. "hidden" covers only the tokens that get logits.
         """
         if self.package.graphs.mtp:
             return "every_hidden"
@@ -202,10 +201,10 @@ class DecoderGraph:
         return attention + _state_groups(self.interface.states, in_place)
 
     def _number_kv_shared_layers(self) -> dict[ir.Node, int]:
-        """Return the layer number of each KV-shared layer's attention node.
+        """Return the layer number of each attention node that reuses another layer's KV cache.
 
-        Other layers' numbers are in the names of their cache tensors. KV-shared layers have no such
-        tensors, so each takes the next free number in the order of the graph.
+        A layer's number normally comes from the names of its cache tensors. A KV-shared layer has
+        no cache tensors of its own, so it takes the next free number in graph order.
         """
         owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
         readers = {site.node for choice in self.choices for site in choice.sites[1:]}
@@ -225,7 +224,7 @@ def _state_groups(
 ) -> tuple[CacheGroup, ...]:
     """Group the recurrent state tensors by whether they are updated in place or double-buffered.
 
-    `in_place_operators` names the operators that may be given one buffer as both past and present.
+    A tensor is updated in place if the operator that writes it is in `in_place_operators`.
     """
     shared = tuple(s.tensor for s in states if s.update_operator in in_place_operators)
     swapped = tuple(s.tensor for s in states if s.update_operator not in in_place_operators)

@@ -33,9 +33,9 @@ class Editor(GraphBuilder):
         self.opset = model.opset_imports.get("", 0)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        """Add a small constant as a new initializer, even if an equal one was added before.
+        """Add a small constant as a new initializer.
 
-        The earlier one may since have been removed from the graph as unused.
+        Equal constants are not shared, because `sort_and_prune` may have removed the earlier one.
         """
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
@@ -75,8 +75,7 @@ class Editor(GraphBuilder):
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Replace every use of the value `old` with `new`.
 
-        `new` also takes the name and the declared shape of `old`. If `new` has no type, it takes
-        the type of `old` too.
+        `new` takes over the name and declared shape of `old`. An untyped `new` takes the type too.
         """
         for node, position in list(old.uses()):
             if node is not new.producer():

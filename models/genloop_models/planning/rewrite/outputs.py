@@ -1,7 +1,6 @@
-"""Adds optional outputs to a decoder graph.
+"""Adds optional outputs to a decoder graph: the final hidden state and the top-k logits.
 
-The outputs are the final hidden state, the top-k logits, and the gap between the router scores of
-chosen and rejected MoE experts.
+It can also add the routing margin, which says how near a token's MoE routing came to a tie.
 """
 
 import math
@@ -84,10 +83,10 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 
 
 def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
-    """Return the factor by which genloop's converter multiplied a weight, or 1 if it did not.
+    """Return the scale that genloop's converter folded into a weight, or 1 if there is none.
 
-    The converter may pre-scale the embedding table or the final norm to save a kernel, and records
-    the factor under `metadata_key`.
+    To save a kernel, the converter may pre-scale the embedding table or the final norm's weight. It
+    records the scale in the model's metadata, under `metadata_key`.
     """
     text = model.metadata_props.get(metadata_key, "1")
     try:
@@ -126,12 +125,10 @@ def add_top_k_outputs(editor: Editor, logits: ir.Value, k: int) -> list[GraphOut
 def append_routing_margin(model: ir.Model, logits: ir.Value) -> bool:
     """Append a column to the logits that says how near each token's MoE routing came to a tie.
 
-    The column holds the smallest gap, in any router, between the scores of a chosen and a rejected
-    expert. Where two experts nearly tie, rounding decides between them, and `genloop verify` must
-    accept either result.
+    The column holds the smallest score gap between a chosen and a rejected expert, over all
+    routers. In a near tie, rounding picks the expert, so `genloop verify` must accept either one.
 
-    Return whether the column was added. The graph is unchanged if it has no routers or its opset is
-    too old.
+    Return False, with the graph unchanged, if there are no routers or the opset is too old.
     """
     routers = [found for node in model.graph if (found := _match_router(node))]
     shapes = InferredShapes(model if routers else None)

@@ -72,9 +72,9 @@ def rewrite_decoder(
     """Optimise an ONNX decoder graph in place, with faster attention operators and fused nodes.
 
     Projections such as Q, K and V are merged only if there is a `merged_weights_path` to write to.
-    `for_fused_kernels` asks that the result also list the model's operations for genloop's fused
-    GPU kernels. `prefill_only` says that the graph will never run decode, so attention may launch
-    more kernels in order to use less memory.
+    With `for_fused_kernels`, the graph is also translated for genloop's fused GPU kernels.
+    `prefill_only` lets attention save memory by launching more kernels. Set it only if the graph
+    will never run decode.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")

@@ -27,9 +27,9 @@ def share_weights(
 ) -> list[SharedWeight]:
     """Make an ONNX graph reuse `device_weights`, so that the GPU holds only one copy.
 
-    genloop's fused GPU kernels run the same model outside onnxruntime, and load `device_weights`.
-    `graph_kind` names the graph, such as "decoder". Return the weights that are now shared.
-    onnxruntime loads its own copy of any other weight.
+    `device_weights` belong to genloop's fused GPU kernels, which run the same model outside
+    onnxruntime. `graph_kind` names the graph, such as "decoder". Return the weights that are now
+    shared. onnxruntime loads its own copy of any other weight.
     """
     by_stored = {_as_stored(weight): weight for weight in device_weights if weight.path}
     editor, shared = Editor(graph_file.model, prefix="genloop/shared/"), []
@@ -69,8 +69,8 @@ def _should_feed_as_input(value: ir.Value) -> bool:
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
     """Prune a decoder in place to a prefill graph, which fills the KV cache and outputs no logits.
 
-    genloop's fused GPU kernels compute the logits instead. `lowering` lists the weights that those
-    kernels share with each ONNX graph. Return `lowering` with entries added for the prefill graph.
+    genloop's fused GPU kernels compute the logits instead. They share weights with the ONNX graphs,
+    and `lowering` lists those weights. Return `lowering` with the prefill graph's weights added.
     """
     # In models such as Gemma 4, the last layers reuse earlier layers' caches and affect only the
     # logits. So prefill skips them, and the prompt's last token runs on the fused kernels, whose
@@ -96,9 +96,9 @@ def _as_stored(weight: Weight) -> Weight:
 def _adapt_to_layout(
     editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
 ) -> bool:
-    """Rewrite the nodes that read the initializer `value` to accept the layout of `weight`.
+    """Make the nodes that read the initializer `value` accept the memory layout of `weight`.
 
-    genloop's fused GPU kernels may load the same tensor transposed or reordered, as `weight` says.
+    `weight` is the fused GPU kernels' copy of the same tensor, and may be transposed or reordered.
     Return False, with the graph unchanged, if some node cannot read a transposed tensor.
     """
     uses, tensor = list(value.uses()), value.const_value

@@ -98,8 +98,8 @@ def choose_attention(
 ) -> AttentionChoice:
     """Choose how to implement one layer's attention, from what the provider runs well.
 
-    The layer can keep its original nodes, switch to GroupQueryAttention, or switch to MatMuls and a
-    mask. It keeps them if `why_no_rewrites` gives a reason, such as "the graph has fixed shapes".
+    The layer can keep its exported nodes, or switch to GroupQueryAttention or to MatMuls and a
+    mask. A non-empty `why_no_rewrites`, such as "the graph has fixed shapes", forbids any change.
     """
     exported = _exported_settings(layer, cache_mode, capabilities)
     try:
@@ -133,11 +133,10 @@ def choose_int8_encoding(
     has_weights: bool,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Return a layer's attention settings, `choice`, with int8 KV cache scales where possible.
+    """Return `choice` with an int8 encoding for the layer's KV cache, where possible.
 
-    This applies if `options` asks for int8 or the graph already uses int8. Nothing is added if
-    `why_no_rewrites` gives a reason to leave the graph alone. Pass `has_weights=False` to inspect a
-    model without reading its weight files.
+    This applies if `options` asks for int8 or the graph already uses int8. A non-empty
+    `why_no_rewrites` prevents the encoding. If `has_weights` is false, no weight file is read.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
@@ -208,7 +207,7 @@ def _prefers_masked(
 def _exported_settings(
     layer: CacheLayer, cache_mode: CacheMode, capabilities: Capabilities
 ) -> CacheGroup:
-    """Return how to manage a layer's KV cache if its original attention nodes are kept."""
+    """Return the KV cache settings for a layer that keeps its exported attention nodes."""
     writer = match_producer(layer.present[0], GQA, "TensorScatter")
     settings = CacheGroup(
         "swap" if cache_mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows

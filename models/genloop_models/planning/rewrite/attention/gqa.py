@@ -1,8 +1,7 @@
 """Rewrites each layer's attention as one GroupQueryAttention node.
 
-The nodes take each sequence's count of cached tokens from a graph input. Because the runtime sets
-those counts, it can drop tokens that have left a sliding window, and can batch sequences of
-different lengths.
+The nodes read each sequence's cache length from a graph input, which the runtime sets. The runtime
+can therefore drop tokens outside a sliding window, and batch sequences of different lengths.
 """
 
 import onnx_ir as ir
@@ -25,13 +24,12 @@ ROPE_HOISTED_NOTE = "rotary embedding hoisted"
 
 
 def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> None:
-    """Move RoPE out of an attention node into separate RotaryEmbedding nodes.
+    """Move RoPE out of the attention node `site` into separate RotaryEmbedding nodes.
 
-    The attention node would derive positions from the number of cached tokens. That number is wrong
-    once a sliding window has dropped earlier tokens.
+    The attention node would derive positions from the number of cached tokens. Those positions are
+    wrong once a sliding window has dropped earlier tokens.
 
-    `writes_cache` is true if the node writes the KV cache. Such a node's packed QKV input is also
-    split into Q, K and V.
+    If the node writes the KV cache (`writes_cache`), also split any packed QKV into Q, K and V.
     """
     if writes_cache and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -61,8 +59,8 @@ def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> Non
 def length_inputs(editor: Editor, group_index: int) -> tuple[ir.Value, ir.Value]:
     """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`.
 
-    Sliding-window layers cache fewer tokens than full-attention layers, so each such group of
-    layers has its own pair of inputs. `group_index` selects the pair, which is added if missing.
+    Each group of layers has its own pair of inputs, since sliding-window layers cache fewer tokens
+    than full-attention layers. `group_index` selects the pair. A missing pair is added.
     """
     last_row = editor.get_or_add_input(Feed("", "last_row", "int32", (-1,), group_index))
     return last_row, editor.get_or_add_input(Feed("", "row_count", "int32", (1,), group_index))
@@ -79,11 +77,11 @@ def rewrite_as_gqa(
     """Replace the attention nodes `sites`, which share a KV cache, with GroupQueryAttention nodes.
 
     `sites[0]` is the node that fills the cache. `group_index` selects the graph inputs that give
-    the cache's length. `keeps_rotary` makes the new nodes apply RoPE themselves. `quantiser` is for
-    an int8 cache.
+    the cache's length. `keeps_rotary` makes the new nodes apply RoPE themselves. A `quantiser`
+    makes them store the cache in int8.
 
-    Every new node outputs the cache, so a shared cache has duplicate outputs. Return the new nodes,
-    and the (duplicate, original) pairs of output names that the runtime must bind to one buffer.
+    Return the new nodes and a list of (duplicate, original) output names. Duplicates arise because
+    every new node outputs the same cache. The runtime must bind each pair to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []

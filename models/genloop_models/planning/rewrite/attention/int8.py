@@ -3,9 +3,9 @@
 analysis/encoding.py defines the cache's format, which may include a Hadamard rotation. Rotating Q
 and K alike leaves their dot products unchanged, and V's rotation is undone on attention's output.
 
-GroupQueryAttention quantises and dequantises by itself. Attention that is built from MatMuls only
-casts the cache to floats, then multiplies the queries by K's scale and the output by V's scale.
-That takes fewer multiplications than scaling the whole cache.
+GroupQueryAttention quantises and dequantises by itself. Attention built from MatMuls casts the
+cache to floats, then applies K's scale to the queries and V's scale to the output. That takes fewer
+multiplications than scaling the whole cache.
 """
 
 from typing import Any

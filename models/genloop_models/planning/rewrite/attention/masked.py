@@ -36,8 +36,8 @@ _SPLIT_NUM_OUTPUTS_OPSET = 18
 class AttentionPlaceholder:
     """A temporary node that stands in for one layer's attention over the KV cache.
 
-    A single node is easier for other graph rewrites to handle. Once they have run,
-    `expand_placeholders` replaces it with MatMuls and a mask.
+    A single node is easier for other graph rewrites to handle. After those rewrites,
+    `expand_placeholders` replaces the node with MatMuls and a mask.
     """
 
     node: ir.Node  # `trim_to_logit_rows` can handle attention only as a single node.
@@ -129,8 +129,8 @@ def _write_with_gqa(
 ) -> list[ir.Value]:
     """Append a layer's new keys and values to its KV cache, and return the updated K and V caches.
 
-    A new GroupQueryAttention node does the appending, and its attention result is ignored. This is
-    for a provider on which no other operator writes in place.
+    A new GroupQueryAttention node does the appending, and its attention result is ignored. On some
+    providers, no other operator can write the cache in place.
     """
     inputs = writer.key, writer.key, writer.value, *layer.past, *length_inputs(editor, group_index)
     heads = {"num_heads": writer.kv_heads, "kv_num_heads": writer.kv_heads}
@@ -157,11 +157,11 @@ def expand_placeholders(
 ) -> int:
     """Replace the temporary attention nodes from `rewrite_as_masked` with MatMuls and a mask.
 
-    An earlier rewrite may have limited some nodes to the tokens whose logits are needed.
-    `trimmed_nodes` holds those nodes. `prefill_only` is true if the graph will never run decode, so
-    attention may launch more kernels in order to use less memory.
+    Nodes in `trimmed_nodes` get queries only for the tokens that need logits. `prefill_only` lets
+    attention run a few heads at a time, which saves memory but launches more kernels.
 
-    Return the most heads that any full-attention layer scores at once, for estimating memory use.
+    Return the largest number of heads whose scores are held at once, counting only full-attention
+    layers. Memory estimates use this number.
     """
     score_heads = 0
     # Layers with equal masks share one mask.

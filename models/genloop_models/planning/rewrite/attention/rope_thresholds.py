@@ -29,7 +29,7 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def add_tokens_to_come_input(model: ir.Model, checks: list[RopeLengthCheck]) -> None:
-    """Add a graph input for the number of prompt tokens that later prefill chunks will bring.
+    """Add a graph input that counts the prompt tokens still to come in later prefill chunks.
 
     LongRoPE switches RoPE tables when the sequence length passes a threshold. Each comparison in
     `checks` is changed to count the later tokens too, so all of a prompt's chunks use one table.
@@ -81,8 +81,8 @@ def concat_rope_tables(
 def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
     """Return whether RoPE operators are the only readers of `position_ids` and of `if_node`.
 
-    `if_node` picks LongRoPE's short-context or long-context tables. Also return False if a reader
-    mixes in other tables or positions, or if an attention node applies RoPE with other tables.
+    `if_node` picks LongRoPE's short-context or long-context tables. Each reader must use those
+    tables and no other positions. Any attention node that applies RoPE must use the same tables.
     """
     positions = interface.inputs.get("position_ids")
     values = [*if_node.outputs, *([positions] if positions else [])]

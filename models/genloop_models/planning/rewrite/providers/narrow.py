@@ -30,9 +30,9 @@ _MAX_PADDED_BYTES = 4 << 20  # The limit for a padded weight, since it is stored
 
 
 def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> int:
-    """Pad 4-bit matrices to sizes that avoid a provider's bug, and return how many nodes changed.
+    """Pad narrow 4-bit matrices to avoid a HIP provider bug, and return how many nodes changed.
 
-    HIP may miscompute a matrix with at most 64 outputs whose input size is an odd multiple of 32.
+    A *narrow* matrix has at most 64 output channels, and its input size is an odd multiple of 32.
     """
     if not any(rule.condition == NARROW_MATRIX for rule in capabilities.operator_rules):
         return 0
@@ -66,9 +66,9 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
 
 
 def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
-    """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
+    """Pad a QMoE node's experts with zeros, so that their intermediate size grows by 32.
 
-    That changes the shapes of their matrices to ones that AMD's HIP provider computes correctly.
+    AMD's HIP provider computes the padded matrices correctly.
     """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")

@@ -1,7 +1,7 @@
 """Loads a graph, and replaces the operators and types that the provider lacks.
 
-The replacements keep the graph's meaning. They are made even when the user turns off genloop's
-other graph rewrites, so that `genloop verify` can run a GPU graph on the CPU as its reference.
+The replacements keep the graph's meaning, and apply even when other rewrites are turned off.
+`genloop verify` relies on this to run a GPU graph on the CPU, as a reference.
 """
 
 from pathlib import Path

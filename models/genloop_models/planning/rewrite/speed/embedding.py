@@ -1,8 +1,8 @@
 """Merges a model's embedding graph into its decoder graph, so that a forward pass is one call.
 
-The embedding graph looks up an encoder feature vector for each image or audio token. The operators
-that compute the lookup indices prevent graph capture on every provider. So the merged graph takes
-the indices as an input, `feature_rows`.
+For each image or audio token, the embedding graph looks up a feature vector from the encoder.
+Computing the lookup indices in the graph would prevent graph capture on every provider. So the
+merged graph takes the indices as an input, `feature_rows`.
 """
 
 import posixpath
@@ -120,9 +120,9 @@ def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> 
 
 
 def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
-    """Return the Equal node with which a Where's `condition` tests for an image or audio token.
+    """Return the Equal node that compares the token `ids` with an image or audio placeholder.
 
-    `ids` is the graph's `input_ids`. Raise PatternMismatchError if no such test is recognised.
+    Search backwards from a Where's `condition`. Raise PatternMismatchError if there is no match.
     """
     unsqueeze = match_producer(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)

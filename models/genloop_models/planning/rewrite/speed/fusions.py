@@ -116,9 +116,9 @@ def fuse_residual_norms(editor: Editor) -> int:
 def convert_to_skip_norms(editor: Editor) -> int:
     """Replace each RMS norm of `x` with a SkipSimplifiedLayerNormalization of `x + x`.
 
-    That operator's kernel is faster, and gives the same result once epsilon is multiplied by four.
-    Norms in float16 are left alone, since doubling could overflow. Return the number of norms that
-    were replaced.
+    The new operator is faster. An RMS norm cancels the doubling, provided that epsilon is
+    multiplied by four. Norms in float16 are left alone, since `x + x` could overflow. Return the
+    number of norms that were replaced.
     """
     editor.sort_and_prune()
     doubled = 0
@@ -159,8 +159,8 @@ def feed_float_positions(editor: Editor) -> None:
 def merge_slices(editor: Editor, max_outputs: int) -> int:
     """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
 
-    A Split has at most `max_outputs` outputs. Return the number of Slices that were replaced. In
-    Gemma 4, such Slices of the per-layer inputs cost one kernel launch for each layer.
+    This saves kernel launches: Gemma 4, for example, slices one tensor once for each layer. A Split
+    has at most `max_outputs` outputs. Return the number of Slices that were replaced.
     """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:

@@ -52,7 +52,7 @@ class QkNormRopeFuser:
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
         """Fuse the RoPE of Q and K, and their norms if recognised, into a GroupQueryAttention node.
 
-        `group_index` identifies the cache's group of layers, such as the sliding-window layers.
+        `group_index` numbers the node's group of layers. A group's KV caches all have one length.
         Return a description of what was fused, or None if nothing was.
         """
         rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
@@ -89,8 +89,8 @@ class QkNormRopeFuser:
     ) -> ir.Value:
         """Build a RoPE cosine or sine table whose row `i` is for token `i` of the forward pass.
 
-        `angles` is the model's own cosine or sine table, and `positions` gives each token's row
-        there. If `positions` is None, `angles` already has one row per token.
+        The rows are `angles[positions]`, where `angles` is the model's own cosine or sine table. If
+        `positions` is None, `angles` already has one row per token.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:

@@ -1,7 +1,7 @@
 """Drops the tokens whose logits are not needed, as early in the graph as is safe.
 
-A prompt needs logits for its last token only, so the other tokens can skip the LM head. They can
-often also skip final layers that reuse an earlier layer's KV cache, as in Gemma-4's E2B and E4B.
+A prompt needs logits for its last token only, so the other tokens can skip the LM head. Those
+tokens can often also skip final layers that write no KV cache, as in Gemma 4's E2B and E4B.
 
 A *row* here is one token's activations. A *trimmed* node runs on only the remaining rows.
 """
@@ -45,7 +45,7 @@ _FLATTENED = -1
 
 
 def gather_logit_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
-    """Gather from `value` the tokens whose logits are wanted. `axis` is the axis of tokens."""
+    """Gather the rows of `value` for the tokens that need logits. `axis` is the token axis."""
     rows = editor.get_or_add_input(Feed("", "logit_rows", "int32", (-1,)))
     gathered = editor.op("Gather", value, rows, axis=axis)
     gathered.type = value.type
@@ -173,7 +173,7 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
 def _is_flattened(scores: ir.Value | None) -> bool:
     """Return whether MoE router scores come from a Reshape to [batch * tokens, experts].
 
-    Only one node may read the reshaped scores.
+    Return False if anything besides the MoE node reads the reshaped scores.
     """
     reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
