@@ -27,9 +27,9 @@ _FOLDER_RETRY_SECONDS = 60.0  # A virus scanner may be reading gigabytes.
 def cache_dir() -> Path:
     """Return genloop's cache folder.
 
-    A missing folder is created, with access for its owner only. An existing folder that other users
-    can access keeps its permissions, since it may have other uses, as /tmp has. In that case
-    genloop's subfolders are made private instead.
+    A missing folder is created, with access for its owner only. An existing folder keeps its
+    permissions, since it may be a shared one such as /tmp. If other users can access it, genloop's
+    subfolders are made private instead.
     """
     folder = Path(os.environ.get("GENLOOP_CACHE") or platformdirs.user_cache_dir("genloop", False))
     with suppress(OSError):  # A read-only cache is still usable.
@@ -75,10 +75,10 @@ def hub_snapshot_of(folder: Path) -> Path | None:
 
 
 def allowed_roots(folder: Path) -> tuple[Path, ...]:
-    """Return the folders in which the files of the model in `folder` may really lie.
+    """Return the folders that a model's files must be inside, once symlinks are resolved.
 
-    Normally that is only `folder`. In the Hugging Face Hub's cache, files are symlinks into blobs/
-    folders, so the blobs/ folders are allowed too.
+    Normally that is only the model's own `folder`. In the Hugging Face Hub's cache, files are
+    symlinks into blobs/ folders, so those folders are allowed too.
     """
     real = folder.resolve()
     if (snapshot := hub_snapshot_of(real)) is None:

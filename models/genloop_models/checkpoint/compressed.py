@@ -2,9 +2,9 @@
 
 Each weight is `(code - 8) * scale`. A quantised module stores these tensors instead of `weight`:
 
-    weight_packed  int32 [outputs, inputs / 8]. Each int32 has eight 4-bit codes, lowest first.
-    weight_scale   [outputs, inputs / 32]
-    weight_shape   The values `outputs` and `inputs`.
+    weight_packed  int32 [out_features, in_features / 8]. Packs 4-bit codes, lowest bits first.
+    weight_scale   [out_features, in_features / 32]
+    weight_shape   The values `out_features` and `in_features`.
 
 The format quantises only linear modules, so it stores each expert separately (`experts.N.gate_proj`
 and so on). This reader stacks a layer's experts into two tensors, as in a float checkpoint.

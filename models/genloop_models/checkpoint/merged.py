@@ -2,13 +2,13 @@
 
 PEFT saves these tensors for a module:
 
-    lora_A.weight, lora_B.weight        [rank, inputs] and [outputs, rank]. B @ A is the update.
-    lora_embedding_A, lora_embedding_B  For an embedding table, the update is (B @ A).T.
+    lora_A.weight, lora_B.weight        [rank, in_features], [out_features, rank]. B @ A is added.
+    lora_embedding_A, lora_embedding_B  For an embedding table, (B @ A).T is added.
     lora_magnitude_vector               DoRA's L2 norm for each row of the updated weight.
     weight, base_layer.weight           A full replacement for the base model's weight.
 
 In a mixture of experts, one A tensor and one B tensor cover all the experts of a layer.
-A reshapes to [experts, rank, inputs], and B reshapes to [outputs, rank, experts].
+A's shape is read as [experts, rank, in_features], and B's as [out_features, rank, experts].
 """
 
 import math

@@ -64,9 +64,9 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the elements per row of a GGUF matrix's packed bytes, scales and any offsets.
+        """Return the row length of each array that stores a quantised GGUF matrix in ONNX.
 
-        Return an empty list unless the quantised GGUF values are copied into the ONNX model.
+        The order is packed bytes, scales, any offsets. Float or requantised storage gives [].
         """
         if not self.bits or self.is_requantised:
             return []
@@ -186,7 +186,7 @@ class Checkpoint:
         raise KeyError(name)
 
     def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
-        """Raise KeyError. The GGUF subclass overrides this method to read quantised rows.
+        """Read one component of a quantised GGUF matrix. This base class always raises KeyError.
 
         `component` selects the quantised integers (0), the scales (1) or the offsets (2).
         """

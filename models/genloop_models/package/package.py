@@ -70,7 +70,7 @@ class Package:
 
     @property
     def placeholder_ids(self) -> dict[MediaKind, int]:
-        """Map each kind of media (image, audio) to its placeholder token's id, if it has one."""
+        """Map each kind of media (image, audio) to the id of its placeholder token, if any."""
         declared = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
         return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
@@ -180,7 +180,7 @@ def configured_graphs(model: Section) -> GraphPaths:
 def _provider_rope_threshold(provider_options: Section) -> int | None:
     """Return the length at which a provider switches from LongRoPE's short table to its long one.
 
-    genloop limits the context to this length. Return None if genai_config.json sets none.
+    genloop limits the context to this length. Return None if `provider_options` sets no switch.
     """
     # The ONNX graph does not show the switch. The context is limited because a longer prompt needs
     # the long table throughout, but chunked prefill would start it on the short one.
@@ -218,7 +218,7 @@ def mtp_package(package: Package) -> Package:
 def _io_names(decoder: Section) -> dict[str, str]:
     """Map the input and output keys of genai_config.json to the ONNX graph's tensor names.
 
-    KV cache tensors that the file omits get default names.
+    KV cache tensors get default names if genai_config.json omits them.
     """
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):

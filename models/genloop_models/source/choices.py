@@ -1,7 +1,7 @@
-"""Remembers, for each model name, where the ONNX files are and which precision was pulled.
+"""Remembers where each model's ONNX files are, and which precision `genloop pull` was given.
 
-A later load defaults to the precision that was passed to `genloop pull`. A later load can also find
-a converted model after the original checkpoint has been deleted. Each record is called a *choice*.
+Each such record is called a *choice*. Later loads default to the recorded precision. They can also
+find a converted model after the original checkpoint has been deleted.
 """
 
 import hashlib
@@ -64,7 +64,7 @@ def read(path: Path) -> PackageChoice | None:
 
 
 def find(request: LoadRequest) -> PackageChoice | None:
-    """Read from genloop's disk cache which ONNX files an earlier, identical `request` loaded.
+    """Return the saved record of which ONNX files an earlier, identical `request` loaded.
 
     Returns None if nothing was saved, or if those files no longer exist.
     """
@@ -106,8 +106,8 @@ class StandaloneConversion:
     def is_outdated(self) -> bool:
         """Return whether this cached ONNX conversion is out of date.
 
-        A conversion is out of date if the Hub's local cache has a newer commit of the model, or if
-        another version of the converter made the conversion.
+        That is so if the Hub's local cache has a newer commit of the model, or if the converter's
+        version has changed.
         """
         from genloop_models import convert
 
@@ -118,7 +118,7 @@ class StandaloneConversion:
     def load_package(self, capabilities: Capabilities) -> Package | None:
         """Read the converted model's `Package`.
 
-        Returns None if a LoRA adapter was merged into the weights and has changed since.
+        Returns None if the model's LoRA adapter has changed since it was merged into the weights.
         """
         from genloop_models import convert
 

@@ -1,8 +1,8 @@
 """Turns a model's path or Hub id into a folder of ONNX files that is ready to load.
 
-The model is downloaded and converted if necessary. This module wraps opening.py, which does that
-work, and avoids needless downloads. It reuses an earlier conversion even if the original checkpoint
-was deleted, and it refuses to download a model that cannot fit in memory or on disk.
+opening.py does any downloading and converting. This module wraps that work to avoid needless
+downloads. An earlier conversion is reused even if the original checkpoint was deleted. A model that
+cannot fit in memory or on disk is refused before the download.
 """
 
 import os
@@ -54,9 +54,9 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit, if the download was deleted after conversion to ONNX.
+        """Check the Hub for a newer commit of a model that is kept only as an ONNX conversion.
 
-        The next `find` downloads any newer commit. For other models, this method does nothing.
+        The next `find` downloads any newer commit. This method does nothing for other models.
         """
         # `hub.update` covers the models whose download is still on disk.
         if self._find_standalone() and local_path(self.source) is None:
@@ -79,11 +79,11 @@ class PackageFinder:
     ) -> tuple[Package | None, ResourceNeeds]:
         """Preview a load of the model, without downloading any weights.
 
-        Returns the ONNX model, and the disk space and memory that a real load would still need. The
-        model is None if even its graphs need the large download, as with a GGUF file.
+        Returns (ONNX package, disk space and memory that a real load would still need). The package
+        is None if its graphs require the full download, as with a GGUF file.
 
-        For a checkpoint that is not converted yet, ONNX graphs without weights are written to
-        `scratch_dir`. With `convert_fully`, a checkpoint already on disk is converted as usual.
+        An unconverted checkpoint gets ONNX graphs without weights, written to `scratch_dir`. With
+        `convert_fully`, a checkpoint already on disk is converted with its weights instead.
         """
         from genloop_models import convert
 
@@ -106,7 +106,7 @@ class PackageFinder:
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
         """Try to open the model without downloading any weights.
 
-        Returns (ONNX model, skipped download). The model is None if its graphs depend on the
+        Returns (ONNX package, skipped download). The package is None if its graphs depend on the
         skipped download. The download is None if nothing was skipped.
         """
         held_back: list[hub.PendingDownload] = []

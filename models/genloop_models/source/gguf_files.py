@@ -1,4 +1,4 @@
-"""Finding a model in GGUF: among a folder's or a repository's files, or in ollama's store."""
+"""Finds a GGUF model in a folder, in a Hub repository or in ollama's store."""
 
 import os
 import re
@@ -135,7 +135,7 @@ def _manifests(store: Path) -> list[Path]:
 
 
 def _model_name(name: str) -> tuple[str, ...]:
-    """Return the words in a GGUF file's name that precede the quantisation, such as Q4_K_M."""
+    """Return the words of a GGUF file's name, stopping at a quantisation such as Q4_K_M."""
     own = parts.name_words(name.rpartition("/")[2])
     return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 

@@ -1,7 +1,7 @@
 """Downloads from the Hugging Face Hub only the files that a model needs.
 
-Later loads reuse the downloaded commit until the local Hugging Face cache is updated. A load also
-moves to a newer commit if the downloaded commit lacks a requested file.
+Later loads stay on the downloaded commit. They move to a newer commit only if the local Hugging
+Face cache is updated, or if the old commit lacks a requested file.
 """
 
 import re
@@ -61,7 +61,7 @@ _gate: ContextVar[DownloadGate | None] = ContextVar("gate", default=None)
 
 @contextmanager
 def use_download_gate(gate: DownloadGate) -> Iterator[None]:
-    """Make `fetch` call `gate` before downloading any weights, within a `with` block.
+    """Within a `with` block, make `fetch` call `gate` before downloading any weights.
 
     `gate` may raise to abort the fetch, or return False to skip the weights.
     """
@@ -75,9 +75,9 @@ def use_download_gate(gate: DownloadGate) -> Iterator[None]:
 def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[Path, list[str]]:
     """Download the files that `choose_files` picks from a Hub repository.
 
-    Returns the local folder and the files' names. The next call with the same `hub_id` and
-    `selection_key` makes no network request. So that key must cover everything that `choose_files`
-    depends on, such as the precision.
+    Returns the local folder and the files' names. The result is cached by `hub_id` and
+    `selection_key`, so a repeated call makes no network request. The key must cover everything that
+    `choose_files` depends on, such as the precision.
     """
     wanted, record = HubId.parse(hub_id), hub_records.record_path(hub_id, selection_key)
     last = hub_records.read(record)

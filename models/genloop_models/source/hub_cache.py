@@ -66,7 +66,7 @@ def scan() -> HFCacheInfo | None:
 
 
 def refs_of(snapshot: Path) -> set[str]:
-    """Return the branches and tags that point at a commit's folder in the local Hub cache."""
+    """Return the branches and tags that point at `snapshot`, a commit in the local Hub cache."""
     folder, commit = snapshot.parent.parent / "refs", snapshot.name.encode()
     found = (ref for ref in _files_in(folder) if ref.read_bytes().strip() == commit)
     return {ref.relative_to(folder).as_posix() for ref in found}

@@ -176,7 +176,7 @@ def _file_names(info: "ModelInfo") -> list[str]:
 
 
 def downloaded_snapshot(repository: str, revision: str) -> Path | None:
-    """Return a revision's snapshot folder in the Hub's local cache, or None if it lacks weights."""
+    """Return a revision's folder in the local Hub cache, or None if no weights are downloaded."""
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -194,10 +194,10 @@ def has_weights(folder: Path) -> bool:
 
 
 def advance_to_newest(repository: str, revision: str) -> str:
-    """Point a branch in the Hub's local cache at the branch's newest commit.
+    """Update the branch `revision` in the Hub's local cache, and return its newest commit's hash.
 
-    Returns the commit's hash. huggingface_hub updates the branch whenever it downloads a file, so
-    this downloads one small file, preferably config.json.
+    This function downloads one small file, preferably config.json. huggingface_hub updates the
+    cached branch as a side effect of any download.
     """
     from huggingface_hub import hf_hub_download
 

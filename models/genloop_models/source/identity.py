@@ -32,8 +32,8 @@ def model_identity(source: Source, precision: str | None, capabilities: Capabili
     cached, so the weights are read only once. For a Hub model, the digest covers the id and commit.
     For a LoRA adapter, the digest covers both the adapter and its base model.
 
-    If a folder has ONNX exports in several precisions, `precision` and the execution provider
-    `capabilities` select the export.
+    A folder may have ONNX exports in several precisions. `precision` and `capabilities` (what the
+    execution provider can run) then decide which export is hashed.
     """
     for standalone in standalone_conversions(str(source)) if local_path(source) is None else ():
         if not standalone.is_outdated and standalone.origin.adapter != str(source):

@@ -85,7 +85,7 @@ class Inventory:
         choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
-        """Return a copy of `part`, a file or subfolder of a download, with `size` recomputed."""
+        """Return a copy of `part` with `size` recomputed. `part` is a download's file or folder."""
         # The size includes the optimised ONNX graphs that genloop has cached for these files.
         size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
         return replace(part, size=size)
@@ -98,8 +98,8 @@ class Inventory:
     def _conversion_entries(self, extra_checkpoints: Iterable[Path]) -> list[StoredModel]:
         """List the cached ONNX conversions of checkpoints.
 
-        genloop 0.1 did not record which checkpoint a conversion came from. Such old conversions are
-        identified by trying every known checkpoint folder, and `extra_checkpoints`.
+        genloop 0.1 did not record which checkpoint a conversion came from. For such old
+        conversions, the candidates are every known checkpoint folder plus `extra_checkpoints`.
         """
         known = {*extra_checkpoints, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
@@ -195,7 +195,7 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
-        """Return the paths of genloop's lists of downloaded files that name a file in `folder`."""
+        """Return the paths of the saved download records that list a file in `folder`."""
         records = self._records.items()
         return [
             path
@@ -217,8 +217,8 @@ def _conversion_status(
 ) -> Status:
     """Return the status, such as "ok" or "outdated", of a cached ONNX conversion of a checkpoint.
 
-    `record` is the conversion's metadata. `has_choice_record` says whether genloop saved a link
-    from the model's name to the conversion, so that it can load without the checkpoint.
+    `record` is the conversion's metadata. `has_choice_record` says whether a saved link maps the
+    model's name to the conversion. Loading needs that link once `checkpoint` is deleted.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     # Without its checkpoint, a conversion can be found only by a remembered Hub id.

@@ -75,9 +75,9 @@ def download_gate(
 ) -> DownloadGate:
     """Return a callback that checks, before a download, that the model will fit.
 
-    The callback raises an error if the weights exceed the device's memory, `device_bytes`, or if
-    the disk lacks room for the download and for its ONNX conversion in `output_dir`. Otherwise it
-    passes a summary to `announce`. If `runs_locally` is false, memory is not checked.
+    The callback raises an error if the weights exceed `device_bytes`, the device's memory. That
+    check is skipped if `runs_locally` is false. The disk must also have room for the download, and
+    for its ONNX conversion in `output_dir`. If the model fits, `announce` receives a summary.
     """
 
     def check(pending: PendingDownload) -> bool:
@@ -143,8 +143,8 @@ def _gguf_needs(
 ) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The estimate assumes that converting to ONNX keeps the weights' size. If the weights might
-    shrink, only the download size is reported, and the other sizes are 0 (unknown).
+    Converting to ONNX normally keeps the weights' size. But the weights may shrink, for example if
+    a `precision` is given. Then only the download size is reported, and the others are 0 (unknown).
     """
     model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
     # Weights may shrink if a precision is requested, or if the file's name shows no quantisation.

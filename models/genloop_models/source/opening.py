@@ -236,7 +236,7 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
 def settings_fingerprint(package: Package) -> str:
     """Hash the sizes and timestamps of a model's ONNX graphs, configuration and tokenizer files.
 
-    This detects a change to those files during a load. External weight files are not covered.
+    Comparing two such hashes detects a change during a load. External weight files are not covered.
     """
     paths = [safe_join(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
     return file_fingerprint(filter(os.path.isfile, paths))

@@ -26,8 +26,8 @@ _SHORT_COMMIT = 7
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     """Return the downloaded or converted models in `entries` that match `name`.
 
-    `name` is a path, Hub id, ollama name or `StoredModel.id`. If `name` selects one file or
-    subfolder of a download, the result has that narrower path, but the whole download's `size`.
+    `name` is a path, Hub id, ollama name or `StoredModel.id`. A name may select one file or
+    subfolder of a download. The result then has that part's `path`, but the full download's `size`.
     """
     path = Path(name).expanduser()
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:

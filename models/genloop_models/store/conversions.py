@@ -86,8 +86,8 @@ class CachedConversion:
         """Return the folder of the cached ONNX model for the checkpoint in `origin`.
 
         If the cache has no valid copy, `write` is called to fill a new folder. A copy from another
-        version of genloop is valid only if `is_same_output` says that this version would reproduce
-        it.
+        genloop version is valid only if `is_same_output` confirms that the current version would
+        write the same files.
         """
         earlier_record = self.record()
         if found := self.find(origin, is_same_output):
@@ -113,8 +113,8 @@ class CachedConversion:
         """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
         Returns None if the package is missing, stale, unfinished or damaged. A package from another
-        version of the converter is returned only if `is_same_output` confirms that this version
-        would write the same files. A successful call updates the time of last use.
+        converter version is stale, unless `is_same_output` confirms that the current version would
+        write the same files. A successful call updates the time of last use.
         """
         record = self.record()
         if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
@@ -153,7 +153,7 @@ class CachedConversion:
         return max(times, default=self.folder.stat().st_mtime)
 
     def package_folders(self) -> list[Path]:
-        """List the ONNX model folders that converting this checkpoint has left in the cache.
+        """List the ONNX model folders inside this conversion's cache folder.
 
         Normally there is only one. Interrupted conversions and failed deletions can leave more.
         """

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 
 class FileStamp(NamedTuple):
-    """A file's size, timestamps and inode, for detecting that it was modified or replaced.
+    """A file's size, timestamps and inode, for detecting that the file was modified or replaced.
 
     A copy can be given the original's modification time, but not its change time or inode.
     """

@@ -43,7 +43,7 @@ def load_or_build(
     `list_input_files` names the files in `package_dir` that `build` reads.
 
     The cache keeps one result per model and `key` (such as the device's options). The result is
-    rebuilt when genloop's code, `settings` (such as the head size) or an input file changes.
+    rebuilt after a change to genloop's code, an input file or `settings` (such as the head size).
     """
     entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 

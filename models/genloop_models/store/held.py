@@ -98,7 +98,7 @@ class HeldFile:
 
 
 class HeldFileSet:
-    """Keeps a loaded model's files open, so that deleting or replacing them cannot affect it."""
+    """Keeps a model's files open, so that they stay readable if deleted or replaced on disk."""
 
     def __init__(self) -> None:
         self._files: dict[Path, HeldFile] = {}

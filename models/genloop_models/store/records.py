@@ -4,8 +4,8 @@ The checksum also covers a *key*, which by default is the file's name. So a vali
 copied to the wrong name is rejected too. Every file is written atomically.
 
 There are two formats. A *record* is versioned JSON that later releases must still read. A *binary
-record* can also hold bytes, and has no version. Callers put a hash of genloop's code in a binary
-record's key or file name, so that other releases never read the record.
+record* can also hold bytes, and has no version. To keep other releases from reading a binary
+record, callers put a hash of genloop's code in the key or file name.
 """
 
 import hashlib

@@ -150,8 +150,8 @@ def _decode_items(
 ) -> Any:
     """Convert the items of the JSON list or object `data` to a list of Python values.
 
-    `keys` has the indices or keys to read, and `decoders` has a function for each item. `blobs` is
-    passed on to those functions. It holds binary data that is stored outside the JSON.
+    `keys` has the indices or keys to read, and `decoders` has a function for each item. Those
+    functions read any `bytes` values from `blobs`, a stream stored outside the JSON.
     """
     values = []
     for key, decode in zip(keys, decoders, strict=False):

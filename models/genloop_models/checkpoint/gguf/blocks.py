@@ -52,9 +52,9 @@ def _pack_nibbles(codes: Bytes) -> Bytes:
 
 
 def _widen_to_8_bits(low: Bytes, high: Bytes, bits: int) -> Bytes:
-    """Join the low four bits and the `high` bits of 5-bit or 6-bit integers, into one byte each.
+    """Rebuild 5-bit or 6-bit integers as bytes, from their `low` four bits and their `high` bits.
 
-    A constant is added to move the zero point to 128, so the quantisation scales stay valid.
+    Adding a constant moves the zero point to 128. The quantisation scales need no change.
     """
     codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
     return codes

@@ -1,8 +1,8 @@
 """Parses a GGUF file's header: its metadata, and the type and offset of each tensor.
 
 The `gguf` library's `GGUFReader` is not used. That reader makes NumPy arrays for every string,
-which costs much time and memory for Gemma's vocabulary. It also trusts the counts in the header,
-and memory-maps the weights, which adds to the process's memory use.
+which costs much time and memory for Gemma's vocabulary. It does not validate the header's counts.
+It also memory-maps the weights, which adds to the process's memory use.
 """
 
 import math

@@ -115,10 +115,10 @@ class GgufCheckpoint(Checkpoint):
 
 
 def read_gguf_model(path: Path, with_encoders: bool = True) -> GgufModel:
-    """Open a GGUF model, reading only its headers and small tensors.
+    """Open a GGUF model, reading only its headers and small tensors. Matrices are read on demand.
 
-    The weight matrices are read on demand. `path` is the model's first GGUF file, or the model's
-    ollama manifest.
+    `path` is the model's first GGUF file, or its ollama manifest. If `with_encoders` is false,
+    Gemma 4's vision and audio encoders are left out.
     """
     parts = find_gguf_files(path)
     header = read_header(parts.shards)

@@ -77,7 +77,7 @@ def shard_names(name: str) -> list[str]:
 def mmproj_names(names: Iterable[str], model_name: str) -> list[str]:
     """Return the names of the mmproj (vision and audio encoder) files among `names`.
 
-    `model_name` is the name of the model's own file. The most similar name comes first.
+    They are sorted by similarity to `model_name`, the model's own file name, best match first.
     """
 
     def rank(name: str) -> tuple[object, ...]:
