@@ -81,7 +81,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_fallback_warning(problems: tuple[str, ...], device: Device) -> str:
-    """Return a warning that the audio encoder runs on the CPU, as `device` cannot run it."""
+    """Return a warning that `problems` force the audio encoder off `device` and onto the CPU."""
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -121,8 +121,8 @@ class Decoder:
         `placeholder_ids` has the token id that stands for each kind of media. `assistant` describes
         Gemma's assistant draft model, if one is used.
 
-        Raise KernelError if genloop's own fused GPU kernels fail to load. If they fail later,
-        decoding falls back to onnxruntime, unless `must_fuse` is set.
+        Raise KernelError if genloop's own fused GPU kernels fail to load. If a kernel fails later,
+        decoding falls back to onnxruntime by default. With `must_fuse`, that failure is raised.
         """
         self.plan, self.device = prepared.plan, device
         self._shared_weights, self._must_fuse = prepared.lowering.shared, must_fuse
@@ -238,7 +238,7 @@ class Decoder:
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
-        """Run a step on genloop's fused GPU kernels, or return None if they do not suit the step.
+        """Run a step on genloop's fused GPU kernels, or return None if it needs onnxruntime.
 
         For a prefill of many tokens, this method first fills the KV cache with onnxruntime. The
         fused kernels then run only the last token.
@@ -389,7 +389,7 @@ class Decoder:
         return EncoderSession(device.create_session(graph, session_config), graph.name, kind)
 
     def _load_embedder(self, placeholder_ids: Mapping[MediaKind, int]) -> Embedder | None:
-        """Open the embedding graph, if the decoder takes embeddings instead of token ids."""
+        """Open the token embedding graph, or return None if the decoder itself takes token ids."""
         needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDING_ROLES)
         graph, embedder = self._graphs.get("embedding"), None
         if graph and needed:
@@ -408,7 +408,7 @@ class Decoder:
     def _check_weights_fit(self) -> None:
         """Raise OutOfMemoryError if the weights cannot fit in memory.
 
-        On the CPU, weights are memory-mapped, so only those that loading must copy are counted.
+        On the CPU, memory-mapped weights do not count. Only the weights copied during loading do.
         """
         needed = sum(
             self._graphs[role].weight_bytes for role in self.plan.programs if role != "images"

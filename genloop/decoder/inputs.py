@@ -33,7 +33,7 @@ class MediaSpan:
 
     @property
     def is_indivisible(self) -> bool:
-        """Whether prefill must not split the span. True for images, which may attend both ways."""
+        """Whether prefill must keep the span whole. True for images, which may attend both ways."""
         return self.kind == "image"
 
     def intersect(self, start: int, end: int) -> "MediaSpan":
@@ -71,7 +71,7 @@ def pending_draft(num_drafts: int) -> range:
 def is_pending_draft(draft: Sequence[int]) -> bool:
     """Return whether a speculative draft holds negative placeholder ids instead of real tokens.
 
-    The GPU generates such a draft's tokens at the start of the step that verifies them.
+    The GPU fills in the real tokens later, just before it verifies the draft.
     """
     return bool(draft) and draft[0] < 0
 

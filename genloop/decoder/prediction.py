@@ -27,8 +27,8 @@ class StepOutputs:
     """The outputs of one forward call, with one row for each token position.
 
     `logits` is either a host array or a function that downloads the array on first use. The
-    function is for steps whose top-k tokens were selected on the device. Those are usually enough
-    for sampling, so the download is often avoided.
+    function is for steps that also select the top-k tokens on the device. Sampling usually needs
+    only those tokens, so the download is often avoided.
     """
 
     def __init__(
@@ -105,6 +105,6 @@ class Prediction(NamedTuple):
 
 
 def stacked_logits(predictions: Sequence[Prediction]) -> Logits:
-    """Return a [tokens, vocabulary] view of the logits for adjacent tokens of one forward call."""
+    """View the logits as [tokens, vocabulary]. The predictions must be adjacent in one step."""
     first = predictions[0]
     return first.outputs.logits()[first.row : first.row + len(predictions)]

@@ -155,7 +155,7 @@ class CudaGpu:
         return float(self._call(driver.cuEventElapsedTime, first.value, last.value)) / 1000
 
     def _pad_shared_memory(self, launches: Sequence[Launch]) -> list[Launch]:
-        """Add unused shared memory where that spreads a launch's thread blocks over more SMs."""
+        """Pad some launches with unused shared memory, to spread their blocks over more SMs."""
         totals = [self._fixed_shared_bytes(own) + own.shared_bytes for own in launches]
         blocks = [own.blocks for own in launches]
         extras = shared_memory_padding(blocks, totals, self._multiprocessors, self._shared_capacity)

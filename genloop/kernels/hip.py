@@ -36,8 +36,8 @@ def candidate_settings(multiprocessors: int, max_shared_bytes: int) -> dict[str,
     The best guess comes first. `max_shared_bytes` is the device's limit for one thread block.
 
     The candidates differ mainly in the number of thread blocks per multiprocessor. More blocks hide
-    more memory latency. But they repeat more work, such as the norm before a matmul, and they must
-    all fit in the multiprocessor's 128 KiB of shared memory.
+    more memory latency. But each block repeats some work, such as the norm before a matmul. The
+    blocks must also fit together in the multiprocessor's 128 KiB of shared memory.
     """
     one = KernelSettings(
         multiprocessors,

@@ -127,8 +127,8 @@ class HipLibrary:
     def launch_kernel(self) -> Callable[..., int]:
         """A binding of hipModuleLaunchKernel that does not release the GIL.
 
-        A decode step has hundreds of launches. After each release, another Python thread could keep
-        the GIL for a whole switch interval (5 ms).
+        A decode step has hundreds of launches. If each launch released the GIL, another thread
+        could hold it for a whole switch interval (5 ms) every time.
         """
         function = ctypes.PyDLL(self.path).hipModuleLaunchKernel
         function.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]

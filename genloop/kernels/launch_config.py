@@ -151,8 +151,8 @@ def shortlist_tiling(width: int, top_k: int) -> tuple[int, int]:
     """Choose how to divide a search for the `top_k` largest of `width` logits among warps.
 
     Returns the number of warps, and how many candidates each warp keeps. Logits are dealt to the
-    warps round-robin. Token ids that are a power of two apart may all score highly, so the number
-    of warps is odd, to keep such ids from crowding one warp.
+    warps round-robin. Token ids that are a power of two apart may all score highly. The number of
+    warps is odd, so that such ids land on different warps.
     """
     kept = 1 if top_k == 1 else 4
     return min(max(8 * top_k, ceil_div(width, 256)), ceil_div(width, kept), 1024) | 1, kept

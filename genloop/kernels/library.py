@@ -27,7 +27,7 @@ _MAX_COMPILER_THREADS = 16
 
 
 def _read_source(name: str) -> str:
-    """Return a .cuh file's text, after a `#line` directive so that compiler errors name it."""
+    """Return a .cuh file's text. A `#line` prefix makes compiler errors name the file."""
     text = (files(__package__) / "source" / f"{name}.cuh").read_text("utf-8")
     return f'#line 1 "{name}.cuh"\n{text}'
 

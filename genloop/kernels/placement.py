@@ -1,9 +1,9 @@
 """Pads launches with unused shared memory, so that their thread blocks spread evenly over the GPU.
 
 genloop uses CUDA's programmatic dependent launch, so a kernel starts while the previous one still
-runs. A multiprocessor that the previous kernel left idle may then get two of the new blocks, which
-take up to twice as long as the rest. Padding a block to over half of a multiprocessor's shared
-memory prevents that, since two such blocks do not fit.
+runs. An idle multiprocessor may then get two of the new kernel's blocks. Those two take up to twice
+as long as the rest. The padding makes each block use over half of a multiprocessor's shared memory,
+so that only one fits.
 """
 
 from collections.abc import Sequence

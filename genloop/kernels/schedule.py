@@ -199,10 +199,10 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul results that feed `nodes[index]`, if the node can be their epilogue.
+        """Return the matmul outputs that `nodes[index]` would read as a fused epilogue.
 
-        For example, `silu(gate) * up` gives the results of the gate and up matmuls. Return None if
-        the node cannot be fused as an epilogue, and an empty tuple for a constant.
+        For example, `silu(gate) * up` reads the gate and up outputs. `start` is an offset into the
+        outputs. Return None if the node cannot be fused, and an empty tuple for a constant.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -225,7 +225,7 @@ class Schedule:
         return None
 
     def _matmul_signature(self, index: int) -> object:
-        """Return a key that two matmul nodes share if only their weights' addresses differ."""
+        """Return a key for comparing matmul nodes. The key ignores the weights' addresses."""
         node = self.nodes[index]
         assert isinstance(node, Matmul)
         matrix = node.matrix

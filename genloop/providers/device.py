@@ -112,9 +112,8 @@ class Device:
     def copies_when_bound(self) -> bool:
         """Return whether onnxruntime copies an input's data at the time the input is bound.
 
-        If so, each step must bind its inputs again. This happens with a provider that genloop has
-        no device allocator for. genloop then keeps its buffers in host memory, and onnxruntime
-        copies them to the device.
+        If so, each step must bind its inputs again. The copy happens when genloop has no allocator
+        for the device. The inputs then live in host memory, and onnxruntime uploads them.
         """
         return self is not HOST and self.location.kind == "cpu"
 
@@ -151,8 +150,8 @@ class Device:
         """Create an onnxruntime session for a graph on this device.
 
         `capture` turns on graph capture, as in CUDA graphs. `extra_entries` are session config
-        entries. `shared_weights` has weights that are already on the device. The session reads them
-        in place, so they must outlive it.
+        entries. `shared_weights` has weights that are already on the device. Those weights are read
+        in place, so they must outlive the session.
 
         Raise ProviderError if a costly operator, such as MatMul, would fall back to the CPU.
         """

@@ -52,7 +52,7 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
 def has_wave64(runtime: HipRuntime | None) -> bool:
     """Return whether the AMD GPU may have 64-thread wavefronts.
 
-    Instinct GPUs have 64-thread wavefronts, and Radeon GPUs have 32-thread wavefronts.
+    Instinct GPUs do, while Radeons have 32 threads. If `runtime` is None, ask Linux's GPU driver.
     """
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")

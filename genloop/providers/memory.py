@@ -275,7 +275,7 @@ class CudaMemory(StridedMemory):
 class ViewCopiedMemory(DeviceMemory):
     """A KV cache allocator that copies within the device by calling `ort.copy_tensors`.
 
-    It is used with AMD's execution provider when the HIP runtime, and so its memcpy, is missing.
+    On AMD GPUs, this class replaces HIP's memcpy when the HIP runtime is missing.
     """
 
     def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:

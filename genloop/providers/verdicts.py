@@ -71,8 +71,8 @@ def verdict_path(device: Device, program_digest: str) -> Path:
     """Return the file that records whether genloop's fused GPU kernels passed their trial.
 
     To pass, the kernels must be correct and faster than onnxruntime on this model and device.
-    `program_digest` is a hash of the model's operations. The file name also depends on the kernel
-    compiler, so a missing compiler raises KernelError.
+    `program_digest` is a hash of the model's operations. Raise KernelError if the kernel compiler
+    is missing, since the file name depends on the compiler's version.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 

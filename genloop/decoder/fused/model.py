@@ -94,9 +94,9 @@ class FusedModel:
     ) -> None:
         """Launch the kernel that prepares a forward pass's inputs on the GPU.
 
-        The kernel copies the inputs from a host struct at `request_address`. `for_assistant`
-        selects the draft model. `num_previous_rows` is 0 if the host supplies the token ids. To
-        sample the ids on the GPU instead, pass the previous step's token count per sequence.
+        The inputs come from a host struct at `request_address`. `for_assistant` selects the draft
+        model. If `num_previous_rows` is 0, the host supplies the token ids. Otherwise the GPU
+        samples the ids from the previous step's logits, which have that many rows per sequence.
         """
         addresses = request_address, self._step_address, self._carried_address
         arguments = [*addresses, num_previous_rows, for_assistant]

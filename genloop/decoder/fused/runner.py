@@ -144,10 +144,10 @@ class FusedRunner:
         return submission
 
     def _claim_run_ahead(self, tokens: Sequence[InputToken], is_draft: bool) -> Submission | None:
-        """Return the forward pass that was started early on guessed tokens, or None if unusable.
+        """Return the forward pass that was started early for `tokens`, or None if there is none.
 
-        The guess must equal `tokens`, and the KV caches must still be at the same addresses.
-        `is_draft` asks for a pass of the draft model instead of the target model.
+        Such a pass runs on guessed tokens. It is discarded if the guess was wrong or a KV cache has
+        moved. `is_draft` asks for a pass of the draft model instead of the target model.
         """
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.locations) for token in tokens]
@@ -160,9 +160,9 @@ class FusedRunner:
     ) -> None:
         """Queue the next step early, so that the GPU stays busy while the host samples.
 
-        The GPU samples that step's input itself, imitating the host's sampler. The work is
-        discarded later if the host picks different tokens. `tokens` is the current step's input,
-        including `num_drafts` speculative tokens.
+        The GPU guesses the next tokens by imitating the host's sampler, with each sequence's
+        `sampling` settings. If the host picks different tokens, the early step is discarded.
+        `tokens` is the current step's input, including `num_drafts` speculative tokens.
         """
         tokens_per_sequence = len(tokens) // len(sampling)
         last = tokens[tokens_per_sequence - 1 :: tokens_per_sequence]
@@ -185,7 +185,7 @@ class FusedRunner:
             self._ahead = _RunAhead(submission, places, bool(num_drafts))
 
     def _collect(self, passes: Sequence[Submission], first_wanted: int) -> StepOutputs:
-        """Concatenate the outputs of forward passes, omitting the first `first_wanted` tokens."""
+        """Concatenate the outputs of forward passes, starting from token index `first_wanted`."""
         results = np.concatenate([own.results[: own.num_tokens] for own in passes])
         wanted = results[first_wanted:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -216,10 +216,10 @@ class FusedRunner:
 
 
 class SynchronizingMemory:
-    """Wraps a KV cache allocator, and waits for the GPU before each of its operations.
+    """Wraps a KV cache allocator, and waits for the GPU before each call to the allocator.
 
     genloop's fused GPU kernels can still be running after a decode step has returned. Without the
-    wait, the host could move or free a KV cache that they are using.
+    wait, the host could move or free a KV cache that a kernel is using.
     """
 
     def __init__(self, memory: Memory, runner: FusedRunner) -> None:

@@ -105,7 +105,7 @@ class Submission:
     def matches_input(self, tokens: Sequence[InputToken]) -> bool:
         """Return whether the GPU guessed `tokens` correctly.
 
-        The GPU guesses its next input tokens to start a forward pass without waiting for the host.
+        To start this forward pass early, the GPU guessed which tokens the host would sample.
         """
         self._gpu.wait(self._begun)
         sampled: list[list[int]] = self._request["sampled"][0, : len(tokens)].tolist()

@@ -28,7 +28,7 @@ def _dedup_key(weight: Weight) -> Weight:
 
 
 class DeviceWeights:
-    """One GPU allocation that holds every weight that genloop's fused GPU kernels read."""
+    """Holds all the weights for genloop's fused kernels in one GPU allocation."""
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu

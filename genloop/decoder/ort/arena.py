@@ -1,4 +1,4 @@
-"""Keeps a prefill session's working memory down to what its largest step needs."""
+"""Limits onnxruntime's working memory for prefill to what the largest step needs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,13 +42,13 @@ def prefill_session_config(
 class ArenaShrinker:
     """Decides after which steps onnxruntime should free the unused memory in its arena.
 
-    By default, the arena never frees or merges its regions, so each larger step adds new regions
-    and wastes the old regions. Unused memory is therefore freed after a step that outgrows the
-    arena. The same happens between prefill chunks, because each chunk needs more than the last.
+    By default, the arena never frees or merges its regions. A step that outgrows the old regions
+    adds new ones, and the old ones go to waste. So unused memory is freed after such a step. It is
+    also freed between prefill chunks, since each chunk needs more memory than the last.
     """
 
     def __init__(self, arena_name: str) -> None:
-        """Manage the arena of the device that onnxruntime calls `arena_name`, such as "gpu:0"."""
+        """`arena_name` says which device's arena to shrink, such as "gpu:0"."""
         self._shrink_options = ort.RunOptions()
         self._shrink_options.add_run_config_entry(
             "memory.enable_memory_arena_shrinkage", arena_name
@@ -61,8 +61,8 @@ class ArenaShrinker:
     ) -> Iterator[ort.RunOptions | None]:
         """Return a context manager that gives the onnxruntime run options for one prefill step.
 
-        The options make onnxruntime free its unused memory after the step. They are None if that
-        memory should be kept for reuse. `views` describes the step's KV cache buffers.
+        The options make onnxruntime free its unused memory after the step. To keep that memory for
+        reuse, the context manager gives None. `views` describes the step's KV cache buffers.
         """
         # A step's working memory grows with its tokens, its attention scores and its logits.
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)

@@ -78,13 +78,14 @@ class Binding:
 
     @property
     def num_output_rows(self) -> int:
-        """Return how many token positions the logits or hidden states cover, whichever is more."""
+        """Return the number of rows (token positions) in the longest output buffer."""
         return self.all_hidden_states.num_rows if self.all_hidden_states else self.outputs.num_rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Keep the named inputs at fixed device addresses, as replaying a GPU graph requires.
 
-        Pass `is_replayed=False` if no GPU graph will be captured.
+        Pass `is_replayed=False` if no GPU graph will be captured. The model is then given the
+        sequence's true length instead of the KV cache's capacity.
         """
         # Fixed addresses help without a GPU graph too: several inputs can share one upload.
         self._fixed_buffers, self._is_replayed = dict.fromkeys(names), is_replayed
@@ -127,7 +128,7 @@ class Binding:
             self._memory.write(*self._packed_inputs)
 
     def _pack_inputs(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Pack these inputs into one device buffer and one host array, and return the two.
+        """Pack these inputs together for one upload, and return (device buffer, host array).
 
         Every upload waits for the device, so one upload is faster than several.
         """

@@ -46,8 +46,8 @@ class CaptureGuard:
     """Keeps the other models in this process off the GPU while one model captures a GPU graph.
 
     onnxruntime captures in CUDA's global mode. In that mode, an allocation or a synchronization by
-    any other thread fails, and also spoils the capture. Capture is only an optimization, so it is
-    postponed while another model is busy. Two models therefore never deadlock.
+    any other thread fails, and also spoils the capture. If another model is busy, the step runs
+    without capture. Giving up like this keeps two models from deadlocking.
     """
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ class CapturedStepCache(Generic[B]):
         return len(self._steps)
 
     def find(self, key: Hashable) -> CapturedStep[B] | None:
-        """Return the cached GPU graph for `key`, a step's shapes and buffer addresses, or None."""
+        """Return the GPU graph for `key` (a step's shapes and addresses), or None if uncached."""
         # Release the graphs whose cache blocks are gone. They would keep the buffers allocated, and
         # a new block may get the same handle.
         for stale, step in list(self._steps.items()) if self._settings.can_release else ():
@@ -226,9 +226,9 @@ class CapturingSession(Generic[B]):
     ) -> None:
         """Open an onnxruntime session for the ONNX graph `graph`.
 
-        `wants_capture` asks for GPU graph capture. If capture is impossible, this warns and opens
-        the session without capture. `why_uncaptured` is the reason that capture is impossible, if
-        the caller already knows one.
+        `wants_capture` asks for GPU graph capture. If capture is impossible, the session opens
+        without it, with a warning. A caller that already knows capture is impossible passes the
+        reason as `why_uncaptured`.
 
         `tunes_matmuls` turns on autotuning of quantized matmuls. `shared_weights` has the
         initializers that are already on the device.
@@ -262,7 +262,7 @@ class CapturingSession(Generic[B]):
         del self.session, self.captured_steps
 
     def _make_room_to_capture(self, captured_steps: CapturedStepCache[B]) -> bool:
-        """Return whether one more GPU graph can be captured, and warn the first time none can."""
+        """Return whether there is room to capture another GPU graph. If not, warn once."""
         if self._has_room_to_capture and not captured_steps.make_room():
             self._has_room_to_capture = False
             self._warn_uncaptured(

@@ -40,8 +40,8 @@ class _Tensor(NamedTuple):
 class DraftBuffers:
     """The draft model's input and output buffers on the device.
 
-    The attention masks are sized for `cache_row_counts`, the token capacities of the target model's
-    KV cache buffers. Other capacities need another instance.
+    `cache_row_counts` has the capacity, in tokens, of each of the target model's KV cache buffers.
+    The attention masks are sized to match, so other capacities need a new `DraftBuffers`.
     """
 
     def __init__(
@@ -104,13 +104,13 @@ class DraftBuffers:
             bias[max(end - (read.window or end), 0) : end] = 0
 
     def draft_token_buffer(self, num_steps: int) -> Buffer:
-        """Return the device buffer that holds a finished `num_steps`-token draft, newest first."""
+        """Return the buffer that holds the draft's tokens after `num_steps` steps, newest first."""
         return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
     def _make_rope_tables(self, positions: range) -> None:
         """Precompute RoPE's cosines and sines for these positions.
 
-        The tables serve many drafts, so the device need not wait for this work before each draft.
+        Many drafts reuse the tables, which saves the device a wait before each draft.
         """
         self._rope_positions, self._rope_tables = range(0), []
         for read in self.target_tensors.caches:
@@ -210,9 +210,9 @@ class Drafter(CapturingSession[DraftBinding]):
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
         hidden state from which `token` was sampled.
 
-        `cache` is the target model's KV cache. It must hold every position before `position`, and
-        later positions are ignored. It must be in writable buffers of its own, not a batch's or the
-        prefix cache's. `cache.reserve` moves it into such buffers.
+        `cache` is the target model's KV cache. It must hold every position before `position`. Later
+        positions are ignored. The cache needs its own writable buffers, not shared with a batch or
+        the prefix cache. `cache.reserve` ensures that.
         """
         num_drafts = min(num_drafts, MAX_DRAFTS)
         views, starts = self._target_cache_views(cache)
@@ -250,7 +250,7 @@ class Drafter(CapturingSession[DraftBinding]):
     def _get_step(
         self, views: Sequence[GroupView], buffers: DraftBuffers, parity: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        """Return the captured GPU graph, or failing that an I/O binding, that drafts one token.
+        """Return the GPU graph that drafts one token, or an I/O binding if capture is impossible.
 
         `views` describes the KV cache buffers. Consecutive draft steps swap their input and output
         buffers, so even steps (`parity` 0) and odd steps (`parity` 1) need separate graphs.

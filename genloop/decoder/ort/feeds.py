@@ -29,11 +29,10 @@ def compute_feed(
 
     `feed` describes the input, and `views` describes the KV cache buffers.
 
-    `is_replayed` says that the step is captured as a GPU graph. The total sequence length is then
-    given as the cache's capacity, because a replay may keep the value that it was captured with.
+    Set `is_replayed` if the step is captured as a GPU graph. Capture may freeze the input for the
+    total sequence length. That input is then set to the cache's capacity, to suit every replay.
 
-    Small values are returned as plain lists, because NumPy calls are slow just after a model has
-    run, when the CPU's caches are cold.
+    Small values are plain lists: the CPU's caches are cold after a step, which makes NumPy slow.
     """
     (batch_size, num_new), length = step.tokens.shape, step.caches[0].length
     match feed.role:
@@ -120,8 +119,8 @@ def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list
 def _attention_bounds(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
     """Return the first or last KV cache index that each new token may attend to.
 
-    `feed` describes the ONNX input to fill, and its role says first or last. The result has the
-    shape [batch, new tokens, 1].
+    `feed` describes the ONNX input to fill, and `feed.role` selects the first or the last index.
+    The result has the shape [batch, new tokens, 1].
     """
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:
