@@ -56,7 +56,7 @@ class Reservation:
     def resize(self, num_slots: int) -> None:
         """Set how many server slots this request holds: one per unfinished completion.
 
-        Raise a 429 error if too few slots are free, unless the request has the server to itself.
+        Raise a 429 error if too few slots are free. A request that is alone may exceed the limit.
         """
         admission = self._admission
         others = admission.slots_in_use - self.num_slots

@@ -83,10 +83,10 @@ class CompletionStreams:
             self._queue.put_nowait((index, as_api_error(error)))
 
     def _map_finish_reason(self, output: ChunkOrResult) -> ChunkOrResult:
-        """Return a chunk or a result with a finish reason that the HTTP APIs can express.
+        """Return `output` with a finish reason that the HTTP APIs can express.
 
-        "timeout" becomes "length". A "cancelled" output raises an error instead: ClientDisconnect,
-        or the error that was given to `self.stop()`.
+        "timeout" becomes "length". For "cancelled", raise the error that was passed to `stop`, or
+        ClientDisconnect by default.
         """
         if output.finish_reason == "cancelled":
             raise self._stop_error

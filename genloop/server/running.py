@@ -67,8 +67,8 @@ class Server(uvicorn.Server):
 class StderrLogHandler(logging.Handler):
     """A log handler that writes to standard error from a background thread.
 
-    Lines are dropped if too many are waiting. Any client can cause a log line, so with an ordinary
-    handler a pipe that nobody reads could block the server.
+    Lines are dropped if too many are waiting. An ordinary handler blocks once an unread pipe fills
+    up, so any client could stall the server by causing log lines.
     """
 
     def __init__(self) -> None:

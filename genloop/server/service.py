@@ -143,9 +143,9 @@ class Service:
     ) -> AsyncIterator[CompletionStreams]:
         """Run an HTTP request's completions for the duration of an `async with` block.
 
-        The completions are cancelled if the client disconnects or the block ends. With
-        `is_streaming`, the yielded object gives each chunk as it is generated, and otherwise only
-        the final results. Raise a 429 error if the server is too busy for this many completions.
+        The completions are cancelled if the client disconnects or the block ends. If
+        `is_streaming`, the yielded object gives each chunk as it is generated. Otherwise the object
+        gives only the final results. Raise a 429 error if the server has too few free slots.
         """
 
         def on_end(result: Result | None) -> None:
@@ -227,9 +227,10 @@ class Service:
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
     ) -> str:
-        """Return `encode(is_large)`, calling it in a worker thread if `outputs` have many logprobs.
+        """Serialize `outputs` by calling `encode(is_large)`.
 
-        `encode` serializes the reply. If `is_large`, it must let other threads take the GIL.
+        `is_large` is true if `outputs` have many logprobs. `encode` then runs in a worker thread,
+        and must let other threads take the GIL.
         """
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:

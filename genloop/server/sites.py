@@ -1,8 +1,8 @@
 """Keeps web pages away from a loopback server that has no API key.
 
-A web page can make its visitor's browser post to 127.0.0.1, so an unknown site in the `Origin`
-header is refused. With DNS rebinding, a page can point its own domain at 127.0.0.1 and read the
-replies too, so an unknown domain in the `Host` header is also refused.
+A web page can make a browser post to 127.0.0.1, so unknown sites in `Origin` are refused. A page
+can also read the replies, by pointing its own domain at 127.0.0.1 (DNS rebinding). The `Host`
+header then names that domain, so unknown domains in `Host` are refused too.
 """
 
 import ipaddress
@@ -37,7 +37,7 @@ def normalise_origin(text: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: ServerSettings) -> None:
-    """Raise a 403 error if a request may come from a remote website, through the user's browser.
+    """Raise a 403 error if a remote website may have made the user's browser send this request.
 
     The `Origin` and `Host` headers are checked, but only on a loopback server with no API key. The
     user can trust more sites with `--allow-origin` and `--allow-host`.

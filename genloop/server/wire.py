@@ -115,7 +115,7 @@ class ReplySender:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """Finish the response after the client has disconnected."""
+        """Send an empty reply to a disconnected client, unless a reply has already begun."""
         if not self._has_begun:
             # Nobody receives this status, but the metrics count a request by its status.
             with suppress(ClientDisconnect, OSError):
@@ -134,8 +134,7 @@ class EventStream:
     A heartbeat event is sent after every `heartbeat_interval` seconds of silence, since clients and
     proxies drop a silent stream. Silence comes from queueing, a long prefill or a long tool call.
 
-    The HTTP status is not sent until the first event, so an earlier error can still be an ordinary
-    error response.
+    The HTTP status waits for the first event. Until then, a failure can still get an error status.
     """
 
     def __init__(self, reply: ReplySender, writer: ReplyWriter, heartbeat_interval: float) -> None:
@@ -148,8 +147,8 @@ class EventStream:
     def begin_soon(self, prompt_lengths: list[int]) -> None:
         """Schedule the HTTP status to be sent within 0.25 seconds, even if no token is ready.
 
-        Call this after the prompts are tokenized. By then, the request is unlikely to fail and need
-        an error status.
+        Call this after tokenizing the prompts, when the request is unlikely to need an error
+        status. `prompt_lengths` is used for the stream's opening events.
         """
         self._prompt_lengths = prompt_lengths
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)

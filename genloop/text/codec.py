@@ -63,8 +63,8 @@ class TextCodec:
     def encode_text(self, text: str, add_bos: bool = True) -> list[int]:
         """Encode raw text, without the chat template.
 
-        A control token's string in the text is encoded as that token. If `add_bos` is true and the
-        model expects a BOS token, the ids begin with exactly one BOS.
+        A special token's string, such as `<|im_end|>`, is encoded as that token. If `add_bos` is
+        true and the model expects a BOS token, the ids begin with exactly one BOS.
         """
         self._check_character_limit(len(text))
         if not add_bos:
@@ -83,8 +83,8 @@ class TextCodec:
     def check_token_limit(self, text: str) -> None:
         """Raise TooLongError if the text has far more tokens than the context holds.
 
-        The text is encoded in pieces, and only until it proves too long. Encoding a huge text at
-        once would block other threads.
+        The check encodes the text piece by piece, and stops once the limit is passed. Encoding a
+        huge text in one call would block other threads.
         """
         self._check_character_limit(len(text))
         if len(text) > self._max_tokens:

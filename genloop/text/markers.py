@@ -42,9 +42,9 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join every string in the nested tuples `syntaxes` into one text, to search for tags in.
+    """Join every string in the nested tuples `syntaxes` into one newline-separated text.
 
-    Each tuple holds the delimiters of a tool-call or reasoning format, such as `<think>`.
+    Each tuple holds a tool-call or reasoning format's delimiters, such as `<think>`.
     """
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
@@ -70,10 +70,10 @@ class MarkerCodes:
 
     @classmethod
     def from_syntaxes(cls, syntaxes: Iterable[Any], tokenizer: Tokenizer) -> "MarkerCodes":
-        """Assign a unique character to each marker token, such as `<think>`, that `syntaxes` use.
+        """Assign a stand-in character to each marker token that appears in `syntaxes`.
 
-        `syntaxes` describe how a model writes tool calls and reasoning. The detokenizer outputs the
-        character in place of the token, so that ordinary text cannot be mistaken for the token.
+        `syntaxes` hold a model's tool-call and reasoning tags, such as `<think>`. The detokenizer
+        writes the stand-in instead of the token, so ordinary text cannot imitate the token.
         """
         spellings = find_marker_tokens(join_syntax_strings(syntaxes), tokenizer)
         return cls(spellings, tokenizer.special_tokens)
@@ -98,8 +98,8 @@ class MarkerCodes:
     def to_visible_text(self, marked_text: str) -> str:
         """Convert the detokenizer's output to the text that a user sees.
 
-        The detokenizer writes some tokens, such as tags, as one reserved character each. Those that
-        the tokenizer flags as special are removed, and the rest get their usual spelling back.
+        In `marked_text`, each marker token, such as `<think>`, is one stand-in character. The
+        stand-ins of special tokens are removed. The other stand-ins are spelled out again.
         """
         return marked_text if marked_text.isascii() else marked_text.translate(self._visible)
 
@@ -111,10 +111,10 @@ class MarkerCodes:
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether text contains the stand-in character for a tokenizer's special token.
+        """Return whether `marked_text` contains a control token (a tokenizer's special token).
 
-        genloop's detokenizer writes each marker token, such as `<think>`, as a reserved character.
-        Only the markers that the tokenizer flags as special count here.
+        In `marked_text`, each marker token, such as `<think>`, is one stand-in character. Only the
+        stand-ins of special tokens count here.
         """
         return not self._special.isdisjoint(marked_text)
 

@@ -34,9 +34,9 @@ def find_first_marker(
 ) -> tuple[int, str | None]:
     """Find the earliest occurrence in `text` of any of the strings in `markers`.
 
-    Return (position, string), or (len(text), None) if there is no match. Unless `is_final` says
-    that no more text will follow, the text may end partway through one of the strings. Such a
-    partial match is returned as (position, None).
+    Return (position, marker), or (len(text), None) if there is no match. If `is_final` is false,
+    more text may follow. An unfinished marker at the end of `text`, such as `<thi`, then gives
+    (position, None).
     """
     whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
     at, _, marker = min(whole, default=(len(text), 0, None))
@@ -76,8 +76,8 @@ class MarkupParser:
     ) -> None:
         """Create a parser that splits one completion into text, reasoning and tool calls.
 
-        `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output.
-        `is_constrained` says that the completion follows a grammar, such as a JSON schema.
+        `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output. If
+        `is_constrained`, the output follows a grammar, and no call may start mid-response.
         """
         self._calls = call_parser
         self._markers = markers
@@ -131,9 +131,9 @@ class MarkupParser:
         self.expects_reasoning = False  # The prompt asks for reasoning, and none has begun.
 
     def feed_prompt_tail(self, text: str, is_mid_answer: bool) -> None:
-        """Parse the end of the prompt, to continue any reasoning or tool call left open there.
+        """Parse `text`, the prompt's end, to resume any unclosed reasoning or tool call.
 
-        `is_mid_answer` says that the prompt ends partway through the assistant's message.
+        If `is_mid_answer`, the next output is parsed as the middle of a response, not its start.
         """
         self.feed(text)
         self._pending_space, self.is_done = "", False
@@ -321,7 +321,7 @@ class MarkupParser:
         self._enter("answer")
 
     def _emit_invalid_call(self, delta: OutputDelta) -> None:
-        """Append the buffered tool call, which failed to parse, to `delta.text` with its tags."""
+        """Append an unparsable tool call to `delta.text` as plain text, including its tags."""
         start = self._block.opener
         if start in self._calls.dialects_by_opener:
             at, end = find_first_marker(self._buffer, self._call_end_markers, True)

@@ -52,8 +52,8 @@ class MarkingDetokenizer:
         """Create a streaming detokenizer for one completion.
 
         Each token in `markers`, such as `<think>`, decodes to one reserved character, which
-        ordinary text cannot imitate. Other special tokens are dropped, unless they are in
-        `stop_strings`.
+        ordinary text cannot imitate. Special tokens outside `markers` are dropped, unless they are
+        in `stop_strings`.
         """
         self._tokenizer = tokenizer
         special = tokenizer.special_tokens

@@ -35,9 +35,9 @@ class ParsingChatFormat(ChatFormat):
     ) -> CompletionReader:
         """Return a reader that splits one completion into text, reasoning and tool calls.
 
-        The reader starts inside any reasoning or tool call that the prompt left open.
-        `is_constrained` says that a grammar constrains the completion. `continues_message` says
-        that the prompt ends partway through the assistant's message.
+        The reader resumes any reasoning or call left open in `prompt`. If `is_constrained`, the
+        output follows a grammar, and no call may start mid-response. If `continues_message`, the
+        output is read as the rest of an unfinished assistant message.
         """
         known, markers = self._syntax_with_tools if tools.allowed else self._syntax_without_tools
         parser = CallParser(known, markers, tools)
@@ -58,8 +58,8 @@ class ParsingChatFormat(ChatFormat):
     def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
         """The tool-call syntaxes to parse when tools are offered, and their marker tokens.
 
-        The marker tokens include the reasoning tags, such as `<think>`. The model's own syntax
-        comes first. Other syntaxes with the same opening tag follow, since models confuse them.
+        The model's own syntax comes first. Other syntaxes with the same opening tag follow, since
+        models mix such syntaxes up. The marker tokens are tags such as `<tool_call>` and `<think>`.
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
@@ -85,9 +85,9 @@ class ParsingChatFormat(ChatFormat):
     ) -> str:
         """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
 
-        The result starts at the last delimiter that opens reasoning or a call in the prompt's final
-        turn, or is "" if there is none. `continues_message` says that the prompt ends partway
-        through the assistant's message.
+        The result starts at the final turn's last `<think>` (or equivalent), or else at that turn's
+        last tool call. With neither, the result is "". Set `continues_message` if the prompt ends
+        mid-reply. That widens the search for a `<think>` that spans several tokens.
         """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
@@ -105,11 +105,11 @@ class ParsingChatFormat(ChatFormat):
         return ""
 
     def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
-        """If a prompt ends inside a `<think>` block, return that block with its tag, or else "".
+        """Return the unclosed `<think>` block that ends a prompt, tag included, or else "".
 
         This is for models that have no single token for `<think>`. `turn` is the prompt's last
-        turn. Set `continues_message` if the caller wrote the start of the assistant's reply, so
-        that the whole turn is searched.
+        turn. All of `turn` is searched if `continues_message` is true or the chat template uses the
+        tag. Otherwise only the end of `turn` is searched.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues_message or (self.template and opener in self.template.source)

@@ -100,12 +100,12 @@ class Tokenizer:
         return self._backend.id_to_token(token_id) or ""
 
     def leading_ids(self) -> list[int]:
-        """Return the tokens, such as BOS, that the tokenizer's own settings put before a text."""
+        """Return the ids of the tokens that the tokenizer is configured to prepend, such as BOS."""
         bare, framed = self._encode("a", False), self._backend.encode("a").ids
         return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Return the UTF-8 bytes that a token decodes to, which may be part of a character."""
+        """Return the UTF-8 bytes that a token decodes to. The bytes may be a partial character."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self.compute_token_bytes(token_id)
         return self._bytes[token_id]

@@ -132,9 +132,9 @@ class ClientFields(RequestFields):
 def or_vendor_only(supported: Any, vendor_type_pattern: str) -> PlainValidator:
     """Return a pydantic validator that accepts both supported and vendor-only objects.
 
-    `supported` is the union of the schemas that this server supports. `vendor_type_pattern` is a
-    regular expression for the "type" of an object that only OpenAI's or Anthropic's servers can
-    handle, such as a web search tool. Such an object is parsed as `VendorOnly`.
+    `supported` is the union of the schemas that this server supports. A vendor-only object, such as
+    a web search tool, works only on OpenAI's or Anthropic's servers. An object is parsed as
+    `VendorOnly` if its "type" matches the regex `vendor_type_pattern`.
     """
     adapter = TypeAdapter[Any](Annotated[supported, Field(discriminator="type")])
 
@@ -164,8 +164,8 @@ def accept_string_as(part_type: str) -> BeforeValidator:
 def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
     """Return the names of the request fields that had no effect, for the reply to list.
 
-    These are the fields that the schema ignores, plus any that the caller names in `unapplied`. Few
-    clients show the list, so each name is also logged the first time that it is seen.
+    The list has the fields that the schema ignores, plus the names in `unapplied`. Few clients show
+    the list, so each name is also logged on its first occurrence.
     """
     ignored = (*unapplied, *request.ignored_fields())
     names = [f"{name:.80}" for name in islice(ignored, _MAX_IGNORED_FIELDS)]

@@ -107,8 +107,8 @@ def _regex_option(pattern: Any) -> Body:
 def _choice_option(choices: Any) -> Body:
     """Return the generation option that constrains the output to one of the strings in `choices`.
 
-    The option is a Lark grammar. The strings are alternatives of one terminal rather than of a
-    rule, since the parser limits how many alternatives a rule may have.
+    The option is a Lark grammar with a single terminal, such as `CHOICE: "yes" | "no"`. A rule
+    would not do, since the grammar's parser limits a rule's number of alternatives.
     """
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 

@@ -1,4 +1,4 @@
-"""Formats log-probabilities for each protocol, and limits how many one request may ask for."""
+"""Formats log-probabilities for each protocol, and limits their number per request."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -50,8 +50,8 @@ def vllm_logprobs(
 ) -> list[Body | None]:
     """Format a prompt's log-probabilities as vLLM's `prompt_logprobs`.
 
-    The first token's entry is null. Every other entry has the prompt's token at that position,
-    followed by the `num_top` most likely tokens.
+    The result has one item per prompt token, and the first item is None. Each later item holds the
+    prompt's own token, followed by the `num_top` likeliest tokens at that position.
     """
 
     def row(entry: TokenLogprob) -> Body:

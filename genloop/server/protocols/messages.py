@@ -79,8 +79,8 @@ class ThinkingConfig(RequestFields):
     def ignored_fields(self) -> Iterator[str]:
         """Yield the names of the fields that the server ignores.
 
-        "display" sets whether the client sees the reasoning. If its value is unknown, the field is
-        ignored and the client gets the full reasoning.
+        "display" sets whether the client sees the reasoning. An unknown "display" value is ignored,
+        and the client then gets the full reasoning.
         """
         yield from super().ignored_fields()
         if self.display not in ("summarized", "omitted"):

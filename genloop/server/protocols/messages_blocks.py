@@ -116,7 +116,7 @@ class SearchResultBlock(_Citable):
 
 
 class ToolReferenceBlock(RequestPart):
-    """A content block that names a tool which Anthropic's tool search found.
+    """A content block that names a tool found by Anthropic's tool search.
 
     The block is converted to a short note, since the prompt already has every tool's definition.
     """

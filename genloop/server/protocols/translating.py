@@ -105,9 +105,9 @@ class HistoryBuilder:
         return self._messages
 
     def _replace_unsupported_media(self, part: Body) -> Body:
-        """Replace a tool result's image or audio part with a note, if the model cannot read it.
+        """Return a tool result's `part`, or a text note if the model cannot take such media.
 
-        An agent cannot take back a tool's result, so refusing the request would end its whole task.
+        Refusing the request would end an agent's task, since every retry would resend the result.
         """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
         if part["type"] == "text" or self._supports_media(kind):
@@ -128,9 +128,9 @@ def require_unique_tool_names(names: Iterable[str]) -> None:
 
 
 def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
-    """Return the field names to report as ignored because a tool's `strict` flag has no effect.
+    """Return ["tools.strict"] if a tool's `strict` flag will have no effect, or else [].
 
-    The result is ["tools.strict"] or []. The flag works only when decoding follows a grammar.
+    The flag works only when decoding follows a grammar. The reply lists this field as ignored.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
     # There is a grammar only if the request requires a tool call or sets an output format.

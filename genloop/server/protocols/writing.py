@@ -91,5 +91,6 @@ class BlockWriter(ABC):
     ) -> Iterator[ServerSentEvent]:
         """Yield the streaming events that end a content block.
 
-        `text` is the block's whole text, or a tool call's arguments.
+        `text` is the block's whole text, or a tool call's arguments. If `is_truncated`, a limit cut
+        the block short, and the events may report the block as incomplete.
         """

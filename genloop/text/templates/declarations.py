@@ -49,8 +49,8 @@ _MAX_PROBE_DEPTH = 3
 class ToolSchemaAdapter:
     """Works around a chat template that leaves some JSON Schema keywords out of the prompt.
 
-    It renders made-up tools to learn which keywords are lost, and copies those keywords into each
-    real tool's description.
+    The adapter renders made-up tools to learn which keywords are lost. It then copies those
+    keywords into each real tool's description.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -59,7 +59,7 @@ class ToolSchemaAdapter:
         self._prints_property = cache(self._probe_property)
 
     def adapt(self, tool: Message) -> Message:
-        """Copy the schema keywords that the chat template omits into the tool's description."""
+        """Return `tool`, adding to its description any schema keywords that the template omits."""
         if self._prints_json:
             return tool
         function = tool["function"]
@@ -85,10 +85,10 @@ class ToolSchemaAdapter:
         return bool(self._render(None))
 
     def _unprinted_schema(self, schema: Schema, path: SchemaPath) -> Schema:
-        """Return the keywords of a JSON schema that the chat template leaves out of the prompt.
+        """Return the part of `schema` that the chat template leaves out of the prompt.
 
-        A template may print less at deeper levels, so `path` says how the schema is nested in a
-        tool's parameters: "properties" for each enclosing object, and "items" for each array.
+        A template may print less at deeper levels. `path` locates `schema` in a tool's parameters:
+        one "properties" for each enclosing object, and one "items" for each enclosing array.
         """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_MAX_PROBE_DEPTH]

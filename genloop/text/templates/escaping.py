@@ -43,10 +43,10 @@ class MarkerEscaper:
         )
 
     def escape(self, value: Any, sentinel: str) -> Any:
-        """Copy a caller's chat data, inserting `sentinel` into strings such as `<|im_end|>`.
+        """Copy the JSON `value`, inserting `sentinel` into token strings such as `<|im_end|>`.
 
-        A string with a sentinel inside is tokenized as plain text, never as a special token. The
-        sentinel is removed before tokenizing.
+        `encode` later removes each sentinel, and tokenizes the affected string as plain text rather
+        than as a special token.
         """
         if isinstance(value, dict):
             return {self.escape(k, sentinel): self.escape(v, sentinel) for k, v in value.items()}

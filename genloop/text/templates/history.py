@@ -4,9 +4,9 @@
 where the model should start generating. Each assistant message has its reasoning, text and tool
 calls in that order.
 
-The possible changes are the "repairs" in repairs.py. They are tried on a probe history: a short,
-made-up history with the same structure as the real history. Each text in the probe history is a
-unique word, so the output shows what the template does with each text.
+The possible changes are the "repairs" in repairs.py. Repairs are tried on a "probe": a short,
+made-up history with the real history's structure. Each text in the probe is a unique word, so a
+search of the prompt reveals any lost or moved text.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -52,9 +52,9 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Summarise a chat history: each message's role, and whether it has text, reasoning or calls.
+    """Return the shape of each message: its role, and whether it has text, reasoning or calls.
 
-    Turns that repeat the structure of earlier ones are left out, to keep the summary short.
+    To keep the result short, turns with an earlier turn's shapes are skipped, except the last turn.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in group_with_tool_results(messages):
@@ -67,10 +67,10 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Shorten the outline of a chat turn by dropping repeats of the same tool-call pattern.
+    """Return `turn` without the tool-calling exchanges that repeat an earlier exchange.
 
-    Each item of `turn` outlines a message and its tool results. The outline is used only to test
-    the chat template, so the real messages are unaffected.
+    An exchange is an outline of one message and its tool results, used only to test the template.
+    The last exchange always stays. If A and B call tools, `[A, A, B, B]` becomes `(A, B, B)`.
     """
     kept: list[_Exchange] = []
     # The last exchange always stays, since the prompt's end may depend on it.
@@ -83,8 +83,8 @@ def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
 class _ProbeHistory:
     """A made-up chat history for testing what a template prints.
 
-    Each `_MessageShape` gives one message's role and fields. Each text in the history is a unique
-    word, so that it can be found in the rendered prompt.
+    The history has one message per `_MessageShape` (a role and its fields). Each text is a unique
+    word, such as "w3w", which is easy to find in the rendered prompt.
     """
 
     def __init__(self, shapes: Iterable[_MessageShape]) -> None:
@@ -97,9 +97,9 @@ class _ProbeHistory:
         return all(word in prompt for word in self._required)
 
     def is_printed_in_order(self, prompt: str) -> bool:
-        """Check that `prompt`, rendered from this made-up history, keeps the order within messages.
+        """Return whether `prompt` has each message's reasoning, text and tool calls in that order.
 
-        Each message must have its reasoning first, then its text, then its tool calls.
+        `prompt` is the template's output for this made-up history. Missing parts are ignored.
         """
         places = ([prompt.index(w) for w in ws if w in prompt] for ws in self._words_by_message)
         return all(found == sorted(found) for found in places)
@@ -129,9 +129,9 @@ class _ProbeHistory:
 
 
 class _RepairSet(NamedTuple):
-    """Edits to a chat history that keep the chat template from rejecting or misprinting it.
+    """Repairs (edits to a chat history) that make a chat template print the history properly.
 
-    For example, one edit merges the system message into the first user message.
+    For example, one repair merges the system message into the first user message.
     """
 
     repairs: tuple[Repair, ...] = ()
@@ -141,7 +141,7 @@ class _RepairSet(NamedTuple):
 class _Defects(NamedTuple):
     """The ways in which a template misprinted a test conversation.
 
-    The fields run from most to least serious, so the smaller of two tuples is the better rendering.
+    The fields run from most to least serious. Tuples compare in field order, so smaller is better.
     """
 
     is_refused: bool
@@ -153,9 +153,8 @@ class _Defects(NamedTuple):
 class HistoryRepairer:
     """Renders chat histories through a template that may reject or drop some messages.
 
-    Each history gets the mildest rewrites (repairs) that make the template print every message.
-    Reasoning may still be lost, since most templates drop the reasoning of earlier turns on
-    purpose.
+    Each history gets the mildest repairs (rewrites) that make the template print every message.
+    Reasoning need not be printed, since most templates drop earlier turns' reasoning on purpose.
     """
 
     def __init__(
@@ -191,10 +190,10 @@ class HistoryRepairer:
         render: Callable[[list[Message], list[Message]], str],
         add_generation_prompt: bool,
     ) -> str:
-        """Render a conversation, first rewriting messages that the chat template would mishandle.
+        """Render a conversation, first rewriting any messages that the template would mishandle.
 
-        For example, a system message that the template rejects is merged into the user's message.
-        The callback `render` applies the template to the resulting messages and tools.
+        For example, an unsupported system message is merged into the first user message. The
+        callback `render` then applies the chat template to the rewritten messages and tools.
         """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
@@ -222,14 +221,14 @@ class HistoryRepairer:
         uses_tools: bool,
         add_generation_prompt: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Find the smallest edits that stop a chat template from rejecting or dropping messages.
+        """Find the mildest repairs (edits to messages) that make the template print a whole chat.
 
-        For example, an edit may merge the system message into the first user message. Return the
-        best edits found, and whether the template still drops some text.
+        Return the best repairs found, and whether the template still drops some text.
 
-        `shapes` gives each message's role and which fields it has. `passes_tools` says that the
-        template gets a `tools` variable. `uses_tools` says that the request has any tools, tool
-        calls or tool results.
+        `shapes` gives each message's role and fields. If `passes_tools`, the template must also
+        print a sample tool. If `add_generation_prompt`, the prompt must end where the model speaks.
+        `uses_tools` says that the chat has tools, calls or results. If the template rejects
+        any other chat, repairs are tried only when a system message is at fault.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -257,11 +256,11 @@ class HistoryRepairer:
     def _repair_sets(
         self, probe_messages: list[Message]
     ) -> Iterator[tuple[_RepairSet, list[Message]]]:
-        """Yield ways to rewrite a test conversation that the chat template may reject or misprint.
+        """Yield each combination of repairs (edits to messages) to try, mildest first.
 
-        Each item is (rewrites, rewritten messages). A drastic rewrite, such as turning tool results
-        into user messages, comes only after every combination of milder ones. A combination is
-        skipped if an earlier one gave the same messages.
+        Each item is (repairs, repaired `probe_messages`). A drastic repair comes only after every
+        combination of milder repairs. A combination is skipped if an earlier combination gave the
+        same messages.
         """
         # Other repairs can give `alternate_roles` something to do.
         useful = [
@@ -283,10 +282,10 @@ class HistoryRepairer:
         return bool(self._template.try_render(dialogue))
 
     def _find_generation_suffixes(self, passes_tools: bool) -> tuple[str, ...]:
-        """Return the endings that the chat template gives a prompt when the model should speak.
+        """Return the prompt endings that cue the model to speak, such as `<|im_start|>assistant`.
 
-        One example is `<|im_start|>assistant`. `passes_tools` says whether to render the template
-        with a sample tool schema.
+        The endings are found by rendering made-up chats with the template. If `passes_tools`, those
+        chats offer a sample tool.
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (self._render_probe(asking, passes_tools, adds) for adds in (True, False))
@@ -303,7 +302,7 @@ class HistoryRepairer:
 
     @cached_property
     def _omits_second_assistant_header(self) -> bool:
-        """Whether the template omits the header of the second of two adjacent assistant messages.
+        """Whether the template omits the role header between two adjacent assistant messages.
 
         Gemma-4's templates from before July 2026 have this fault.
         """

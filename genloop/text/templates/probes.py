@@ -114,13 +114,13 @@ class ChatFormat:
     def marker_tokens(self) -> dict[int, str]:
         """The chat format's marker tokens, such as `<|im_end|>` and `<think>`, as {id: string}.
 
-        Text inside a message must never be encoded as one of these.
+        Text inside a message must never be encoded as a marker token.
         """
         return _find_markers(self.template, self.tokenizer)
 
     @cached_property
     def turn_end_id(self) -> int | None:
-        """The id of the token that the template prints at the end of an assistant's turn."""
+        """The id of the token that ends an assistant's turn, or None if the template shows none."""
         return _find_turn_end(self.template, self.tokenizer) if self.template else None
 
     def ends_turn(self, token: int, has_tools: bool) -> bool:
@@ -180,11 +180,11 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 
 
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the token, such as `<|im_end|>`, that ends an assistant's turn.
+    """Return the id of the token that ends an assistant's turn, such as `<|im_end|>`.
 
-    That is the first special or tag-like added token that the chat template prints after the
-    assistant's text, ignoring reasoning tags such as `</think>`. If turns have no end token, the
-    result is the token that opens the next turn, or else None.
+    Take the first special or tag-like token after the assistant's text in a rendered chat. Skip
+    reasoning tags such as `</think>`. If turns have no end token, use the next turn's opening
+    token. Return None if there is neither.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -203,8 +203,8 @@ def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
 def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
     """Return a chat format's marker tokens, such as `<|im_end|>` and `<think>`, as {id: string}.
 
-    These are the special tokens, plus any added tokens that are used by the template or by a known
-    syntax for tool calls or reasoning. Text inside a message must never be encoded as one of them.
+    Every special token is a marker. So are the added tokens used by the template, or by a known
+    tool-call or reasoning syntax. Text inside a message must never be encoded as a marker.
     """
     special = tokenizer.special_tokens
     ordinary = [text for id_, text in tokenizer.added_tokens.items() if id_ not in special]
@@ -240,7 +240,7 @@ def _to_ordered_dicts(value: Any) -> Any:
     """Copy a JSON value, turning each dict into an OrderedDict.
 
     genloop's version of Jinja's `dictsort` filter leaves an OrderedDict unsorted. A past tool call
-    thus keeps the key order that the model wrote, and still matches the KV cache.
+    thus keeps the model's own key order, so the prompt still matches the cached tokens.
     """
     if isinstance(value, dict):
         return OrderedDict((key, _to_ordered_dicts(item)) for key, item in value.items())
@@ -260,10 +260,10 @@ def _tool_call_conversation(call_format: CallFormat, result: object) -> list[Mes
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """Return the text that the template prints for a made-up tool call.
+    """Return the template's text for a made-up tool call, or "" if the call is not printed.
 
-    Return "" if the template does not print the call. `prompt` is the same conversation rendered up
-    to the call, and is used to strip the header of the assistant's turn.
+    `prompt` is the same conversation, rendered only up to the call. The assistant's header at the
+    end of `prompt` is stripped from the result.
     """
     messages = _tool_call_conversation(call_format, _RESULT)
     for length in (3, 2):
@@ -313,10 +313,10 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
 
 
 def _dialect_from_opener(text: str, tokenizer: Tokenizer) -> Dialect | None:
-    """Guess a model's tool-call syntax by finding a known opening tag, such as `<tool_call>`.
+    """Guess a model's tool-call syntax (dialect) from a known opening tag, such as `<tool_call>`.
 
-    Search `text`, such as the chat template's Jinja source, and then the tokenizer's added tokens.
-    Return None if neither has such a tag.
+    Search `text` first, and then the tokenizer's added tokens. Return None if neither has such a
+    tag. `text` may be the chat template's source, for example.
     """
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:
@@ -336,7 +336,7 @@ def _has_own_token(dialect: Dialect, added: set[str]) -> bool:
 
 
 def _leading_marker_id(text: str, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the special or tag-like token, such as `<|im_end|>`, that starts `text`."""
+    """If `text` starts with a special or tag-like token, return the token's id, or else None."""
     ids = _marker_ids_in_order(text, tokenizer)
     return ids[0] if ids and text.lstrip().startswith(tokenizer.added_tokens[ids[0]]) else None
 

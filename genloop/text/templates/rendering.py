@@ -82,8 +82,8 @@ class PromptRenderer:
     def _can_pass_content(self, message: Message, text_only_roles: tuple[str, ...]) -> bool:
         """Return whether a message's content can go to the chat template as it is.
 
-        If not, it is a list of parts that must be joined into one string. Messages whose role is in
-        `text_only_roles` always need a string.
+        False means that the content is a list of parts, which must first be joined into one string.
+        A role in `text_only_roles` always needs a string.
         """
         role, content = message["role"], message["content"]
         if isinstance(content, str):
@@ -154,8 +154,8 @@ class PromptRenderer:
     ) -> str:
         """Render a prompt from which the model continues the assistant's last message.
 
-        The prompt stops right after that message's text, or after its reasoning if it has no text.
-        `sentinel` is a reserved character, used here as a temporary mark for where to cut.
+        The prompt ends with that message's text, or with the reasoning if there is no text.
+        `sentinel` is a reserved character that temporarily marks where to cut the prompt.
         """
         earlier, last = messages[:-1], messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:

@@ -32,7 +32,7 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def add_missing_results(messages: list[Message]) -> list[Message]:
-    """Add "No result." tool messages after each message whose tool calls all went unanswered.
+    """If all of a message's tool calls went unanswered, answer each call with "No result.".
 
     Calls go unanswered when the user interrupts, for example.
     """
@@ -63,7 +63,7 @@ def split_parallel_calls(messages: list[Message]) -> list[Message]:
 
 
 def split_text_from_calls(messages: list[Message]) -> list[Message]:
-    """Give tool calls their own message, after the one with the assistant's text and reasoning."""
+    """Split each assistant message in two if it has both text and tool calls. The calls go last."""
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
@@ -74,7 +74,7 @@ def split_text_from_calls(messages: list[Message]) -> list[Message]:
 
 
 def write_calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """Move each message's tool calls into its text, written in the model's syntax, `dialect`."""
+    """Move each message's tool calls into its text, writing them in the syntax `dialect`."""
     repaired = []
     for message in messages:
         if "tool_calls" in message:
@@ -92,7 +92,7 @@ def results_to_user_role(messages: list[Message]) -> list[Message]:
 
 
 def orphan_results_to_user_role(messages: list[Message]) -> list[Message]:
-    """Turn each tool result that follows no call, as in a truncated history, into a user turn."""
+    """Turn orphan tool results (those with no preceding call) into user messages."""
     repaired = []
     for message, results in group_with_tool_results(messages):
         exchange = [message, *results]
@@ -155,11 +155,11 @@ def add_documents_to_system(messages: list[Message], documents: object) -> list[
 
 @dataclass(frozen=True)
 class PreambleInserter:
-    """Inserts an assistant message's text before the message's tool calls in a rendered prompt.
+    """Puts an assistant's preamble (the text before its tool calls) into a rendered prompt.
 
-    A model writes such text (a preamble) before its calls. Gemma-4's template prints the text after
-    the tool results instead, and some other templates drop the text. So the message is rendered
-    without the text, which is then inserted into the template's output.
+    Some templates drop the preamble, and Gemma-4's prints it after the tool results. So the message
+    is rendered without its preamble. The preamble is then inserted just before the calls, where the
+    model wrote it.
     """
 
     anchor: str  # What the template prints where a message's calls begin.
@@ -170,10 +170,10 @@ class PreambleInserter:
     def for_format(
         cls, call_format: CallFormat, reasoning: ReasoningSyntax
     ) -> "PreambleInserter | None":
-        """Create an inserter for a chat template, or return None if tool calls cannot be located.
+        """Create an inserter, which puts an assistant's text just before its calls in a prompt.
 
-        Some templates drop or misplace the text of an assistant message that also has tool calls.
-        The inserter puts the text back into the prompt, just before the calls.
+        Some chat templates drop or misplace that text. Return None if the template prints no known
+        delimiter at the start of tool calls.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None

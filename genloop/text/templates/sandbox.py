@@ -73,9 +73,9 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 
 
 def _check_limits(size: float) -> None:
-    """Raise TemplateLimitError if a chat template has run too long or builds too large a value.
+    """Raise TemplateLimitError if `size` is too large, or if the template has run too long.
 
-    `size` is the length of a string or list that the template builds.
+    `size` is the length of a string or list that the chat template builds.
     """
     if size > MAX_SIZE:
         raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
@@ -87,7 +87,7 @@ def _check_limits(size: float) -> None:
 
 
 def _estimate_size(value: object, depth: int = 0) -> int:
-    """Estimate a value's printed length, counting a shared list once for each reference to it."""
+    """Estimate a value's printed length. A list that appears twice is counted twice."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:

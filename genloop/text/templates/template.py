@@ -16,7 +16,7 @@ _USER_MESSAGE = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    """A model's Jinja chat template, and its second template for requests with tools, if any."""
+    """A model's Jinja chat template. The model may have a second one for requests with tools."""
 
     def __init__(
         self, sources: dict[str, str], origin: object, named_tokens: dict[str, str]

@@ -96,9 +96,9 @@ class CallParser:
         Return the calls and any text left over after them. Raise ValueError if `body` holds no
         valid call.
 
-        `opener` is the opening delimiter before `body`. If there was no delimiter, `opener` is the
-        prefix by which the first call was recognised. `closer` is the delimiter after `body`, or ""
-        if there was none. `is_truncated` says that generation was cut short.
+        `opener` is the delimiter before `body`, or else the prefix that identified the first call.
+        `closer` is the delimiter after `body`, or "" if there was none. If `is_truncated`,
+        generation was cut short, and a missing closer makes the calls invalid.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.dialects_by_opener.get(opener) or self.dialects_by_prefix[opener]:

@@ -83,7 +83,7 @@ def _has_own_schema(annotation: Any) -> bool:
 
 
 def _drop_unenforceable(schema: Schema) -> Schema:
-    """Remove the keywords that llguidance cannot enforce from a Pydantic-generated schema."""
+    """Copy a Pydantic-generated schema, dropping the keywords that llguidance cannot enforce."""
     # "uniqueItems" can go, since a set drops repeats anyway.
     schema = map_children(without_keys(schema, "uniqueItems"), _drop_unenforceable)
     if "discriminator" in schema and "oneOf" in schema:
@@ -150,8 +150,8 @@ class _ToolSchemaGenerator(GenerateJsonSchema):
 class _GrammarSchemaGenerator(GenerateJsonSchema):
     """Generates the JSON schema of a Python type, for constrained decoding.
 
-    It replaces parts of Pydantic's usual schema that a grammar cannot enforce, such as regex
-    lookaheads. It also tightens parts that would allow invalid values, such as a dict's keys.
+    A grammar cannot enforce parts of Pydantic's usual schema, such as regex lookaheads, so those
+    parts are replaced. Parts that would allow invalid values, such as a dict's keys, are tightened.
     """
 
     def decimal_schema(self, schema: Any) -> Schema:

@@ -95,8 +95,8 @@ class LiteralParser:
     def parse_value(self, schema: Schema, depth: int, sibling_keys: tuple[str, ...] = ()) -> Any:
         """Parse one value of a tool call's arguments.
 
-        `sibling_keys` are the property names of the enclosing object, and show where a string with
-        missing quotes ends.
+        `sibling_keys` are the property names of the enclosing object. A string with missing quotes
+        may end at the next such name.
         """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
@@ -150,8 +150,8 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        `sibling_keys` lists the keys that the enclosing object may have, to help recover from a
-        missing closing quote. Pass None if the string is itself a key.
+        `sibling_keys` are the enclosing object's possible keys, or None if the string is a key. A
+        Gemma-4 value may lack its closing quote, but only if none of those keys follows.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):

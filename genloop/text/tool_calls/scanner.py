@@ -22,8 +22,8 @@ _SPACE = re.compile(r"\s*")
 class UnterminatedStringError(ValueError):
     """Raised when a tool call's text ends inside a quoted string.
 
-    The text may have been cut too early, at a `</tool_call>` inside the string. The caller can then
-    retry with more text.
+    A `</tool_call>` inside the string may have been mistaken for the end of the call. The caller
+    can then retry with more text.
     """
 
 

@@ -94,7 +94,7 @@ def _parse_typed_value(text: str, schema: Schema, call_scanner: Scanner) -> Any:
     """Parse a tool-call argument as JSON or a Python literal, or else return the text unchanged.
 
     The schema settles ambiguous text: `42` stays a string if the schema allows only strings.
-    `call_scanner` supplies only the model's marker tokens.
+    `call_scanner` is used only for its marker tokens, such as `<tool_call>`.
     """
     kinds = allowed_types(schema)
     for parse in (Scanner.read_json, parse_python_value):

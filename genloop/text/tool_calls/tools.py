@@ -31,7 +31,7 @@ class ToolPolicy:
     ) -> "ToolPolicy":
         """Work out which tools the model may call, whether it must call one, and how many times.
 
-        The arguments are OpenAI's `tools`, a validated `tool_choice`, and `parallel_tool_calls`.
+        `choice` is a validated OpenAI `tool_choice`. Without `is_parallel`, the limit is one call.
         """
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
