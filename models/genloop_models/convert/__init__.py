@@ -77,9 +77,9 @@ def choose_precision(
 ) -> PrecisionDecision:
     """Choose the precision for converting `checkpoint`, a safetensors folder or a GGUF file.
 
-    `requested` is the user's choice, and always wins. Otherwise a GGUF file keeps its own
-    quantisation, and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter.
-    Any other checkpoint gets the best precision that fits the device's memory, `device_bytes`.
+    The user's choice, `requested`, always wins. Otherwise a GGUF file keeps its own quantisation. A
+    checkpoint trained for 4 bits gets int4, unless an `adapter` is given. Any other checkpoint gets
+    the best precision that fits the device's memory, `device_bytes`.
     """
     if not requested and checkpoint.is_file():
         return PrecisionDecision(AS_STORED)
@@ -147,10 +147,10 @@ def get_or_convert(
 
 @contextmanager
 def skip_weights(folder: Path) -> Iterator[None]:
-    """Turn the conversions inside a `with` block into dry runs, for previewing a model.
+    """Make `get_or_convert()` do dry runs inside a `with` block, for previewing a model.
 
-    A dry run writes the ONNX graphs and settings to `folder`, but no weights. This affects only
-    `get_or_convert()`, which still returns a cached conversion if there is one.
+    A dry run writes the ONNX graphs and settings to `folder`, but no weights. A model that is
+    already in the cache is returned as usual.
     """
     token = _graphs_folder.set(folder)
     try:
@@ -160,9 +160,9 @@ def skip_weights(folder: Path) -> Iterator[None]:
 
 
 def conversion_note(package: Path) -> str:
-    """Return the note for the user that a GGUF conversion left in a model folder, or else "".
+    """Return the note that a GGUF conversion saved in the model folder `package`, or else "".
 
-    The note may say, for example, that some tensors had to be requantised to 8 bits.
+    The note tells the user, for example, that some tensors had to be requantised to 8 bits.
     """
     return str(files.read_json(package, "config.json").get(NOTE_KEY, ""))
 
@@ -196,8 +196,8 @@ def has_current_version(origin: ConversionOrigin) -> bool:
 def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
     """Return a hash of the ONNX converter's code and of its settings for `capabilities`.
 
-    Converters with equal ids turn the same checkpoint and precision into identical bytes. If
-    `origin` is given, the code that made that cached conversion stands in for the running code.
+    Converters with equal ids turn the same checkpoint and precision into identical bytes. By
+    default, the running code is hashed. With `origin`, the code that made that conversion is used.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]
@@ -240,8 +240,8 @@ def _real_path(checkpoint: Path) -> Path:
 def _cache_identity(checkpoint: Path) -> object:
     """Return the path or paths that identify a checkpoint in the conversion cache.
 
-    A Hugging Face Hub snapshot is identified by the blobs that its files link to, so commits with
-    the same files share a conversion.
+    In a Hugging Face Hub snapshot, the files are symlinks to blobs. The blobs' paths are returned,
+    so commits with the same files share a conversion.
     """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()

@@ -23,8 +23,8 @@ def is_same_package(
 ) -> bool:
     """Return whether converting `checkpoint` again would give the same bytes as in `old_folder`.
 
-    The new weights have not been written, so a sample of them is computed, in the layout that
-    `weight_file` describes. All the other new files must already be in `new_folder`.
+    `new_folder` must already hold the new conversion, except for its weights. Only a sample of the
+    weights is computed and compared. `weight_file` gives their layout.
     """
     old, new = manifest_files(old_folder), manifest_files(new_folder)
     if old.keys() != {*new, WEIGHT_FILE}:

@@ -25,9 +25,9 @@ def default_precision(
 ) -> PrecisionChoice:
     """Return the most accurate precision at which the model's weights fit on the device.
 
-    `device_bytes` is the total memory rather than the free memory, so that every load makes the
-    same choice. For a mixture of experts, prefer the precisions at which the provider runs only
-    each token's chosen experts.
+    `device_bytes` is the total memory, not the free memory, so that every load makes the same
+    choice. For a mixture of experts, avoid any precision at which the provider would run every
+    expert for every token.
     """
     usual = capabilities.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:

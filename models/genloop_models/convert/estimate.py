@@ -86,9 +86,9 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Return a copy of the conversion settings for a checkpoint whose decoder layers are 4-bit.
+    """Return a copy of `recipe` that treats the decoder layers' weights as already 4-bit.
 
-    The copy lists those layers' weights as `on_grid`, which means that int4 stores them exactly.
+    The copy lists those weights in `on_grid`, the set of tensors that int4 stores exactly.
     """
     names = build_graphs(model, replace(recipe, expert_kernel="dense"))[1].required_shapes
     # A compressed-tensors checkpoint quantises only the decoder layers.

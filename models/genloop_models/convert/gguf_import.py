@@ -91,9 +91,9 @@ def _plan_conversion(
 ) -> tuple[Recipe, dict[str, StorageForm], list[str]]:
     """Decide how to convert a GGUF model to ONNX.
 
-    Return the conversion settings, each matrix's storage format, and notes for the user. The dict
-    is empty if the settings decide every format, as when `precision` replaces the file's
-    quantisation.
+    Return the conversion settings, a dict of each matrix's storage format, and notes for the user.
+    The dict is empty if the settings alone decide the formats. That happens, for example, when
+    `precision` replaces the file's quantisation.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOAT_FORM for weight in matrices.values()):
@@ -171,10 +171,10 @@ def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> St
 
 
 def _fused_expert_overrides(forms: dict[str, StorageForm]) -> dict[str, StorageForm]:
-    """Find the expert matrices that onnxruntime's MoE and QMoE operators cannot take as stored.
+    """Return an 8-bit format for each expert matrix whose format in `forms` is unsupported.
 
-    Map each to an 8-bit format instead. The operators need all of a layer's expert matrices in one
-    format, which must be floats, Q4_0 or Q8_0.
+    onnxruntime's MoE and QMoE operators need all of a layer's expert matrices in one format. That
+    format must be floats, Q4_0 or Q8_0.
     """
     changed = {}
     for name, form in forms.items():

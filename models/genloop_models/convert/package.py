@@ -143,7 +143,7 @@ def write_assistant_skeleton(
 
 
 def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """Return a copy of `model` without the encoders whose weights are not in the checkpoint."""
+    """Return a copy of `model` that omits any encoder with no weights in the checkpoint."""
 
     def is_stored(part: str, encoder: object) -> bool:
         found = {name.partition(".")[0] for name in checkpoint.entries}
@@ -186,7 +186,7 @@ def write_graphs_and_configs(
 def _image_settings(config_folder: Path, images: VisionConfig) -> ImageSettings:
     """Read the image preprocessing settings from `config_folder`.
 
-    The vision encoder's config, `images.encoder`, overrides the patch and pooling sizes.
+    The patch size and the pooling size always come from `images.encoder` instead.
     """
     encoder = images.encoder
     return replace(

@@ -31,12 +31,12 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 class LayerRescale(NamedTuple):
     """The constants that rescale the residual stream between one layer and the next.
 
-    A graph may store the stream divided by a constant, for example to fit float16. That divisor can
+    A graph may store the stream divided by a constant, for example to fit float16. That scale can
     differ from layer to layer.
     """
 
     factor: float  # Multiplies the stored values. It is usually 1, which needs no node.
-    next_scale: float  # The next layer's divisor.
+    next_scale: float  # The next layer's scale.
 
 
 def parse_precision(name: str) -> Precision:
@@ -119,8 +119,8 @@ class Recipe:
     def form_for(self, num_columns: int, on_grid: bool, tensor_name: str = "") -> StorageForm:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        `on_grid` means that int4 stores the matrix losslessly, as after quantisation-aware
-        training. A matrix stays in floats if its rows cannot be split into whole blocks.
+        `on_grid` selects 4 bits in any quantised conversion. Set it if int4 stores the matrix
+        losslessly. A matrix stays in floats if its rows cannot be split into whole blocks.
         """
         if not self.bits:
             return FLOAT_FORM
@@ -157,9 +157,9 @@ class Recipe:
         )
 
     def with_head_precision(self, model: Architecture) -> "Recipe":
-        """Return conversion settings in which int4 quantisation leaves a large LM head at 8 bits.
+        """Return a copy of these settings that keeps a large LM head at 8 bits, even under int4.
 
-        A head is large if it is at least a tenth of the weights that are active for one token.
+        A head is large if it holds at least a tenth of the weights that are active for one token.
         """
         # A large 4-bit head would cause much of the model's error. Its rounding reaches the logits
         # directly, and the embeddings too if they are tied.

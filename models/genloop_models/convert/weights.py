@@ -191,10 +191,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a 4-bit checkpoint in which each matrix element reads as its quantisation scale.
+    """A view of a 4-bit checkpoint that replaces each matrix element with its quantisation scale.
 
-    Code that slices or stacks weights can be run on this view, to slice or stack their scales in
-    the same way. Unquantised matrices read as zeros. Vectors are unchanged.
+    Given this view, the code for slicing or stacking weights slices or stacks the scales instead.
+    Unquantised matrices read as zeros. Vectors are unchanged.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -214,8 +214,8 @@ def _stored_scales(
 ) -> Floats | None:
     """Return the scales that a 4-bit checkpoint stores for `num_rows` rows of `matrix`.
 
-    `matrix` may be sliced or stacked from the checkpoint's tensors, and the scales follow its
-    layout. Return None for a checkpoint that stores floats.
+    If `matrix` slices or stacks the checkpoint's tensors, the scales are sliced or stacked to
+    match. Return None for a checkpoint that stores floats.
     """
     if not checkpoint.int4_names:
         return None

@@ -1,9 +1,9 @@
 """Reads the configuration of Gemma 4's assistant draft models.
 
 Each assistant drafts tokens for one size of Gemma 4, the target model. An assistant has no KV cache
-of its own. Instead, each assistant layer attends to the KV cache of the target's last layer of the
-same type, sliding or full. The assistant's inputs are the target's embedding of a token, and the
-hidden state from which that token was sampled.
+of its own. Its sliding layers read the cache of the target's last sliding layer, and likewise for
+full attention. The assistant's inputs are the target's embedding of a token, and the hidden state
+from which that token was sampled.
 """
 
 from dataclasses import dataclass, replace

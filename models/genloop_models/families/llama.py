@@ -77,7 +77,7 @@ def _read_llama_like(
 ) -> Architecture:
     """Return the architecture that a Llama-like config.json describes.
 
-    The last three arguments are the family's defaults, for keys that the file omits.
+    `context_length`, `default_kv_heads` and `head_size` apply only if the file omits those values.
     """
     config.require_if_set("partial_rotary_factor", 1)
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")

@@ -1,8 +1,8 @@
 """Detects uses of ONNX operators that an execution provider would reject or miscompute.
 
-`CONDITIONS` maps a description of each use, which error messages quote, to the function that
-detects it. Most of these uses trigger bugs in AMD's `hip` provider, either in its graph compiler or
-in its kernels. preflight.py runs the functions before a model loads, to name the node at fault.
+Each such use is a *condition*. `CONDITIONS` maps a condition's wording in error messages to a
+function that tests a node. Most conditions trigger bugs in the graph compiler or kernels of AMD's
+`hip` provider. preflight.py runs these tests before a model loads, and names the node at fault.
 """
 
 import math
@@ -51,7 +51,7 @@ def _has_small_blocks(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
-    """Return a MatMulNBits or QMoE node's weight bits, and each matrix's (outputs, inputs)."""
+    """Return a MatMulNBits or QMoE node's bits per weight, and each matrix's (rows, columns)."""
     if node.op_type == "QMoE":
         bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
         shapes = (shape for shape in stacks if shape and len(shape) == 3)
@@ -60,19 +60,19 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
 
 
 def has_narrow_matrix(node: ir.Node) -> bool:
-    """Return whether a node has a *narrow* 4-bit matrix.
+    """Return whether a node has a *narrow* 4-bit matrix, which can trigger out-of-bounds reads.
 
-    Such a matrix has at most 64 outputs, and its input size is an odd multiple of 32. The autotuned
-    kernels of AMD's `hip` provider may read it out of bounds.
+    A matrix is narrow if its output size is at most 64 and its input size is an odd multiple of 32.
+    The bug is in the autotuned kernels of AMD's `hip` provider.
     """
     bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(n <= NARROW_MAX_OUTPUTS and k % 64 == 32 for n, k in matrices)
 
 
 def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether a matrix's rows end in a partial quantisation block that would be misread.
+    """Return whether AMD's `hip` provider would misread a quantised matrix with padded rows.
 
-    Such a block is padded to full size, but AMD's `hip` provider reads the rows as if unpadded.
+    A row is padded if it ends partway through a block. The provider assumes no padding.
     """
     (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
     # A 4-bit MatMulNBits with an input size not divisible by 32 gets a slow but correct kernel.
@@ -83,15 +83,15 @@ def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
 def _has_odd_zero_points(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether a 4-bit embedding table has an odd number of zero points in each row.
 
-    Each row's zero points are then padded to a whole byte, but AMD's `hip` provider reads them as
-    if unpadded.
+    Two zero points share a byte, so such a row ends with half a byte of padding. AMD's `hip`
+    provider assumes no padding, and misreads the zero points.
     """
     blocks = (dims(node.inputs[2]) or (0,))[-1]
     return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
 
 
 def _reads_shared_kv(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether an attention node's keys are the cache that another attention node wrote."""
+    """Return whether an attention node takes its keys from another attention node's KV cache."""
     keys = trace_through(input_of(node, 1), "Reshape", "Transpose")
     writer = match_producer(keys, "Attention", GQA)
     return writer is not None and keys in writer.outputs[1:]
@@ -125,8 +125,8 @@ def _has_rank_over_four(node: ir.Node, shapes: InferredShapes) -> bool:
 def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether two operands have different symbolic sizes along one axis.
 
-    Such a broadcast can trigger a bug in AMD's `hip` provider. It gives the result the first
-    operand's size, which is wrong when that size is 1 at run time.
+    AMD's `hip` provider gives the result the first operand's size on that axis. The result is wrong
+    if that size is 1 at run time, and the other operand is larger.
     """
     operands = [shapes.shape_of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
@@ -137,7 +137,7 @@ def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _requested_sizes(shape: ir.Value | None, shapes: InferredShapes) -> list[int | None]:
-    """Return the sizes in a Reshape's or Expand's shape input, with None for a computed one."""
+    """Return the sizes that a Reshape or Expand requests in `shape`. A run-time size is None."""
     if (whole := constant_list(shape)) is not None:
         return whole
     sizes: list[int | None] = []
@@ -157,8 +157,8 @@ def _expands_dynamic_axis_with_one(node: ir.Node, shapes: InferredShapes) -> boo
 def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether AMD's `hip` provider would give this Reshape the wrong output shape.
 
-    Only a Reshape with dynamic axes is at risk. The provider may guess their sizes wrongly, or take
-    a 0 in the requested shape literally, where ONNX means "copy the input's size".
+    Only a Reshape with dynamic axes is at risk. The provider may guess a dynamic size wrongly. It
+    may also take a requested size of 0 literally, though in ONNX 0 means "copy the input's size".
     """
     source, result = shapes.shape_of(node.inputs[0]), shapes.shape_of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
@@ -189,7 +189,7 @@ def _static_sizes(shape: InferredShape) -> _StaticSizes:
 def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
     """Work out which axes a Reshape merges to turn the shape `longer` into `shorter`.
 
-    For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if the grouping is ambiguous.
+    For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if no unique grouping fits.
     """
     forward = _match_axis_runs(longer, shorter)
     backward = _match_axis_runs(longer[::-1], shorter[::-1])
@@ -225,10 +225,10 @@ def _product(sizes: _StaticSizes) -> int | None:
 def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
     """Return the dynamic axis that AMD's `hip` provider would resize to make a Reshape fit.
 
-    `old` and `new` are the shapes before and after, with None for a dynamic size. When one static
-    axis grows or shrinks, the provider assumes that an adjacent dynamic axis changes to keep the
-    element count. Return None unless exactly one static axis changes, by an integer factor, and has
-    a dynamic neighbour.
+    `old` and `new` are the shapes before and after, with None for a dynamic size. For example,
+    (None, 8) to (None, 4) returns 0: the provider doubles axis 0 to keep the element count. Return
+    None unless exactly one static axis changes. That axis must change by an integer factor, and
+    must have a dynamic neighbour.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -240,7 +240,7 @@ def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
 
 
 def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
-    """Return the non-negative axes that a node reduces, given its input's `rank`.
+    """Return the axes that a node reduces. Negative axes are converted using the input's `rank`.
 
     The set is empty if the axes are computed at run time.
     """
@@ -261,8 +261,8 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether AMD's `hip` provider would run this reduction over the wrong axes.
 
-    Its kernel ignores the node's `axes`, and guesses them from the input and output shapes (see
-    `_assumed_stride`). It can also reduce only axes that are adjacent.
+    The provider ignores the node's `axes`, and guesses the axes from the input and output shapes
+    (see `_assumed_stride`). The provider also fails if the reduced axes are not adjacent.
     """
     source = _static_sizes(shapes.shape_of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))
@@ -281,10 +281,10 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Return the input stride that AMD's `hip` provider assumes for a reduction such as ReduceSum.
+    """Predict the input stride that AMD's `hip` provider uses in a reduction such as ReduceSum.
 
-    The provider multiplies the trailing sizes that the input shape (`source`) and the output shape
-    (`result`) have in common. If the input has a dynamic axis, the provider assumes 1.
+    The provider multiplies the trailing sizes that `source` and `result` share. For example,
+    reducing (2, 3, 4, 5) to (2, 1, 4, 5) gives 20. If `source` has a dynamic axis, the stride is 1.
     """
     if None in source:
         return 1
@@ -293,9 +293,10 @@ def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
 
 
 def _shifts_dynamic_axis(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether a reduction without `keepdims` moves a dynamic axis to a lower index.
+    """Return whether a reduction drops an axis, and so moves a dynamic axis to a lower index.
 
-    AMD's `hip` provider gets that axis's size wrong: it reads the input's size at the new index.
+    AMD's `hip` provider then takes the size from the wrong input axis. For example, reducing axis 0
+    of [1, seq] should give [seq], but the provider infers [1].
     """
     source = shapes.shape_of(node.inputs[0]) or ()
     reduced = _reduced_axes(node, len(source))
@@ -314,7 +315,7 @@ def _sliced_axes(node: ir.Node) -> list[int] | None:
 
 
 def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
-    """Return whether a node's input is omitted, or can be taken for a constant at load time."""
+    """Return whether a node's input is omitted, or counts as a constant at load time."""
     # An untyped input is a parameter of an ONNX function. Its caller may pass a constant, so it
     # gets the benefit of the doubt.
     if value is None or (value.is_graph_input() and value.type is None):
@@ -323,10 +324,10 @@ def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
 
 
 def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: int = 0) -> bool:
-    """Return whether AMD's `hip` provider can evaluate a Slice's start or end in shape inference.
+    """Return whether AMD's `hip` provider can evaluate `bound`, a Slice's start or end.
 
-    The bound must be computed from constants and tensor dimensions with only Add, Sub and Mul. Even
-    an Unsqueeze or a Neg defeats the provider.
+    During shape inference, the provider evaluates only Add, Sub and Mul on constants and tensor
+    dimensions. Even an Unsqueeze or a Neg makes the evaluation fail.
     """
     if depth > _MAX_BOUND_DEPTH:
         return False
@@ -373,7 +374,7 @@ def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether this Slice copies bool or 8-bit data, which AMD's `hip` provider cannot do.
 
-    A forward Slice with constant bounds on static axes is only a view, and copies nothing.
+    A Slice copies nothing if it has constant bounds and a positive step, and cuts only static axes.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

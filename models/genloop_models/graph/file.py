@@ -87,7 +87,7 @@ def load_graph(folder: Path, name: str, require_weights: bool = True) -> GraphFi
 def _parse_graph(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, ExternalDataFile]]:
     """Parse the ONNX file `name`, without reading the weights.
 
-    Return the model and its external data files, keyed by their ONNX `location` strings.
+    Return the model, and a dict that maps each ONNX `location` string to its external data file.
     """
     try:
         proto = read_without_weights(resolve_package_file(folder, name), posixpath.basename(name))
@@ -156,7 +156,7 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield every tensor with external data, including those in attributes and subgraphs.
 
-    A tensor that was missed would skip the check that its file is inside the model's folder.
+    The list must be complete: only these tensors are checked for paths outside the model's folder.
     """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]

@@ -1,16 +1,16 @@
-"""Builds and recognises the ONNX nodes for asymmetrically quantised weights.
+"""Builds and recognises the ONNX nodes for weights quantised as `integer * scale + offset`.
 
-Such a weight is `(code - middle) * scale + offset`. `code` is the stored integer, and `middle` is
-the midpoint of the codes' range. Each quantisation block has one scale and one offset. The graph
-stores `offset_sums`, which holds each offset times the block size.
+This is asymmetric quantisation. `integer` is the stored code minus the midpoint of the codes'
+range. Each block of weights has one scale and one offset. The graph stores the offsets as
+`offset_sums = offset * block_size`.
 
-MatMulNBits could take the offset as a float zero point, but providers are then slow or wrong, or
-refuse the node. So the offsets are added as a separate term, after the node for symmetric weights:
+MatMulNBits could take the offset as a float zero point. But providers then run the node slowly,
+miscompute it or reject it. So the offsets are added as a separate term:
 
     a matmul    MatMulNBits(x) + block_means(x) @ offset_sums
     a lookup    GatherBlockQuantized(ids) + repeat(offset_sums[ids] / block_size)
 
-The input's blocks are averaged, and not summed, because sums could overflow float16.
+`block_means` averages each block of `x`. Summing each block instead could overflow float16.
 """
 
 from typing import NamedTuple
@@ -33,10 +33,10 @@ from genloop_models.graph.patterns import (
 
 
 class OffsetMatch(NamedTuple):
-    """A matmul or embedding lookup on asymmetrically quantised weights, as found in a graph.
+    """A matmul or embedding lookup on weights quantised as `integer * scale + offset`.
 
-    Each weight is `integer * scale + offset`. `node` computes the result without the offsets, and
-    later nodes correct for them.
+    `node` is the MatMulNBits or GatherBlockQuantized, which uses only `integer * scale`. Later
+    nodes add the offsets. `offset_sums` holds each block's offset times the block size.
     """
 
     node: ir.Node
@@ -47,8 +47,8 @@ class OffsetMatch(NamedTuple):
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
     """Correct a MatMulNBits result for weights quantised as `integer * scale + offset`.
 
-    MatMulNBits ignores the offsets, so this adds `block_means(input) @ offset_sums` to `matmul`,
-    which has `rank` axes. `offset_sums` is [blocks, outputs]: the offset summed over each block.
+    `matmul` is the result without the offsets, and has `rank` axes. `offset_sums` holds each
+    quantisation block's offset times the block size. Its shape is [blocks, output size].
     """
     node = matmul.producer()
     assert node is not None
@@ -70,9 +70,9 @@ def block_means(
 def add_lookup_offsets(
     graph: GraphBuilder, rows: Value, offset_sums: Value, num_columns: int, block_size: int
 ) -> Value:
-    """Correct looked-up embeddings for weights quantised as `integer * scale + offset`.
+    """Return `rows` plus the offsets, for an embedding table stored as `integer * scale + offset`.
 
-    GatherBlockQuantized ignores the offsets, so this adds them to `rows` [batch, tokens, columns].
+    `rows` is [batch, tokens, columns]. GatherBlockQuantized computed these rows without offsets.
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
     # `offset_sums` is [batch, tokens, blocks], and holds each offset times `block_size`. A matmul
@@ -84,8 +84,8 @@ def add_lookup_offsets(
 def find_offsets(value: Value | None) -> OffsetMatch | None:
     """Recognise a matmul or embedding lookup on weights quantised as `integer * scale + offset`.
 
-    `value` must come from an Add of two terms: a MatMulNBits or GatherBlockQuantized node, and the
-    offsets' contribution. Return that quantised node and the offsets, or None if nothing matches.
+    The pattern is `value = Add(node, offset term)`, where `node` is a MatMulNBits or a
+    GatherBlockQuantized. Return the node and its offsets, or None if `value` does not match.
     """
     add = match_producer(value, "Add")
     if add and (node := match_producer(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)):

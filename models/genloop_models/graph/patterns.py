@@ -95,8 +95,8 @@ def match_producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
 def trace_through(value: ir.Value | None, *operators: str) -> ir.Value | None:
     """Walk backwards from `value`, skipping every node whose operator is among `operators`.
 
-    Each step goes to the node's first input. Return the first value that no such node produces,
-    which may be `value` itself.
+    Each step goes to the node's first input. For example, skipping "Cast" in `Cast(Cast(x))`
+    returns `x`. If there is no node to skip, return `value` itself.
     """
     while node := match_producer(value, *operators):
         value = node.inputs[0]
@@ -108,9 +108,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def upstream_nodes(values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """Return every node that these values depend on, including those in subgraphs.
+    """Return every node that these values depend on, including nodes in subgraphs.
 
-    The search stops at a Shape node, since its result does not depend on the tensor's contents.
+    The search stops at a Shape node, because a shape does not depend on the tensor's contents.
     """
     found, pending = set[ir.Node](), list(values)
     while pending:
@@ -163,11 +163,10 @@ def dtype_name(value: ir.Value) -> str:
 
 
 def activation_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """Return the declared shape of an activation, with -1 for a dynamic axis.
+    """Return the declared shape of an activation, with -1 for a dynamic axis, or else ().
 
-    Return () if no shape is declared. A fused Add + norm node is a special case, because exporters
-    declare no shape for its residual sum. The sum is given the shape of the node's normalised
-    output.
+    Exporters declare no shape for the sum that a fused Add + norm node outputs. For that sum,
+    return the shape of the node's normalised output.
     """
     norm = match_producer(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]

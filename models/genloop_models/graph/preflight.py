@@ -97,9 +97,9 @@ def _provider_nodes(
 
 
 def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShapes) -> str | None:
-    """Name the feature of a node that a provider's `rule` forbids, or return None.
+    """Describe how `node` breaks a provider's `rule`, or return None if the node obeys the rule.
 
-    For example, "input 3" means that the node uses an optional input that the provider rejects.
+    For example, "input 3" means that the provider rejects the node's optional input 3.
     """
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None

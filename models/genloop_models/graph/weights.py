@@ -47,7 +47,7 @@ def weight_reader(value: ir.Value | None, graph_file: GraphFile) -> LazyFloats |
 
 
 def matmul_weight_reader(node: ir.Node, graph_file: GraphFile) -> LazyFloats | None:
-    """Return a function that reads a matmul node's weights as an [inputs, outputs] float matrix.
+    """Return a function that reads a matmul node's weights as floats, [input size, output size].
 
     Return None for any other node, and for weights in a form that is not recognised.
     """
@@ -111,7 +111,7 @@ def _dequantise_nbits(
     scales: NDArray[Any],
     zero_points: NDArray[Any] | None = None,
 ) -> Floats:
-    """Dequantise a MatMulNBits node's weights to an [inputs, outputs] matrix.
+    """Dequantise a MatMulNBits node's weights to a matrix of shape [input size, output size].
 
     `packed` holds one row of quantisation blocks for each output. Within a byte, the first weight
     is in the lowest bits.

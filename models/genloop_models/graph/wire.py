@@ -1,7 +1,7 @@
 """Parses an ONNX file without reading the weights that are stored inside it.
 
-Protobuf can only parse a whole message, which for a single-file model would read and copy every
-weight. So the file is walked field by field, and large tensors become references into it.
+Protobuf parses only whole messages, so it would read and copy every weight in the file. This module
+walks the file field by field instead, and replaces large tensors with their file offsets.
 """
 
 import mmap

@@ -29,10 +29,10 @@ _TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
 
 
 def is_whole_wav(content: bytes) -> bool:
-    """Return whether the size that a WAV file declares for its samples is correct.
+    """Return whether a WAV file's header gives the right size for its audio data.
 
-    A truncated file has fewer samples than it declares. A recorder that was killed leaves more
-    samples than the file declares, and FFmpeg would ignore the extra samples.
+    A truncated file has fewer samples than its header says. A file from a killed recorder has more,
+    and FFmpeg would ignore the extra samples.
     """
     at = 12
     while at + 8 <= len(content):
@@ -113,8 +113,8 @@ def is_mp4(content: bytes) -> bool:
 def has_small_mp4_index(content: bytes) -> bool:
     """Return whether FFmpeg can index an MP4 file in a bounded amount of memory.
 
-    As it opens a file, FFmpeg allocates an entry for every frame that the header counts. A file of
-    2 KB can count enough frames to take gigabytes.
+    On opening a file, FFmpeg allocates an index entry for every frame that the header declares.
+    A 2 KB file can declare enough frames to take gigabytes.
     """
     frames = chunks = longest_chunk = edits = 0
     for name, at in _mp4_tables(content):

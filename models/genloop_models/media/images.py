@@ -102,7 +102,7 @@ class ImageSettings:
 
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """Return the name of the file with a model's image processor settings, and those settings."""
+    """Return a model's image processor settings, as (file name, settings)."""
     name = "image_processor.json"
     match files.read_json(folder, name):
         case {"processor": {"transforms": list(transforms)}}:

@@ -43,11 +43,11 @@ class MediaProcessor(Protocol):
 
 
 def read_source(source: object, noun: str, accepted_inputs: str) -> tuple[str, bytes]:
-    """Read the bytes of an image or audio clip from a path, a `data:` URL or a buffer.
+    """Read an image or audio clip from a path, a `data:` URL or a buffer. Return (label, bytes).
 
-    Return a label that names the source in error messages, and the bytes. `noun` goes in that
-    label, and is "image" or "audio clip". The error for a source of the wrong type quotes
-    `accepted_inputs`, such as "a path or bytes".
+    The label names the source in error messages, as in "The image cat.png". `noun` is "image" or
+    "audio clip". `accepted_inputs` is a phrase such as "a path or bytes", for the error that
+    rejects a source of the wrong type.
     """
     if isinstance(source, bytes | bytearray | memoryview):
         label, content = f"The {noun}", bytes(source)

@@ -61,11 +61,10 @@ def build_assistant(
 
 
 def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture) -> ResidualBuilder:
-    """Build the initial value of the draft model's residual stream.
+    """Start the draft model's residual stream at `pre_projection @ concat(embedding, hidden)`.
 
-    The value is the `pre_projection` matrix applied to two concatenated inputs: a token embedding
-    and a hidden state. Graph capture cannot record a Concat, so each input is multiplied by its own
-    half of the matrix, and the products are added.
+    The token embedding and the hidden state are graph inputs. Graph capture cannot record a Concat,
+    so each input is multiplied by its own half of the matrix. The two products are then added.
     """
     width, size = assistant.target_hidden_size, assistant.model.hidden_size
     whole = graph.weight_file.declare_tensor("pre_projection.weight", size, 2 * width)
@@ -160,10 +159,10 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
-    """Return the checkpoint's list of token ids, as a lazily read one-row matrix.
+    """Return the vocabulary's token ids, sorted by cluster, as a lazily read one-row matrix.
 
-    Gemma 4's draft model groups tokens into equal clusters, and scores only a few clusters. The
-    list is sorted by cluster. Reading an id that is outside the vocabulary raises ModelError.
+    Gemma 4's draft model groups tokens into equal clusters, and scores only a few clusters. Reading
+    the matrix raises ModelError if an id is outside the vocabulary.
     """
     ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 

@@ -21,8 +21,8 @@ _Pair = tuple[Value, Value]
 class AttentionBuilder:
     """Builds a decoder's attention layers, one layer per call.
 
-    The layers share their masks and RoPE angles. The operator is normally GroupQueryAttention. If
-    image tokens attend bidirectionally, it is ONNX's `Attention` with an explicit mask instead.
+    The layers share their masks and RoPE angles. They normally use GroupQueryAttention. If image
+    tokens attend bidirectionally, the layers use ONNX's `Attention` with an explicit mask instead.
     """
 
     def __init__(self, graph: TransformerBuilder, model: Architecture, prefix: str = "") -> None:

@@ -214,11 +214,11 @@ class TransformerBuilder(NewGraphBuilder):
     ) -> Value:
         """Apply an RMS norm to `x`.
 
-        `name` is the norm's module in the checkpoint, and that module's weight is multiplied by
-        `weight_factor`. If `name` is None, the weight is all ones.
+        The norm's weight is that of the checkpoint's module `name`, times `weight_factor`. If
+        `name` is None, the weight is all ones.
 
-        The graph stores the residual stream divided by `self.residual_scale`. Set `is_scaled` if
-        `x` is already divided by that scale, and `scale_output` to have the result divided by it.
+        The graph stores the residual stream divided by `self.residual_scale`. If `x` is divided
+        too, set `is_scaled` to adjust epsilon to match. `scale_output` divides the result likewise.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
@@ -237,8 +237,8 @@ class TransformerBuilder(NewGraphBuilder):
     ) -> tuple[Value, Value]:
         """Add a sublayer's output, `branch`, to `residual` and apply an RMS norm, in one node.
 
-        Return the sum and the normalised sum. `name` is the norm's module in the checkpoint, and
-        that module's weight is multiplied by `weight_factor`.
+        Return the sum and the normalised sum. The norm's weight is that of the checkpoint's module
+        `name`, times `weight_factor`.
         """
         gain = NormWeight(self.norm_weight(name, size).times(weight_factor))
         weight = self.float_initializer(gain.matrix, dtype_of(residual), size)

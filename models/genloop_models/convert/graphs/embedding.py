@@ -13,10 +13,10 @@ from genloop_models.package.media import FEATURE_INPUTS
 
 
 def folded_embedding_scale(graph: TransformerBuilder, model: Architecture) -> float:
-    """Return the factor to multiply into the embedding table during conversion, or 1 for none.
+    """Return the factor by which the converter multiplies the embedding table, or 1 for none.
 
-    Some models multiply each embedding by a constant. Scaling the table in advance saves that Mul
-    node, and is done for providers whose kernel launches are costly.
+    Some models multiply each embedding by a constant. If the provider's kernel launches are costly,
+    the converter saves that Mul node by scaling the table in advance.
     """
     # Multiplying a table that is already quantised would round its quantisation scales again.
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid

@@ -1,12 +1,12 @@
 """Builds the residual stream, and chooses how to scale it in Gemma models.
 
-A Gemma graph may store the residual stream divided by a constant, the *divisor*, which can differ
-from layer to layer. The model's output is unchanged, because the stream is read through RMS norms,
-which ignore their input's scale. Dividing saves kernel launches in two ways:
+A Gemma graph may store the stream divided by a constant, the *residual scale*. Each layer can have
+its own scale. The model's output is unchanged, because the stream is read through RMS norms, which
+cancel the scale. Dividing saves kernel launches in two ways:
 
     1. The divided stream fits float16, so attention and MLP outputs need no casts to float32.
-    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The graph skips that
-       Mul node, and the next layer's divisor accounts for the missing factor.
+    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The converter multiplies
+       the next layer's scale by that scalar instead, which needs no Mul node.
 """
 
 import math
@@ -35,7 +35,7 @@ _MAX_SCALE = 2**24  # Norms square the residual and its scale, and both must fit
 class ResidualBuilder:
     """Builds the residual stream of an ONNX graph.
 
-    Each addition is deferred, so that the addition and the next norm can be one fused node.
+    `add` defers its Add node, so that the next call to `norm` can emit one fused Add + norm node.
     """
 
     def __init__(self, graph: TransformerBuilder, initial: Value, size: int) -> None:
@@ -47,8 +47,8 @@ class ResidualBuilder:
     def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        If `norm_name` is given, `branch` first goes through that RMS norm. `is_scaled` tells the
-        norm that `branch` has already been divided by a constant, to avoid overflow.
+        If `norm_name` is given, `branch` first goes through that RMS norm. Set `is_scaled` if
+        `branch` is already divided by `graph.residual_scale`. The norm then adjusts its epsilon.
         """
         graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:  # The norm runs in the wider dtype.
@@ -76,15 +76,15 @@ class ResidualBuilder:
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
-        """Finish layer `index`, rescaling the residual stream if the model needs that.
+        """Finish layer `index`, and rescale the residual stream for the next layer if needed.
 
-        Set `has_scalar` if each layer ends by multiplying the stream by a learned scalar (Gemma 4).
+        If `has_scalar`, this applies the layer's learned multiplier (Gemma 4's `layer_scalar`).
         """
         graph = self._graph
         # The scalar is declared even if no node reads it, or it would be reported as unused.
         name = f"layers.{index}.layer_scalar"
         scalar = graph.weight_file.declare_tensor(name, 1) if has_scalar else None
-        if graph.recipe.layer_rescales:  # The stream's next divisor already includes the scalar.
+        if graph.recipe.layer_rescales:  # The stream's next scale already includes the scalar.
             factor, graph.residual_scale = graph.recipe.layer_rescales[index]
             if factor != 1:
                 self._value = graph.scaled(self.value(), factor)
@@ -102,13 +102,13 @@ class _ResidualRange(NamedTuple):
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return a copy of the conversion settings that says how to scale Gemma's residual stream.
+    """Return a copy of `recipe` with a residual scale for each layer of a Gemma model.
 
-    To fit the stream in float16, a graph may store it divided by a constant in each layer. This
-    chooses those constants. If none are safe, it warns and uses a float32 stream.
+    The graph divides the residual stream by these scales, so that the stream fits float16. If no
+    safe scales exist, warn and return a recipe that keeps the stream in float32.
     """
     if recipe.for_model(model).residual_scale is None:
-        # Divisors are optional here. In a quantised bfloat16 Gemma 4, they replace the Mul after
+        # Scales are optional here. In a quantised bfloat16 Gemma 4, they replace the Mul after
         # each layer. They are folded into each per-layer gate's matrix, which costs no accuracy
         # only if that matrix is yet to be rounded.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
@@ -134,10 +134,10 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return conversion settings that fold Gemma 4's per-layer scalars into the norm weights.
+    """Return a copy of `recipe` that folds Gemma 4's layer scalars into the norm weights.
 
-    This saves a Mul on the residual stream after each layer. The stream must be float32 or
-    bfloat16, because float16 could overflow.
+    Gemma 4 multiplies the residual stream by a learned scalar after each layer. Folding saves that
+    Mul node. The stream must be float32 or bfloat16: without the Mul, float16 could overflow.
     """
     if not model.has_layer_scalars:
         return recipe
@@ -161,13 +161,13 @@ def _nearest_power_of_two(factor: float) -> float:
 
 
 def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
-    """Return the constants to divide the residual stream by, so that it fits float16.
+    """Return scales such that `residual / scale` fits float16, or None if no safe scales exist.
 
-    There is one for each layer, and a last one for the LM head. Return None if no safe ones exist.
+    The list has one scale for each layer, then one for the LM head.
     """
     if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None
-    # Each divisor is the product of the layer scalars so far (all 1 except in Gemma 4), times a
+    # Each scale is the product of the layer scalars so far (all 1 except in Gemma 4), times a
     # power of two. Changing that power costs a Mul node, so consecutive layers share one where they
     # can. What follows is in base-2 logarithms.
     products = np.cumsum([0, *(math.log2(abs(layer.layer_scalar)) for layer in ranges)])
@@ -189,8 +189,8 @@ def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
 def _estimate_ranges(model: Architecture, checkpoint: Checkpoint) -> list[_ResidualRange]:
     """Estimate how small and how large a Gemma model's residual stream can be in each layer.
 
-    Gemma applies an RMS norm to each attention or MLP output before adding it to the stream. The
-    estimate comes from those norms' weights.
+    In Gemma, each attention or MLP output passes through an RMS norm before joining the stream. So
+    those norms' weights determine how much the stream can grow.
     """
 
     def vector(name: str, size: int) -> Floats:

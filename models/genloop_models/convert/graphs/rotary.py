@@ -87,9 +87,9 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Add nodes that split each token's position into indices for two short RoPE tables.
+        """Return `divmod(position, self._stride)` for each token, to index two short RoPE tables.
 
-        The tables hold a coarse angle and a fine angle, whose sum is the position's angle.
+        The token's angle is `coarse_angles[quotient] + fine_angles[remainder]`.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (  # Lookups replace Div and Mod, since any provider can run Gather.

@@ -23,7 +23,7 @@ class NormWeight:
     """A norm's weight, wrapped so that the next matrix can be rescaled for better quantisation.
 
     `balance` divides each column of the matrix by a factor, and multiplies the matching norm weight
-    by the same factor. This changes the norm's output, so no other node may read that output.
+    by the same factor. This changes the norm's output, so only that matrix may read the output.
     """
 
     def __init__(self, weight: LazyMatrix) -> None:

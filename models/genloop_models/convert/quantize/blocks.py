@@ -143,9 +143,9 @@ def _round_to_levels(weights: Floats, reciprocals: Floats | np.float32, zero_poi
 def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
     """Return how much quantisation error matters in each column of a matrix.
 
-    A column's importance is the square of its input's likely magnitude, which is estimated from the
-    preceding norm's weight. The estimate is rough, so it is clamped. Without `norm_weight`, all
-    columns are equally important.
+    A column's importance is the square of its input's magnitude. The preceding norm's weight,
+    `norm_weight`, gives a rough estimate of that magnitude, and outliers are clamped. Without
+    `norm_weight`, all columns are equally important.
     """
     if norm_weight is None or not (typical := np.median(np.abs(norm_weight))):
         return np.ones(num_columns, np.float32)

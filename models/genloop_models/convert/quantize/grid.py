@@ -35,8 +35,8 @@ def mark_on_grid(
 ) -> Recipe:
     """Find the matrices that int4 stores losslessly, as after quantisation-aware training.
 
-    Return a copy of the conversion settings, `recipe`, that lists them in `on_grid`. The matrices
-    in `adapted_names` are excluded, because merging a LoRA adapter changes their values.
+    Return a copy of `recipe` with those matrices' names in `on_grid`. The matrices in
+    `adapted_names` are excluded, because merging a LoRA adapter changes their values.
     """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
