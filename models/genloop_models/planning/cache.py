@@ -1,7 +1,7 @@
-"""Keeps the results of analysing and rewriting a model's graphs on disk, for later loads.
+"""Caches a model's analysed and rewritten ONNX graphs on disk, to speed up later loads.
 
-Importing the graph libraries takes longer than loading a small model. So the planners, which need
-those libraries, are imported only on a cache miss.
+Importing the ONNX graph libraries takes longer than loading a small model. So the code that needs
+those libraries is imported only on a cache miss.
 """
 
 from collections.abc import Callable
@@ -35,10 +35,10 @@ def prepare_draft_step(
     options: PlanOptions,
     error_prefix: str,
 ) -> DraftStep:
-    """Return the ONNX graph that drafts one token with Gemma's assistant draft model.
+    """Return an ONNX graph that runs Gemma's assistant draft model for one token.
 
-    The result is cached on disk. If the converted model in `draft_folder` is incompatible with the
-    target model, raise an ArgumentError whose message starts with `error_prefix`.
+    The result is cached on disk. `draft_folder` holds the converted draft model. If that model does
+    not fit the target model, raise an ArgumentError whose message starts with `error_prefix`.
     """
 
     def build(scratch: Path | None) -> DraftStep:

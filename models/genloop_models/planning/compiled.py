@@ -1,8 +1,8 @@
 """Reads and writes genloop_plan.json, which says how to run a precompiled ONNX package.
 
-genloop normally inspects a graph to learn its inputs, outputs and KV cache layout, and records them
-in a `Plan`. A graph that a provider has precompiled is opaque, so this file stores the `Plan`
-instead. plan_format.py defines the JSON.
+genloop normally inspects a graph, and records its inputs, outputs and KV cache layout in a `Plan`.
+A precompiled graph cannot be inspected, so its `Plan` is read from genloop_plan.json instead.
+plan_format.py defines the JSON.
 """
 
 import json
@@ -37,7 +37,7 @@ def write_plan_file(folder: Path, plan: Plan, provider: str, graph_names: dict[s
 
 
 def read_graph_names(folder: Path) -> GraphPaths:
-    """Return the graph files that a compiled package's genloop_plan.json names."""
+    """Return the file names of a compiled package's graphs, as listed in genloop_plan.json."""
     section = _read_plan_file(folder).section("graphs")
     if not (decoder := section.get("decoder", str)):
         raise section.error("decoder", "a file name")
@@ -73,7 +73,8 @@ def describe(folder: Path) -> dict[str, Any]:
 def load_package(package: Package, options: PlanOptions) -> PreparedModel:
     """Load a precompiled model's graphs, with the description of their inputs and outputs.
 
-    Raises ProviderError or ArgumentError if the model was compiled for other options.
+    Raise ProviderError if the model was compiled for another provider. Raise ArgumentError if the
+    cache mode or KV precision in `options` does not fit the model.
     """
     folder, plan = package.folder, read_stored_plan(package.folder)
     if (provider := _read_plan_file(folder).get("provider", str)) != options.capabilities.name:
@@ -102,9 +103,9 @@ def load_package(package: Package, options: PlanOptions) -> PreparedModel:
 
 
 def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
-    """Raise ArgumentError if `options` asks for an int8 KV cache in a model compiled without int8.
+    """Raise ArgumentError if `options` asks for an int8 KV cache that the compiled model lacks.
 
-    Compiling a model fixes the type of its KV cache.
+    The cache's type cannot change after compiling.
     """
     if options.int8_cache and not plan.has_int8_cache:
         raise ArgumentError(
@@ -114,9 +115,9 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
 
 
 def _read_plan_file(folder: Path) -> Section:
-    """Read genloop_plan.json, the file that says how to run a precompiled model.
+    """Parse genloop_plan.json, the file that says how to run a precompiled model.
 
-    Return the parsed JSON. Raise ModelError if the file's format is too new for this genloop.
+    Raise ModelError if the file's format is too new for this genloop.
     """
     stored = Section.read(folder, PLAN_FILE)
     if (version := stored.optional_count("version") or 0) > VERSION:

@@ -30,10 +30,10 @@ def build_row_copy_graph() -> bytes:
 
 
 def build_moe_tuning_graph(shape: ExpertShape) -> bytes:
-    """Return a tiny graph for making a provider autotune its MoE kernels.
+    """Return a tiny ONNX graph. Running it makes a provider autotune its MoE kernels.
 
-    The graph is one QMoE node with two experts, whose weights are zeros. Each row of the input `x`
-    goes to the expert with the higher value in the input `scores`.
+    The graph is one QMoE node with two experts, whose weights are zeros. The input `x` holds the
+    tokens' hidden states. The input `scores` routes each token to its higher-scoring expert.
     """
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="experts")
     builder = GraphBuilder(graph)

@@ -166,9 +166,9 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class Program:
-    """The inputs and outputs with which to call one decoder graph.
+    """Describes how to call one decoder graph: its inputs, outputs and run settings.
 
-    A model may have several decoder graphs, such as one for prefill. They share one KV cache.
+    A model may have several decoder graphs, such as one for prefill. All share one KV cache.
     """
 
     feeds: tuple[Feed, ...]

@@ -2,9 +2,9 @@
 
 A precompiled model stores this JSON in its folder, as part of genloop_plan.json.
 
-The JSON keys are the names of the dataclasses' fields. This is a released format, and
-tests/models/test_plan_format.py pins every key. When you rename a field, add its stored key to
-`_CODEC`. To add a field, give it a default, raise `VERSION`, and add a fixture.
+By default, each JSON key is the name of a dataclass field. The format is released, and
+tests/models/test_plan_format.py pins every key. To rename a field, map the new name to the old key
+in `_CODEC`. To add a field, give it a default, increase `VERSION`, and add a fixture.
 """
 
 from dataclasses import replace

@@ -45,7 +45,7 @@ def make_plan(
     """Analyse and rewrite a package's graphs.
 
     If `has_weights` is false, the weight files need not exist, and the graphs cannot be run.
-    Rewrites that make new weights write them to `weights_folder`, and are skipped if it is None.
+    Some rewrites save new weights in `weights_folder`. Passing None skips those rewrites.
     """
     capabilities, paths = options.capabilities, package.graphs
     decoder = DecoderGraph(package, paths.decoder, options, has_weights)
@@ -104,7 +104,7 @@ def make_plan(
 
 
 def _start_plan(decoder: DecoderGraph) -> Plan:
-    """Begin the description of how to run a model, before its ONNX decoder is rewritten.
+    """Start a `Plan`, the description of how to run a model, before the main graph rewrites.
 
     This records properties such as the KV cache layout, vocabulary size and context limit.
     """
@@ -168,11 +168,10 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
 def _serialise(
     files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the model's ONNX graphs.
+    """Serialise the model's ONNX graphs, and return them with an updated `lowering`.
 
-    This may add a prefill graph that omits the layers that reuse another layer's KV cache. Return
-    the graphs, and `lowering` with the added graph's weights listed as shared with genloop's fused
-    GPU kernels.
+    `lowering` lists the weights that each graph shares with genloop's fused GPU kernels. If the
+    model has KV-shared layers, this function may add a prefill graph without those layers.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

@@ -1,8 +1,8 @@
 """Defines the operations that genloop's fused GPU kernels run to compute one token's logits.
 
-`lowering/` translates an ONNX graph into a list of these operations. Each operation is a `Node`
-that outputs a vector of `width` floats, and refers to earlier operations by list index. Token ids
-and positions are stored as floats too, with no loss. A vector of width 1 broadcasts.
+`lowering/` translates an ONNX graph into a list of these operations. Each operation is a `Node`,
+and outputs a vector of `width` floats. A node refers to its inputs by list index. Token ids and
+positions are stored as floats too, with no loss. A vector of width 1 broadcasts.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight matrix, shaped [outputs, inputs], that may be block-quantised."""
+    """A weight matrix of shape [out_features, in_features], optionally block-quantised."""
 
     values: Weight  # Floats, or unsigned quantised integers (codes) whose midpoint means zero.
     rows: int  # In a MoE layer, all the experts' matrices are concatenated along this axis.
@@ -91,7 +91,7 @@ class Number(Node):
 
 @dataclass(frozen=True)
 class Constant(Node):
-    """Outputs a stored vector, such as a norm's weight, tiled end to end to `width` elements."""
+    """Outputs a stored vector, such as a norm's weight. The vector repeats to fill `width`."""
 
     weight: Weight
 
@@ -143,7 +143,7 @@ class Slice(Node):
 
 @dataclass(frozen=True)
 class Norm(Node):
-    """Splits a vector into chunks of `size` elements, such as heads, and RMS-normalises each.
+    """RMS-normalises each chunk of `size` elements in a vector. A chunk may be one head.
 
     A separate operation multiplies by the norm's learned weight.
     """
@@ -264,7 +264,7 @@ class StepProgram:
 
 @dataclass(frozen=True)
 class SharedWeight:
-    """A weight whose device memory an onnxruntime session shares with genloop's fused kernels."""
+    """A weight with one device copy, used by both onnxruntime and genloop's fused kernels."""
 
     graph: str  # A key of `PreparedModel.graphs`.
     name: str

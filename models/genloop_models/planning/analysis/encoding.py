@@ -82,7 +82,7 @@ def exported_encoding(
 ) -> Int8Encoding:
     """Return the K and V dequantisation scales of a KV cache that was exported as int8.
 
-    `writer` is the attention node that writes the cache.
+    `writer` is the attention node that writes the cache. If `has_weights` is false, scales are 1.
     """
     keys, values = (weight_reader(scale, graph_file) for scale in writer.int8_scales)
     sizes = {math.prod(dims(scale) or ()) for scale in writer.int8_scales}
@@ -98,9 +98,9 @@ def hadamard_encoding(
 ) -> Int8Encoding:
     """Choose how to store a float KV cache as int8: a Hadamard rotation, and a scale per head.
 
-    `writer` is the attention node that writes the cache. The scales are estimated from the norm and
-    projection weights. Raise PatternMismatchError if that fails, or predicts outlier channels too
-    large for int8. With `has_weights=False`, the scales and the outlier check are skipped.
+    `writer` is the attention node that writes the cache. Scales are estimated from the norm and
+    projection weights. Raise PatternMismatchError if estimation fails, or finds outlier channels
+    too large for int8. If `has_weights` is false, scales are 1 and outliers are not checked.
     """
     width = writer.kv_heads * writer.head_size
     if writer.key is None:
@@ -162,7 +162,7 @@ def require_int8_kernel(
 def hadamard(size: int) -> Floats:
     """Return an orthogonal matrix that spreads each channel evenly over all the channels.
 
-    Keys and values are multiplied by it before rounding to int8, to flatten outlier channels.
+    Applying this matrix to keys and values flattens outlier channels before int8 rounding.
     """
     # Hadamard matrices come in powers of two, so a Hartley matrix covers the size's odd factor.
     odd = size // (size & -size)

@@ -17,7 +17,7 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def position_limit(graph: ir.Graph, interface: DecoderInterface) -> int | None:
-    """Return the longest context that the RoPE tables and fixed-size caches allow, or None."""
+    """Return the longest context that RoPE tables and fixed caches allow, or None if unlimited."""
     limits = [layer.fixed_rows or -1 for layer in interface.layers if not is_self_evicting(layer)]
     positions = interface.inputs.get("position_ids")
     for node in graph:
@@ -39,13 +39,13 @@ def precision(graph: ir.Graph, interface: DecoderInterface, was_bfloat16: bool) 
 
 
 def input_width(graph: ir.Graph, name: str) -> int | None:
-    """Return the size of the named input's last axis, or None if it is dynamic or absent."""
+    """Return the size of an input's last axis. Return None for a dynamic axis or missing input."""
     size = last_dim(next((value for value in graph.inputs if value.name == name), None))
     return size if size > 0 else None
 
 
 def num_patch_positions(vision_graph: ir.Graph) -> int | None:
-    """Return how many patch positions a vision encoder can embed along one side of an image."""
+    """Return a vision encoder's maximum number of patches per image side, or None if unknown."""
     rows = []
     for node in (node for node in vision_graph if node.op_type == "Gather"):
         source, table = trace_through(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])

@@ -190,7 +190,7 @@ def _cache_layers(
 
 
 def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
-    """Return the float type that attention computes in, for the int8 cache output `present`."""
+    """Return the float compute type of the attention node that writes the int8 cache `present`."""
     node = match_producer(present, GQA)
     own = (*node.inputs[:3], *node.outputs) if node else ()
     # If the node declares no float type, fall back on the graph's first float output.
@@ -255,10 +255,10 @@ def _find_states(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> l
 
 
 def _find_state_output(past: ir.Value, outputs: dict[str, ir.Value]) -> ir.Value | None:
-    """Return the graph output that holds the updated value of the recurrent state input `past`.
+    """Return the graph output that holds the next value of the recurrent state `past`.
 
-    Return None if `past` is not recurrent state. An input is state if a stateful operator reads the
-    input, or if the input has a name such as `past.0.conv`.
+    The input `past` counts as state if it feeds a stateful operator, or has a name such as
+    `past.0.conv`. Return None for any other input.
     """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)

@@ -1,9 +1,8 @@
 """Estimates the magnitude of a layer's keys and values from the weights alone, for int8 scales.
 
-After an RMS norm, each channel's mean square is taken to be the square of its norm weight. That
-estimate is propagated through the K or V projection, assuming uncorrelated channels. If a per-head
-norm follows the projection, as in Gemma 4 and Qwen3, only that norm's weight is used, with no
-assumption about the projection.
+After an RMS norm, a channel's mean square is estimated as `norm_weight ** 2`. That estimate is
+propagated through the K or V projection, assuming uncorrelated channels. Some models, such as
+Gemma 4 and Qwen3, have a per-head norm after the projection. Then only that norm's weight is used.
 """
 
 from functools import cache
@@ -145,9 +144,9 @@ def _apply_scale(magnitudes: ChannelMagnitudes, factor: LazyFloats) -> ChannelMa
 
 
 def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
-    """Return `weight_scale` if `scale` is computed as `activation_scale * weight_scale`.
+    """Drop the activation's factor from the `scale` of a dynamically quantised matmul.
 
-    Dynamically quantised matmuls have this pattern. Otherwise return `scale` unchanged.
+    Given `activation_scale * weight_scale`, return `weight_scale`. Otherwise return `scale`.
     """
     # The estimate treats activations as never quantised, so their scale must not be applied.
     both = match_producer(scale, "Mul")
@@ -171,10 +170,10 @@ def _is_decomposed_norm(node: ir.Node) -> bool:
 
 
 def _kept_channels(node: ir.Node, output: ir.Value | None) -> range | None:
-    """Return the range of input channels that a Split or Slice node copies to its output `output`.
+    """Return which input channels a Split or Slice node copies to `output`.
 
-    The node's input is shaped [batch, tokens, channels]. Return None for any other node, or if the
-    range is not known.
+    The node's input is shaped [batch, tokens, channels]. Return None for any other operator, or if
+    the channels are not known.
     """
     source = input_of(node, 0)
     if node.op_type == "Slice":

@@ -1,4 +1,4 @@
-"""Works out which keys an `Attention` node's bias lets each query see."""
+"""Analyses an `Attention` node's mask (its bias input) to find which keys each query can see."""
 
 from dataclasses import dataclass, replace
 
@@ -106,7 +106,7 @@ def _is_key_positions(value: ir.Value | None, interface: DecoderInterface) -> bo
 
 
 def _match_length_source(value: ir.Value | None) -> ir.Value | None:
-    """If the value is `x.shape[1]`, return `x`."""
+    """Return `x` if the value is `x.shape[1]`, and None otherwise."""
     node = match_producer(value, "Shape")
     is_second = node and (attribute(node, "start"), attribute(node, "end")) == (1, 2)
     return input_of(node, 0) if is_second else None

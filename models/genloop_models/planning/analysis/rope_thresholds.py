@@ -1,7 +1,7 @@
 """Finds rotary embeddings that depend on the sequence's total length, and not only on position.
 
-LongRoPE models, such as Phi-3.5 and Phi-4-mini, switch to a second RoPE table for every key once a
-sequence is longer than some number of tokens, its *RoPE threshold*. Keys cached with the first
+LongRoPE models, such as Phi-3.5 and Phi-4-mini, have two RoPE tables. Once a sequence is longer
+than the *RoPE threshold*, every key must use the second table. Keys already cached with the first
 table are then wrong. So each prefill chunk must pick its table by the whole prompt's length.
 """
 
@@ -51,7 +51,7 @@ class RopeLengthCheck:
 
 
 class _LengthExpr(NamedTuple):
-    """The coefficients of a graph value that is linear in the numbers of cached and new tokens."""
+    """A graph value written as `past * cached_tokens + new * new_tokens + offset`."""
 
     past: int  # Multiplies the number of cached tokens.
     new: int  # Multiplies the number of new tokens.
@@ -89,7 +89,7 @@ def find_rope_length_checks(graph: ir.Graph, interface: DecoderInterface) -> lis
 
 
 def declare_rope_table_shapes(graph: ir.Graph) -> None:
-    """Declare the shape of each RoPE table that an `If` outputs, for later rewrites to read."""
+    """Declare the shape of each `If` output that is a RoPE table. Later rewrites need the shape."""
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
@@ -100,10 +100,10 @@ def declare_rope_table_shapes(graph: ir.Graph) -> None:
 
 
 def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value | None]:
-    """Return the tensors from which to search backwards for the nodes that compute RoPE's angles.
+    """Return the tensors that may carry RoPE angles or positions.
 
-    They include the inputs of Cos and Sin nodes, and RoPE nodes' tables and positions. An absent
-    input appears as None.
+    Examples are Cos and Sin inputs, RoPE tables, and the first layer's keys. Callers search
+    upstream from these tensors. An absent input appears as None.
     """
     values = [
         value
@@ -120,10 +120,10 @@ def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value
 def _infer_length_expr(
     node: ir.Node, exprs: _LengthExprs, interface: DecoderInterface
 ) -> _LengthExpr | None:
-    """Express a node's output as a linear function of the numbers of cached and new tokens.
+    """Express a node's output as `past * cached_tokens + new * new_tokens + offset`.
 
-    `exprs` holds such a function for each value that has been analysed so far. Return None if the
-    output does not depend on those numbers in a recognised way.
+    `exprs` holds the expressions found so far for other graph values. Return None if the output
+    does not depend on the token counts in a recognised way.
     """
     first = input_of(node, 0)
     if node.op_type in ("Add", "Sub") and any(value in exprs for value in node.inputs):
@@ -193,8 +193,8 @@ def _match_length_check(node: ir.Node, exprs: _LengthExprs) -> RopeLengthCheck |
 def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
     """Return whether a node could make the RoPE angles depend on the sequence's total length.
 
-    Such a node compares the length with a scalar, as in LongRoPE, or scales positions or
-    frequencies by it, as in dynamic NTK. `exprs` identifies the graph values that hold lengths.
+    In LongRoPE, such a node compares the length with a scalar. In dynamic NTK, the node scales
+    positions or frequencies by the length. `exprs` identifies the graph values that hold lengths.
     """
     totals = [value for value in node.inputs if value in exprs and exprs[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:

@@ -1,4 +1,4 @@
-"""Finds the attention nodes that use each KV cache, and checks that no other node uses it."""
+"""Finds each KV cache's attention nodes, and checks that no other node uses the cache."""
 
 from dataclasses import dataclass, field, replace
 

@@ -42,13 +42,13 @@ def rewrite_as_draft_step(
     capabilities: Capabilities,
     for_fused_kernels: bool,
 ) -> Lowering:
-    """Rewrite Gemma's assistant draft model in place, to map a token id to the next drafted id.
+    """Rewrite Gemma's assistant draft model in place, so that one run drafts one token id.
 
-    The rewrite adds an argmax, and the target model's embedding lookup from `embedding_graph`.
-    `encodings` gives the scales of each int8 KV cache, under an input name such as `full.key`.
+    The rewrite copies the target model's embedding lookup from `embedding_graph`, and adds an
+    argmax. `encodings` maps input names such as `full.key` to the scales of int8 KV caches.
 
-    Return the model's translation into operations for genloop's fused GPU kernels. The translation
-    is empty if `for_fused_kernels` is false, or if the kernels cannot run the model.
+    Return a `Lowering`: the draft model translated for genloop's fused GPU kernels. The result
+    holds no operations if `for_fused_kernels` is false, or if the kernels cannot run the model.
     """
     hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
     editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
@@ -186,7 +186,7 @@ def _rotate(builder: GraphBuilder, x: ir.Value, rotation: Floats | None) -> ir.V
 
 
 def _build_argmax(builder: GraphBuilder, scores: ir.Value, capabilities: Capabilities) -> ir.Value:
-    """Add nodes for the argmax of `scores`, shaped [1, 1, count]. The result is shaped [1, 1]."""
+    """Add nodes for the argmax of `scores`. The input is [1, 1, count], the result [1, 1]."""
     assert scores.shape is not None
     count, scores = int(scores.shape.numpy()[-1]), builder.cast(scores, np.float32)
     if capabilities.num_candidates:

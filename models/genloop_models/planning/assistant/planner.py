@@ -1,4 +1,4 @@
-"""Joins Gemma 4's assistant draft model to a target model, in a graph that drafts one token."""
+"""Adapts Gemma 4's assistant draft model to a target model. The result drafts one token per run."""
 
 from pathlib import Path
 
@@ -25,9 +25,9 @@ def make_draft_step(
     options: PlanOptions,
     error_prefix: str,
 ) -> DraftStep:
-    """Build the ONNX graph that drafts one token with Gemma's assistant draft model.
+    """Build an ONNX graph that runs Gemma's assistant draft model for one token.
 
-    `draft_folder` holds the converted draft model. If it cannot be joined to the target model,
+    `draft_folder` holds the converted draft model. If that model does not fit the target model,
     raise an ArgumentError whose message starts with `error_prefix`.
     """
     capabilities, graphs = options.capabilities, target_package.graphs

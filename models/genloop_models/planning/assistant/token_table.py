@@ -100,10 +100,10 @@ def _is_result_scaled(lookup: ir.Node) -> bool:
 def _copy_with_ancestors(
     editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]
 ) -> ir.Value:
-    """Copy `value` from another graph, together with the weights and nodes that compute the value.
+    """Copy `value` and its upstream nodes and weights from another graph into `editor`'s graph.
 
-    `copies` maps values of the source graph to their copies in the editor's graph. Any graph input
-    that `value` depends on must already be in `copies`.
+    `copies` maps each source value to its copy. If `value` depends on a graph input, that input
+    must already be in `copies`.
     """
     if value in copies:
         return copies[value]

@@ -23,11 +23,11 @@ def lower_decoder(
     logits: ir.Value,
     hidden: ir.Value | None,
 ) -> Lowering:
-    """Convert an ONNX decoder to the operations that genloop's fused GPU kernels run for a token.
+    """Translate an ONNX decoder into operations for genloop's fused GPU kernels.
 
-    The result holds those operations, or the reason why conversion failed. Only text tokens are
-    handled. `feeds` describes the graph's non-cache inputs, `specs` describes every attention node,
-    and `logits` and `hidden` are the outputs to compute.
+    The operations compute `logits` and `hidden` for one text token. `feeds` describes the graph's
+    non-cache inputs, and `specs` describes every attention node. If translation fails, the result
+    holds the reason instead of the operations.
     """
     tracer = make_tracer(graph_file, specs)
     inputs = {value.name: value for value in graph_file.model.graph.inputs}
@@ -50,9 +50,9 @@ def lower_decoder(
 
 
 def make_tracer(graph_file: GraphFile, specs: dict[ir.Node, AttentionSpec]) -> Tracer:
-    """Create a converter from ONNX nodes to the operations that genloop's fused GPU kernels run.
+    """Create a `Tracer`, which converts ONNX nodes to operations for genloop's fused GPU kernels.
 
-    `specs` must give the settings of each attention node to convert, such as its head size.
+    `specs` must map each attention node to its settings, such as the head size.
     """
     attention = {operator(node): partial(lower_attention, specs) for node in specs}
     return Tracer(graph_file, vectors.RULES | matrices.RULES | attention)
@@ -61,10 +61,10 @@ def make_tracer(graph_file: GraphFile, specs: dict[ir.Node, AttentionSpec]) -> T
 def trace_program(
     tracer: Tracer, logits: ir.Value, hidden: ir.Value | None, logit_ids: ir.Value | None
 ) -> StepProgram:
-    """Translate the ONNX nodes that compute these outputs into a program for the fused kernels.
+    """Build a fused-kernel program that computes the given ONNX tensors.
 
-    `logit_ids` gives the token of each logit, for a graph that scores only part of the vocabulary.
-    Raise PatternMismatchError if a node cannot be translated.
+    If the graph scores only part of the vocabulary, `logit_ids` gives each logit's token id.
+    Raise PatternMismatchError if an ONNX node cannot be translated.
     """
     tracer.trace([value for value in (logits, hidden, logit_ids) if value is not None])
     scores = tracer.resolve(logits).node_index

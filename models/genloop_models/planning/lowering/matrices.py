@@ -147,7 +147,7 @@ def _lower_moe(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _stack_experts(tracer: Tracer, node: ir.Node, input_index: int, num_experts: int) -> Matrix:
-    """Return the experts' weights in input `input_index` of an MoE or QMoE node, as one matrix."""
+    """Return an MoE or QMoE node's expert weights, `node.inputs[input_index]`, as one matrix."""
     values = stored_weight(node.inputs[input_index], tracer.graph_file)
     is_stacked = len(values.shape) == 3 and values.shape[0] == num_experts
     require(is_stacked, "its weights are not stacked")

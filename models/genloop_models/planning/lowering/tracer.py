@@ -71,16 +71,16 @@ class Tracer:
         self._failures: dict[ir.Value, str] = {}
 
     def add(self, node: Node) -> int:
-        """Append an operation, unless an equal one exists, and return its index in `self.nodes`."""
+        """Append an operation to `self.nodes`, or reuse an equal one. Return its index."""
         if node not in self._node_indices:
             self._node_indices[node] = len(self.nodes)
             self.nodes.append(node)
         return self._node_indices[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
-        """Convert the ONNX nodes that `outputs` depend on to operations for the fused GPU kernels.
+        """Convert the ONNX nodes upstream of `outputs` into operations for the fused GPU kernels.
 
-        An unsupported node raises nothing here. Looking up its result with `resolve` raises later.
+        An unsupported node causes no error until `resolve` is called on its result.
         """
         needed = upstream_nodes(outputs)
         for node in (node for node in self.graph_file.model.graph if node in needed):
@@ -93,10 +93,10 @@ class Tracer:
                 self._failures |= dict.fromkeys(node.outputs, str(reason) if is_inherited else own)
 
     def resolve(self, value: ir.Value | None) -> TracedValue:
-        """Return the operation of genloop's fused GPU kernels that computes an ONNX tensor.
+        """Return the fused-kernel operation that computes the ONNX tensor `value`.
 
-        For a constant scalar or vector, this adds an operation that outputs the constant. If the
-        kernels cannot compute the tensor, raise a PatternMismatchError that says why.
+        If `value` is a constant scalar or vector, add an operation that outputs the constant. If
+        the kernels cannot compute `value`, raise a PatternMismatchError that says why.
         """
         if value in self.values:
             return self.values[value]
@@ -152,9 +152,9 @@ class Tracer:
     ) -> StepProgram:
         """Return the finished list of operations for genloop's fused GPU kernels to run.
 
-        Each argument is the index in `self.nodes` of the operation that computes that output. The
-        outputs are the logits, the final hidden state, and the token ids that the logits belong to.
-        Raise PatternMismatchError if the kernels cannot run some RoPE or norm operation.
+        Each argument is an index into `self.nodes`, and selects one output. `hidden` is the final
+        hidden state, and `logit_ids` is each logit's token id. Raise PatternMismatchError if the
+        kernels cannot run some RoPE or norm operation.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):

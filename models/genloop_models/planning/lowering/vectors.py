@@ -172,8 +172,8 @@ def _lower_split(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 def emit_rope_lookup(tracer: Tracer, table: ir.Value | None, position: int) -> int:
     """Add a fused-kernel operation that reads the current token's RoPE cosines or sines.
 
-    `table` has a row for each position. Operations are referred to by index: `position` is the one
-    that outputs the token's position, and the return value is the new one.
+    `table` has a row for each position. `tracer.nodes[position]` is the operation that outputs the
+    token's position. Return the new operation's index in `tracer.nodes`.
     """
     matrix = unquantised_matrix(table, tracer.graph_file, outputs_first=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))

@@ -111,9 +111,9 @@ def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def mark_interleaved(matrix: Matrix, rows_per_expert: int) -> Matrix:
-    """Flag quantised MoE weights to be reordered at load, as onnxruntime's CUDA QMoE kernel needs.
+    """Flag quantised MoE weights to be interleaved at load, for onnxruntime's CUDA QMoE kernel.
 
-    onnxruntime and genloop's fused GPU kernels can then share one copy of the weights.
+    genloop's fused GPU kernels also read that layout, so the weights are stored only once.
     """
     require(matrix.block >= _CODES_PER_LOAD, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_per_expert):
