@@ -56,9 +56,9 @@ class Engine:
     ) -> None:
         """Create the engine and its KV cache pool.
 
-        `groups` has the cache layout of each group of layers, such as the sliding-window layers.
-        `max_bytes` is an optional cap on the pool's size. The prefix cache and unused buffers may
-        take up to `max_idle_bytes` of the pool, or a default share if that is None.
+        `groups` has one cache layout for each group of similar layers. `max_bytes`, if given, caps
+        the whole pool. `max_idle_bytes` caps the pool's idle memory: the prefix cache plus unused
+        buffers. If `max_idle_bytes` is None, a default is chosen from the free memory.
         """
         self.limits = limits
         # Users set the two limits with the load options `max_cache_bytes` and `prefix_cache_bytes`.
@@ -82,7 +82,7 @@ class Engine:
     def is_in_fork(self) -> bool:
         """Return whether this process is a fork of the one that loaded the model.
 
-        Using the engine in a fork could deadlock, on a lock that another thread held at the time.
+        A fork may inherit a lock that is never released, so using the engine could deadlock.
         """
         return os.getpid() != self._pid
 
@@ -108,7 +108,7 @@ class Engine:
         return Sequence(SequenceCache(self.pool), self.limits.rope_thresholds)
 
     def release(self, sequence: Sequence) -> None:
-        """Free a sequence's cache. Its tokens stay, and can be computed again."""
+        """Free a sequence's KV cache. The tokens are kept, so the cache can be recomputed."""
         if not self.is_in_fork:
             with self.lock:
                 sequence.cache.clear()
@@ -116,8 +116,8 @@ class Engine:
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
         """Raise OutOfMemoryError if the sequence's KV cache could never grow to `length` tokens.
 
-        The sequences in `others` can be preempted, so their memory counts as available. Return the
-        bytes that would be left over, or infinity if the free memory is unknown.
+        Otherwise return the bytes to spare at that length, or infinity if free memory is unknown.
+        The sequences in `others` can be preempted, so their memory counts as free.
         """
         with self.locked(f"for {length:,} tokens"):
             room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
@@ -151,11 +151,11 @@ class Engine:
 
     @contextmanager
     def locked(self, activity: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the engine's lock. Wrap every use of the KV cache pool or the decoder in this.
+        """Hold the engine's lock, which every use of the KV cache pool or the decoder requires.
 
-        Any `Exception` from the `with` body is re-raised as a GenloopError. `activity` is a phrase
-        for its message. With `uses_weights`, this also raises if a memory-mapped weight file has
-        changed on disk.
+        Any `Exception` in the `with` block is re-raised as a GenloopError. The phrase `activity`
+        goes into the error message. If `uses_weights` is true, the memory-mapped weight files are
+        checked too, and a changed file raises an error.
         """
         self.require_not_forked()
         with self.lock:
@@ -193,10 +193,7 @@ class Engine:
                 self.pool.close()
 
     def _default_max_idle_bytes(self) -> int:
-        """Return the default budget for KV cache memory that no running request uses.
-
-        The prefix cache and the buffers kept for reuse share this budget.
-        """
+        """Return the default cap on idle KV memory: the prefix cache plus unused buffers."""
         if (free := self.pool.free_bytes()) is None:
             return _FALLBACK_IDLE_BYTES
         chat = self.pool.bytes_to_allocate(
@@ -231,10 +228,10 @@ class Engine:
             return StepResult(work, error=error)
 
     def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
-        """Free idle KV cache memory after a forward pass ran out of memory.
+        """Free idle KV cache memory after the step `work` ran out of memory.
 
-        Return a result that tells the caller to retry with fewer tokens. If this pass was already
-        the smallest retry, the result carries `error` instead.
+        Return a result that tells the caller to retry with fewer tokens. If the step's token limit
+        is already at its minimum, return a result with `error` instead.
         """
         _release_frames(error)
         self.pool.evict_all()  # The provider's own allocations do not ask the pool.
@@ -268,9 +265,9 @@ class Engine:
         return predictions
 
     def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
-        """Shrink other sequences' oversized sliding-window buffers, to free memory for a prefill.
+        """Make room for a step of `num_tokens` tokens by shrinking sliding-window KV buffers.
 
-        `num_tokens` is the size of the coming forward pass. The KV cache `keep` is left alone.
+        The cache `keep` is left alone. For a short step, nothing is shrunk.
         """
         # Prefill enlarges window buffers to hold a whole chunk. A short step needs no such room.
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
@@ -278,7 +275,7 @@ class Engine:
                 cache.shrink_windows()
 
     def _run_batched(self, works: Items[StepWork]) -> dict[SequenceCache, StepResult]:
-        """Run several sequences' steps as one batch, and return the results by KV cache.
+        """Run several sequences' steps as one batch. Return each result, keyed by its KV cache.
 
         If the batch fails, return `{}`. The caller then runs each sequence separately, so that only
         the sequences at fault get an error.
@@ -365,15 +362,14 @@ class Engine:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Clear the locals in an error's traceback, which would keep KV cache buffers alive."""
+    """Clear the locals in an error's traceback, so that they cannot keep KV buffers alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
 
 
 def _rewind_for(work: StepWork) -> bool:
-    """Truncate the KV cache to `work.start` tokens, and return whether it now has that many.
-
-    It may end up shorter, because sliding-window and recurrent layers forget old tokens.
-    """
+    """Rewind the KV cache to `work.start` tokens. Return False if the cache ends up shorter."""
+    # Sliding-window and recurrent layers forget old tokens. A rewind may therefore have to fall
+    # back to an earlier saved state, or to an empty cache.
     return work.cache.rewind(work.start) == work.start

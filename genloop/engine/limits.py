@@ -67,8 +67,8 @@ class StepLimits:
         """Return the number of tokens in the prefill chunk that begins at position `start`.
 
         `max_tokens` caps the chunk's size. `stop` is a position where a chunk should end, for
-        example to snapshot the KV cache. Set `all_logits` to get every token's logits, which some
-        graphs can give only in shorter chunks.
+        example to snapshot the KV cache. Set `all_logits` if every token's logits are needed. Some
+        ONNX graphs then require a shorter chunk.
         """
         num_keys = min(sequence_length, start + self.chunk_size)
         chunk = min(self.max_chunk_size(num_keys), max_tokens or self.chunk_size)
@@ -133,9 +133,10 @@ class StepLimits:
         return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk_size)
 
     def _graph_step_limit(self, start: int, all_logits: bool) -> int | None:
-        """Return the ONNX graph's limit on the tokens in a step that begins at position `start`.
+        """Return the most tokens that the ONNX graph accepts in a step at position `start`.
 
-        None means that there is no limit. `all_logits` says that every token's logits are wanted.
+        None means no limit. Set `all_logits` if every token's logits are needed. A graph that
+        outputs only the last token's logits is then limited to one token.
         """
         if (start and not self.chunks_after_past) or (all_logits and self.last_logits_only):
             return 1
@@ -163,9 +164,9 @@ def step_limits(
 ) -> StepLimits:
     """Work out a model's prefill chunk size, step padding and support for batching.
 
-    `chunk_size` is the load option `prefill_chunk`, or None to choose a size that fits memory
-    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` says that the
-    model decodes on genloop's fused GPU kernels, which can always batch sequences.
+    `chunk_size` is the load option `prefill_chunk`. If None, a size is chosen to fit memory
+    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` means that
+    genloop's fused GPU kernels decode, so batching is always allowed.
     """
     program = plan.programs.get("prefill", plan.programs["decoder"])
     max_scores = None
@@ -212,10 +213,10 @@ def step_limits(
 def _max_attention_scores(
     plan: Plan, provider: Provider, score_heads: int, is_fused: bool
 ) -> int | None:
-    """Return the limit on the size of one attention head's score matrix in a step.
+    """Return the largest `num_queries * num_keys` allowed in one step, or None for no limit.
 
-    The size is the number of queries times the number of keys. None means that there is no limit.
-    `score_heads` is the number of heads whose score matrices are in memory at once.
+    The limit keeps the attention scores within their memory budget. `score_heads` is the number of
+    heads whose scores are in memory at once.
     """
     itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
     if provider.materializes_scores:

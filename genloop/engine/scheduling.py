@@ -1,11 +1,11 @@
-"""Decides each step's work: prefill chunk sizes, draft lengths, batching and KV cache snapshots.
+"""Decides each step's work: prefill chunk sizes, draft lengths, batching and KV cache checkpoints.
 
 These functions only read. They change no sequence and no cache, and run no model.
 
-Sliding-window and recurrent layers forget earlier tokens, so rewinding them needs a snapshot of
-their cache, called a checkpoint. A window's checkpoint holds some extra tokens, so it also serves
-slightly earlier positions, and few checkpoints are needed. Recurrent state can be restored only at
-the exact position where it was saved. It is therefore saved every `chunk_size` tokens, and shortly
+Sliding-window and recurrent layers forget earlier tokens. To rewind, they need a checkpoint (a
+saved copy of their cache). A window's checkpoint includes some extra tokens, so it can restore
+slightly earlier positions too. Windows therefore need few checkpoints. A recurrent checkpoint
+restores only its exact position, so one is taken every `chunk_size` tokens. Another is taken just
 before a prompt's end, where a retry or a chat's next turn is likely to resume.
 """
 
@@ -35,7 +35,7 @@ def schedule_step(
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
     A decode step also verifies the speculative tokens in `draft`. Set `for_prefix_cache` if later
-    requests may reuse this KV cache. That flag affects only how the prompt is padded.
+    requests may reuse this KV cache. The only effect is that one-token prefills may be padded too.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
@@ -66,10 +66,10 @@ def schedule_step(
 def schedule_scoring(
     sequence: Sequence, limits: StepLimits, max_positions: int, for_prefix_cache: bool = False
 ) -> StepWork:
-    """Plan the next prefill chunk for scoring a prompt, which needs logits at every position.
+    """Plan the next prefill chunk for scoring a prompt, with logits at every position.
 
-    The chunk has at most `max_positions` tokens. Set `for_prefix_cache` if later requests may reuse
-    this sequence's KV cache.
+    The chunk has at most `max_positions` tokens. If `for_prefix_cache` is true, KV cache snapshots
+    are planned too, so that later requests can reuse a prefix.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     stop = _next_prefill_stop(sequence, limits, start) if for_prefix_cache else length
@@ -84,10 +84,10 @@ def schedule_decode_batch(
 ) -> dict[Sequence, StepWork]:
     """Plan a batched forward call with one token for each sequence.
 
-    Only a sequence with exactly one uncached token can join. That token may be a prompt's last, as
-    when several completions share one prefill. The result omits the sequences that cannot join, and
-    is empty unless at least two can.
+    A sequence can join only if it has exactly one uncached token, whether prompt or generated. The
+    result omits the sequences that cannot join. If fewer than two can join, the result is empty.
     """
+    # A prompt's last token can be the uncached one when several completions share one prefill.
     if not limits.can_batch or len(sequences) < 2:
         return {}
     members = [sequence for sequence in sequences if _can_be_batched(sequence, limits)]
@@ -184,9 +184,9 @@ def _align_chunk_to_images(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimits) -> StepWork:
-    """Return the planned step `work`, flagged if the KV cache needs a snapshot before or after it.
+    """Return a copy of `work`, flagged if a checkpoint is due before or after the step.
 
-    Snapshots let a sequence rewind its sliding-window and recurrent layers.
+    A checkpoint is a saved copy of sliding-window or recurrent state, used for rewinding.
     """
     start, num_new = work.start, len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
@@ -246,10 +246,10 @@ def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> in
 
 
 def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
-    """Return whether to snapshot recurrent state before computing positions `start` to `end - 1`.
+    """Return whether to take a checkpoint before computing positions `start` to `end - 1`.
 
-    Recurrent layers need a snapshot to rewind. Snapshots are taken at regular intervals, and where
-    a later prompt is likely to diverge from this prompt.
+    A checkpoint is a saved copy of recurrent state, used for rewinding. Checkpoints are taken at
+    regular intervals, and where a later prompt is likely to diverge from this prompt.
     """
     last, points = sequence.cache.last_checkpoint_length(start), sequence.branch_points
     if start == last:

@@ -19,9 +19,9 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """A prompt's final logits, and the speculative drafts that were tried while answering it.
+    """A prompt's final logits, and the speculative drafts that were tried for its completion.
 
-    A repeated request reuses both, because recomputing them could change floating-point rounding.
+    A repeated request reuses both, so that its rounding and its output match the first request's.
     """
 
     # Rounding depends on how the tokens are split into steps, and can change the sampled output.
@@ -113,9 +113,9 @@ class Sequence:
         return [*points, self.prompt_length - 1, *own_end]
 
     def resume_point(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that the KV cache can be rewound to.
+        """Return the nearest position at or before `length` to which the KV cache can rewind.
 
-        Not every length works, since sliding-window and recurrent layers forget earlier tokens.
+        Sliding-window and recurrent layers forget earlier tokens, so not every position works.
         """
         length = min(length, self.num_computed)
         while (point := self.cache.resume_point(self._snap_to_image_start(length))) != length:
@@ -159,9 +159,9 @@ class Sequence:
     def append(self, token: int) -> None:
         """Add a generated token to the sequence.
 
-        This is the only place where speculative draft tokens are accepted or rejected. If `token`
-        matches the next draft token, the logits after it are already known, and become the
-        sequence's `prediction`. Otherwise the rest of the draft is dropped.
+        This is the only place where draft tokens are accepted or rejected. If `token` matches the
+        next draft token, the following logits are already computed and become `prediction`.
+        Otherwise the rest of the draft is dropped.
         """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
@@ -224,9 +224,9 @@ class Sequence:
         self.prompt_results = dict([*earlier, (self.prompt_length, PromptResult(prediction, {}))])
 
     def restore_prompt_result(self) -> None:
-        """Take the next-token logits from the prefix cache, if the whole prompt was a cache hit.
+        """If the whole prompt was found in the prefix cache, restore the saved next-token logits.
 
-        The earlier request with this prompt saved them, so no forward pass is needed.
+        The prompt then needs no forward pass.
         """
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
@@ -259,10 +259,11 @@ class Sequence:
     def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Restore the KV cache from the saved tensors `rows`, which cover `length` tokens.
+        """Restore the KV cache from `rows`, the saved cache tensors for `length` tokens.
 
-        Any tokens after the first `num_computed` will be recomputed. `checkpoints` maps a token
-        count to a KV cache snapshot for rewinding. Nothing is loaded if `rows` is incomplete.
+        Tokens after the first `num_computed` will be recomputed. `checkpoints` are earlier copies
+        of the cache, keyed by length and used for rewinding. If `rows` is incomplete, nothing is
+        loaded.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):

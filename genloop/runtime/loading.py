@@ -285,9 +285,9 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 def _report_unfused(model_role: str, reason: str, device: Device, options: LoadOptions) -> None:
     """Log why a model cannot use genloop's fused GPU kernels, or do nothing if it can.
 
-    `model_role` is "model" or "drafter". `reason` says why the kernels cannot run the model's ONNX
-    graph, or is "" if they can. The load options or the execution provider may also rule them out.
-    If the user required the kernels with `fused_decode=True`, raise `ProviderError` instead.
+    With `fused_decode=True`, raise `ProviderError` instead of logging. `model_role` is "model" or
+    "drafter". `reason` describes any obstacle in the ONNX graph, and is "" if there is none. This
+    function also looks for obstacles in `options` and the execution provider.
     """
     reason = options.why_unfused(device.provider) or reason
     if reason and options.fused_decode:

@@ -47,8 +47,8 @@ class DrafterPairing:
     ) -> tuple[DraftStep, TargetTensors]:
         """Build the ONNX graph that drafts one token, converting the draft model if necessary.
 
-        `package` and `prepared` describe the main model. Also return a description of the main
-        model's tensors that the graph takes as input.
+        `package` and `prepared` describe the main model. The graph reads some of the main model's
+        tensors. Return the graph and a description of those tensors.
         """
         found = match_target(self._drafter.assistant, prepared.plan, self._error_prefix)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

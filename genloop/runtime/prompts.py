@@ -116,10 +116,9 @@ class PromptEncoder:
     ) -> tuple[list[int], list[MediaSpan]]:
         """Encode a prompt's images and audio clips, and match them to their placeholder tokens.
 
-        `ids` may have a single placeholder for each image or clip, or may already have a
-        placeholder for each media token. Return the ids in the second form, and a span with the
-        position and features of each image or clip. `offset` is the position of `ids[0]` in the
-        whole sequence.
+        Return the expanded ids, and a span (position and features) for each image or clip.
+        Expanding repeats an image's or clip's placeholder once per media token. `ids` may be
+        expanded already. `offset` is added to each span's position.
         """
         self.require_encoders(media)
         encoded = {

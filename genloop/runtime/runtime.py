@@ -60,8 +60,8 @@ def model_limits(
 ) -> StepLimits:
     """Return a model's limits on context length and step size.
 
-    The context length is the smallest that the model's files imply. `prefill_chunk` is in tokens,
-    or None for the default. `is_fused` says whether short steps run on genloop's fused kernels.
+    If the model's files imply several context lengths, the smallest wins. `prefill_chunk` is in
+    tokens, or None for the default. `is_fused` selects the limits for genloop's fused GPU kernels.
     """
     limits = package.context_length, plan.position_limit, _phi_short_rope_limit(package, plan)
     default = package.max_length or _DEFAULT_CONTEXT_LENGTH
@@ -74,8 +74,8 @@ def model_limits(
 def _phi_short_rope_limit(package: Package, plan: Plan) -> int | None:
     """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
 
-    Phi's ONNX exports for DirectML stack a short-context table and a long-context table, but never
-    choose between them. So only the short table's positions work. For any other model, return None.
+    Phi's ONNX exports for DirectML contain both a short and a long table, but always read the short
+    one. The limit is the short table's length. For any other model, return None.
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)

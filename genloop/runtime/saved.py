@@ -1,6 +1,6 @@
 """Writes and reads a saved `Generator` or `Chat`: one safetensors file, tied to its model.
 
-A file holds only the current tokens with their keys and values, never any that were rewound.
+A file holds the current tokens and their KV cache. Tokens removed by a rewind are never saved.
 
 In format version 2, the metadata has these keys:
 - `format` ("genloop.generator" or "genloop.chat"), `version` and `checksum`.
@@ -274,9 +274,9 @@ def _cache_encodings(runtime: Runtime) -> dict[str, str]:
 
 
 def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
-    """Name the KV cache tensors that were saved with other quantization or RoPE scaling.
+    """Name the saved KV tensors whose quantization or RoPE scaling differs from this model's.
 
-    `layout` is the saved file's JSON description of its sequence. It is compared with `runtime`.
+    `layout` is the saved file's JSON description of its sequence.
     """
     saved = layout.get("encodings", {})
     return {name for name, _ in _cache_encodings(runtime).items() ^ saved.items()}
@@ -285,10 +285,10 @@ def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[st
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add up to two earlier cache snapshots to `tensors`, so that a restored sequence can rewind.
+    """Add up to two checkpoints to `tensors`, so that a restored sequence can rewind.
 
-    A snapshot holds recurrent state and any sliding-window keys and values. Return an index for the
-    saved file, as `{sequence length at the snapshot: {tensor name: start position}}`.
+    A checkpoint is an earlier copy of the recurrent state and any sliding-window KV cache. Return
+    an index of the added tensors: `{checkpoint's length: {tensor name: start position}}`.
     """
     # These two snapshots make it cheap to redo the last token, or the whole completion.
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1

@@ -33,7 +33,7 @@ class SavedChat(NamedTuple):
 def write(
     path: str | os.PathLike[str], runtime: Runtime, chat: SavedChat, last_turn: Sequence
 ) -> None:
-    """Save a chat to a file, with the KV cache of `last_turn` if the prefix cache still has it."""
+    """Save a chat to a file, including the KV cache of `last_turn` unless that was evicted."""
     tensors: saved.Tensors = {}
 
     def store_media(media: Media) -> dict[str, str]:

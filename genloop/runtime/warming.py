@@ -130,10 +130,10 @@ def warm_drafter(engine: Engine, proposer: Proposer) -> None:
 def _run_warmup_steps(engine: Engine, num_tokens: int) -> None:
     """Run two warm-up steps of `num_tokens` tokens each.
 
-    The first step computes logits for every token, and the second only for the last token. The LM
-    head and the KV-shared layers run only at positions that need logits, so the two steps warm up
-    those layers with different shapes.
+    The first step computes logits for every token, and the second only for the last token.
     """
+    # The LM head and the KV-shared layers run only at positions that need logits. The two steps
+    # therefore warm up those layers with different shapes.
     with _dummy_prompt(engine, num_tokens) as sequence:
         next(all_logits(engine, sequence))
     _run_prompt(engine, num_tokens)

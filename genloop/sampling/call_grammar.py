@@ -317,7 +317,7 @@ def _keep_core_keywords(schema: Schema) -> Schema:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    """Return a JSON schema's `properties`, plus an empty schema for any other `required` name."""
+    """Return a JSON schema's `properties`, adding `{}` for each missing `required` name."""
     return dict.fromkeys(_required_keys(schema), Schema()) | properties_of(schema)
 
 

@@ -80,8 +80,8 @@ def read_defaults(package: Package, vocab_size: int) -> ModelDefaults:
 def _read_bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
     """Read the banned tokens from generation_config.json.
 
-    Ids beyond the vocabulary are ignored. A multimodal model that was exported to ONNX as text-only
-    may still list image and audio tokens there.
+    Ids beyond the vocabulary are ignored. Such ids occur when a text-only export of a multimodal
+    model still bans image and audio tokens.
     """
     path, key = package.folder / "generation_config.json", "bad_words_ids"
     phrases = [Section({key: ids}, path).token_ids(key) for ids in config.list_of(key, list, [])]

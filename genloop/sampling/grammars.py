@@ -212,8 +212,8 @@ class AllowedTokens(NamedTuple):
 class GrammarRule:
     """Masks one completion's logits according to a grammar.
 
-    The grammar does not apply while the model is reasoning. If it permits both an answer and tool
-    calls, the mask allows any token that can continue either.
+    The grammar does not apply while the model is reasoning. A grammar may permit both a formatted
+    response and tool calls. The mask then allows any token that can continue either.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
@@ -239,7 +239,7 @@ class GrammarRule:
     def pending_mask(self) -> Future[AllowedTokens] | None:
         """Return a `Future` if a worker thread is still computing the next token mask, else None.
 
-        Until it is done, this rule's `apply` and `is_complete` would block.
+        Until the mask is ready, `apply` and `is_complete` would block.
         """
         future = self._allowed_future
         return future if future and not future.done() else None

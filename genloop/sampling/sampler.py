@@ -129,7 +129,7 @@ class Sampler:
     def _process_logits(self, original: Logits, tokens: list[int], mask_stop_ids: bool) -> Logits:
         """Return a copy of the logits after penalties, biases, processors, bans and constraints.
 
-        `tokens` is the sequence so far, for the logits processors.
+        `tokens` is the sequence so far, for the processors. `mask_stop_ids` rules out stop tokens.
         """
         if self._scratch is None or self._options.logits_processors:
             self._scratch = np.empty_like(original)
@@ -156,10 +156,10 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield lists of the likeliest tokens, as candidates for top-k sampling.
+    """Yield shortlists of the likeliest tokens, for top-k sampling.
 
-    Each item is (ids, logits, lowest logit), with the likeliest token first. The caller takes the
-    next list if penalties push too many candidates out of the top `top_k`.
+    Each is `(ids, logits, lowest logit)`, with the likeliest token first. Penalties may demote so
+    many tokens that a shortlist no longer covers the top k. The caller then tries the next one.
     """
     # Cheapest first: the list that the device already made, then ever longer lists from the CPU.
     if candidates := prediction.candidates:

@@ -19,8 +19,8 @@ Prepare = Callable[[], tuple[Request, OnEnd | None]]  # Encodes a prompt, in a w
 class AsyncDriver:
     """Steps the scheduler in a worker thread, and wakes the asyncio tasks that await results.
 
-    To the scheduler the driver is one more caller, so its requests are batched with those of other
-    threads. One driver serves any number of event loops.
+    The driver's requests are batched with those of any other thread that uses the scheduler. Any
+    number of event loops can share one driver.
     """
 
     def __init__(self, scheduler: Scheduler, workers: WorkerThreads) -> None:
@@ -100,10 +100,10 @@ class AsyncDriver:
 
 
 class AsyncAnswer:
-    """Runs one generation request on behalf of an `AsyncStream`, which asyncio code iterates over.
+    """Runs the generation request behind one `AsyncStream`.
 
-    The constructor's `prepare` builds the request in a worker thread. If `prepare` is omitted, the
-    caller must build the request and pass it to `start`.
+    The constructor takes an optional function, `prepare`, which builds the request in a worker
+    thread. Without `prepare`, the caller must build the request and pass it to `start`.
     """
 
     # Garbage-collecting the stream cancels the request. Timers and callbacks must therefore refer
@@ -160,9 +160,9 @@ class AsyncAnswer:
         return request.result
 
     async def wait(self, is_ready: Callable[[Request], object]) -> Request | None:
-        """Start this answer's request if necessary, and await `is_ready(request)` becoming true.
+        """Start the request if necessary, and wait until `is_ready(request)` is true.
 
-        Return the request, or None if this answer was closed before the request started.
+        Return the request, or None if it was abandoned before it started.
         """
         try:
             self._watch_reader(asyncio.current_task())
@@ -198,10 +198,10 @@ class AsyncAnswer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """End the request, and pass its result to the `on_end` callback that was given to `start`.
+        """Call the `on_end` callback with the request's result, at most once.
 
-        Ending a running request blocks until the current forward pass finishes. Without a callback,
-        the request is left running. The callback is called at most once.
+        A running request is ended first, which blocks until the current forward pass finishes. If
+        `start` was given no callback, the request is left running.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None
@@ -221,8 +221,8 @@ class AsyncAnswer:
     def _watch_reader(self, task: asyncio.Task[Any] | None) -> None:
         """Arrange for the request to be cancelled if `task` is cancelled.
 
-        `task` is the asyncio task that reads the output, and replaces any task given earlier. Pass
-        None to watch no task.
+        `task` is the asyncio task that reads the output. Only the latest task given is watched.
+        Pass None to stop watching.
         """
         if task is not self._reader_task:
             if self._reader_task:
@@ -235,7 +235,7 @@ class AsyncAnswer:
             self._reader_task = task
 
     def _detach(self) -> None:
-        """Remove the callbacks that end the request on a timeout or when its task is cancelled."""
+        """Stop watching for the request's timeout and for cancellation of the reading task."""
         self._watch_reader(None)
         timer, self._timer = self._timer, None
         if timer:

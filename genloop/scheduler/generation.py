@@ -166,7 +166,7 @@ class Generation:
     def pending_mask(self) -> Future[AllowedTokens] | None:
         """Return a `Future` if the grammar's next token mask is still being computed, else None.
 
-        Until it is done, `sample_and_append` would block.
+        Until the mask is ready, `sample_and_append` would block.
         """
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
@@ -174,8 +174,8 @@ class Generation:
         """Return settings with which the GPU can sample a token and keep decoding without the CPU.
 
         Return None if the CPU is needed, for example to apply a grammar or to propose a draft.
-        `draft` has the speculative tokens being verified. `is_batched` says that the request is
-        decoding in a batch.
+        `draft` has the speculative tokens being verified. If `is_batched` is true, the request is
+        decoding in a batch, so no draft will be proposed.
         """
         if self.num_remaining < 2:
             return None
@@ -265,8 +265,8 @@ class Generation:
     def _record_token(self, token: int, is_last: bool) -> OutputDelta:
         """Record a generated token in the sampler and the detokenizer.
 
-        Return any text that is ready for output. This sets `finish_reason` if the token ends the
-        completion. `is_last` says that the length limit has been reached.
+        Return any text that is ready for output. If the token ends the completion, this sets
+        `finish_reason`. `is_last` forces an end, because the length limit is reached.
         """
         self._sampler.record(token)
         self._answer_hash = hash((self._answer_hash, token))

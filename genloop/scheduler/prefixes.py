@@ -15,14 +15,14 @@ _ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the an
 
 
 class PrefixCache:
-    """Holds finished sequences for prefix reuse, within the engine's `max_idle_bytes`.
+    """Keeps finished sequences, called entries, so that later prompts can reuse their KV caches.
 
-    The newest entry keeps its original KV buffers, so that a chat's next turn can take them over
-    without a copy. Older entries are copied to smaller buffers, to save memory. Entries are evicted
-    when memory runs short.
+    The entries must fit in the engine's `max_idle_bytes`, and are evicted when memory runs short.
+    To save memory, older entries are copied to smaller buffers. The newest entry keeps its original
+    buffers, so a chat's next turn can continue in place.
 
-    An entry also stores the logits that follow its prompt. A repeat of that prompt therefore needs
-    no prefill, and starts from exactly the same logits.
+    An entry also stores its prompt's final logits. A repeat of that prompt therefore needs no
+    prefill, and starts from exactly the same logits.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -43,14 +43,14 @@ class PrefixCache:
     def find_longest_prefix(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
-        """Find the source of the longest prefix that `sequence` can reuse.
+        """Search the prefix cache and `others` for the longest prefix that `sequence` can reuse.
 
-        The source may be an entry in the prefix cache or a sequence in `others`. Return (source,
-        reusable tokens, matching tokens). The source is None if nothing is reusable.
+        Return `(source, reusable length, matching length)`. The source is the sequence that holds
+        the prefix, or None if nothing is reusable.
 
-        "Matching tokens" is the length of the longest prefix shared with any source. A match can be
-        longer than its reusable part, because sliding windows and recurrent state do not keep
-        earlier positions.
+        The matching length counts the tokens of the longest match, reusable or not. Reusing a match
+        means rewinding a KV cache to the match's end. Sliding-window and recurrent layers cannot
+        always do that, so the reusable length may be shorter.
         """
         keys, best, usable, shared = sequence.prefix_keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -69,13 +69,13 @@ class PrefixCache:
     def find_upcoming_prefix(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prompt whose prefill `sequence` should wait for, because the two share a prefix.
+        """Find a prompt in `prefilling` that will soon compute a prefix of `sequence`.
 
-        Return a prompt from `prefilling` and the prefix's length. Return None if waiting would save
-        few tokens, for example because a sequence in `running` has already computed the prefix.
+        Return `(prompt, prefix length)` if the prefix is worth waiting for. Return None if waiting
+        would save few tokens, as when a sequence in `running` already has the prefix.
 
-        The caller must make one of that prompt's prefill steps end at exactly that length, because
-        sliding windows and recurrent state do not keep earlier positions.
+        The caller must end one of the prompt's prefill chunks at exactly the prefix length.
+        Sliding-window and recurrent state can be saved for reuse only between chunks.
         """
         if not self._engine.max_idle_bytes:
             return None
@@ -132,8 +132,8 @@ class PrefixCache:
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
         """Save the logits at a prompt's last position, for later requests with the same prompt.
 
-        This does nothing unless the last step completed the prompt. If the request asked for prompt
-        logprobs (`has_prompt_logprobs`), logits that were saved earlier are not replaced.
+        Nothing is saved unless the last step completed the prompt. If `has_prompt_logprobs` is
+        true, the logits are saved only if the prefix cache has none for this prompt.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
@@ -209,10 +209,10 @@ class PrefixCache:
                 self._evict_oldest()
 
     def _prune_checkpoints(self) -> bool:
-        """Free memory by dropping some recurrent-state snapshots from one prefix cache entry.
+        """Drop some checkpoints (saved copies of recurrent state) from one prefix cache entry.
 
-        Return whether anything was dropped. The snapshots that a later prompt is most likely to use
-        are kept. Snapshots are many and large, so this is tried before evicting a whole entry.
+        Return whether any were dropped. The checkpoints most likely to be reused are kept.
+        Checkpoints are many and large, so pruning them can avoid evicting a whole entry.
         """
         return self._has_recurrent_state and any(
             entry.cache.prune_checkpoints([*entry.likely_resume_points, entry.num_computed])
@@ -235,17 +235,17 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
-    """Return whether a new sequence may take a prefix cache entry's buffers instead of a copy.
+    """Return whether `sequence` may take the KV buffers of `entry`, instead of copying them.
 
-    Taking the buffers discards the entry's tokens after the first `num_reusable`. Discarding the
-    entry's answer is always allowed. Discarding the end of the entry's prompt is allowed only if
-    `sequence` quotes that answer, as a chat's next turn does.
+    `entry` is an earlier prompt and its completion, held in the prefix cache. A takeover keeps only
+    the first `num_reusable` tokens. Losing the completion is always acceptable. Losing the end of
+    the prompt is acceptable only if `sequence` looks like the same chat's next turn.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:  # A repeat of the earlier prompt will still find it cached.
         return True
     # A chat template may drop the end of an earlier prompt, such as an opening `<think>`. The next
-    # turn then diverges just before the answer, but still quotes the answer's end further on.
+    # turn then diverges just before the completion, but still contains the completion's end.
     generated = entry.tokens[entry.prompt_length : -1]  # Without the stop token.
     quoted = generated[-_ANSWER_TAIL_TOKENS:]
     if not quoted or lost > max(num_reusable // 16, 8):

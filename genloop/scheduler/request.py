@@ -20,7 +20,7 @@ _ARRIVALS = count()
 class PromptScorer:
     """Collects the log-probability of each prompt token, chunk by chunk during prefill.
 
-    It keeps a few numbers for each token, so only one step's logits are ever held.
+    Each chunk's logits are reduced to a few numbers per token, and then discarded.
     """
 
     def __init__(self, prompt: list[int], num_alternatives: int) -> None:

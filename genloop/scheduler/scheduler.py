@@ -107,8 +107,8 @@ class Scheduler:
         Paused and waiting requests are chosen first. Otherwise the newest request is chosen, even
         if that is `starved`.
 
-        If no other request has a KV cache, `starved` is recomputed in short steps, which need less
-        temporary memory. If that was already tried, `starved` fails with `error`.
+        If only `starved` has a KV cache, that cache is freed and rebuilt in short steps, which need
+        less temporary memory. If short steps were already tried, `starved` fails with `error`.
         """
         sequence = starved.sequence
         # The engine has already evicted the prefix cache and all unused buffers.
@@ -151,8 +151,8 @@ class Scheduler:
     def _sample_tokens(self, active: list[Request], scheduled: Collection[Request]) -> None:
         """Sample tokens for each active request whose next-token logits are ready.
 
-        Grammar masks are computed in the background. A request whose mask is not ready is skipped
-        until a later call. `scheduled` has the requests that the model just ran.
+        A request is skipped while its grammar mask is still being computed. The requests in
+        `scheduled` have just run, so their masks get a short wait first.
         """
         deadline = time.perf_counter() + _MASK_WAIT_SECONDS
         for request in active:

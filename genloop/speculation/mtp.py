@@ -41,7 +41,7 @@ class _HeadCache:
     cache_scope: Hashable
 
     def num_reusable_rows(self, tokens: NDArray[np.int64]) -> int:
-        """Return how many positions of this multi-token prediction KV cache `tokens` can reuse."""
+        """Return how many rows (token positions) of this KV cache can be reused for `tokens`."""
         # Position i depends on token i + 1. The last position is always rerun, to get its logits.
         shared = common_prefix_length(self.source_tokens, tokens[:-1])
         return self.cache.resume_point(max(shared - 1, 0))
@@ -57,8 +57,7 @@ class _HeadCache:
 class MtpProposer(Proposer):
     """Proposes the tokens that the model's multi-token prediction (MTP) head predicts.
 
-    The head prefills a prompt only when the first draft is requested, so it never adds to the time
-    to first token.
+    The head's own prefill waits until the first draft, so the first token is never delayed.
     """
 
     def __init__(self, target: Engine, head: Engine) -> None:
@@ -137,8 +136,8 @@ class MtpProposer(Proposer):
         """Return the multi-token prediction head's KV cache for a sequence.
 
         A new sequence starts from the longest cached prefix, such as the previous turn of a chat.
-        This also frees the head's caches for finished sequences, and the least recently used caches
-        if there are too many.
+        The caches of finished sequences are freed. If too many caches remain, the least recently
+        used are freed too.
         """
         head_cache = next((held for held in self._caches if held.sequence_ref() is sequence), None)
         if head_cache is None:

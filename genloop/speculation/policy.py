@@ -85,8 +85,8 @@ class DraftPolicy:
     def longest_draft(self, position: int) -> int:
         """Return the most tokens that may be drafted after the token at `position`.
 
-        The limit falls near the end of the context. It is 0 until ordinary decode steps have been
-        timed, because drafting is judged against their speed.
+        The limit shrinks near the end of the context. The limit is 0 until ordinary decode steps
+        have been timed, because the policy needs their speed as a baseline.
         """
         return self._limits.longest_draft(position) if self._times.best_seconds(1) else 0
 
@@ -175,10 +175,10 @@ class Speculator:
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Draft one trial token while speculation is off, and return the seconds that this took.
+        """Draft one token to test whether speculation would help again. Return the seconds taken.
 
         The next call of `draft` checks the token, and may turn speculation back on. The caller uses
-        the seconds to space out the trials.
+        the seconds to space out these probes.
         """
         started = timing.clock()
         self._propose(sequence, 1, drafts_in_step=False)

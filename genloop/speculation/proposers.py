@@ -28,7 +28,7 @@ _NGRAM_SIZE = 3
 
 
 class Proposer(ABC):
-    """A source of draft tokens. By default, one instance serves all of a model's requests."""
+    """A source of draft tokens. By default, all of a model's requests share one proposer."""
 
     @abstractmethod
     def propose(self, sequence: Sequence, num_drafts: int) -> Items[int]:

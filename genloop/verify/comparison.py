@@ -92,7 +92,7 @@ def compare_logits(
     """Compare a provider's logits with those of the unmodified ONNX graph on the CPU.
 
     The result holds the errors, and says whether they are within tolerance. `dtype` selects the
-    tolerance: it is the tested model's activation type, such as "float16", or "int8 cache".
+    tolerance. Pass an activation type such as "float16", or "int8 cache" for a quantized KV cache.
     """
     expected, margins, features = reference.run(recorded)
     errors, sizes = error_and_reference_norms(recorded.logits, expected)
@@ -130,8 +130,8 @@ def _overall_error(
 ) -> float:
     """Combine per-token logit errors into the one relative error that decides pass or fail.
 
-    `is_rerouted` marks the tokens that rounding sent to different experts than in the reference
-    run, in a mixture-of-experts model. Those tokens are left out.
+    In a mixture-of-experts model, rounding can send a token to different experts than in the
+    reference run. `is_rerouted` marks those tokens, and their errors are left out.
     """
     if not is_rerouted.any():
         return _relative_l2(error_norms, reference_norms)

@@ -112,8 +112,9 @@ def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) 
 def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> float:
     """Return the root mean square, over positions, of the logits' relative L2 error.
 
-    The worst `outlier_fraction` of positions is left out, since rounding can change expert routing.
+    The worst `outlier_fraction` of positions is left out.
     """
+    # Rounding can route a token to different experts, which gives a large but harmless error.
     errors = np.sort(np.divide(*error_and_reference_norms(actual, expected)))
     kept = errors[: len(errors) - int(outlier_fraction * len(errors))]
     return float(np.sqrt(np.mean(kept**2))) if np.isfinite(errors).all() else np.nan
@@ -196,7 +197,7 @@ def _prefilled_sequence(runtime: Runtime, prompt: list[int]) -> Iterator[Sequenc
 
 @contextmanager
 def _open_runtime(source: str, load_options: dict[str, Any], fused: bool) -> Iterator[Runtime]:
-    """Load the model on genloop's fused kernels or on the provider's, and close it afterwards."""
+    """Load the model for a `with` block, on genloop's kernels if `fused`, else the provider's."""
     options = replace(LoadOptions(**load_options), fused_decode=fused, is_on_trial=True)
     # `verify` turns off 8-bit rounding of activations, which would slow the provider unfairly.
     if not options.rounds_activations:

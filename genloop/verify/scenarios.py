@@ -172,9 +172,9 @@ def run_speculation(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
     """Decode one token of each sequence in a single forward call.
 
-    Raise ProviderError if the sequences cannot be batched. The engine normally retries a failed
-    batch one sequence at a time, but that would hide batching faults here.
+    Raise ProviderError if the sequences did not run as one batch.
     """
+    # The engine retries a failed batch one sequence at a time, which would hide batching faults.
     scheduled = schedule_decode_batch(sequences, runtime.limits)
     results = runtime.engine.run(list(scheduled.values()))
     for sequence, result in zip(scheduled, results, strict=True):
