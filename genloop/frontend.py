@@ -77,7 +77,7 @@ class ModelHandle:
 
     @property
     def max_sequence_length(self) -> int:
-        """The most tokens that a sequence may have, given the context and `max_cache_bytes`."""
+        """The most tokens in one sequence, as limited by the context and by `max_cache_bytes`."""
         return self._runtime.max_sequence_length
 
     @property
@@ -137,10 +137,10 @@ class ModelHandle:
         num_choices: int = 1,
         max_prompt_tokens: int | None = None,
     ) -> list[PreparedAnswer]:
-        """Build generation requests for the prompts, without starting the requests.
+        """Build `num_choices` generation requests for each prompt, without starting any.
 
-        Each prompt is tokenized and validated, and gets `num_choices` requests. This method blocks,
-        so an event loop should call it through `run_in_thread`.
+        Each prompt is tokenized and validated. One longer than `max_prompt_tokens` raises
+        TooLongError. This method blocks, so an event loop should call it through `run_in_thread`.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
 
@@ -164,8 +164,8 @@ class ModelHandle:
     def run_in_thread(self, function: Callable[[], T], is_large: bool = False) -> Future[T]:
         """Run a function in one of the model's worker threads.
 
-        `is_large` marks a function that handles a large request or reply. Such functions run one at
-        a time.
+        Set `is_large` if the function handles a large request or reply. Only one such function runs
+        at a time.
         """
         return self._runtime.workers.submit(function, "bodies" if is_large else None)
 

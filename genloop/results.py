@@ -54,8 +54,8 @@ class Timings:
 class Chunk:
     """One item of a stream: the text, reasoning and tool calls that one token adds.
 
-    Some text is held back until a later chunk, because it may be the start of a stop string, or of
-    a delimiter around reasoning or a tool call.
+    Text is held back until a later chunk if it may be the start of a stop string. So is the
+    possible start of a reasoning or tool-call delimiter, such as `<think>`.
     """
 
     text: str

@@ -33,8 +33,8 @@ class Chat:
     """A conversation with a model, created by `Model.chat`.
 
     Each turn renders all of `messages` as the prompt. The model computes only the tokens that are
-    not in its prefix cache. If the chat was created with `trim=True`, its oldest turns are dropped
-    when the context fills, and `dropped_turns` counts the dropped turns.
+    not in its prefix cache. With `trim=True`, the chat drops its oldest turns when the context
+    fills. `dropped_turns` counts those turns.
     """
 
     def __init__(
@@ -174,7 +174,7 @@ class Chat:
     ) -> list[Message]:
         """Return `messages` followed by `result` as an assistant message.
 
-        If the model continued an unfinished last message, that message is merged with `result`.
+        With `is_continuation`, `result` is merged into the unfinished last message instead.
         """
         if not is_continuation:
             return [*messages, result.message]
@@ -212,8 +212,8 @@ class Chat:
 def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: bool = False) -> Chat:
     """Read a saved chat from a file.
 
-    With `force_trim`, the chat drops its oldest turns when the context fills, even if it was saved
-    with that setting off.
+    With `force_trim`, the chat drops its oldest turns when the context fills. Otherwise the chat
+    keeps the `trim` setting that was saved.
     """
     with saved_chat.read(path, runtime) as (saved, sequence):
         chat = Chat(runtime, None, saved.tools, saved.trim or force_trim, sequence)

@@ -128,8 +128,8 @@ class Generator:
     def rewind(self, length: int) -> None:
         """Discard every token after the first `length`.
 
-        Sliding-window attention may have evicted KV cache entries that the remaining tokens need.
-        Such entries are recomputed when they are next needed.
+        The remaining tokens may need KV cache entries that a sliding window has already evicted.
+        Those entries are recomputed on demand.
         """
         with self._locked():
             length = validate_int("length", length, 0, len(self._sequence.tokens))

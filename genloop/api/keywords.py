@@ -1,8 +1,8 @@
 """TypedDicts that give the type and the meaning of each public keyword argument.
 
-Editors and type checkers read these TypedDicts. The command line builds a flag from each key, with
-the first paragraph of the key's docstring as help. So that the command line starts quickly, this
-module imports nothing heavy. Defaults and validation are in `RequestOptions` and `LoadOptions`.
+Editors and type checkers read these TypedDicts. Each key also becomes a command-line flag, whose
+help is the first paragraph of the key's docstring. This module imports nothing heavy, which keeps
+the command line quick to start. Defaults and validation are in `RequestOptions` and `LoadOptions`.
 """
 
 import os
@@ -119,8 +119,8 @@ class GenerationOptions(TypedDict, total=False):
         "Literal['ngram', False] | Model | None", Flag(str, extra_help="Give off for no drafts.")
     ]
     """The source of draft tokens for speculative decoding: "ngram" (a lookup in the text so far),
-    or a smaller model with the same vocabulary. The default is the draft model loaded as `drafter`,
-    or else the model's multi-token prediction head, or else no drafts.
+    or a smaller model with the same vocabulary. The default is `drafter`, if one was loaded, or
+    else the model's multi-token prediction head. With neither, there are no drafts.
 
     False turns drafting off.
     """
@@ -160,7 +160,7 @@ class LoadArguments(TypedDict, total=False):
     that. By default, the cache keeps the model's own type."""
     fused_decode: bool | None
     """Whether to decode on genloop's fused GPU kernels. By default, they are used where possible.
-    Turning this on makes loading fail if they cannot run."""
+    If this is turned on and the kernels cannot run, loading fails."""
     device_id: int
     """Which of the execution provider's devices to use, counting from 0."""
     ep_library: Annotated[str | os.PathLike[str] | None, Flag(str, "--ep-library -epl")]

@@ -172,7 +172,7 @@ class Model:
         Args:
             system: The system prompt.
             tools: JSON schemas or Python functions, which are offered in every turn.
-            trim: Drop the oldest turns when the context fills, in place of raising `TooLongError`.
+            trim: Drop the oldest turns when the context fills, instead of raising `TooLongError`.
         """
         return Chat(self._runtime, system, tools, trim)
 
@@ -259,15 +259,15 @@ def load(
             ONNX package that comes in several precisions, this selects one.
         device_id: Which of the execution provider's devices to use, counting from 0.
         ep_library: The path of an execution provider plugin.
-        prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. The default is
+        prefix_cache_bytes: The most KV cache to keep for prefix reuse. The default is
             automatic, and 0 turns reuse off.
         provider_options: Options for the execution provider. They override the model's settings.
         session_options: onnxruntime's session options and configuration entries. They override the
             model's settings too.
         drafter: For Gemma 4 only: the matching "assistant" draft model, as a folder or a Hub id.
             Requests then use it for speculative decoding by default.
-        adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
-            converted. If an adapter is given as `model` instead, its base model is looked up.
+        adapter: The folder or Hub id of a PEFT LoRA adapter. Conversion merges it into the
+            weights. If an adapter is given as `model` instead, its base model is looked up.
         kv_precision: Set to "int8" to quantize the KV cache, in the layers where the execution
             provider supports that. By default, the cache keeps the model's own type.
         fused_decode: Whether to decode with genloop's fused GPU kernels instead of the execution
@@ -335,7 +335,7 @@ def stream(
 
 
 def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
-    """Start streaming. A `model` that is a path or an id is loaded, and closed with the stream."""
+    """Start streaming. If `model` is a path or an id, load it, and close it with the stream."""
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     load_args = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}

@@ -1,8 +1,8 @@
 """Compares benchmark results statistically, to detect regressions.
 
-Each worker process counts as one observation. The runs within a process share one model load, one
-memory layout and one choice of kernels. More runs therefore measure that process more exactly, but
-say nothing about the next process.
+Each worker process counts as one observation, however many runs it times. Those runs share one
+model load, one memory layout and one choice of kernels, so they are not independent. Extra runs
+measure that process more exactly, but say nothing about the next process.
 """
 
 import math
@@ -43,7 +43,7 @@ class LoadedResults(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricChange:
-    """The change in one metric between two benchmarks with the same batch size and lengths."""
+    """The change in one metric from an old result to a new one. Batch size and lengths match."""
 
     row: RowKey
     metric: Metric
@@ -264,7 +264,7 @@ def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmRes
 def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    `is_interleaved` means that the old and new configurations were benchmarked alternately.
+    With `is_interleaved`, the old and new processes ran alternately, and can be compared in pairs.
     """
     tests = list(_metrics_to_test(comparison))
     # Bonferroni's correction widens the intervals, so that more results do not raise more false
@@ -315,7 +315,7 @@ def _estimate_ratio(
 ) -> tuple[IntervalMethod, RatioEstimate]:
     """Estimate a benchmark metric's ratio new/old, with bounds. Also name the method used.
 
-    `is_interleaved` means that the old and new configurations were benchmarked alternately.
+    With `is_interleaved`, the old and new processes ran alternately, and can be compared in pairs.
     """
     counts = len(old.by_process), len(new.by_process)
     # When runs alternate, the nth old and nth new process ran under like conditions: pair them.

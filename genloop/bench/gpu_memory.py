@@ -46,10 +46,10 @@ class PeakMeter:
 def open_meter(
     provider: str, device_id: int, environment: Mapping[str, str]
 ) -> Iterator[PeakMeter | None]:
-    """Yield a meter that tracks a process's peak GPU memory.
+    """Yield a meter for a process's peak GPU memory, or None if no meter is available.
 
-    Yield None if the memory cannot be measured for this provider. Enter the context just before the
-    process starts. `environment` holds the extra environment variables that the process gets.
+    Enter the context just before the process starts. `environment` holds the process's extra
+    variables. A `*_VISIBLE_DEVICES` there renumbers the GPUs, which rules out some meters.
     """
     # Drivers number devices as this process sees them, and *_VISIBLE_DEVICES renumbers them.
     sees_the_same = not any(name.endswith("_VISIBLE_DEVICES") for name in environment)

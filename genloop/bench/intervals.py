@@ -30,8 +30,8 @@ def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) 
     """Estimate the ratio new/old from two or more pairs of measurements.
 
     `old[i]` and `new[i]` were measured back to back, so any noise that they share cancels. Other
-    activity on the machine sometimes slows only one measurement of a pair. The pairs with the
-    highest and lowest ratios are therefore trimmed, by Tukey and McLaughlin's method.
+    activity on the machine can slow just one of the two, which gives an extreme ratio. So the
+    highest and lowest ratios are trimmed, by Tukey and McLaughlin's method.
     """
     rounds = sorted(zip(old, new, strict=True), key=lambda pair: pair[1] / pair[0])
     count = len(rounds)

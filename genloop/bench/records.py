@@ -151,9 +151,8 @@ def read(path: Path) -> list[Record]:
 def sweep_failures(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    A benchmark that fails early leaves no timings, so only its status reveals the failure. A file
-    from `genloop bench` gives no messages. The file must already have passed this module's `read`,
-    which validates it.
+    The messages come from each benchmark's status, since an early failure leaves no timings. A file
+    from `genloop bench` gives no messages. Validate the file with `read` first.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}

@@ -59,9 +59,9 @@ def _run_sequential_round(
 ) -> Prompts | None:
     """Run each benchmark job once, with only one worker process alive at a time.
 
-    A job times either genloop or its baseline, onnxruntime-genai. The baseline is given genloop's
-    prompt token ids, because their tokenizers can differ. `prompts` holds these ids, or is None
-    until a job has succeeded. Return the ids, for the next call.
+    An onnxruntime-genai job reuses genloop's prompt token ids, because the two tokenizers can
+    differ. `prompts` holds these ids, and is None until a job has succeeded. Return the ids, to be
+    passed as `prompts` in the next round.
     """
     for measurement, job in round_jobs:
         arguments = asdict(job), prompts if job.runtime == "oga" else None

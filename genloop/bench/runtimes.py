@@ -30,9 +30,9 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 class TimedRuntime(Protocol):
     """The interface of a loaded model that a benchmark can time.
 
-    `run` generates one completion for each prompt, and returns the timings and the first
-    completion's token ids. Its argument `tokenize_seconds` is the time that the caller spent
-    tokenizing, which is added to the wall-clock time.
+    `run` generates one completion for each prompt. It returns the timings and the first
+    completion's token ids. The caller does the tokenizing, and passes the time taken as
+    `tokenize_seconds`. `run` adds those seconds to the wall-clock time.
     """
 
     vocab_size: int
@@ -110,7 +110,7 @@ class TimedGenloop:
         n is taken once every request has generated n tokens.
 
         Speculative decoding delivers several tokens in one step. Their timestamps are spread evenly
-        over that step, since the median time per token would otherwise be zero.
+        over that step. Equal timestamps would make the median time per token zero.
         """
         from genloop.speculation.policy import LONGEST_DRAFT
 

@@ -57,7 +57,7 @@ class PreparedArm:
     resolved: ResolvedModel
 
     def make_job(self, shape: RowShape) -> BenchJob:
-        """Return a job that benchmarks this model at one batch size, prompt and output length."""
+        """Return a job that benchmarks this model at the batch size and lengths in `shape`."""
         job, found = self.arm.job, self.resolved
         # Both runtimes get the very same files, provider and threads.
         load = job.converted_load_args()

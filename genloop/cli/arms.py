@@ -25,7 +25,7 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class ArmOverrides:
-    """What one benchmark configuration (an arm) changes in the flags that all arms share."""
+    """One benchmark configuration (an arm), given as its changes to the shared flags."""
 
     name: str
     model: str | None = None
@@ -35,11 +35,11 @@ class ArmOverrides:
 
 
 def parse_arms(specs: Sequence[str], ep_libraries: Sequence[str]) -> list[ArmOverrides]:
-    """Return the configurations (arms) that a benchmark's command line asks for.
+    """Return the benchmark configurations (arms) that the command line asks for: at least one.
 
-    `specs` holds the values of `--arm`. `ep_libraries` holds those of `--ep-library`, which are
-    execution provider plugins. A single plugin is the default for every arm. Several plugins become
-    one arm each, and cannot be combined with `--arm`. The result has at least one arm.
+    `specs` holds the values of `--arm`. `ep_libraries` holds the execution provider plugins from
+    `--ep-library`. A single plugin is the default for every arm. Several plugins become one arm
+    each, and cannot be combined with `--arm`.
     """
     if len(ep_libraries) > 1 and specs:
         raise ArgumentError(

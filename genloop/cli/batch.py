@@ -78,10 +78,10 @@ def batch(
 
 
 def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
-    """Return the digest of the LoRA adapter in use, as a one-item list.
+    """Return `[digest]` for the LoRA adapter in use, or `[]` if there is none.
 
-    The list is empty if there is no adapter. A path would not identify the adapter, since further
-    training often writes to the same folder.
+    The digest identifies the adapter better than a path would: further training often overwrites
+    the same folder.
     """
     from genloop_models.package.variants import has_adapter
     from genloop_models.source.opening import list_files, open_adapter
@@ -94,8 +94,8 @@ def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
 def _model_digest(model: str, load_args: flags.FlagValues, on_ray: bool) -> str:
     """Return a short hash that identifies the model.
 
-    The hash prevents `genloop batch` from resuming an output file with a different model. `on_ray`
-    means that the model runs on a Ray cluster, so its files may be absent from this machine.
+    `genloop batch` refuses to resume a job if this hash has changed. With `on_ray`, the model's
+    files may exist only on the Ray cluster. In that case the string `model` is hashed instead.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity

@@ -232,8 +232,8 @@ def parse_shapes(
 ) -> list["RowShape"]:
     """Return every combination of batch size, prompt length and generation length to benchmark.
 
-    Each argument is a comma-separated list from the command line. `max_lengths` limits the total
-    sequence length when benchmarking the onnxruntime-genai library.
+    Each argument is a comma-separated list from the command line. `max_lengths` holds limits on the
+    total sequence length. Only the onnxruntime-genai baseline applies those limits.
     """
     from genloop.bench.sweep import RowShape
 
@@ -269,8 +269,8 @@ def _build_arm(
 ) -> "Arm":
     """Build one benchmark configuration by applying `overrides` to the shared `base_job`.
 
-    A checkpoint is converted to `precision`. For an ONNX package, `precision` is only a label in
-    the results.
+    A model that needs converting is converted to `precision`. For a model that is already ONNX,
+    `precision` is only a label in the results.
     """
     from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG

@@ -61,7 +61,7 @@ def _group_lines(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """Yield the lines of piped stdin, detecting the encoding since PowerShell may write UTF-16."""
+    """Yield the lines of piped stdin. The encoding is detected, as PowerShell may write UTF-16."""
     import io
     import json
 

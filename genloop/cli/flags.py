@@ -80,7 +80,7 @@ def _as_flag(quoted: re.Match[str]) -> str:
 def _add_flags(parameter_name: str, option_names: Collection[str]) -> Callable[[Command], Command]:
     """Return a decorator that adds a flag to a command for each option in `option_names`.
 
-    The command receives the flags that the user gave as one dict, in its `parameter_name` argument.
+    The command receives the user's values as one dict, in the parameter named `parameter_name`.
     """
 
     def decorate(command: Command) -> Command:
@@ -233,8 +233,8 @@ def open_model(source: str, load_args: FlagValues) -> "Model":
 def load_draft_model(options: FlagValues, load_args: FlagValues) -> FlagValues:
     """Load the draft model that --speculate names, if there is one.
 
-    Return `options` with the loaded model in place of its name. `load_args` holds the main model's
-    load arguments, so that the draft model runs on the same device.
+    Return `options` with the loaded model in place of its name. The draft model runs on the main
+    model's device, which is read from `load_args`.
     """
     from genloop import load
 

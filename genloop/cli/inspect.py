@@ -201,9 +201,9 @@ def _free_bytes(device: "Device") -> int | None:
 
 
 def _qmoe_scale_bytes(program: "StepProgram") -> int:
-    """Estimate the bytes that onnxruntime's CUDA QMoE operator needs to copy quantization scales.
+    """Estimate the bytes that QMoE uses for its own copy of the quantization scales.
 
-    QMoE runs mixture-of-experts layers. `program` is used only to list the model's weights.
+    QMoE is onnxruntime's CUDA operator for mixture-of-experts layers. `program` lists the weights.
     """
     # There is one two-byte scale for every 32 quantized weights.
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}

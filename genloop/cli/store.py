@@ -1,4 +1,4 @@
-"""`genloop list`, `pull` and `rm`, which manage the models that are stored on this machine."""
+"""`genloop list`, `pull` and `rm`, which list, download and remove this machine's models."""
 
 import difflib
 import json

@@ -36,7 +36,7 @@ def note(text: str, end: str = "\n") -> None:
 def format_table(rows: Iterable[Sequence[object]], right_align_from: int | None = None) -> str:
     """Format rows as a plain-text table whose lines never wrap.
 
-    The columns before index `right_align_from`, or by default all columns, are left-aligned.
+    Columns are right-aligned from index `right_align_from` on. By default, all are left-aligned.
     """
     cells = [[str(cell).translate(_BREAKS_TO_SPACES) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -64,10 +64,10 @@ class _WindowsPipe(io.FileIO):
 
 
 def set_up_outputs() -> list[TextIO]:
-    """Make stdout and stderr write UTF-8, unless they are terminals, and return those that exist.
+    """Make stdout and stderr write UTF-8, unless they are terminals.
 
-    Flush the returned streams before exiting, to detect a closed pipe. Flushing `sys.stdout` is not
-    enough, because Typer may replace it with a wrapper that hides the error.
+    Return the streams that exist. Flush them before exiting, to detect a closed pipe. Flushing
+    `sys.stdout` is not enough, because Typer may replace it with a wrapper that hides the error.
     """
     sys.stdout = _configure_stream(sys.stdout, sys.__stdout__)
     sys.stderr = _configure_stream(sys.stderr, sys.__stderr__)

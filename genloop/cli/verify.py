@@ -31,9 +31,9 @@ def verify(
     *,
     load_args: flags.FlagValues,
 ) -> None:
-    """Check that a model's logits on a provider are close to its unmodified graph's on the CPU.
+    """Check a model's logits on a provider against a CPU run of the unmodified graph.
 
-    The command runs built-in test inputs that cover text, media, batching and speculative decoding.
+    The built-in test inputs cover text, media, batching and speculative decoding.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -49,7 +49,7 @@ def generate_on_ray(
     """Run a batch job's input lines on the Ray cluster at `address`.
 
     Yield the output records in input order. Each worker calls `genloop.load(source, **load_args)`.
-    If `num_workers` is None, there is one worker per GPU, or one per node if no GPU is used.
+    `num_workers` defaults to one per GPU. If no GPU is used, it defaults to one per node.
     """
     if default_options.get("speculate") not in (None, False, "ngram"):
         raise genloop.ArgumentError("With --ray, --speculate can only be ngram or off.")

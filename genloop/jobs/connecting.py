@@ -54,8 +54,8 @@ def _local_cluster_environment(home: str) -> EnvVars:
 def _connect(address: str) -> Any:
     """Connect to the Ray cluster at `address`, and return the `ray` module.
 
-    Ray reads environment variables when it is imported. So the import happens here, after the
-    caller has set those variables.
+    Importing Ray makes it read environment variables. So the import happens here, after the caller
+    has set those variables.
     """
     try:
         import ray

@@ -41,8 +41,8 @@ _REFUSED_KEYS = {
 def is_ignored_key(key: str) -> bool:
     """Return whether to ignore a key in a batch job's input line.
 
-    A key that genloop does not recognise is ignored, unless it resembles a generation option. Such
-    a key is probably a typo, so it is left for option validation to reject.
+    Unknown keys are ignored, unless they resemble a generation option. Those are probably typos,
+    and are kept so that option validation rejects them.
     """
     is_known = key in (*_NON_OPTION_KEYS, *_REFUSED_KEYS, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)

@@ -1,9 +1,9 @@
 """Writes a batch job's output file, with one output line for each input line.
 
-The file is also the record of progress from which an interrupted job resumes.
+An interrupted job reads this file to find where to resume.
 
-In format version 2, every line has the keys `version` and `model`. `model` is a digest of the model
-that generated the line. A version 1 file has neither key, and stays in version 1 when resumed.
+In format version 2, every line has the keys `version` and `model`. `model` is a digest that
+identifies the model. A version 1 file has neither key, and stays in version 1 when resumed.
 """
 
 import errno
@@ -115,9 +115,9 @@ class JobOutputFile:
     def _check_existing_lines(self) -> int:
         """Check the existing output lines against the job's input.
 
-        Return the total size in bytes of the complete lines. An incomplete last line is tolerated
-        if it starts the way that genloop's output lines do. Any other mismatch raises an error, so
-        that the caller never truncates an unrelated file.
+        Return the total size in bytes of the complete lines. The caller truncates the file to that
+        size, which would damage an unrelated file. So any mismatch raises an error. An incomplete
+        last line is accepted if it starts like a genloop output line.
         """
         valid_bytes = 0
         with self._path.open("rb") as file:

@@ -30,10 +30,10 @@ class InputLine:
 def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
     """Read a batch job's JSON Lines input file.
 
-    Return the non-blank lines, and the unrecognised keys in them, which the job will ignore.
+    Return the non-blank lines, and the unknown JSON keys that the job will ignore.
 
-    `settings` holds everything else that affects the completions. Each returned line carries a hash
-    of its text and `settings`, so that a job cannot be resumed after either has changed.
+    `settings` holds the job-wide values that affect the completions. Each line's text is hashed
+    together with `settings`. A job cannot resume if those hashes have changed.
     """
     job = json.dumps(settings, sort_keys=True)
 
@@ -65,8 +65,8 @@ def generate_records(
 ) -> Iterator[OutputRecord]:
     """Generate a completion for each input line of a batch job.
 
-    Yield the output records in input order. Enough lines are queued to fill the model's batch
-    several times, so the batch stays full during the wait for one long completion.
+    Yield the output records in input order. Several batches' worth of lines are queued ahead, to
+    keep the batch full while a long completion is awaited.
     """
     handle = ModelHandle(model)
     handle.prepare([[0]], default_options)  # A bad flag fails the whole job, not every line.

@@ -163,9 +163,8 @@ def _prepare_call(
 ) -> Iterator[_WorkerCall]:
     """Yield the command line and environment for a worker process that will call `function`.
 
-    The function's name and arguments are written to a temporary file, whose path is also yielded.
-    With `takes_turns`, `function` can pause until the parent resumes it, by calling
-    `wait_for_turn`.
+    Also yield the path of a temporary file that holds the function's name and arguments. With
+    `takes_turns`, a call to `wait_for_turn` pauses the worker until the parent resumes it.
     """
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"

@@ -143,7 +143,7 @@ class ReportRunner:
         part.result = found
 
     def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled_dir: str) -> None:
-        """Load the model compiled earlier in this run in a new process, and check its logits.
+        """Load the compiled model from `compiled_dir` in a new process, and check its logits.
 
         The reference is the uncompiled model. Store the comparison and load time in `part.result`.
         """
@@ -230,7 +230,7 @@ def verify(source: str, load_args: dict[str, Any], reference_source: str | None)
     """Check a model's logits against a CPU run, as `genloop verify` does, and return JSON.
 
     This function runs in a worker process. `load_args` holds the arguments for `genloop.load`. If
-    `source` is a precompiled (EPContext) model, the CPU runs its original, `reference_source`.
+    `source` is precompiled (EPContext), the CPU runs the uncompiled `reference_source` instead.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification
@@ -241,9 +241,9 @@ def verify(source: str, load_args: dict[str, Any], reference_source: str | None)
 def compile_package(source: str, load_args: dict[str, Any], output: str) -> dict[str, Any]:
     """Compile a model ahead of time for its execution provider, into the folder `output`.
 
-    `load_args` holds the arguments for `genloop.load`. The result has the compiled size, and the
-    seconds taken to create an onnxruntime session from the original and the compiled model. If the
-    provider does not compile graphs, return `{"skipped": reason}`. This runs in a worker process.
+    This runs in a worker process. `load_args` holds the arguments for `genloop.load`. Return the
+    compiled size, and onnxruntime's session creation time before and after compiling. If the
+    provider does not compile graphs, return `{"skipped": reason}`.
     """
     from genloop.runtime.compiling import NothingToCompileError, compile_model
     from genloop.runtime.loading import LoadOptions, fetch_package

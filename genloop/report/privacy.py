@@ -145,11 +145,11 @@ def make_redactor(
 ) -> Redactor:
     """Return a `Redactor` that removes private paths and model names from a report's text.
 
-    `sources` holds the path or Hub id of the model, and then of any adapter or draft model. A Hub
-    id is kept only if it has been downloaded, which proves that it is not a mistyped private path.
+    `sources` holds paths or Hub ids: first the model, then any adapter or draft model. A Hub id
+    stays visible only if its model has been downloaded. Any other id could be a mistyped private
+    path.
 
-    `model_label` is a name that the user chose to show for the model. With a label, even downloaded
-    Hub ids are removed.
+    `model_label` is the user's display name for the model. With a label, every Hub id is removed.
     """
     names = [*sources, *filter(None, map(_adapter_base_model, sources))]
     public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]
@@ -176,7 +176,7 @@ def _is_secret(key: str, value: object) -> bool:
 def _public_folders() -> dict[str, str]:
     """Map the folders of Python, its packages and genloop to the labels that replace them.
 
-    Their code is public, so a traceback may keep the part of a path that follows such a folder.
+    The code in these folders is public, so a traceback may show the rest of the path.
     """
     folders = {sysconfig.get_path("stdlib"): "python", sysconfig.get_path("purelib"): "packages"}
     for package in (genloop, genloop_kv, genloop_models):
@@ -194,9 +194,9 @@ def _environment_paths() -> list[str]:
 
 
 def _compile_path_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Turn {path to redact: label} into (regex, label) pairs, longest path first.
+    """Turn `{path: label}` into (regex, label) pairs for redaction, longest path first.
 
-    The regexes match a path as given, made absolute or resolved, with either kind of slash.
+    Each path is matched in three forms: as given, absolute and resolved. Either slash matches.
     """
     spellings = {}
     for path, label in labels.items():

@@ -104,8 +104,8 @@ class Model(PartlySupported):
     def require_codec(self, feature: str) -> TextCodec:
         """Return the model's tokenizer and chat template.
 
-        A model with a missing or broken tokenizer still loads, so the tokenizer's error is raised
-        here instead. `feature` says what needs the tokenizer, such as "guidance".
+        A missing or broken tokenizer raises its error here, not when the model loads. `feature`
+        names what needs the tokenizer, such as "guidance", for the error message.
         """
         handle = self.handle
         if handle.codec is None:

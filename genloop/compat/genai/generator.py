@@ -82,8 +82,8 @@ class GeneratorParams(PartlySupported):
 class Generator(PartlySupported):
     """Generates a batch of sequences token by token, as onnxruntime-genai's `Generator` does.
 
-    As in onnxruntime-genai, lengths include the prompt, and the stop token that ends generation is
-    not appended.
+    As in onnxruntime-genai, lengths include the prompt. The stop token that ends generation is not
+    appended.
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:

@@ -24,8 +24,8 @@ _handlers: list[logging.Handler] = []  # At most one: a file and a callback repl
 def set_log_options(enabled: bool = False, filename: str | None = None, **details: Any) -> None:
     """Turn debug logging on or off.
 
-    `filename` sends the log to a file. `details` is ignored, since those arguments select among
-    onnxruntime-genai's own log messages.
+    `filename` sends the log to a file. `details` is ignored, since genloop lacks
+    onnxruntime-genai's log categories.
     """
     if filename is not None:
         try:
