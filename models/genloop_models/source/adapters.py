@@ -57,8 +57,8 @@ def read_adapter(folder: Path, name: str) -> Adapter:
 def base_model_of(adapter: Adapter) -> str | Path:
     """Return the folder or Hub id of the base model that a LoRA adapter's config names.
 
-    A relative path is first resolved against the current directory, as PEFT does, and then against
-    the parent of the adapter's folder. If the adapter came from the Hub, only a Hub id is accepted.
+    A relative path such as `base` is looked for in the current directory, as PEFT does, and then
+    next to the adapter's folder. An adapter from the Hub may name only a Hub id, never a path.
     """
     config = Section.read(adapter.folder, CONFIG)
     if not (base := config.get(BASE_MODEL_KEY, str)):
@@ -79,9 +79,10 @@ def base_model_of(adapter: Adapter) -> str | Path:
 
 
 def _is_on_other_share(path: Path, trusted_path: Path) -> bool:
-    """Return whether `path` may be on a different Windows network share from `trusted_path`.
+    """Return whether `path` may be on a Windows network share other than that of `trusted_path`.
 
-    Merely checking that such a path exists would make Windows contact its host.
+    An untrusted config could give a path on any host. Windows would contact that host as soon as
+    genloop checked whether the path exists.
     """
     theirs, ours = PureWindowsPath(str(path)), PureWindowsPath(str(trusted_path))
     is_other_share = theirs.drive.startswith("\\") and theirs.drive.lower() != ours.drive.lower()

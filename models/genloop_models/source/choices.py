@@ -1,7 +1,9 @@
-"""Remembers where each model's ONNX files are, and which precision `genloop pull` was given.
+"""Remembers, between runs, which ONNX files each model name was resolved to.
 
-Each such record is called a *choice*. Later loads default to the recorded precision. They can also
-find a converted model after the original checkpoint has been deleted.
+These records, called *choices*, have two uses:
+
+- After `genloop pull` is given a precision, later loads of that model default to that precision.
+- After a Hub checkpoint is deleted, its ONNX conversion can still be found by the Hub id.
 """
 
 import hashlib
@@ -104,10 +106,9 @@ class StandaloneConversion:
 
     @property
     def is_outdated(self) -> bool:
-        """Return whether this cached ONNX conversion is out of date.
+        """Return whether the model or genloop's converter has changed since this conversion.
 
-        That is so if the Hub's local cache has a newer commit of the model, or if the converter's
-        version has changed.
+        The Hub is not contacted. A newer commit counts only if the local Hub cache knows of it.
         """
         from genloop_models import convert
 
@@ -116,9 +117,10 @@ class StandaloneConversion:
         return commit != self.snapshot.name or not convert.has_current_version(self.origin)
 
     def load_package(self, capabilities: Capabilities) -> Package | None:
-        """Read the converted model's `Package`.
+        """Return the `Package` for this cached ONNX conversion.
 
-        Returns None if the model's LoRA adapter has changed since it was merged into the weights.
+        A conversion may have a LoRA adapter merged into its weights. If that adapter's files have
+        changed since the merge, the conversion is stale and the result is None.
         """
         from genloop_models import convert
 
@@ -135,9 +137,9 @@ class StandaloneConversion:
 
 
 def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | None:
-    """Return the cached ONNX copy of a Hub checkpoint that has since been deleted from disk.
+    """Return the ONNX conversion that `choice` points to, if its Hub checkpoint has been deleted.
 
-    Returns None if the copy is damaged, or if the checkpoint still exists and can load as usual.
+    Returns None if the checkpoint is still on disk, or if `choice` points to no intact conversion.
     """
     conversion = CachedConversion(Path(choice.stored))
     if not (record := conversion.record()):
@@ -154,8 +156,8 @@ def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | 
 def standalone_conversions(hub_id: str, is_drafter: bool = False) -> list[StandaloneConversion]:
     """Return a Hub model's cached ONNX conversions whose original download has been deleted.
 
-    Every precision, provider and adapter is included. Set `is_drafter` to get the conversions of
-    the repository's draft model instead of its main model.
+    There may be several, made for different precisions, providers or LoRA adapters. A repository
+    may also hold a draft model. Set `is_drafter` to get that model's conversions instead.
     """
     wanted = canonical_name(hub_id), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)

@@ -125,10 +125,10 @@ def _gguf_config(path: Path) -> bytes:
 
 
 class DrafterResolver:
-    """Resolves a draft model's path or Hub id to its ONNX conversion.
+    """Turns a draft model's path or Hub id into ONNX files, downloading and converting if need be.
 
-    If the downloaded checkpoint has been deleted, a cached conversion is used, which avoids a
-    second download. `announce` is called with a message about the size of any download.
+    A model that was converted earlier is not downloaded again, even if its checkpoint has been
+    deleted. Before any download, `announce` is called with a message that gives the size.
     """
 
     def __init__(self, source: Source, announce: Callable[[str], None]) -> None:

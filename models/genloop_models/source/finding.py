@@ -1,8 +1,9 @@
 """Turns a model's path or Hub id into a folder of ONNX files that is ready to load.
 
-opening.py does any downloading and converting. This module wraps that work to avoid needless
-downloads. An earlier conversion is reused even if the original checkpoint was deleted. A model that
-cannot fit in memory or on disk is refused before the download.
+opening.py does the downloading and converting. This module avoids needless downloads in two ways:
+
+- If a Hub checkpoint was converted to ONNX and then deleted, the ONNX copy is reused.
+- If a model cannot fit in memory or on disk, it is refused before its weights are downloaded.
 """
 
 import os
@@ -54,22 +55,23 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit of a model that is kept only as an ONNX conversion.
+        """Check the Hub for a newer commit of a model whose downloaded checkpoint was deleted.
 
-        The next `find` downloads any newer commit. This method does nothing for other models.
+        Such a model normally loads from its cached ONNX copy. If a newer commit is found, the next
+        `find` downloads and converts that commit instead. For any other model, this does nothing.
         """
         # `hub.update` covers the models whose download is still on disk.
         if self._find_standalone() and local_path(self.source) is None:
             try:
-                hub.pin_to_commit(str(self.source))  # This records the newest commit.
+                hub.pin_to_commit(str(self.source))  # Saves the newest commit in the Hub cache.
             except ModelError as error:
                 cause = error.__cause__ or error
                 warn(f"{self.source} stays as it is, as looking for a newer one failed: {cause}")
 
     def save_default_precision(self, package: Package) -> None:
-        """Make `self.precision` the default for later loads of this model on this kind of device.
+        """Make later loads of this model, on this provider, default to `self.precision`.
 
-        The default lasts only while the model's ONNX files, `package`, stay on disk.
+        `package` is the model as loaded in that precision. Deleting its files cancels the default.
         """
         if self.precision:
             self._record_choice(package, None, self.precision)
@@ -77,13 +79,13 @@ class PackageFinder:
     def preview(
         self, scratch_dir: Path, convert_fully: bool = False
     ) -> tuple[Package | None, ResourceNeeds]:
-        """Preview a load of the model, without downloading any weights.
+        """Return the model's ONNX graphs and its resource needs, without downloading any weights.
 
-        Returns (ONNX package, disk space and memory that a real load would still need). The package
-        is None if its graphs require the full download, as with a GGUF file.
+        The needs are the disk space and memory for a model that is not yet downloaded, or else all
+        0. The package is None if the graphs cannot be had without the weights, as for a GGUF file.
 
-        An unconverted checkpoint gets ONNX graphs without weights, written to `scratch_dir`. With
-        `convert_fully`, a checkpoint already on disk is converted with its weights instead.
+        A checkpoint that was never converted gets only a dry run, which writes ONNX graphs with no
+        weights to `scratch_dir`. With `convert_fully`, a checkpoint on disk is really converted.
         """
         from genloop_models import convert
 
@@ -104,10 +106,10 @@ class PackageFinder:
         return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
-        """Try to open the model without downloading any weights.
+        """Try to open the model while blocking any download of weights.
 
-        Returns (ONNX package, skipped download). The package is None if its graphs depend on the
-        skipped download. The download is None if nothing was skipped.
+        Returns (ONNX package, blocked download). The package is None if the ONNX graphs cannot be
+        had without that download. The download is None if the model needed none.
         """
         held_back: list[hub.PendingDownload] = []
 
@@ -131,8 +133,8 @@ class PackageFinder:
     ) -> Package:
         """Open the model's ONNX package, downloading and converting the model if need be.
 
-        A user may delete a downloaded checkpoint and keep only its ONNX conversion. If fetching the
-        model again fails, that conversion is used with a warning, even if it is out of date.
+        If that fails, for example because the Hub is unreachable, look for an ONNX copy left from a
+        download that has since been deleted. The copy is used with a warning, even if outdated.
         """
         gate = download_gate(
             self._wanted_precision(), self.capabilities, self.device_bytes, cache_dir(), announce
@@ -201,10 +203,9 @@ class PackageFinder:
 
 
 def _config_only_folder(source: Source) -> Path | None:
-    """Return the folder of a model that consists of only a `config.json`.
+    """Return the model's folder if `source` gives only a `config.json`, or else None.
 
-    `source` may be the path of that file, or a folder that has the file but no weights. Any other
-    `source` gives None.
+    `source` qualifies if it is the path of a `config.json`, or a folder with one but no weights.
     """
     from genloop_models import families
 

@@ -135,7 +135,10 @@ def _manifests(store: Path) -> list[Path]:
 
 
 def _model_name(name: str) -> tuple[str, ...]:
-    """Return the words of a GGUF file's name, stopping at a quantisation such as Q4_K_M."""
+    """Return the words of a GGUF file's name that come before its quantisation.
+
+    For example, "gemma-4-Q4_K_M.gguf" gives ("GEMMA", "4").
+    """
     own = parts.name_words(name.rpartition("/")[2])
     return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 
@@ -149,9 +152,9 @@ def _is_imatrix(name: str) -> bool:
 
 
 def _filter_by_tag(names: list[str], tag: str) -> list[str]:
-    """Return the file names that contain a quantisation tag, such as Q4_K_M.
+    """Return the file names that contain `tag`, a quantisation such as Q4_K_M.
 
-    "UD" variants, such as UD-Q4_K_M, are returned only if no other name matches.
+    If both model-Q4_K_M.gguf and its variant model-UD-Q4_K_M.gguf match, the "UD" one is left out.
     """
     pattern = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|_[a-z]{2})", re.I)
     found = [name for name in names if pattern.search(name)]

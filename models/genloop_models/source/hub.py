@@ -1,7 +1,8 @@
 """Downloads from the Hugging Face Hub only the files that a model needs.
 
-Later loads stay on the downloaded commit. They move to a newer commit only if the local Hugging
-Face cache is updated, or if the old commit lacks a requested file.
+Once a model is downloaded, later loads keep using that commit, even if the Hub has a newer one.
+They switch only after an explicit update, as by `genloop pull`, or to get a file that the old
+commit lacks.
 """
 
 import re
@@ -75,9 +76,9 @@ def use_download_gate(gate: DownloadGate) -> Iterator[None]:
 def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[Path, list[str]]:
     """Download the files that `choose_files` picks from a Hub repository.
 
-    Returns the local folder and the files' names. The result is cached by `hub_id` and
-    `selection_key`, so a repeated call makes no network request. The key must cover everything that
-    `choose_files` depends on, such as the precision.
+    Returns the local folder and the files' names. A later call with the same `hub_id` and
+    `selection_key` reuses that result without contacting the Hub. So calls that would pick
+    different files, such as fp16 and int4 weights, must pass different keys.
     """
     wanted, record = HubId.parse(hub_id), hub_records.record_path(hub_id, selection_key)
     last = hub_records.read(record)
@@ -94,10 +95,10 @@ def fetch(hub_id: str, selection_key: str, choose_files: FileChooser) -> tuple[P
 
 
 def update(hub_id: str) -> str | None:
-    """Advance a downloaded model's branch, in the local Hub cache, to the newest commit.
+    """Make the next `fetch` of a downloaded model use the newest commit on the Hub.
 
-    The next `fetch` downloads that commit's weights. Returns the previous version as
-    `owner/name@commit`, or None if nothing was updated.
+    No weights are downloaded yet. Returns the version being replaced, as `owner/name@commit`, or
+    None if nothing changed.
     """
     repository, _, revision = HubId.parse(hub_id)
     try:
@@ -137,7 +138,7 @@ def is_downloaded(hub_id: str) -> bool:
 
 
 def file_names(hub_id: str) -> list[str]:
-    """List a Hub model's local files if its weights are downloaded, or else its remote files."""
+    """List a Hub model's file names, from disk if the model is downloaded, or else from the Hub."""
     repository, folder, revision = HubId.parse(hub_id)
     with hub_client.translate_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)
@@ -151,9 +152,10 @@ def file_names(hub_id: str) -> list[str]:
 def _fetch_from_hub(
     hub_id: str, choose_files: FileChooser, previous: DownloadRecord | None
 ) -> DownloadRecord:
-    """Download the files that `choose_files` picks from a fresh listing of the Hub repository.
+    """List a Hub repository's files, and download those that `choose_files` picks.
 
-    If the Hub cannot be reached, `previous` is returned, provided that all its files still exist.
+    `previous` records an earlier download of the same files. It is returned instead if the Hub is
+    unreachable and those files are all still on disk.
     """
     repository, _, revision = HubId.parse(hub_id)
     # Offline, the last download is still used, even if its branch points at a newer commit.
@@ -183,10 +185,10 @@ def _fetch_from_hub(
 def _retry_at_newest_commit(
     hub_id: str, cached_listing: RepoListing, choose_files: FileChooser
 ) -> DownloadRecord | None:
-    """Look for the wanted files in a Hub repository's newest commit, and download them.
+    """Retry a download at the repository's newest commit, after an older commit lacked the files.
 
-    Loads normally stay on the commit that is already downloaded. This is the fallback for when that
-    commit lacks the files. Returns None if the newest commit adds no files.
+    For example, a Q8_0 file may have been uploaded after the user first downloaded the model.
+    `cached_listing` lists the older commit. Returns None if no files have been added since.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)

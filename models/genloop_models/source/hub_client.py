@@ -55,17 +55,18 @@ class CommitDownloader:
 
     @property
     def _revision(self) -> str:
-        """Return the Hub revision to download from.
+        """Return the branch, tag or commit hash to download the next file from.
 
-        After the first download, this is that download's exact commit. All files thus come from one
-        commit, even if the branch moves meanwhile.
+        Once one file has been downloaded, this is always that file's commit hash. Otherwise a push
+        to the branch during a download could leave a mix of files from two commits.
         """
         return self.snapshot.name if self._is_pinned else self._listing.revision
 
     def download_small(self, names: list[str]) -> Path:
-        """Download those of the named files that are small or already cached.
+        """Download the small files among `names`, and return the model's local folder.
 
-        The others are noted in `deferred_sizes`, for later. Returns the model's local folder.
+        A large file is only added to `deferred_sizes`, for `download_deferred` to fetch later. A
+        file that is already in the local cache counts as small.
         """
         for name in (name for name in names if name not in self.downloaded):
             safe_join(Path(self._repository), name)  # huggingface_hub would use the name as a path.
@@ -133,10 +134,10 @@ class CommitDownloader:
 
 
 def list_files(repository: str, revision: str) -> RepoListing:
-    """List a Hub repository's files at a revision.
+    """List a Hub repository's files at `revision`, a branch, tag or commit.
 
-    If the revision has been downloaded before, this lists the downloaded commit, even if the branch
-    has moved since. If the Hub is unreachable, it lists that download's files on disk.
+    If `main` was downloaded earlier, for example, the listing is of the commit downloaded then, not
+    of today's `main`. If the Hub is unreachable, only the files already on disk are listed.
     """
     from huggingface_hub import errors
 
@@ -194,10 +195,10 @@ def has_weights(folder: Path) -> bool:
 
 
 def advance_to_newest(repository: str, revision: str) -> str:
-    """Update the branch `revision` in the Hub's local cache, and return its newest commit's hash.
+    """Point the local Hub cache's copy of a branch at its newest commit, and return that hash.
 
-    This function downloads one small file, preferably config.json. huggingface_hub updates the
-    cached branch as a side effect of any download.
+    huggingface_hub does this as a side effect of downloading any file from the branch. So this
+    function downloads one file, config.json if there is one.
     """
     from huggingface_hub import hf_hub_download
 

@@ -32,21 +32,21 @@ class DownloadRecord(NamedTuple):
         return [name for name in self.names if not (self.folder / name).exists()]
 
     def is_current(self, revision: str) -> bool:
-        """Return whether this download record can be used without contacting the Hub.
+        """Return whether the recorded download can be reused without contacting the Hub.
 
-        The downloaded files must all still exist. In the Hub's local cache, `revision` must still
-        point at the downloaded commit. The record must also be in the current format.
+        It cannot if a file is missing, or if the record has an older format. Nor can it if the
+        branch `revision` has since been updated to another commit in the local Hub cache.
         """
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
         return self.version == VERSION and not self.missing_files() and is_at_revision
 
 
 def commit_of(snapshot: Path, revision: str) -> str | None:
-    """Return the commit that a branch or tag points at in the Hub's local cache, or None.
+    """Return the commit that a branch or tag points at in the local Hub cache, or None.
 
-    `snapshot` is any snapshot of the repository. The ref file is read directly, since importing
-    huggingface_hub takes longer than loading a small model.
+    `snapshot` is the folder of any downloaded commit. It serves only to locate the repository.
     """
+    # Read the file directly: importing huggingface_hub takes longer than loading a small model.
     try:
         return (snapshot.parent.parent / "refs" / revision).read_text("utf-8").strip()
     except (OSError, ValueError):
@@ -54,10 +54,10 @@ def commit_of(snapshot: Path, revision: str) -> str | None:
 
 
 def record_path(hub_id: str, selection_key: str) -> Path:
-    """Return the path of the record that lists the files downloaded for a Hub id.
+    """Return the path of the JSON file that lists the files downloaded for a Hub id.
 
-    `selection_key` distinguishes different selections of files, such as one for each precision. The
-    record's modification time is the time of the download's last use.
+    One id has a separate list for each `selection_key`, such as one for fp16 and one for int4.
+    Every load touches the JSON file, so its modification time tells when the model was last used.
     """
     places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     key = hashlib.sha256(repr((hub_id, selection_key, places)).encode()).hexdigest()[:32]

@@ -1,6 +1,7 @@
-"""Computes a hash that tells whether two loads use the same model.
+"""Computes a hash that identifies a model, to tell whether two runs use the same one.
 
-Moving the model's folder, or converting its checkpoint with other settings, keeps the same hash.
+A local model is hashed by content, so moving its folder does not change the hash. A checkpoint has
+the same hash whether it is loaded in fp16 or in int4.
 """
 
 from pathlib import Path
@@ -26,14 +27,14 @@ from genloop_models.store.memos import memoise_on_disk
 
 
 def model_identity(source: Source, precision: str | None, capabilities: Capabilities) -> str:
-    """Return a digest that identifies a model.
+    """Return a hash that identifies the model named by `source`, a path or a Hub id.
 
-    For a local model, the digest covers the weights, configuration and tokenizer. File hashes are
-    cached, so the weights are read only once. For a Hub model, the digest covers the id and commit.
-    For a LoRA adapter, the digest covers both the adapter and its base model.
+    A Hub model is identified by its id and commit. A local model is identified by the content of
+    its weights, configuration and tokenizer, and each file's hash is cached on disk. A LoRA
+    adapter's hash also covers its base model.
 
-    A folder may have ONNX exports in several precisions. `precision` and `capabilities` (what the
-    execution provider can run) then decide which export is hashed.
+    `precision` and `capabilities` matter only if a local folder has several ONNX exports, such as
+    model.onnx and model_q4.onnx. The export that a load would pick is the one hashed.
     """
     for standalone in standalone_conversions(str(source)) if local_path(source) is None else ():
         if not standalone.is_outdated and standalone.origin.adapter != str(source):

@@ -85,7 +85,7 @@ class Inventory:
         choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
-        """Return a copy of `part` with `size` recomputed. `part` is a download's file or folder."""
+        """Return a copy of `part`, one file or subfolder of a download, with its own `size`."""
         # The size includes the optimised ONNX graphs that genloop has cached for these files.
         size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
         return replace(part, size=size)
@@ -98,8 +98,8 @@ class Inventory:
     def _conversion_entries(self, extra_checkpoints: Iterable[Path]) -> list[StoredModel]:
         """List the cached ONNX conversions of checkpoints.
 
-        genloop 0.1 did not record which checkpoint a conversion came from. For such old
-        conversions, the candidates are every known checkpoint folder plus `extra_checkpoints`.
+        A conversion made by genloop 0.1 does not record its source checkpoint, so every known
+        checkpoint folder is tested as its source. `extra_checkpoints` are more folders to test.
         """
         known = {*extra_checkpoints, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
@@ -162,9 +162,10 @@ class Inventory:
                 yield replace(self._download_entry(snapshot), size=size, status="damaged")
 
     def _rewrite_entries(self) -> Iterator[StoredModel]:
-        """Yield a `genloop list` item for each optimised copy of a user's own ONNX model.
+        """Yield an entry for each of the user's own ONNX models that genloop has optimised.
 
-        genloop keeps these copies in its cache. Copies without weight files are too small to list.
+        The entry describes the optimised copy in genloop's cache. A copy with no weight files of
+        its own takes little space, and is not listed.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graph_entries.items():
@@ -195,7 +196,7 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
-        """Return the paths of the saved download records that list a file in `folder`."""
+        """Return the paths of genloop's records of Hub downloads that put a file in `folder`."""
         records = self._records.items()
         return [
             path
@@ -215,10 +216,11 @@ def _conversion_status(
     checkpoint: Path | None,
     has_choice_record: bool,
 ) -> Status:
-    """Return the status, such as "ok" or "outdated", of a cached ONNX conversion of a checkpoint.
+    """Return the status that `genloop list` shows for an ONNX conversion, such as "outdated".
 
-    `record` is the conversion's metadata. `has_choice_record` says whether a saved link maps the
-    model's name to the conversion. Loading needs that link once `checkpoint` is deleted.
+    `record` is the conversion's metadata, and `checkpoint` is what was converted.
+    `has_choice_record` says whether genloop remembers which Hub id leads to this conversion. If so,
+    the conversion can still be loaded after `checkpoint` is deleted.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     # Without its checkpoint, a conversion can be found only by a remembered Hub id.
@@ -236,10 +238,10 @@ def _conversion_status(
 
 
 def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
-    """Yield every cache folder name that genloop 0.1 could have used for this checkpoint.
+    """Yield every folder name that genloop 0.1 could have given a conversion of this checkpoint.
 
-    That release did not record which checkpoint a converted model came from. Matching these names
-    is the only way to tell.
+    That release named the folder with a hash of the checkpoint's path and the conversion settings,
+    and stored the path nowhere else. So finding a folder's checkpoint means trying every setting.
     """
     folder = checkpoint.resolve()
     for precision, dtype, experts, has_attention in product(

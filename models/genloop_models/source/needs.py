@@ -35,8 +35,8 @@ class ResourceNeeds:
     def require_fit(self, model_name: str, device_bytes: int | None, output_dir: Path) -> None:
         """Raise an error unless the model fits in device memory and on disk.
 
-        `device_bytes` is the device's total memory. Free memory is not checked, since memory in use
-        now may be free by the time of the load. The converted model will go in `output_dir`.
+        `device_bytes` is the device's total memory, not its free memory, which may change before
+        the model is loaded. `output_dir` is where the converted model will be written.
         """
         if device_bytes and self.min_device_bytes > device_bytes:
             precision = f" in {self.precision}" if self.precision else ""
@@ -73,11 +73,13 @@ def download_gate(
     announce: Callable[[str], None],
     runs_locally: bool = True,
 ) -> DownloadGate:
-    """Return a callback that checks, before a download, that the model will fit.
+    """Return a callback that refuses to download a model which will not fit.
 
-    The callback raises an error if the weights exceed `device_bytes`, the device's memory. That
-    check is skipped if `runs_locally` is false. The disk must also have room for the download, and
-    for its ONNX conversion in `output_dir`. If the model fits, `announce` receives a summary.
+    The callback raises an error if the weights exceed `device_bytes` of memory, or if the disk
+    lacks room for the download and for its ONNX conversion in `output_dir`. Otherwise it passes a
+    summary of the sizes to `announce`.
+
+    Set `runs_locally` to False to skip the memory check, for a model meant for another machine.
     """
 
     def check(pending: PendingDownload) -> bool:
@@ -132,8 +134,8 @@ def estimate_needs(
         return ResourceNeeds(pending.nbytes)  # onnxruntime-genai's builder will convert it.
     if all(map(is_gguf_name, pending.sizes)):
         return _gguf_needs(pending, precision, capabilities)
-    # An ONNX package is loaded as it is. Only its largest file is surely the decoder's, and the
-    # CPU memory-maps that file.
+    # ONNX files need no conversion. The device must hold at least the largest file, which has the
+    # decoder's weights. The CPU provider memory-maps that file, so it has no minimum.
     least = 0 if capabilities.name == "cpu" else max(pending.sizes.values())
     return ResourceNeeds(pending.nbytes, 0, pending.nbytes, least)
 
@@ -143,13 +145,15 @@ def _gguf_needs(
 ) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    Converting to ONNX normally keeps the weights' size. But the weights may shrink, for example if
-    a `precision` is given. Then only the download size is reported, and the others are 0 (unknown).
+    A quantised GGUF file keeps its quantisation in ONNX, so the file's size is the bound. If the
+    file is unquantised, or `precision` is given, the ONNX weights may be smaller than the file. In
+    that case only `download_bytes` is filled in.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
     # Weights may shrink if a precision is requested, or if the file's name shows no quantisation.
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):
         return ResourceNeeds(pending.nbytes)
-    # The CPU maps its weights, and up to half of them are tables of which it reads a few rows.
+    # On the CPU, weights are memory-mapped, and up to half are embedding tables that are mostly
+    # never read.
     least = sum(model.values()) // (2 if capabilities.name == "cpu" else 1)
     return ResourceNeeds(pending.nbytes, pending.nbytes, pending.nbytes, least, is_lower_bound=True)

@@ -148,10 +148,10 @@ def open_adapter(source: Source) -> Adapter:
 def open_checkpoint_and_adapter(
     source: Source, adapter: Source | None
 ) -> tuple[Path, Adapter | None]:
-    """Locate a checkpoint and the LoRA adapter to merge into it.
+    """Return a checkpoint's folder or GGUF file, and the LoRA adapter to merge into it, if any.
 
-    Returns the checkpoint's folder or GGUF file, and the adapter. If `adapter` is None, an adapter
-    among the files of `source` is used. If `source` has no adapter either, the second item is None.
+    Both are downloaded if need be. The adapter comes from the `adapter` argument, or else from
+    `source`. If `source` holds only an adapter, the checkpoint is that adapter's base model.
     """
     given = None if adapter is None else open_adapter(adapter)
     folder, files = _fetch_checkpoint(source, given)
@@ -166,10 +166,10 @@ def open_checkpoint_and_adapter(
 
 
 def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[Path, Adapter]:
-    """Return the base checkpoint's folder and the LoRA adapter, given the adapter's `folder`.
+    """Read the LoRA adapter in `folder`, and return (its base model's folder, the adapter).
 
-    `source` is the user's name for that folder, and `files` lists its content. The base checkpoint
-    is downloaded if need be.
+    The base model is downloaded if need be. `source` is the path or Hub id that led to `folder`,
+    and `files` lists the folder.
     """
     adapter = adapters.read_adapter(folder, str(local_path(source) or source))
     if has_checkpoint(files):
@@ -189,15 +189,15 @@ def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[P
 
 
 def open_checkpoint(source: Source) -> Path:
-    """Return the folder of a safetensors checkpoint, downloading it if need be."""
+    """Return a safetensors checkpoint's folder or a GGUF file, downloading it if need be."""
     return _fetch_checkpoint(source, None)[0]
 
 
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
     """Locate a checkpoint, downloading it if need be.
 
-    Returns the checkpoint's folder and its files' names, or else a GGUF file and an empty list.
-    Raises ModelError if a LoRA `adapter` is given for a GGUF model, as the two cannot be merged.
+    Returns (folder, file names) for safetensors, and (file, []) for GGUF. Pass any LoRA `adapter`
+    that is to be merged later, so that a GGUF model, which cannot take one, is refused early.
     """
 
     def refuse_adapter() -> None:
@@ -236,7 +236,8 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
 def settings_fingerprint(package: Package) -> str:
     """Hash the sizes and timestamps of a model's ONNX graphs, configuration and tokenizer files.
 
-    Comparing two such hashes detects a change during a load. External weight files are not covered.
+    The loader compares this hash before and after a load, to detect files that changed meanwhile.
+    External weight files are not hashed.
     """
     paths = [safe_join(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
     return file_fingerprint(filter(os.path.isfile, paths))
@@ -307,9 +308,10 @@ def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
 
 
 def needs_conversion(folder: Path, files: list[str], precision: str | None) -> bool:
-    """Return whether loading this folder means converting its checkpoint to ONNX.
+    """Return whether a model's folder must be converted from safetensors to ONNX before loading.
 
-    A convertible checkpoint is preferred to ready-made ONNX files in the onnx/ subfolder.
+    Some folders have both safetensors weights and an export in an onnx/ subfolder. The export is
+    used only if genloop cannot convert this architecture, or cannot produce `precision`.
     """
     ready = GENAI_CONFIG in files or any(n.endswith(".onnx") and "/" not in n for n in files)
     if ready or not has_checkpoint(files):
@@ -345,8 +347,8 @@ def _choose_graphs(
 def _configured_graphs(folder: Path, files: list[str]) -> GraphPaths:
     """Return the ONNX file names that the genai_config.json in `folder` lists.
 
-    The audio encoder is optional, so it is left out if its file does not exist. `files` names the
-    model's files, including any on the Hub that are not downloaded yet.
+    A listed audio encoder is dropped if its file is neither in `folder` nor among `files`, the
+    names available for download. The model then loads without audio.
     """
     graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
     is_absent = graphs.audio and graphs.audio not in files and not has_file(folder, graphs.audio)

@@ -26,8 +26,9 @@ _SHORT_COMMIT = 7
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     """Return the downloaded or converted models in `entries` that match `name`.
 
-    `name` is a path, Hub id, ollama name or `StoredModel.id`. A name may select one file or
-    subfolder of a download. The result then has that part's `path`, but the full download's `size`.
+    `name` is a path, Hub id, ollama name or `StoredModel.id`. A Hub id such as `owner/name:Q8_0`
+    matches only some files of a download. Each such file gets its own entry, whose `size` is still
+    that of the whole download.
     """
     path = Path(name).expanduser()
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:
@@ -79,10 +80,10 @@ def _matches_hub_id(entry: StoredModel, hub_id: str) -> bool:
 
 
 def _selected_parts(entry: StoredModel, hub_id: str) -> list[StoredModel]:
-    """Return a `StoredModel` for each file or folder of `entry` that `hub_id` selects.
+    """Narrow a stored model down to the files or subfolder that `hub_id` names.
 
-    For example, `owner/name:Q8_0` selects a download's Q8_0 files. A converted model is never
-    split.
+    For example, `owner/name:Q8_0` turns a download into one entry for each of its Q8_0 files. An
+    ONNX conversion is returned whole, or not at all if it was made from another GGUF file.
     """
     folder, tag = entry.path / hub.HubId.parse(hub_id).subfolder, gguf_files.tag_of(hub_id)
     if entry.kind != "download":
@@ -97,9 +98,9 @@ def _selected_parts(entry: StoredModel, hub_id: str) -> list[StoredModel]:
 
 
 def _matches_gguf_tag(path: Path, hub_id: str) -> bool:
-    """Return whether `path` is a file of the GGUF model that the id's tag selects.
+    """Return whether `path` is the GGUF file that `hub_id` selects, or one of that file's shards.
 
-    The tag is the part after the colon, as in `owner/name:Q8_0`.
+    An id selects a file by quantisation, as in `owner/name:Q8_0`, or by file name.
     """
     snapshot = snapshot_of(path)
     if not snapshot or not parts.is_gguf_name(path.name):
