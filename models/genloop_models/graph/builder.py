@@ -30,10 +30,10 @@ def tensor_type(dtype: DTypeLike) -> ir.TensorType:
 class GraphBuilder:
     """Appends nodes and constants to an ONNX graph.
 
-    Each result gets a name and an element type. `prefix` starts each new name, to avoid clashes
-    with the graph's existing names.
+    Node outputs are named and typed automatically. When adding to an existing graph, pass a
+    `prefix` for the new names, so that they cannot clash with the old ones.
 
-    Of the subclasses, `NewGraphBuilder` builds a whole graph, and `Editor` changes an exported one.
+    The subclass `NewGraphBuilder` builds a graph from scratch, and `Editor` edits an existing one.
     """
 
     def __init__(self, graph: ir.Graph, prefix: str = "") -> None:

@@ -1,8 +1,8 @@
 """Detects uses of ONNX operators that an execution provider would reject or miscompute.
 
-Each such use is a *condition*. `CONDITIONS` maps a condition's wording in error messages to a
-function that tests a node. Most conditions trigger bugs in the graph compiler or kernels of AMD's
-`hip` provider. preflight.py runs these tests before a model loads, and names the node at fault.
+Each function tests one node for one problem, such as a Conv with uneven padding. Most of the
+problems are bugs in AMD's `hip` provider. `CONDITIONS` lists the tests, keyed by the phrase that
+error messages use for each. preflight.py runs them before a model loads.
 """
 
 import math
@@ -60,10 +60,10 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
 
 
 def has_narrow_matrix(node: ir.Node) -> bool:
-    """Return whether a node has a *narrow* 4-bit matrix, which can trigger out-of-bounds reads.
+    """Return whether AMD's `hip` provider may read out of bounds on this node's 4-bit matrix.
 
-    A matrix is narrow if its output size is at most 64 and its input size is an odd multiple of 32.
-    The bug is in the autotuned kernels of AMD's `hip` provider.
+    The provider's autotuned kernels can do so if the matrix's output size is at most 64 and its
+    input size is an odd multiple of 32. genloop calls such a matrix *narrow*.
     """
     bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(n <= NARROW_MAX_OUTPUTS and k % 64 == 32 for n, k in matrices)
@@ -72,7 +72,8 @@ def has_narrow_matrix(node: ir.Node) -> bool:
 def _has_partial_block(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether AMD's `hip` provider would misread a quantised matrix with padded rows.
 
-    A row is padded if it ends partway through a block. The provider assumes no padding.
+    For example, with blocks of 64, a row of 96 weights is padded to 128. The provider assumes that
+    rows have no padding.
     """
     (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
     # A 4-bit MatMulNBits with an input size not divisible by 32 gets a slow but correct kernel.
@@ -123,10 +124,10 @@ def _has_rank_over_four(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _broadcasts_dynamic_axes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether two operands have different symbolic sizes along one axis.
+    """Return whether a node broadcasts two different dynamic sizes, such as [n] + [m].
 
-    AMD's `hip` provider gives the result the first operand's size on that axis. The result is wrong
-    if that size is 1 at run time, and the other operand is larger.
+    AMD's `hip` provider always gives the result the first operand's size, n. That is wrong if n is
+    1 at run time and m is larger.
     """
     operands = [shapes.shape_of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
@@ -157,8 +158,9 @@ def _expands_dynamic_axis_with_one(node: ir.Node, shapes: InferredShapes) -> boo
 def _is_misinferred_reshape(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether AMD's `hip` provider would give this Reshape the wrong output shape.
 
-    Only a Reshape with dynamic axes is at risk. The provider may guess a dynamic size wrongly. It
-    may also take a requested size of 0 literally, though in ONNX 0 means "copy the input's size".
+    The provider guesses the sizes of dynamic axes, and can guess wrongly. For example, it treats
+    reshaping [n, m] to [m, n] as doing nothing. It can also read a 0 in the requested shape as an
+    empty axis, where ONNX means "copy the input's size".
     """
     source, result = shapes.shape_of(node.inputs[0]), shapes.shape_of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
@@ -189,7 +191,8 @@ def _static_sizes(shape: InferredShape) -> _StaticSizes:
 def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
     """Work out which axes a Reshape merges to turn the shape `longer` into `shorter`.
 
-    For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if no unique grouping fits.
+    For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if no grouping fits, or if
+    dynamic axes make it ambiguous, as in (None, None, None) to (None, None).
     """
     forward = _match_axis_runs(longer, shorter)
     backward = _match_axis_runs(longer[::-1], shorter[::-1])
@@ -226,9 +229,10 @@ def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
     """Return the dynamic axis that AMD's `hip` provider would resize to make a Reshape fit.
 
     `old` and `new` are the shapes before and after, with None for a dynamic size. For example,
-    (None, 8) to (None, 4) returns 0: the provider doubles axis 0 to keep the element count. Return
-    None unless exactly one static axis changes. That axis must change by an integer factor, and
-    must have a dynamic neighbour.
+    (None, 8) to (None, 4) returns 0: axis 1 is halved, so the provider doubles axis 0.
+
+    The provider does this only if exactly one static axis changes, by a whole factor, and is next
+    to a dynamic axis. Otherwise the result is None.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -259,10 +263,10 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 
 
 def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether AMD's `hip` provider would run this reduction over the wrong axes.
+    """Return whether AMD's `hip` provider would run a node such as ReduceSum over the wrong axes.
 
-    The provider ignores the node's `axes`, and guesses the axes from the input and output shapes
-    (see `_assumed_stride`). The provider also fails if the reduced axes are not adjacent.
+    The provider ignores the node's `axes`, and guesses them by comparing the input and output
+    shapes. It also cannot reduce axes that are not adjacent, such as 0 and 2.
     """
     source = _static_sizes(shapes.shape_of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))
@@ -281,10 +285,11 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Predict the input stride that AMD's `hip` provider uses in a reduction such as ReduceSum.
+    """Return the stride between reduced elements, as AMD's `hip` provider would guess it.
 
-    The provider multiplies the trailing sizes that `source` and `result` share. For example,
-    reducing (2, 3, 4, 5) to (2, 1, 4, 5) gives 20. If `source` has a dynamic axis, the stride is 1.
+    `source` and `result` are the input and output shapes of a node such as ReduceSum. The provider
+    takes the product of the trailing sizes that they share, so (2, 3, 4, 5) and (2, 1, 4, 5) give
+    4 * 5 = 20. If `source` has a dynamic axis, the provider assumes 1.
     """
     if None in source:
         return 1
@@ -326,8 +331,8 @@ def _is_constant(value: ir.Value | None, shapes: InferredShapes) -> bool:
 def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: int = 0) -> bool:
     """Return whether AMD's `hip` provider can evaluate `bound`, a Slice's start or end.
 
-    During shape inference, the provider evaluates only Add, Sub and Mul on constants and tensor
-    dimensions. Even an Unsqueeze or a Neg makes the evaluation fail.
+    The provider needs both bounds to infer the result's shape. It understands only constants,
+    tensor sizes, Add, Sub and Mul. So `size - 1` works, but `Neg(size)` does not.
     """
     if depth > _MAX_BOUND_DEPTH:
         return False
@@ -347,10 +352,10 @@ def _is_inferable_bound(bound: ir.Value | None, shapes: InferredShapes, depth: i
 
 
 def _is_misinferred_slice(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether AMD's `hip` provider would fail to infer the length of this Slice's result.
+    """Return whether AMD's `hip` provider would infer the wrong length for this Slice's result.
 
-    That happens, for example, if the step is computed at run time. The provider then wrongly
-    assumes that the result is as long as the input.
+    When the provider cannot work out the length, it assumes that nothing is cut off. That happens,
+    for example, if the Slice's step is computed at run time.
     """
     starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
     if _is_static_slice(node, shapes) or not shapes.is_dynamic(node.outputs[0], _sliced_axes(node)):
@@ -372,9 +377,10 @@ def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
-    """Return whether this Slice copies bool or 8-bit data, which AMD's `hip` provider cannot do.
+    """Return whether AMD's `hip` provider would fail on this Slice of bool or 8-bit data.
 
-    A Slice copies nothing if it has constant bounds and a positive step, and cuts only static axes.
+    The provider cannot copy such data, so it handles only the slices that need no copy. Those have
+    constant bounds and a positive step, and cut only axes of fixed size.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

@@ -156,7 +156,8 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield every tensor with external data, including those in attributes and subgraphs.
 
-    The list must be complete: only these tensors are checked for paths outside the model's folder.
+    The loader checks that these tensors' files lie inside the model's folder. A tensor missed here
+    would escape that check, and let an untrusted model read any file.
     """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]

@@ -37,8 +37,8 @@ _MAX_SHAPE_ELEMENTS = 64  # A constant with more elements is no shape, so its va
 class InferredShapes:
     """Looks up the shape and element type of any value in an ONNX graph.
 
-    The constructor runs shape inference on `model`, which is slow. If `model` is None, lookups
-    return only the shape and type that are declared on the value itself.
+    The constructor runs shape inference on `model`, which is slow. Pass no model to skip inference,
+    and get only the shapes and types that the graph already declares.
     """
 
     def __init__(self, model: ir.Model | None = None) -> None:
@@ -64,7 +64,8 @@ class InferredShapes:
     def is_dynamic(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
         """Return whether any of the given axes (by default, all) of `value` may vary in size.
 
-        A size that could not be inferred counts as varying, unless every graph input is static.
+        An axis of unknown size is assumed to vary. The exception is a graph whose inputs all have
+        fixed shapes, where nothing is taken to vary.
         """
         shape = self.shape_of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
@@ -128,10 +129,10 @@ def _value_info(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> o
 
 
 def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yield standard ONNX nodes that stand in for `node` during shape inference.
+    """Yield standard ONNX nodes whose outputs have the same shapes as those of `node`.
 
-    The stand-ins' outputs have the same shapes as the node's outputs. Any input that a stand-in
-    needs is added to `graph`. Nothing is yielded if no standard operator gives those shapes.
+    For example, a MatMulNBits becomes a MatMul, and a dummy weight for that MatMul is added to
+    `graph`'s inputs. Nothing is yielded for an operator that has no such stand-in.
     """
     name, result = operator(node), str(node.outputs[0].name)
 

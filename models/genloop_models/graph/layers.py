@@ -1,8 +1,7 @@
 """Builds common model layers from simple ONNX operators.
 
 The layers are norms, gated activations, MoE experts and Gated DeltaNet's gates. onnxruntime has
-fused operators for the experts and for each gate, but some providers lack those operators. The
-checkpoint converter and the graph rewrites then use these functions instead.
+fused operators for the experts and the gates. The versions here are for providers that lack them.
 """
 
 from collections.abc import Callable
@@ -23,8 +22,7 @@ ExpertMatmul = Callable[[Value, int], Value]
 class AsymmetricExpertMatmul(NamedTuple):
     """Builds an MoE expert's matmul for weights quantised as `integer * scale + offset`.
 
-    The matmul is the sum of two terms. The `symmetric` field builds the term for `integer * scale`.
-    The `means` and `offsets` fields together build the term for `offset`.
+    For input rows `x`, the matmul is `symmetric(x, expert) + offsets(means(x), expert)`.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.
@@ -72,8 +70,8 @@ def grouped_experts(
 ) -> Value:
     """Add nodes for an MoE layer that runs each expert once, on the tokens routed to that expert.
 
-    `x` has one row for each token. `gate_up` and `down` build one expert's projections. An expert
-    that no token chose gets no rows, so its weights are not read.
+    `x` has one row for each token. `gate_up` and `down` are callbacks that add the nodes for one
+    expert's projections. An expert with no tokens gets an empty input, and reads no weights.
     """
 
     def argsort(numbers: Value) -> Value:

@@ -1,16 +1,17 @@
 """Builds and recognises the ONNX nodes for weights quantised as `integer * scale + offset`.
 
-This is asymmetric quantisation. `integer` is the stored code minus the midpoint of the codes'
-range. Each block of weights has one scale and one offset. The graph stores the offsets as
-`offset_sums = offset * block_size`.
+In this asymmetric quantisation, each block of weights has one scale and one offset. `integer` is
+signed: with 4 bits, the stored values 0 to 15 stand for -8 to 7.
 
-MatMulNBits could take the offset as a float zero point. But providers then run the node slowly,
-miscompute it or reject it. So the offsets are added as a separate term:
+MatMulNBits could take the offset as a float zero point, but providers then run the node slowly,
+miscompute it or reject it. So the node computes only `integer * scale`, and extra nodes add the
+offsets. With `offset_sums = offset * block_size` stored in the graph:
 
-    a matmul    MatMulNBits(x) + block_means(x) @ offset_sums
-    a lookup    GatherBlockQuantized(ids) + repeat(offset_sums[ids] / block_size)
+    matmul              MatMulNBits(x) + block_means(x) @ offset_sums
+    embedding lookup    GatherBlockQuantized(ids) + repeat(offset_sums[ids] / block_size)
 
-`block_means` averages each block of `x`. Summing each block instead could overflow float16.
+`block_means` averages each block of `x`. The simpler `block_sums(x) @ offset` is equal, but the
+sums could overflow float16.
 """
 
 from typing import NamedTuple
@@ -45,10 +46,10 @@ class OffsetMatch(NamedTuple):
 
 
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
-    """Correct a MatMulNBits result for weights quantised as `integer * scale + offset`.
+    """Add the `offset` term to a matmul whose weights are quantised as `integer * scale + offset`.
 
-    `matmul` is the result without the offsets, and has `rank` axes. `offset_sums` holds each
-    quantisation block's offset times the block size. Its shape is [blocks, output size].
+    `matmul` is the output of a MatMulNBits that used only `integer * scale`, and has `rank` axes.
+    `offset_sums` is [blocks, output size], and holds each block's offset times the block size.
     """
     node = matmul.producer()
     assert node is not None
@@ -70,13 +71,13 @@ def block_means(
 def add_lookup_offsets(
     graph: GraphBuilder, rows: Value, offset_sums: Value, num_columns: int, block_size: int
 ) -> Value:
-    """Return `rows` plus the offsets, for an embedding table stored as `integer * scale + offset`.
+    """Add the `offset` term to embeddings from a table quantised as `integer * scale + offset`.
 
-    `rows` is [batch, tokens, columns]. GatherBlockQuantized computed these rows without offsets.
+    `rows` is [batch, tokens, columns], and holds only `integer * scale`. `offset_sums` is
+    [batch, tokens, blocks], and holds each block's offset times `block_size`.
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
-    # `offset_sums` is [batch, tokens, blocks], and holds each offset times `block_size`. A matmul
-    # needs that form, and a tied LM head shares the stored offsets.
+    # The offsets are stored times `block_size` so that a tied LM head's matmul can share them.
     offsets = graph.scaled(offset_sums, 1 / block_size)
     return graph.op("Add", rows, graph.op("Gather", offsets, blocks, axis=2))
 

@@ -163,10 +163,10 @@ def dtype_name(value: ir.Value) -> str:
 
 
 def activation_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """Return the declared shape of an activation, with -1 for a dynamic axis, or else ().
+    """Return a tensor's declared shape, with -1 for a dynamic axis, or () if it is unknown.
 
-    Exporters declare no shape for the sum that a fused Add + norm node outputs. For that sum,
-    return the shape of the node's normalised output.
+    Unlike `dims`, this handles SkipLayerNormalization's residual output, whose shape exporters
+    leave out. That output has the same shape as the node's main output.
     """
     norm = match_producer(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]
@@ -174,7 +174,7 @@ def activation_shape(value: ir.Value | None) -> tuple[int, ...]:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Return whether the value is a constant, or becomes a constant through constant folding."""
+    """Return whether the value is a constant, perhaps transposed, cast or dequantised."""
     value = trace_through(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
     if value is None or value.is_graph_input():
         return False
@@ -186,7 +186,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def has_no_tokens(value: ir.Value | None) -> bool:
-    """Return whether the value is known to have the shape [batch, 0, width], with no tokens."""
+    """Return whether the value is known to be an empty sequence, of shape [batch, 0, width]."""
     fill = match_producer(trace_through(value, "Cast", "CastLike"), "ConstantOfShape")
     shape = match_producer(input_of(fill, 0), "Concat")
     parts = shape.inputs[1:] if shape else ()

@@ -82,10 +82,10 @@ def _find_unused_values(
 def _provider_nodes(
     model: ir.Model, graph: ir.Graph, capabilities: Capabilities, depth: int = 0
 ) -> Iterator[ir.Node]:
-    """Yield the nodes that onnxruntime will hand to the provider.
+    """Yield the nodes that onnxruntime will hand to the execution provider.
 
-    ONNX functions are inlined, and nodes that fold to constants are left out. `depth` counts the
-    enclosing function calls.
+    A call to an ONNX function is replaced by the function's body, and `depth` counts such nested
+    calls. Nodes whose inputs are all constants are skipped, as onnxruntime computes them at load.
     """
     supported = capabilities.supported_operators or ()
     for node in graph.all_nodes():
@@ -97,9 +97,9 @@ def _provider_nodes(
 
 
 def _describe_violation(node: ir.Node, rule: OperatorRule, shapes: InferredShapes) -> str | None:
-    """Describe how `node` breaks a provider's `rule`, or return None if the node obeys the rule.
+    """Return a phrase for the part of `node` that a provider's `rule` forbids, or else None.
 
-    For example, "input 3" means that the provider rejects the node's optional input 3.
+    Examples are "bits=8" for an attribute's value, and "input 3" for an optional input.
     """
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None

@@ -1,11 +1,10 @@
-"""Fills in the shapes that an exporter left out of a graph.
+"""Fills in the tensor shapes that an exporter left out of an ONNX graph.
 
-Rewrites need shapes to match patterns, and ONNX's shape inference stops at the first contrib
-operator. This module covers only the operators that treat each token independently, since the
-rewrites ask about no others.
+genloop's graph rewrites need these shapes. ONNX's own shape inference cannot supply them, because
+it stops at the first onnxruntime contrib operator. This module covers only what the rewrites need:
+operators that treat each token independently, such as matmuls and norms.
 
-These shapes are the values' true shapes, and are written into the graph. In contrast, inference.py
-predicts the shapes that onnxruntime will infer, and does not change the graph.
+See also inference.py, which leaves the graph unchanged and predicts what onnxruntime will infer.
 """
 
 import onnx_ir as ir

@@ -15,10 +15,10 @@ _MAX_INLINE_BYTES = 16 << 10
 
 
 def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
-    """Parse an ONNX file without reading its large initializers.
+    """Parse an ONNX file without reading the large weights that are stored inside it.
 
-    Each large initializer becomes an external-data reference into the same file. `location` is the
-    file name that those references use.
+    Each such weight is marked as external data, at its byte offset in this same file. `location` is
+    the file name to write in those marks.
     """
     model = onnx.ModelProto()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -49,7 +49,10 @@ def _read_tensor(
 
 
 def _fields(data: mmap.mmap, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yield each protobuf field between two offsets, as (number, tag start, body start, end)."""
+    """Yield each protobuf field in `data[position:stop]`.
+
+    Each item is the field's number, then the offsets of its start, of its payload and of its end.
+    """
     while position < stop:
         tag, body = _varint(data, position)
         match tag & 7:

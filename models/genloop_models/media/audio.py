@@ -126,8 +126,8 @@ class LogMel(_AudioProcessor):
 def _count_frames(num_samples: int) -> int:
     """Return the number of spectrogram frames in a clip of `num_samples` samples.
 
-    The first frame is centred on the first sample. Each frame needs one extra sample after its end,
-    to match Gemma 4's feature extractor in transformers.
+    The count matches Gemma 4's feature extractor in transformers. That extractor pads the start
+    with half a frame, and keeps a frame only if at least one more sample follows it.
     """
     return max((num_samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 

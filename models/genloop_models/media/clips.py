@@ -67,8 +67,8 @@ def load_clip(source: object) -> Samples:
 def _join_and_resample(label: str, chunks: Iterable[Samples], sample_rate: int) -> Samples:
     """Concatenate chunks of mono audio at `sample_rate` into one 16 kHz clip.
 
-    Resampling leaves extra silence at the clip's end. Raise ArgumentError if a sample is not finite
-    or is far outside [-1, 1]. `label` names the clip in that error.
+    The result may end with extra silence, which the caller must trim. A sample that is not finite
+    or is far outside [-1, 1] raises an ArgumentError, whose message calls the clip `label`.
     """
     checked = (_check_amplitude(label, chunk) for chunk in chunks if len(chunk))
     if sample_rate == SAMPLE_RATE:
@@ -79,7 +79,8 @@ def _join_and_resample(label: str, chunks: Iterable[Samples], sample_rate: int) 
 def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
     """Resample consecutive chunks of mono audio from `sample_rate` to 16 kHz, and join them.
 
-    The whole input is never in memory at once. The result ends with some extra silence.
+    Chunks are read one at a time, to save memory. The input is padded with silence for the filter,
+    and the caller must trim that silence from the result's end.
     """
     av = _import_av()
     graph = av.filter.Graph()
@@ -100,7 +101,10 @@ def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
 
 
 def _trim_to_duration(samples: Samples, original_length: int, sample_rate: int) -> Samples:
-    """Trim 16 kHz audio to last as long as `original_length` samples do at `sample_rate`."""
+    """Cut resampled 16 kHz audio back to the duration of the original clip.
+
+    For example, an original of 48,000 samples at a `sample_rate` of 48 kHz keeps 16,000 samples.
+    """
     return samples[: max(round(original_length * SAMPLE_RATE / sample_rate), 1)]
 
 
@@ -124,9 +128,9 @@ def min_clip_samples(source: object) -> int:
 
 
 def is_samples_and_rate(value: object) -> bool:
-    """Return whether `value` is a (samples, sample rate) pair, such as soundfile returns.
+    """Return whether `value` is a (samples, sample rate) pair, such as `soundfile.read` returns.
 
-    This distinguishes such a pair from a list of two clips.
+    Such a pair is one clip, and must not be mistaken for a list of two clips.
     """
     return (
         isinstance(value, tuple | list)

@@ -31,8 +31,8 @@ _TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
 def is_whole_wav(content: bytes) -> bool:
     """Return whether a WAV file's header gives the right size for its audio data.
 
-    A truncated file has fewer samples than its header says. A file from a killed recorder has more,
-    and FFmpeg would ignore the extra samples.
+    The size is too large if the file was truncated. It is too small if the recording program was
+    killed before updating the header, and FFmpeg would then silently drop the rest of the audio.
     """
     at = 12
     while at + 8 <= len(content):

@@ -178,12 +178,13 @@ def configured_graphs(model: Section) -> GraphPaths:
 
 
 def _provider_rope_threshold(provider_options: Section) -> int | None:
-    """Return the length at which a provider switches from LongRoPE's short table to its long one.
+    """Return the sequence length at which a provider is set to switch RoPE tables, or None.
 
-    genloop limits the context to this length. Return None if `provider_options` sets no switch.
+    A LongRoPE model has one table for short sequences and another for long ones. Some exports leave
+    the switch to a provider option. genloop then limits the context to the short table's range.
     """
-    # The ONNX graph does not show the switch. The context is limited because a longer prompt needs
-    # the long table throughout, but chunked prefill would start it on the short one.
+    # A prompt past this length needs the long table from its first token. But genloop prefills in
+    # chunks, and the provider would use the short table for the early ones.
     for options in map(provider_options.section, provider_options.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
             if not (text := str(options.values[key])).isdecimal() or len(text) > 9:
@@ -216,9 +217,10 @@ def mtp_package(package: Package) -> Package:
 
 
 def _io_names(decoder: Section) -> dict[str, str]:
-    """Map the input and output keys of genai_config.json to the ONNX graph's tensor names.
+    """Return the names of the graph's inputs and outputs, as genai_config.json declares them.
 
-    KV cache tensors get default names if genai_config.json omits them.
+    An example entry is "past_key_names": "past_key_values.%d.key". KV cache entries like this one
+    have defaults.
     """
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):
@@ -249,9 +251,10 @@ def _sampling_defaults(generation: Section, search: Section) -> dict[str, float]
 
 
 def _read_ort_options(section: Section, skipped_key: str) -> dict[str, str]:
-    """Return onnxruntime session or provider options from a JSON section, as strings.
+    """Return onnxruntime session or provider options from a JSON object, with values as strings.
 
-    Options that name a file, a library or a pointer are dropped, since the JSON is untrusted.
+    A downloaded model's JSON is untrusted, so options that give a file path, a library to load or a
+    memory address are dropped. `skipped_key` is a nested object that is not itself an option.
     """
     options = {}
     for key, value in section.values.items():

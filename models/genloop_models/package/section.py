@@ -125,10 +125,10 @@ class Section:
         return tuple(item for item in ids if item >= 0)
 
     def section(self, key: str) -> "Section":
-        """Return the nested JSON object at `key`.
+        """Return the nested JSON object at `key`, or an empty `Section` if the key is missing.
 
-        A missing key gives an empty `Section`. If the value is a list of objects, they are merged
-        into one. onnxruntime-genai uses such lists to keep keys in order.
+        genai_config.json writes some objects as lists, to keep their keys in order. So
+        `[{"a": 1}, {"b": 2}]` is read as `{"a": 1, "b": 2}`.
         """
         parts = self._as_list(key)
         if not all(isinstance(part, dict) for part in parts):

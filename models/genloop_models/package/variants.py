@@ -43,10 +43,10 @@ def has_checkpoint(files: Collection[str]) -> bool:
 
 
 def has_adapter(files: Collection[str]) -> bool:
-    """Return whether a model's file names include a LoRA adapter that can be merged.
+    """Return whether a model's file names include a LoRA adapter that genloop can merge.
 
-    An adapter cannot be merged into ONNX graphs. So an adapter next to .onnx files counts only if
-    the base model's safetensors weights are there too.
+    Merging needs safetensors weights. So the result is False for a folder that holds an adapter and
+    an ONNX model, but no safetensors checkpoint.
     """
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)
@@ -55,9 +55,10 @@ def has_adapter(files: Collection[str]) -> bool:
 def find_graphs(
     files: Collection[str], precision: str | None, capabilities: Capabilities
 ) -> GraphPaths | None:
-    """Pick the graphs of an optimum or onnx-community export, in the precision asked for.
+    """Pick the ONNX files for `precision` from an export by optimum or onnx-community.
 
-    Returns None if there is no graph among the files.
+    For example, "int4" picks model_q4.onnx or model_q4f16.onnx. Returns None if `files` has no
+    ONNX model.
     """
     matches = sorted(filter(None, map(_DECODER.fullmatch, files)), key=lambda m: m[0], reverse=True)
     variants = {match[3] or "fp32": match[0] for match in matches}
@@ -79,10 +80,10 @@ def find_graphs(
 
 
 def find_companion_graphs(decoder: str, files: Collection[str]) -> GraphPaths:
-    """Find the embedding and vision graphs that go with the ONNX file `decoder`.
+    """Return the ONNX file `decoder` together with its embedding and vision graphs from `files`.
 
-    A graph with the decoder's precision suffix, such as `_q4`, is preferred to a graph with no
-    suffix. The result includes the decoder.
+    For example, decoder_model_merged_q4.onnx goes with embed_tokens_q4.onnx, or failing that with
+    embed_tokens.onnx.
     """
     match = _DECODER.fullmatch(decoder)
     if not match or match[2] == "model":

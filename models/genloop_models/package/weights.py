@@ -59,10 +59,13 @@ class HeldGraph(SerialisedGraph):
     files: Mapping[str, HeldFile]  # By location.
 
     def map_weights_if_moved(self) -> dict[str, mmap.mmap]:
-        """Memory-map the open weight files if any has been deleted or replaced on disk.
+        """Memory-map the weight files if any has been deleted or replaced since it was opened.
 
-        Return the maps by file name, or an empty dict if every file is still in place. Raises
-        ModelError if a file was modified in place, or if a precompiled model lost a file.
+        The maps come from the open handles, so they hold the original weights. Returns the maps by
+        file name, or {} if every file is still in place.
+
+        Raises ModelError if a file was modified in place. A precompiled (EPContext) graph cannot
+        load from memory, so for such a graph a deleted or replaced file is an error too.
         """
         for file in self.files.values():
             file.require_unchanged()
@@ -78,11 +81,9 @@ class HeldGraph(SerialisedGraph):
     def map_weights_if_non_ascii(self) -> dict[str, mmap.mmap]:
         """Memory-map the weight files if any of their paths has non-ASCII characters.
 
-        Some execution providers cannot open such paths, but can take the weights from memory. The
-        result's keys are the file names that the ONNX graph uses.
-
-        Nothing is mapped if the graph has an EPContext node, since providers load that node's
-        precompiled code only by path.
+        Some execution providers cannot open such paths, but can take the weights from memory.
+        Returns the maps by file name, or {} if all paths are ASCII. A precompiled (EPContext) graph
+        also gives {}, since providers load its code only by path.
         """
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}
