@@ -1,7 +1,7 @@
 """Computes the columns of a benchmark's results from the measured times.
 
 The columns are those of onnxruntime-genai's benchmark_e2e.py, plus some that genloop adds.
-Throughputs count the tokens that the whole batch actually processed.
+Throughputs are in tokens per second for the whole batch, not for each sequence.
 """
 
 import statistics
@@ -53,8 +53,9 @@ COLUMNS = (
 def result_row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
     """Return a benchmark measurement's results, keyed by CSV column name.
 
-    `aggregate` combines the runs, by mean or median. An image adds `image_tokens` tokens to each
-    prompt. A value is None if its column does not apply, or if the measurement failed.
+    `aggregate` combines the timed runs, by mean or median. If the prompts include an image, its
+    length in tokens (`image_tokens`) is added to the reported prompt length. A value is None if its
+    column does not apply, or if the measurement failed.
     """
     job = measurement.job
     prompt = job.prompt_length + image_tokens

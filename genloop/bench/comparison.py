@@ -1,8 +1,8 @@
 """Compares benchmark results statistically, to detect regressions.
 
-Each worker process counts as one observation, however many runs it times. Those runs share one
-model load, one memory layout and one choice of kernels, so they are not independent. Extra runs
-measure that process more exactly, but say nothing about the next process.
+A benchmark starts several worker processes, and times several runs in each. The runs in one process
+are not independent, because they share a memory layout and a choice of kernels. Each process
+therefore counts as one sample: 3 processes of 10 runs each give 3 samples, not 30.
 """
 
 import math
@@ -43,7 +43,7 @@ class LoadedResults(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricChange:
-    """The change in one metric from an old result to a new one. Batch size and lengths match."""
+    """How one metric changed between two benchmarks, at the same batch size and lengths."""
 
     row: RowKey
     metric: Metric
@@ -106,9 +106,9 @@ class BenchComparison:
     def inconclusive_changes(self) -> list[MetricChange]:
         """Return the metric changes that are too noisy to rule out a regression.
 
-        Such a change is not statistically significant, but its confidence interval reaches past the
-        allowed slowdown. Only the metrics that can fail a comparison are considered: decode time
-        and time to first token.
+        For example, if a slowdown of 5% is allowed, a confidence interval of -2% to +8% is
+        inconclusive. Only decode time and time to first token are considered, since no other metric
+        can fail a comparison.
         """
         return [
             change
@@ -187,8 +187,8 @@ def _parse_by_arm(files: Sequence[LoadedResults]) -> list[ResultsByArm]:
     try:
         for results in files:
             first = results.records[0]
-            # Every file must use the same average, mean or median. The first file chooses it. But a
-            # file without raw timings cannot be averaged again, so its choice overrides.
+            # All files must combine their runs in the same way, by mean or by median. Follow the
+            # first file, unless another lacks the raw timings and so cannot be recomputed.
             if results is files[0] or "processes" not in first:
                 aggregation = first.get("config", {}).get("aggregation", aggregation)
             if aggregation not in AGGREGATES:
@@ -250,9 +250,10 @@ def _add_arm_comparison(
 
 
 def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
-    """Index benchmark results by their `RowKey` (batch size and lengths) and occurrence number.
+    """Return benchmark results as a dict, keyed by (batch size and lengths, count).
 
-    Occurrences count from 1. They are needed because a benchmark may measure the same sizes twice.
+    The count tells repeats apart. If a benchmark measured the same batch size and lengths twice,
+    the first result has count 1 and the second has count 2.
     """
     seen, rows = Counter[RowKey](), {}
     for entry in entries:
@@ -264,7 +265,8 @@ def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmRes
 def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    With `is_interleaved`, the old and new processes ran alternately, and can be compared in pairs.
+    `is_interleaved` means that the benchmark alternated between the old and new configurations.
+    Their measurements can then be compared in pairs.
     """
     tests = list(_metrics_to_test(comparison))
     # Bonferroni's correction widens the intervals, so that more results do not raise more false
@@ -299,9 +301,10 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
 def _metrics_to_test(
     comparison: BenchComparison,
 ) -> Iterator[tuple[ArmComparison, ArmResult, ArmResult, Metric]]:
-    """Yield each metric that an old benchmark result and its new counterpart both measured.
+    """Yield each metric that was measured in both an old and a new benchmark result.
 
-    Each item is (the comparison that holds the two results, old result, new result, metric).
+    The results are read from the `ArmComparison`s in `comparison`. Each item is a tuple:
+    `(arm_comparison, old_result, new_result, metric)`.
     """
     for contrast in comparison.arm_comparisons:
         for old, new in contrast.pairs:
@@ -313,9 +316,10 @@ def _metrics_to_test(
 def _estimate_ratio(
     old: MetricValues, new: MetricValues, is_interleaved: bool, confidence: float
 ) -> tuple[IntervalMethod, RatioEstimate]:
-    """Estimate a benchmark metric's ratio new/old, with bounds. Also name the method used.
+    """Return (statistical method, estimate with bounds) for a benchmark metric's ratio new/old.
 
-    With `is_interleaved`, the old and new processes ran alternately, and can be compared in pairs.
+    `is_interleaved` means that the benchmark alternated between the old and new configurations.
+    Their measurements can then be compared in pairs.
     """
     counts = len(old.by_process), len(new.by_process)
     # When runs alternate, the nth old and nth new process ran under like conditions: pair them.

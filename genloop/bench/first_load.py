@@ -26,9 +26,10 @@ _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """The provider and model files that a benchmark's untimed first load selected.
+    """The execution provider and model files with which to benchmark one configuration.
 
-    Every timed process of the same configuration then uses this provider and these files.
+    They are chosen by loading the model once before any timing, so that all timed runs use the same
+    ones.
     """
 
     provider: str
@@ -95,10 +96,10 @@ def _cpu_name() -> str:
 
 
 def _hash_sibling_libraries(plugin: Path) -> dict[str, str]:
-    """Hash the other libraries that this process loaded from a provider plugin's folder.
+    """Return `{file name: SHA-256}` for the loaded libraries in a provider plugin's folder.
 
-    The result maps file names to SHA-256 digests. Two builds of AMD's plugin may have identical
-    plugin files, and differ only in these libraries.
+    The plugin itself is left out. Its hash alone cannot identify a build: two builds of AMD's
+    plugin may differ only in the libraries beside it.
     """
     if psutil.MACOS:  # psutil has no memory_maps there.
         return {}

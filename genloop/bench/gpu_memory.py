@@ -46,12 +46,12 @@ class PeakMeter:
 def open_meter(
     provider: str, device_id: int, environment: Mapping[str, str]
 ) -> Iterator[PeakMeter | None]:
-    """Yield a meter for a process's peak GPU memory, or None if no meter is available.
+    """Yield a meter for a child process's peak GPU memory, or None if no meter is available.
 
-    Enter the context just before the process starts. `environment` holds the process's extra
-    variables. A `*_VISIBLE_DEVICES` there renumbers the GPUs, which rules out some meters.
+    Enter the context just before starting the child. `environment` holds the child's extra
+    environment variables. If they include one like `CUDA_VISIBLE_DEVICES`, the child may number the
+    GPUs differently from this process, so meters that rely on `device_id` are not used.
     """
-    # Drivers number devices as this process sees them, and *_VISIBLE_DEVICES renumbers them.
     sees_the_same = not any(name.endswith("_VISIBLE_DEVICES") for name in environment)
     meter = None
     with ExitStack() as stack:

@@ -1,7 +1,8 @@
 """Computes confidence intervals for the ratio between two sets of positive measurements.
 
-Each measurement comes from a separate process. The intervals are Student's t intervals on
-logarithms, so swapping the two sets simply inverts the interval.
+The measurements must be independent, so a benchmark supplies one for each worker process. The
+intervals are Student's t intervals, computed on the logarithms of the measurements. This makes them
+symmetric: if new/old lies between 2 and 4, old/new lies between 1/4 and 1/2.
 """
 
 import math
@@ -29,16 +30,17 @@ class RatioEstimate(NamedTuple):
 def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
     """Estimate the ratio new/old from two or more pairs of measurements.
 
-    `old[i]` and `new[i]` were measured back to back, so any noise that they share cancels. Other
-    activity on the machine can slow just one of the two, which gives an extreme ratio. So the
-    highest and lowest ratios are trimmed, by Tukey and McLaughlin's method.
+    `old[i]` and `new[i]` must be measured back to back, so that noise which affects both cancels. A
+    burst of other activity can still slow just one of them. To resist such outliers, the highest
+    and lowest 20% of the ratios are trimmed (Tukey and McLaughlin's method), if there are at least
+    six pairs.
     """
     rounds = sorted(zip(old, new, strict=True), key=lambda pair: pair[1] / pair[0])
     count = len(rounds)
     cut = int(count * _TRIMMED_SHARE) if count >= _FEWEST_TO_TRIM else 0
     kept = rounds[cut : count - cut]
     changes = [math.log(after / before) for before, after in kept]
-    # A trimmed round still counts towards the spread, as if it were the nearest one that is kept.
+    # For the variance, each trimmed ratio is replaced by the nearest kept one (winsorizing).
     spread = statistics.variance([changes[0]] * cut + changes + [changes[-1]] * cut)
     error = math.sqrt(spread * (count - 1) / (len(kept) * (len(kept) - 1)))
     margin = t_critical_value(confidence, len(kept) - 1) * error

@@ -68,10 +68,10 @@ def profile_decoding(job_fields: dict[str, Any]) -> list[dict[str, Any]]:
 def _time_by_operator(
     timed: TimedGenloop, prompts: list[list[int]]
 ) -> list[tuple[str, float, float]]:
-    """Return (operator, calls, seconds) for an average decode step, slowest operator first.
+    """Profile one generation, and return the time that each operator takes per decode step.
 
-    The numbers come from profiling one generation. Two extra rows at the end give the time between
-    nodes and the time outside the ONNX graph.
+    Each row is (operator, calls, seconds), slowest first. Two last rows account for the rest of the
+    step: the gaps between operators, and work outside the ONNX graph, such as sampling.
     """
     sample, _ = timed.run(prompts, None)
     runner = timed.runtime.decoder.runner()

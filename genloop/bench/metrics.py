@@ -144,16 +144,18 @@ def _metric_values(record: Record, aggregate: Aggregate) -> dict[Metric, MetricV
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
-    """Return (low, high) bounds that contain the metric's value in every timed run.
+    """Return (low, high) bounds on a metric's value across a benchmark record's timed runs.
 
-    Return None if the record gives no such bounds, or has too few runs.
+    Decode time uses the recorded minimum and maximum. Time to first token derives its bounds from
+    the standard deviation. Return None for any other metric, if those figures are missing, or if
+    there are too few runs.
     """
     metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
     if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
         return None
     if metric is DECODE and "token_generation_latency_min_ms" in metrics:
         low, high = (metrics[f"token_generation_latency_{end}_ms"] for end in ("min", "max"))
-        # A CSV does not give the number of runs, but a range of no width is that of one.
+        # A CSV does not give the number of runs. There, low == high is taken to mean a single run.
         return (_require_positive(low), _require_positive(high)) if runs or low < high else None
     if metric is FIRST_TOKEN and runs and "time_to_first_token_stddev_ms" in metrics:
         # Samuelson's inequality: none of n values is further than this from their mean.

@@ -27,12 +27,13 @@ def check_can_plot(path: Path) -> None:
 
 
 def draw(path: Path, records: Sequence[Record]) -> Path:
-    """Plot benchmark records into the file at `path`.
+    """Plot benchmark results against prompt length, and save the figure at `path`.
 
-    Each combination of configuration, batch size and generation length gets one line. Error bars
-    span the lowest and highest values among the worker processes.
+    There is one line for each combination of configuration, batch size and generation length. Each
+    point may have been measured in several processes, and its error bar spans their values.
 
-    Return the path that was written. It differs from `path` if another program has locked the file.
+    Return the path that was written. If another program has locked `path`, a numbered file such as
+    plot-2.png is written instead.
     """
     from matplotlib.figure import Figure
 

@@ -35,7 +35,10 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def metric_key(column: str) -> str:
-    """Return a CSV column's JSON key: snake case, as in onnxruntime-genai's benchmark_e2e.py."""
+    """Convert a CSV column name to its JSON key, as onnxruntime-genai's benchmark_e2e.py does.
+
+    For example, "Wall Clock Time (s)" becomes "wall_clock_time_s".
+    """
     return re.sub(r"\W+", "_", column.lower()).strip("_").replace("_gib", "_gb")
 
 
@@ -151,8 +154,8 @@ def read(path: Path) -> list[Record]:
 def sweep_failures(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    The messages come from each benchmark's status, since an early failure leaves no timings. A file
-    from `genloop bench` gives no messages. Validate the file with `read` first.
+    A benchmark that fails early writes no records, so `read` alone would miss the failure. Call
+    `read` first, though, to validate the file. For a file from `genloop bench`, the list is empty.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}

@@ -28,13 +28,13 @@ def run_interleaved(
     """Measure several benchmark configurations (`jobs`) in alternating order.
 
     Each job's timed runs are split among `num_rounds` rounds, and each round starts a new process
-    for each job. The order reverses every round (A B, then B A). This cancels a steady drift in the
-    machine's speed, and any advantage of going first. Each job must name a provider in its `load`
-    arguments.
+    for each job. The order reverses every round (A B, then B A), to cancel any steady drift in the
+    machine's speed and any advantage of going first. Every job must set `load["provider"]`.
 
-    Normally one process ends before the next starts. With `resident`, the processes of a round all
-    stay loaded and take turns, one run at a time. After each round, `on_round` receives the number
-    of finished rounds and the measurements so far.
+    Normally one process ends before the next starts. With `resident`, a round's processes all keep
+    their models loaded, and take turns to do one run each.
+
+    After each round, `on_round` receives the number of finished rounds and the measurements so far.
     """
     measurements = [Measurement(job) for job in jobs]
     prompts = None
@@ -57,11 +57,11 @@ def run_interleaved(
 def _run_sequential_round(
     round_jobs: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
-    """Run each benchmark job once, with only one worker process alive at a time.
+    """Run one round of a benchmark: each job in its own process, one after another.
 
-    An onnxruntime-genai job reuses genloop's prompt token ids, because the two tokenizers can
-    differ. `prompts` holds these ids, and is None until a job has succeeded. Return the ids, to be
-    passed as `prompts` in the next round.
+    genloop and onnxruntime-genai may tokenize the same text differently. For a fair comparison,
+    onnxruntime-genai jobs reuse the prompt token ids of the first job that succeeded. Return those
+    ids. Pass them back as `prompts` in the next round, or pass None in the first round.
     """
     for measurement, job in round_jobs:
         arguments = asdict(job), prompts if job.runtime == "oga" else None
@@ -83,11 +83,11 @@ def _run_sequential_round(
 
 
 def _run_resident_round(round_jobs: Round, workers: WorkerProcesses) -> None:
-    """Run one benchmark round, with all worker processes loaded at once.
+    """Run one round of a benchmark, with every job's model loaded at the same time.
 
-    The processes take turns, one run at a time. The compared runs are then moments apart, so even
-    quick changes in the machine's load cancel out. GPU memory is not measured, since all the
-    processes share the GPU.
+    Each job has its own process, and the processes take turns to do one run each. Runs that will be
+    compared are thus only moments apart, and see nearly the same background activity. GPU memory is
+    not measured, since all the processes share the GPU.
     """
     with ExitStack() as stack:
         running = []

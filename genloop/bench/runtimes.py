@@ -30,9 +30,9 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 class TimedRuntime(Protocol):
     """The interface of a loaded model that a benchmark can time.
 
-    `run` generates one completion for each prompt. It returns the timings and the first
-    completion's token ids. The caller does the tokenizing, and passes the time taken as
-    `tokenize_seconds`. `run` adds those seconds to the wall-clock time.
+    `run` generates a completion for each prompt, and returns the timings and the first completion's
+    token ids. The prompts are already token ids. To count tokenization in the total wall-clock
+    time, the caller times it separately and passes `tokenize_seconds`.
     """
 
     vocab_size: int
@@ -45,13 +45,11 @@ class TimedRuntime(Protocol):
 
 
 class TimedGenloop:
-    """Times text generation in genloop, for a benchmark.
-
-    genloop's engine is imported lazily, so that it does not add to the peak memory of a process
-    that measures onnxruntime-genai.
-    """
+    """Times text generation in genloop, for a benchmark."""
 
     def __init__(self, job: BenchJob, profile_prefix: str = "") -> None:
+        # Processes that benchmark onnxruntime-genai import this module too. Importing genloop's
+        # engine at the top of the file would add to their peak memory.
         from genloop.runtime.loading import LoadOptions
         from genloop.runtime.runtime import Runtime
 
@@ -104,13 +102,10 @@ class TimedGenloop:
         return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """Run the requests to the end, and return a timestamp for each generated token.
+        """Run a batch of requests to the end, and return a timestamp for each generated token.
 
-        The list begins with one extra timestamp, for the start of decoding. The timestamp for token
-        n is taken once every request has generated n tokens.
-
-        Speculative decoding delivers several tokens in one step. Their timestamps are spread evenly
-        over that step. Equal timestamps would make the median time per token zero.
+        Entry 0 is the start of decoding. Entry n is the time when every request had generated n
+        tokens.
         """
         from genloop.speculation.policy import LONGEST_DRAFT
 
@@ -126,6 +121,8 @@ class TimedGenloop:
                 lambda: all(len(r.unread) >= len(times) or r.is_finished for r in requests)
             )
             now, last = clock(), times[-1]
+            # A step of speculative decoding can deliver several tokens. Spread their timestamps
+            # evenly over the step, or the median time per token could come out as zero.
             arrived = max(min(len(r.unread) for r in requests) + 1 - len(times), 1)
             times.extend(last + (now - last) * (i + 1) / arrived for i in range(arrived))
         for request in requests:

@@ -40,7 +40,8 @@ class RowShape(NamedTuple):
 class Arm:
     """One named configuration that a benchmark measures.
 
-    The batch size and lengths in `job` are placeholders, which each measurement replaces.
+    `job` is a template. It is copied for each batch size, prompt length and generation length to be
+    measured.
     """
 
     name: str

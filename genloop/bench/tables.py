@@ -45,8 +45,8 @@ def profile_rows(operator_times: Sequence[dict[str, Any]]) -> Rows:
 def oga_comparison_lines(records: Sequence[Record]) -> list[str]:
     """Return sentences that compare genloop's speed and memory with onnxruntime-genai's.
 
-    Only the benchmark's first genloop configuration is compared. Each combination of batch size and
-    lengths gets one sentence.
+    There is one sentence for each combination of batch size, prompt length and generation length.
+    If the benchmark measured several genloop configurations, only the first is compared.
     """
     first = [r["metrics"] for r in records if r["config"]["arm"] == records[0]["config"]["arm"]]
     baselines = [r["metrics"] for r in records if r["metrics"]["runtime"] == "oga"]

@@ -1,7 +1,7 @@
 """Selects the environment variables to record in benchmark results.
 
-Only variables that are known to configure a provider are recorded. A name's prefix is not enough
-evidence: `HIPAA_DB` and `CUDA_LICENSE` look like provider settings, but are private.
+Results may be published, so only known execution provider settings are recorded. Matching on a
+prefix such as `HIP` or `CUDA` would also leak private variables like `HIPAA_DB` and `CUDA_LICENSE`.
 """
 
 import re

@@ -79,11 +79,10 @@ class WorkerProcesses:
     def call_in_turns(
         self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
     ) -> Generator[None, None, Any]:
-        """Call a function in a new process that the caller can pause and resume.
+        """Call a function in a new process, and return a generator that steps it like a coroutine.
 
-        The function pauses whenever it calls `wait_for_turn`. Each `next` on the returned generator
-        runs the function until its next pause. The generator's return value is the function's
-        result. There is no timeout.
+        Each `next` lets the function run until it calls `wait_for_turn`, where it blocks. When the
+        function returns, its result is the value of the StopIteration. There is no timeout.
         """
         with _prepare_call(function, arguments, environment, takes_turns=True) as call:
             with (
@@ -135,19 +134,19 @@ class WorkerProcesses:
 
 
 def begin_turns() -> None:
-    """Set up this worker process so that it can pause and be resumed by its parent process.
+    """Enable `wait_for_turn` in this worker process, so that its parent can control when it runs.
 
-    Stdout is reserved for signalling the parent, so ordinary output goes to stderr from now on.
+    The worker signals its parent through stdout, so anything printed from now on goes to stderr.
     """
     _turn_channels.append(os.dup(1))
     os.dup2(2, 1)
 
 
 def wait_for_turn() -> None:
-    """Tell the parent process that this worker is pausing, and block until the parent resumes it.
+    """Pause this worker process until its parent lets it continue.
 
-    Benchmark workers pause so that only one runs at a time. If this process was not set up for
-    pausing (by `begin_turns`), return at once.
+    Benchmark workers call this between runs, so that only one of them runs at a time. It does
+    nothing unless the worker was started by `WorkerProcesses.call_in_turns`.
     """
     for channel in _turn_channels:
         os.write(channel, _TURN_SIGNAL)
@@ -161,10 +160,10 @@ def _prepare_call(
     environment: Mapping[str, str],
     takes_turns: bool,
 ) -> Iterator[_WorkerCall]:
-    """Yield the command line and environment for a worker process that will call `function`.
+    """Yield what is needed to start a worker process that will call `function`.
 
-    Also yield the path of a temporary file that holds the function's name and arguments. With
-    `takes_turns`, a call to `wait_for_turn` pauses the worker until the parent resumes it.
+    That is a command line, an environment, and a temporary file with the function's name and
+    arguments. Set `takes_turns` to let the function pause itself with `wait_for_turn`.
     """
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"
