@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class PreparedAnswer(NamedTuple):
-    """A completion that is ready to be generated: its prompt is tokenized and validated."""
+    """A generation request whose prompt is tokenized and validated, but which has not started."""
 
     num_prompt_tokens: int
     # Call this once, in an event loop. Generation does not pause however slowly the stream is read.
@@ -123,9 +123,9 @@ class ModelHandle:
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Return a prompt's token ids.
 
-        A prompt that is clearly too long for the model's context raises TooLongError before being
-        fully tokenized. The check is rough, so the returned ids may still exceed the context
-        length.
+        To avoid tokenizing a huge prompt in full, TooLongError is raised as soon as the prompt
+        clearly cannot fit in the model's context. A prompt that is only slightly too long may get
+        through.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
         return runtime.prompt_encoder.encode(prompt, chosen, max_length=runtime.context_length)[0]
@@ -139,8 +139,8 @@ class ModelHandle:
     ) -> list[PreparedAnswer]:
         """Build `num_choices` generation requests for each prompt, without starting any.
 
-        Each prompt is tokenized and validated. One longer than `max_prompt_tokens` raises
-        TooLongError. This method blocks, so an event loop should call it through `run_in_thread`.
+        The prompts are tokenized and validated. A prompt longer than `max_prompt_tokens` raises
+        TooLongError. This method blocks, so async code should call it through `run_in_thread`.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
 
@@ -153,9 +153,10 @@ class ModelHandle:
         return [PreparedAnswer(r.num_prompt_tokens, partial(start, r)) for r in requests]
 
     def enqueue(self, prompt: object, options: Mapping[str, Any]) -> Stream:
-        """Submit a generation request to the scheduler, and return a stream of its output.
+        """Queue a generation request, and return a stream of its output.
 
-        Unread output is buffered without limit. The request's timeout excludes time spent queued.
+        The stream may be read much later: its chunks are buffered without limit. Any `timeout` in
+        `options` counts from when the request starts running, not from when it is queued.
         """
         request = self._runtime.new_request(prompt, self.validate_options(options))
         request.defer_timeout()
@@ -164,8 +165,8 @@ class ModelHandle:
     def run_in_thread(self, function: Callable[[], T], is_large: bool = False) -> Future[T]:
         """Run a function in one of the model's worker threads.
 
-        Set `is_large` if the function handles a large request or reply. Only one such function runs
-        at a time.
+        Set `is_large` for work that needs much memory, such as parsing a large HTTP request. Such
+        functions run one at a time, to limit the peak memory use.
         """
         return self._runtime.workers.submit(function, "bodies" if is_large else None)
 

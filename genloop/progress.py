@@ -18,9 +18,9 @@ def print_notice(text: str) -> None:
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yield a function `report(done, total)` that draws a progress bar on standard error.
 
-    `in_bytes` shows the two numbers as sizes in bytes. The `rich` library is not imported, and
-    nothing is drawn, until the first report. A log file or a notebook cannot redraw a bar, so a
-    line is printed there every ten seconds and at the end.
+    With `in_bytes`, the two numbers are shown as file sizes. If standard error is not a terminal,
+    the progress is printed as a new line every ten seconds and at the end. Until the first call to
+    `report`, nothing is drawn and the `rich` library is not imported.
     """
     bar: Any = None
     last_line = 0.0

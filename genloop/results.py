@@ -54,8 +54,9 @@ class Timings:
 class Chunk:
     """One item of a stream: the text, reasoning and tool calls that one token adds.
 
-    Text is held back until a later chunk if it may be the start of a stop string. So is the
-    possible start of a reasoning or tool-call delimiter, such as `<think>`.
+    A token's text may arrive in a later chunk. For example, "<th" is held back until it is clear
+    whether it begins `<think>`. The same goes for anything that may begin a stop string or a tool
+    call.
     """
 
     text: str

@@ -84,8 +84,9 @@ class Chat:
         `message` is a string, a list of content parts, an OpenAI-style message dict, or a list of
         message dicts. The message and the completion join the history, unless generation fails.
 
-        To extend the previous completion, call `send([], continue_final_message=True)`. To write
-        the start of a new completion yourself, pass an assistant message in place of `[]`.
+        With `continue_final_message=True`, the model continues an assistant message instead of
+        starting a new one. Send `[]` to continue the model's last reply, or send an assistant
+        message to dictate how the next reply begins.
         """
         return read_to_end(self.stream(message, **options))
 
@@ -172,9 +173,10 @@ class Chat:
     def _with_answer(
         self, messages: list[Message], result: Result, is_continuation: bool
     ) -> list[Message]:
-        """Return `messages` followed by `result` as an assistant message.
+        """Return `messages` with the completion in `result` added as an assistant message.
 
-        With `is_continuation`, `result` is merged into the unfinished last message instead.
+        `is_continuation` means that the model was continuing the last of `messages`. The completion
+        is then joined onto the end of that message.
         """
         if not is_continuation:
             return [*messages, result.message]

@@ -38,10 +38,11 @@ class Generator:
     """Generates one token per call, under the caller's control.
 
     Create a generator with `Model.generator`. `append` a prompt, then call `step` until
-    `finish_reason` is set. A generator can also be rewound, or saved to a file.
+    `finish_reason` is set. A generator can also be rewound, or saved to a file. Only one thread may
+    use it at a time.
 
-    Length limits and penalties treat the tokens up to the last `append` as the prompt. Only one
-    thread may use a generator at a time.
+    Each `append` starts a new completion, whose prompt is all the tokens so far. Length limits such
+    as `max_new_tokens` count from zero again, as do the presence and frequency penalties.
     """
 
     def __init__(
@@ -126,15 +127,15 @@ class Generator:
             return token
 
     def rewind(self, length: int) -> None:
-        """Discard every token after the first `length`.
+        """Keep the first `length` tokens, and discard the rest.
 
-        The remaining tokens may need KV cache entries that a sliding window has already evicted.
-        Those entries are recomputed on demand.
+        A model with sliding-window attention caches only its most recent tokens. After a long
+        rewind, the KV cache for the earlier tokens is recomputed when it is next needed.
         """
         with self._locked():
             length = validate_int("length", length, 0, len(self._sequence.tokens))
             self._restart_if_stale()
-            # Rewinding to the very end takes a finished answer as the prompt of a new one.
+            # If generation has ended and nothing is discarded, all the tokens become a new prompt.
             restarts = self._generation.finish_reason and length == len(self._sequence.tokens)
             self._is_stale = True
             self._rewound_spans[:0] = [span for span in self._media_spans if span.start >= length]

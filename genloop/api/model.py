@@ -143,8 +143,9 @@ class Model:
     def score(self, text: Prompt) -> Score:
         """Return the log-probabilities and the perplexity of a text, messages or token ids.
 
-        A string is scored as it is, with no chat template. Messages are rendered with no generation
-        prompt after them. The input needs at least two tokens.
+        A string is scored as it is. Messages go through the chat template, with
+        `add_generation_prompt=False`. The first token gets no score, so the input needs at least
+        two tokens.
         """
         runtime, logprobs = self._runtime, list[float]()
         options = runtime.resolve_options({"raw": True})

@@ -92,7 +92,10 @@ class Stream:
 
 
 class DeferredStream(Stream):
-    """A stream that calls `open_stream` at the first read, to put off loading the model."""
+    """A stream that does no work, such as loading its model, until it is first read.
+
+    The first read calls `open_stream`, which returns the stream that supplies the chunks.
+    """
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open_stream: Callable[[], Stream] | None = open_stream

@@ -25,7 +25,10 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class ArmOverrides:
-    """One benchmark configuration (an arm), given as its changes to the shared flags."""
+    """One configuration for `genloop bench` to measure, which is called an arm.
+
+    It holds only this arm's own settings, which override the flags that apply to all arms.
+    """
 
     name: str
     model: str | None = None
@@ -35,11 +38,12 @@ class ArmOverrides:
 
 
 def parse_arms(specs: Sequence[str], ep_libraries: Sequence[str]) -> list[ArmOverrides]:
-    """Return the benchmark configurations (arms) that the command line asks for: at least one.
+    """Return the configurations ("arms") for `genloop bench` to measure.
 
-    `specs` holds the values of `--arm`. `ep_libraries` holds the execution provider plugins from
-    `--ep-library`. A single plugin is the default for every arm. Several plugins become one arm
-    each, and cannot be combined with `--arm`.
+    Each `--arm` value in `specs` defines one arm. With no `--arm`, there is a single default arm.
+
+    `ep_libraries` holds the `--ep-library` paths. One path sets the default provider plugin for all
+    arms. Two or more paths define one arm each, and cannot be combined with `--arm`.
     """
     if len(ep_libraries) > 1 and specs:
         raise ArgumentError(

@@ -78,10 +78,10 @@ def batch(
 
 
 def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
-    """Return `[digest]` for the LoRA adapter in use, or `[]` if there is none.
+    """Return a one-item list with the hash of the LoRA adapter in use, or `[]` if there is none.
 
-    The digest identifies the adapter better than a path would: further training often overwrites
-    the same folder.
+    A batch job may resume only with the same adapter. Comparing paths would not ensure that,
+    because further training often overwrites an adapter in place.
     """
     from genloop_models.package.variants import has_adapter
     from genloop_models.source.opening import list_files, open_adapter
@@ -92,10 +92,10 @@ def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
 
 
 def _model_digest(model: str, load_args: flags.FlagValues, on_ray: bool) -> str:
-    """Return a short hash that identifies the model.
+    """Return a short hash that identifies the model, so that a job cannot resume with another.
 
-    `genloop batch` refuses to resume a job if this hash has changed. With `on_ray`, the model's
-    files may exist only on the Ray cluster. In that case the string `model` is hashed instead.
+    If the job runs on a Ray cluster (`on_ray`), `model` may be a path that exists only on the
+    cluster's machines. The files cannot be read from here then, so the path itself is hashed.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity

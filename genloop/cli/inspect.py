@@ -201,9 +201,9 @@ def _free_bytes(device: "Device") -> int | None:
 
 
 def _qmoe_scale_bytes(program: "StepProgram") -> int:
-    """Estimate the bytes that QMoE uses for its own copy of the quantization scales.
+    """Estimate the extra GPU memory that onnxruntime's mixture-of-experts operator, QMoE, takes.
 
-    QMoE is onnxruntime's CUDA operator for mixture-of-experts layers. `program` lists the weights.
+    On CUDA, QMoE keeps its own copy of the quantization scales of the experts' weights.
     """
     # There is one two-byte scale for every 32 quantized weights.
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}

@@ -57,8 +57,8 @@ def report(
 ) -> None:
     """Write a shareable report on how a model runs on this machine.
 
-    The report holds the results of the doctor, verify, compile and bench commands. Private details
-    are removed.
+    The report holds the results of the doctor, verify, compile and bench commands. User names, host
+    names, secrets and private paths are removed.
     """
     from genloop.bench.job import BenchJob
     from genloop.bench.sweep import sampling_options

@@ -66,8 +66,9 @@ class _WindowsPipe(io.FileIO):
 def set_up_outputs() -> list[TextIO]:
     """Make stdout and stderr write UTF-8, unless they are terminals.
 
-    Return the streams that exist. Flush them before exiting, to detect a closed pipe. Flushing
-    `sys.stdout` is not enough, because Typer may replace it with a wrapper that hides the error.
+    Return both streams, leaving out any that is None. Flush the returned streams before exiting, so
+    that a closed pipe (as in `genloop ... | head`) raises BrokenPipeError. Flushing `sys.stdout`
+    would not do: Typer may replace it with a wrapper that hides the error.
     """
     sys.stdout = _configure_stream(sys.stdout, sys.__stdout__)
     sys.stderr = _configure_stream(sys.stderr, sys.__stderr__)
@@ -75,7 +76,10 @@ def set_up_outputs() -> list[TextIO]:
 
 
 def redirect_to_devnull(outputs: list[TextIO]) -> None:
-    """Redirect streams to the null device, so that a closed pipe cannot fail again on exit."""
+    """Redirect output streams to the null device, after a BrokenPipeError.
+
+    Python flushes stdout and stderr as it exits, which would otherwise raise the error again.
+    """
     for output in outputs:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 

@@ -31,9 +31,10 @@ def verify(
     *,
     load_args: flags.FlagValues,
 ) -> None:
-    """Check a model's logits on a provider against a CPU run of the unmodified graph.
+    """Check that a model computes correct logits on an execution provider.
 
-    The built-in test inputs cover text, media, batching and speculative decoding.
+    The logits are compared with those from the CPU, running the ONNX graph without genloop's
+    optimizations. The built-in test inputs cover text, media, batching and speculative decoding.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import verification

@@ -95,10 +95,10 @@ def _pin_model_and_adapter(source: str, load_args: dict[str, Any]) -> tuple[str,
 
 
 def _pin_source(source: str) -> str:
-    """Return a form of a model's path or Hub id that means the same on every Ray worker.
+    """Return a model's path or Hub id in a form that names the same files on every Ray worker.
 
-    A path is made absolute, since a worker has a different working directory. A Hub id is pinned to
-    a commit, since a worker may have downloaded a different commit.
+    A path is made absolute, because workers have their own working directories. A Hub id gets a
+    commit hash, because workers may have cached different revisions of the model.
     """
     if (path := Path(source).expanduser()).exists():
         return str(path.absolute())

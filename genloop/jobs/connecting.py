@@ -52,11 +52,8 @@ def _local_cluster_environment(home: str) -> EnvVars:
 
 
 def _connect(address: str) -> Any:
-    """Connect to the Ray cluster at `address`, and return the `ray` module.
-
-    Importing Ray makes it read environment variables. So the import happens here, after the caller
-    has set those variables.
-    """
+    """Connect to the Ray cluster at `address`, and return the `ray` module."""
+    # Ray reads environment variables on import, so import it only after the caller has set them.
     try:
         import ray
         import ray.data

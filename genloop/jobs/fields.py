@@ -41,8 +41,8 @@ _REFUSED_KEYS = {
 def is_ignored_key(key: str) -> bool:
     """Return whether to ignore a key in a batch job's input line.
 
-    Unknown keys are ignored, unless they resemble a generation option. Those are probably typos,
-    and are kept so that option validation rejects them.
+    An unknown key such as "source" is ignored. A likely misspelling of a generation option, such as
+    "temprature", is not ignored, so that validation reports it as an error.
     """
     is_known = key in (*_NON_OPTION_KEYS, *_REFUSED_KEYS, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)

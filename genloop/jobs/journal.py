@@ -2,8 +2,8 @@
 
 An interrupted job reads this file to find where to resume.
 
-In format version 2, every line has the keys `version` and `model`. `model` is a digest that
-identifies the model. A version 1 file has neither key, and stays in version 1 when resumed.
+Every line records the file format's `version` (2) and a hash that identifies the `model`. Files in
+format version 1 lack both keys, and lines appended to such a file leave them out too.
 """
 
 import errno
@@ -113,11 +113,11 @@ class JobOutputFile:
         self.num_failed += "error" in record
 
     def _check_existing_lines(self) -> int:
-        """Check the existing output lines against the job's input.
+        """Check that the lines already in the output file belong to this job, or raise an error.
 
-        Return the total size in bytes of the complete lines. The caller truncates the file to that
-        size, which would damage an unrelated file. So any mismatch raises an error. An incomplete
-        last line is accepted if it starts like a genloop output line.
+        An interrupted job may have left its last line half written. Return the file's size in bytes
+        without that line, so that the caller can cut it off. To protect unrelated files from being
+        cut, even a half-written line must start like one of genloop's.
         """
         valid_bytes = 0
         with self._path.open("rb") as file:

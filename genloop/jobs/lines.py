@@ -30,10 +30,11 @@ class InputLine:
 def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
     """Read a batch job's JSON Lines input file.
 
-    Return the non-blank lines, and the unknown JSON keys that the job will ignore.
+    Return the non-blank lines, and any unknown JSON keys in them, which the job will ignore.
 
-    `settings` holds the job-wide values that affect the completions. Each line's text is hashed
-    together with `settings`. A job cannot resume if those hashes have changed.
+    `settings` holds the job-wide values that affect completions, such as the model's name and the
+    temperature. Each line gets a hash of its text and `settings`, with which a resumed job checks
+    that neither has changed.
     """
     job = json.dumps(settings, sort_keys=True)
 
@@ -63,10 +64,10 @@ def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]
 def generate_records(
     input_lines: Iterable[InputLine], model: Model, default_options: Mapping[str, Any]
 ) -> Iterator[OutputRecord]:
-    """Generate a completion for each input line of a batch job.
+    """Generate a completion for each input line of a batch job, and yield the results in order.
 
-    Yield the output records in input order. Several batches' worth of lines are queued ahead, to
-    keep the batch full while a long completion is awaited.
+    Lines are submitted to the model well ahead of the next result to be yielded. While one slow
+    line holds up the output, later lines keep the model busy.
     """
     handle = ModelHandle(model)
     handle.prepare([[0]], default_options)  # A bad flag fails the whole job, not every line.
@@ -99,10 +100,10 @@ def _parse(input_line: InputLine) -> OutputRecord:
 
 
 def _wait_for_record(record: OutputRecord, stream: Stream | None, model: Model) -> OutputRecord:
-    """Wait for an input line's completion, and return the line's output record.
+    """Wait for one input line's completion, and return `record` with the result or error added.
 
-    The returned record is `record` plus the result or the error. `stream` is None if the line has
-    already failed. Timings, tool call ids and cache hits are left out, so that a rerun writes an
+    If the line was invalid, `stream` is None and `record` already holds the error. Values that vary
+    between runs (timings, tool call ids and cache hits) are left out, so that a rerun writes an
     identical file.
     """
     if stream is None:
@@ -110,7 +111,8 @@ def _wait_for_record(record: OutputRecord, stream: Stream | None, model: Model) 
     try:
         result = read_to_end(stream)
     except GenloopError as error:
-        # If the device is at fault, this probe raises too and ends the job. A rerun retries.
+        # Test the device with a tiny request. If that raises too, the job ends without recording
+        # this line as failed, so a resumed job tries the line again.
         model.generate([0], max_new_tokens=1)
         return record | {"error": str(error)}
     calls = [{"name": call.name, "arguments": call.arguments} for call in result.tool_calls]

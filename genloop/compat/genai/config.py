@@ -102,10 +102,11 @@ class Model(PartlySupported):
         self.search = {key: value for key, value in config.search.items() if value is not None}
 
     def require_codec(self, feature: str) -> TextCodec:
-        """Return the model's tokenizer and chat template.
+        """Return the model's tokenizer and chat template, or raise an error if they cannot load.
 
-        A missing or broken tokenizer raises its error here, not when the model loads. `feature`
-        names what needs the tokenizer, such as "guidance", for the error message.
+        A model can be loaded without a working tokenizer, so this may be the first sign of the
+        problem. `feature` names what needs the tokenizer, such as "guidance", for the error
+        message.
         """
         handle = self.handle
         if handle.codec is None:

@@ -82,8 +82,8 @@ class GeneratorParams(PartlySupported):
 class Generator(PartlySupported):
     """Generates a batch of sequences token by token, as onnxruntime-genai's `Generator` does.
 
-    As in onnxruntime-genai, lengths include the prompt. The stop token that ends generation is not
-    appended.
+    It follows that library's conventions: `min_length` and `max_length` include the prompt, and the
+    stop token that ends generation is not added to the sequence.
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
@@ -183,10 +183,10 @@ class Generator(PartlySupported):
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def get_output(self, name: str) -> NDArray[np.float32]:
-        """Return the logits at every position of the last forward pass.
+        """Return the logits of the last forward pass, with shape (batch, positions, vocabulary).
 
-        `name` must be "logits". Padding positions get zeros. The engine keeps only the last
-        position's logits, so this method runs the model again, with a separate KV cache.
+        `name` must be "logits". Padding positions get zeros. This call is slow, as it runs the
+        model again: during generation, genloop keeps only the last position's logits.
         """
         if name != "logits":
             raise_unsupported(f"The output {name}", "access to a graph's tensors")
@@ -234,19 +234,20 @@ class Generator(PartlySupported):
         return last
 
     def _find_padding(self, tokens: list[int]) -> list[int]:
-        """Return the positions of a batch row's leading and trailing pad tokens.
+        """Return the positions of the leading and trailing pad tokens in one sequence of a batch.
 
-        A batch of one row is never treated as padded.
+        A batch of size 1 needs no padding, so any pad tokens in it are treated as real input.
         """
         real = [index for index, token in enumerate(tokens) if token != self._pad_id] or [-1]
         outside = [index for index in range(len(tokens)) if not real[0] <= index <= real[-1]]
         return outside if len(self._rows) > 1 else []
 
     def _sync_engine(self, starts_new_answer: bool) -> None:
-        """Bring the engine up to date with each batch row's tokens, after an append or a rewind.
+        """Copy each batch row's tokens to genloop's engine, after an append or a rewind.
 
-        Padding is not passed to the engine. Each row's length limits and sampling state are
-        rebuilt. With `starts_new_answer`, all the tokens so far count as the prompt.
+        The rows are stored here with padding, and the engine gets them without it. Each row's
+        sampler is restarted, with recomputed length limits. With `starts_new_answer`, the tokens
+        generated so far become part of the prompt.
         """
         for row, padded, pads in zip(self._rows, self._padded_rows, self._pad_indices, strict=True):
             tokens = [token for at, token in enumerate(padded) if at not in pads] or padded

@@ -45,8 +45,8 @@ def raise_unsupported(usage: str, missing_feature: str) -> NoReturn:
 def unsupported_stub(name: str) -> Any:
     """Return a stand-in for an onnxruntime-genai class or function that genloop lacks.
 
-    Calling the stand-in raises `NotSupportedError`. Merely looking up the name must not raise that
-    error, since scripts also use such names in type annotations.
+    The stand-in raises `NotSupportedError` only when it is called. A script that merely mentions
+    the name, as in a type annotation, still runs.
     """
     if name not in _FEATURE_OF:
         raise AttributeError(name)
