@@ -110,10 +110,10 @@ class Device:
 
     @property
     def copies_when_bound(self) -> bool:
-        """Return whether onnxruntime copies an input's data at the time the input is bound.
+        """Return whether onnxruntime copies an input when it is bound, rather than sharing it.
 
-        If so, each step must bind its inputs again. The copy happens when genloop has no allocator
-        for the device. The inputs then live in host memory, and onnxruntime uploads them.
+        True for an accelerator on which genloop cannot allocate memory. Inputs then stay in host
+        memory, and binding uploads them, so they must be bound again before each forward pass.
         """
         return self is not HOST and self.location.kind == "cpu"
 
@@ -125,9 +125,10 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def with_provider_options(self, options: Mapping[str, str]) -> "Device":
-        """Return this device, with graph capture off if the user's provider `options` disable it.
+        """Return this device, adjusted for the provider options that the user passed.
 
-        This also warns about any of those options that genloop overrides or ignores.
+        The only adjustment is to turn off graph capture (as in CUDA graphs) if an option disables
+        it. Warn about any option that will have no effect.
         """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")

@@ -41,7 +41,10 @@ _Value = int | float | str
 
 
 def _require_default(operator: str, attribute: str, default: _Value, effect: str) -> OperatorRule:
-    """Return a rule that an attribute must have its default. `effect` is what goes wrong if not."""
+    """Return a rule that the provider supports `operator` only with `attribute` at its default.
+
+    `effect` describes what goes wrong with any other value.
+    """
     return OperatorRule(
         operator, effect, attribute=attribute, allowed_values=(default,), default=default
     )

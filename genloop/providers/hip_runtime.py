@@ -50,9 +50,10 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
 
 
 def has_wave64(runtime: HipRuntime | None) -> bool:
-    """Return whether the AMD GPU may have 64-thread wavefronts.
+    """Return whether this machine may have an AMD GPU whose wavefronts (warps) have 64 threads.
 
-    Instinct GPUs do, while Radeons have 32 threads. If `runtime` is None, ask Linux's GPU driver.
+    Instinct GPUs have 64 threads per wavefront, and Radeons have 32. Pass None as `runtime` if HIP
+    could not be loaded. The answer then comes from Linux's GPU driver.
     """
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")

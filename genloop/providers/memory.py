@@ -74,9 +74,10 @@ class DeviceTensor(NamedTuple):
 
 
 def _dummy_session() -> ort.InferenceSession:
-    """Create a session that never runs, and only helps to wrap device pointers as OrtValues.
+    """Create a small CPU session, needed only to wrap device pointers as OrtValues.
 
-    onnxruntime can wrap a pointer only by binding the pointer as a session's output.
+    onnxruntime has no direct way to make an OrtValue from a pointer. The workaround is to bind the
+    pointer as any session's output, and read the binding's outputs back. The session never runs.
     """
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -236,10 +237,10 @@ def _free(context: CudaContext, address: int) -> None:
 
 
 class CudaMemory(StridedMemory):
-    """A KV cache allocator that allocates and copies through NVIDIA's driver.
+    """A KV cache allocator that calls NVIDIA's driver directly, instead of onnxruntime.
 
-    onnxruntime is bypassed because its allocator never returns memory to the driver, and because
-    its transfers take a tenth of a decode step's time.
+    onnxruntime's allocator never gives freed memory back to the driver. Its copies between host and
+    GPU are also slow, taking about 10% of a decode step.
     """
 
     def __init__(self, location: MemoryLocation, context: CudaContext) -> None:
@@ -275,7 +276,7 @@ class CudaMemory(StridedMemory):
 class ViewCopiedMemory(DeviceMemory):
     """A KV cache allocator that copies within the device by calling `ort.copy_tensors`.
 
-    On AMD GPUs, this class replaces HIP's memcpy when the HIP runtime is missing.
+    It is the fallback for AMD GPUs when HIP's runtime library, which has a memcpy, is missing.
     """
 
     def __init__(self, location: MemoryLocation, free_bytes: Callable[[], int | None]) -> None:

@@ -1,7 +1,7 @@
 """Binds raw device addresses to an onnxruntime session, through onnxruntime's private API.
 
-The public API loses a device's vendor id, without which onnxruntime cannot find memory on an AMD
-GPU. No other module uses the private API.
+To find memory on an AMD GPU, onnxruntime needs the device's vendor id, which the public binding API
+does not pass on. All of genloop's use of the private API is in this module.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ from genloop_models.errors import ProviderError
 def raw_binding(binding: ort.IOBinding) -> Any:
     """Return the C++ object behind an IOBinding.
 
-    Its `bind_input` and `bind_output` each take `(name, raw device, ONNX type, shape, address)`.
+    That object's `bind_input` and `bind_output` methods take `(name, device, ONNX type, shape,
+    address)`, where `device` comes from `raw_device`.
     """
     raw = _get_private(binding, "_iobinding")
     _get_private(raw, "bind_input")

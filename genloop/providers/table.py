@@ -60,7 +60,7 @@ class Provider:
     options: Mapping[str, str] = field(default_factory=dict)
     session_entries: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    # Variables that are set only for a model whose cache inputs must have exactly the rows in use.
+    # Environment variables set only if the graph takes the past length from the KV cache's shape.
     attention_environment: Mapping[str, str] = field(default_factory=dict)
     # Variables that keep quantised matmuls from rounding activations to 8 bits, for `verify`.
     unrounded_environment: Mapping[str, str] = field(default_factory=dict)
@@ -69,25 +69,29 @@ class Provider:
     tuning_folder_entry: str = ""  # The session entry for the folder of autotuning's results.
     prefill_chunk: int = 1024
     max_step_tokens: int | None = None  # The provider's attention is wrong in longer steps.
-    max_score_bytes: int = 256 << 20  # Prefill steps shrink to fit attention scores or logits here.
-    # Even its GroupQueryAttention materialises the scores, in float32 and in the activations' type.
+    # Prefill chunks are shortened so that their attention scores or logits fit in this many bytes.
+    max_score_bytes: int = 256 << 20
+    # GroupQueryAttention stores all attention scores, in both float32 and the activations' type.
     materializes_scores: bool = False
-    growth_rows: int = 1024  # The least that a cache grows by, if its unused rows are read too.
+    # The minimum growth of a KV cache, in tokens, if attention reads its unused positions too.
+    growth_rows: int = 1024
     arena_name: str = ""  # onnxruntime's name for the device, if its arena can be emptied.
     window_row_multiple: int = 1  # A sliding window's rows are rounded up to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True  # Whether sequences of different lengths may share a step.
     batching_condition: Callable[[Plan], bool] | None = None  # A further condition on the model.
-    # Its kernels take rows in pairs, and round an odd one differently, so prompt steps are even.
+    # The kernels take tokens in pairs, and round an unpaired token differently, so prefill chunks
+    # are padded to an even length.
     needs_even_steps: bool = False
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
-    needs_ascii_paths: bool = False  # It cannot open weights whose path has other characters.
+    needs_ascii_paths: bool = False  # The provider cannot open weights at a non-ASCII path.
     embeds_on_host: bool = False  # A separate embedding graph runs on the CPU.
     binds_at_offsets: bool = False  # Several inputs may share one buffer, and so one upload.
     always_packs_inputs: bool = False  # Inputs share a buffer even in steps that are not captured.
     capture: CaptureSettings | None = None
     why_no_fused_kernels: str = "genloop has no fused kernels for this provider"  # Or empty.
-    # The fused kernels are untested on its real GPUs, so they must pass a trial on each machine.
+    # genloop's fused kernels have not been tested on this provider's real GPUs, so they must pass
+    # an accuracy and speed test on each machine before use.
     needs_fused_trial: bool = False
 
     @property
@@ -246,9 +250,10 @@ _HIP = Provider(
     # Otherwise prefill copies K and V to every query head. With it, scores are not tiled.
     environment={"HIPDNN_EP_GQA_NO_EXPAND_PREFILL": "1"},
     unrounded_environment={"HIPDNN_EP_MATMUL_DP4A": "0"},
-    # Its cache of lengths, keyed by address, confuses layers whose pasts differ in length.
+    # The provider caches sequence lengths by address, and so mixes up layers whose KV caches differ
+    # in length.
     attention_environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
-    max_score_bytes=1 << 30,  # Its own limit, when it does tile them.
+    max_score_bytes=1 << 30,  # The provider's own limit, where it tiles the attention scores.
     materializes_scores=True,
     batching_condition=hip_contract.has_fused_attention_in_all_layers,
     fails_silently=True,
@@ -287,9 +292,10 @@ _MIGRAPHX = replace(
 
 
 def without_newest_kernels(provider: Provider) -> Provider:
-    """Return a copy of the provider with its newest optimizations, such as tuned matmuls, off.
+    """Return a copy of the provider's settings for an older onnxruntime or an older GPU.
 
-    Call this for an onnxruntime older than 1.32, or an NVIDIA GPU older than Ampere.
+    The copy turns off features, such as autotuned matmuls, that need onnxruntime 1.32 and an NVIDIA
+    GPU from Ampere on.
     """
     experts = provider.capabilities.expert_kernel
     capabilities = replace(

@@ -39,7 +39,7 @@ class Verdict:
     model: str  # Family, precision and size. Reports show this, so it omits the model's name.
     outcome: Outcome
     reason: str = ""  # Why the kernels are wrong, or how they failed.
-    error: float | None = None  # Of the fused kernels' logits, relative to the provider's.
+    error: float | None = None  # The relative error of the logits, against the provider's.
     limit: float | None = None  # The largest error that passes.
     provider_ms: float | None = None  # The provider's time for one token.
     fused_ms: dict[str, float] = field(default_factory=dict)  # The same, by launch settings' name.
@@ -68,11 +68,11 @@ class Verdict:
 
 
 def verdict_path(device: Device, program_digest: str) -> Path:
-    """Return the file that records whether genloop's fused GPU kernels passed their trial.
+    """Return the path of the cached test result for genloop's fused kernels on a model and device.
 
-    To pass, the kernels must be correct and faster than onnxruntime on this model and device.
-    `program_digest` is a hash of the model's operations. Raise KernelError if the kernel compiler
-    is missing, since the file name depends on the compiler's version.
+    The test checks that the fused kernels are correct, and faster than onnxruntime's.
+    `program_digest` identifies the model: it is a hash of the model's operations. The path also
+    depends on the GPU kernel compiler's version, so a missing compiler raises KernelError.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 
@@ -104,9 +104,10 @@ def write(path: Path, verdict: Verdict) -> None:
 
 
 def _setup_digest(device: Device) -> str:
-    """Return a hash of the GPU, the driver, the libraries and genloop's code.
+    """Return a hash of the GPU model, the driver, the libraries and genloop's code.
 
-    After a change to any of these, genloop's fused GPU kernels are tested again on this machine.
+    The hash is part of the file name of each cached test result for genloop's fused GPU kernels. A
+    driver upgrade, for example, therefore makes genloop test the kernels again.
     """
     gpu = device.make_gpu() if device.make_gpu else None
     assert isinstance(gpu, HipGpu)

@@ -78,8 +78,8 @@ def _amd_remedy(other_runtimes: list[str]) -> str:
 def _pip() -> str:
     """Return a shell command that runs this interpreter's pip.
 
-    The command uses plain `python` instead of a full path where possible, because Windows shells
-    disagree on how to quote a path.
+    If `python` on the PATH is this interpreter, return "python -m pip". The interpreter's full path
+    is only a fallback, because Windows shells disagree on how to quote a path.
     """
     found = shutil.which("python")
     if found and Path(found).parent == Path(sys.executable).parent:

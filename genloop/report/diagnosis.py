@@ -101,8 +101,8 @@ def _describe_provider(name: str, plugin_path: str | None) -> Facts:
 def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
     """Open a provider's devices one by one, and yield (provider name, device facts) for each.
 
-    Raise GenloopError at the first device that does not open. Devices cannot be counted beforehand,
-    so this is also how the list normally ends.
+    The number of devices is unknown, so this tries index 0, 1, 2 and so on, until one fails with
+    GenloopError. The caller must expect that error even on a healthy machine.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 
@@ -123,10 +123,10 @@ def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str,
 
 
 def _fused_kernel_status(device: "Device") -> Facts:
-    """Return the stored test results (verdicts) for genloop's fused kernels on a device.
+    """Return the cached results of testing genloop's fused GPU kernels on a device.
 
-    Each verdict compares the fused kernels with the provider's own kernels, for one model. If the
-    device cannot use the fused kernels, the result gives the reason instead.
+    "verdicts" lists one result per tested model. "why_no_fused_kernels" says why the device cannot
+    run the fused kernels, or is "" if it can.
     """
     from genloop.providers import verdicts
 

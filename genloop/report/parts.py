@@ -164,10 +164,10 @@ class ReportRunner:
         self._run_sweep(part, workers, arm)
 
     def _bench_other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        """Repeat the text benchmark with the kernels that genloop did not choose.
+        """Repeat the text benchmark with `fused_decode` set the opposite way.
 
-        On a model's first load, genloop times its fused kernels against the provider's own kernels
-        and chooses one set. This stage of the report measures the other set.
+        On some GPUs, genloop times its own fused kernels against the provider's kernels when it
+        first loads a model, and uses the winner. This stage benchmarks the loser, for comparison.
         """
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):

@@ -73,11 +73,11 @@ class Redactor:
         other_paths: Iterable[str] = (),
         public_names: Iterable[str] = (),
     ) -> None:
-        """Collect the names, secrets and paths to redact.
+        """Collect the paths to redact, and read user names, host names and secrets from the system.
 
-        `model_path` becomes <model>, and each of `other_paths` becomes <path>. User names, host
-        names, secrets and further paths come from the environment. Any other text that looks like a
-        path is redacted too, except for `public_names`, such as Hub ids.
+        `model_path` will be replaced by <model>. Each of `other_paths`, and any other text that
+        looks like a path, will be replaced by a label such as <path> or <home>. `public_names`
+        lists exceptions, such as a Hub id ("owner/model"), which only looks like a path.
         """
         names, people = frozenset(public_names), _name_labels()
         self._secrets = secrets.SecretMasker(os.environ, names.union(people))
@@ -122,10 +122,10 @@ class Redactor:
         return text.replace(_SECRET_MARKER, _SECRET_LABEL)
 
     def _label_for(self, match: re.Match[str]) -> str:
-        """Return the replacement for a matched path, such as <path> or <model>.
+        """Return the text that replaces a path found by the regex, such as "<path>".
 
-        A harmless end of the path, such as a library's file name, is kept after the label. System
-        paths are returned unchanged.
+        A file name that reveals nothing is kept, so "/data/ann/libfoo.so" becomes
+        "<path>/libfoo.so". A system path, such as "/usr/lib/libc.so", is returned unchanged.
         """
         path = match[0].rstrip(_PUNCTUATION)
         ending = match[0][len(path) :]
@@ -145,11 +145,11 @@ def make_redactor(
 ) -> Redactor:
     """Return a `Redactor` that removes private paths and model names from a report's text.
 
-    `sources` holds paths or Hub ids: first the model, then any adapter or draft model. A Hub id
-    stays visible only if its model has been downloaded. Any other id could be a mistyped private
-    path.
+    `sources` has the path or Hub id of the model, followed by those of any adapter or draft model.
+    A name such as "acme/chat" could be a Hub id or a mistyped private path, so it stays visible
+    only if that model has been downloaded from the Hub.
 
-    `model_label` is the user's display name for the model. With a label, every Hub id is removed.
+    If the user chose a display name for the model (`model_label`), Hub ids are redacted too.
     """
     names = [*sources, *filter(None, map(_adapter_base_model, sources))]
     public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]
@@ -174,9 +174,10 @@ def _is_secret(key: str, value: object) -> bool:
 
 
 def _public_folders() -> dict[str, str]:
-    """Map the folders of Python, its packages and genloop to the labels that replace them.
+    """Map the folders of Python, site-packages and genloop to labels, such as "packages".
 
-    The code in these folders is public, so a traceback may show the rest of the path.
+    These folders hold public code, so only the folder itself is redacted from a path. A traceback
+    can then still show "<packages>/numpy/__init__.py".
     """
     folders = {sysconfig.get_path("stdlib"): "python", sysconfig.get_path("purelib"): "packages"}
     for package in (genloop, genloop_kv, genloop_models):

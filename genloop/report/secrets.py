@@ -39,9 +39,10 @@ class SecretMasker:
 def _private_values(name: str, value: str) -> Iterator[str]:
     """Yield the strings to redact for one environment variable.
 
-    Any password inside the value is yielded. The whole value is yielded if the variable's name
-    suggests a secret, or if the value is long and is not a plain word, number or path. Strings of
-    fewer than four characters are never yielded.
+    These are any embedded passwords, as in "https://user:PASSWORD@host", and sometimes the whole
+    value. The whole value is redacted if `name` suggests a secret, as `HF_TOKEN` does. It is also
+    redacted if it has 8 or more characters and is not a plain word, number or path. Nothing shorter
+    than 4 characters is redacted.
     """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secret_spans(value)]
     secrets += _URL_PASSWORD.findall(value)
