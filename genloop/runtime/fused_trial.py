@@ -49,12 +49,13 @@ class FusedTrialError(KernelError):
 def validate_fused_kernels(
     device: Device, source: Source, options: "LoadOptions", planned: "PlannedModel"
 ) -> tuple[Device, Verdict]:
-    """Test genloop's fused GPU kernels against the provider's, and cache the result on disk.
+    """Test genloop's fused GPU kernels against the provider's, unless a result is cached on disk.
 
-    Return a copy of `device` that uses the fastest kernel launch settings, and the test's result.
+    The test tries several kernel launch settings. Return a copy of `device` that uses the fastest
+    of them, together with the test's result.
 
-    Raise `KernelError` if the fused kernels are inaccurate. Also raise if they are slower, unless
-    the user forced them on with `fused_decode=True`.
+    Raise `KernelError` if the fused kernels crash, are inaccurate or are slower than the
+    provider's. Slower kernels are accepted if the user passed `fused_decode=True`.
     """
     assistant = planned.drafter[0].lowering.program if planned.drafter else None
     path = verdicts.verdict_path(device, digest(planned.prepared.lowering.program, assistant))
@@ -82,8 +83,9 @@ def validate_fused_kernels(
 def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -> Verdict:
     """Compare the logits and speed of genloop's fused GPU kernels with the execution provider's.
 
-    A crash in the fused kernels gives a failing verdict. If the comparison cannot be made, as when
-    memory runs out, raise `KernelError`.
+    Each set of kernels runs in a worker process. If the fused kernels crash, the returned outcome
+    is "failed". Raise `KernelError` if nothing was learnt about them, because memory ran out or the
+    provider's own run failed.
     """
 
     def call(name: str, timeout: float, *args: object) -> Any:
@@ -91,7 +93,7 @@ def _run_trial(model_label: str, source: Source, load_options: dict[str, Any]) -
         # Share our temporary folder: the provider caches its autotuning there, for this load too.
         folders = dict.fromkeys(TEMP_DIR_VARIABLES, tempfile.gettempdir())
         folders |= {name: os.environ[name] for name in folders if name in os.environ}
-        function = f"genloop.verify.fused_trial:{name}"  # Only the worker imports that layer.
+        function = f"genloop.verify.fused_trial:{name}"  # Imported only by the worker.
         return workers.call(function, os.fspath(source), load_options, *args, environment=folders)
 
     with (

@@ -96,10 +96,10 @@ class LoadOptions:
     max_cache_bytes: Annotated[int | None, _optional_int(1)] = None
     # The rest are set by genloop's own tools, and are not arguments of `load`.
     profile_prefix: str = ""  # If set, onnxruntime's profiler writes files with this prefix.
-    rounds_activations: bool = True  # This field and the next are passed on to `PlanOptions`.
-    reports_ties: bool = False
+    rounds_activations: bool = True  # Whether quantised matmuls may quantise activations too.
+    reports_ties: bool = False  # Whether the graph outputs how near expert routing came to a tie.
     needs_tokenizer: bool = True  # If False, an unusable tokenizer is left out with no error.
-    is_on_trial: bool = False  # This load is part of the fused kernels' trial, so it starts none.
+    is_on_trial: bool = False  # Set while testing the fused kernels, to prevent a nested test.
 
     def checked(self) -> "LoadOptions":
         """Return a copy with every argument checked and normalized, or raise ArgumentError."""
@@ -283,11 +283,11 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 
 
 def _report_unfused(model_role: str, reason: str, device: Device, options: LoadOptions) -> None:
-    """Log why a model cannot use genloop's fused GPU kernels, or do nothing if it can.
+    """Log why a model will not run on genloop's fused GPU kernels. Do nothing if it will.
 
-    With `fused_decode=True`, raise `ProviderError` instead of logging. `model_role` is "model" or
-    "drafter". `reason` describes any obstacle in the ONNX graph, and is "" if there is none. This
-    function also looks for obstacles in `options` and the execution provider.
+    `reason` says why the model's ONNX graph rules out those kernels, or is "" if it does not. The
+    load options or the provider may also rule them out. `model_role` is "model" or "drafter", for
+    the message. If the user passed `fused_decode=True`, raise `ProviderError` instead of logging.
     """
     reason = options.why_unfused(device.provider) or reason
     if reason and options.fused_decode:

@@ -91,9 +91,10 @@ class MediaEncoder:
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
 
     def min_tokens(self, source: Any) -> int:
-        """Return a lower bound on the number of tokens that an image or a clip will take.
+        """Return a lower bound on the number of tokens that an image or an audio clip will take.
 
-        This reads only the header: it decodes nothing and takes no lock.
+        The bound is cheap to compute, because it needs only the file's header, such as an image's
+        width and height. It never waits for the encoder.
         """
         if isinstance(source, MediaSpan):
             return len(source.features)

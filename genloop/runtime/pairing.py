@@ -22,10 +22,11 @@ class DrafterPairing:
         self._error_prefix = f"The drafter {drafter} cannot draft for {target}"
 
     def check_target(self, package: Package, rewrite: bool) -> None:
-        """Raise ArgumentError if the target model cannot be used with an assistant draft model.
+        """Raise ArgumentError if the main model cannot use Gemma 4's assistant as its draft model.
 
-        The target must be Gemma 4, must not be compiled to EPContext graphs, and must allow graph
-        rewrites (`rewrite`). These checks read no ONNX graph, so they can run early in a load.
+        The main model must be Gemma 4, and genloop must be able to edit its ONNX graph to output
+        the hidden state. That rules out `rewrite=False` and precompiled (EPContext) models. These
+        checks read no ONNX graph, so they can run early in a load.
         """
         prefix, family = self._error_prefix, package.model_type
         if not family.startswith("gemma4"):
@@ -47,8 +48,8 @@ class DrafterPairing:
     ) -> tuple[DraftStep, TargetTensors]:
         """Build the ONNX graph that drafts one token, converting the draft model if necessary.
 
-        `package` and `prepared` describe the main model. The graph reads some of the main model's
-        tensors. Return the graph and a description of those tensors.
+        `package` and `prepared` describe the main model, whose hidden state and KV cache the draft
+        model reads. Return the graph, and a description of the main model's tensors that it reads.
         """
         found = match_target(self._drafter.assistant, prepared.plan, self._error_prefix)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

@@ -114,11 +114,13 @@ class PromptEncoder:
     def place_media(
         self, ids: list[int], media: Sequence[Media], offset: int = 0
     ) -> tuple[list[int], list[MediaSpan]]:
-        """Encode a prompt's images and audio clips, and match them to their placeholder tokens.
+        """Encode a prompt's images and audio clips, and make room for their features in `ids`.
 
-        Return the expanded ids, and a span (position and features) for each image or clip.
-        Expanding repeats an image's or clip's placeholder once per media token. `ids` may be
-        expanded already. `offset` is added to each span's position.
+        Each image or clip is marked in `ids` by one placeholder token, which is expanded to one
+        placeholder per feature vector. `ids` may also arrive already expanded.
+
+        Return the expanded ids, and a `MediaSpan` (position and features) for each image or clip.
+        Positions count from `offset`.
         """
         self.require_encoders(media)
         encoded = {
@@ -146,9 +148,11 @@ class PromptEncoder:
     def _expand_placeholders(
         self, ids: list[int], kind: MediaKind, token_counts: list[int]
     ) -> list[int]:
-        """Expand the single placeholder of each image or clip to one placeholder per media token.
+        """Repeat each image's or audio clip's placeholder token, once per token that it will take.
 
-        `token_counts` has one entry per image or clip. Ids that are already expanded are unchanged.
+        With `token_counts=[3]`, `<image>` becomes `<begin> <image> <image> <image> <end>`, where
+        the begin and end tokens appear only if the model has them. If `ids` is already expanded, it
+        is returned unchanged.
         """
         if not token_counts:
             return ids
@@ -166,9 +170,10 @@ class PromptEncoder:
     def _locate_spans(
         self, ids: list[int], kind: MediaKind, spans: list[MediaSpan]
     ) -> list[MediaSpan]:
-        """Return copies of `spans`, with `start` set to each one's position in `ids`.
+        """Find where each encoded image or audio clip belongs in the prompt `ids`.
 
-        A span holds one image's or clip's features, which replace a run of placeholder tokens.
+        The first span belongs at the first run of placeholder tokens, and so on. Return copies of
+        `spans`, with `start` set to those positions.
         """
         positions, noun = self._placeholder_positions(ids, kind), MEDIA_NOUNS[kind]
         if not spans:
@@ -238,7 +243,8 @@ class PromptEncoder:
     def require_separate_images(self, spans: Sequence[MediaSpan]) -> None:
         """Raise ArgumentError if the model would mistake two adjacent images for one image.
 
-        That happens if image attention is bidirectional and no token separates the images.
+        Some models let the tokens of an image attend to each other in both directions. They treat
+        any unbroken run of image tokens as one image, so another token must separate two images.
         """
         images = (span for span in spans if span.kind == "image")
         if self._bidirectional_images and any(a.end == b.start for a, b in pairwise(images)):

@@ -72,10 +72,10 @@ def model_limits(
 
 
 def _phi_short_rope_limit(package: Package, plan: Plan) -> int | None:
-    """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
+    """Return the usable context length of a Phi model exported for DirectML, or else None.
 
-    Phi's ONNX exports for DirectML contain both a short and a long table, but always read the short
-    one. The limit is the short table's length. For any other model, return None.
+    Phi has one RoPE table for short contexts and another for long ones. The DirectML exports
+    contain both tables, but never switch to the long one, so the short table's length is the limit.
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
@@ -225,9 +225,9 @@ class Runtime:
     ) -> list[Request]:
         """Build `num_per_prompt` requests for each prompt, ready for the scheduler.
 
-        If `options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
-        once, and any grammar is compiled once. A request pauses while `max_unread_chunks` chunks of
-        its output are unread.
+        If `options.seed` is 7, each prompt's requests get the seeds 7, 8, 9 and so on.
+        `max_unread_chunks` applies backpressure to streaming: a request pauses once its reader is
+        that many chunks behind.
         """
         asked_at = time.perf_counter()
         encoded = [self._encode(prompt, options, max_prompt_tokens) for prompt in prompts]
@@ -290,11 +290,13 @@ class Runtime:
         return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
     def _resolve_draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
-        """Resolve the `speculate` option to a source of draft tokens.
+        """Convert the user's `speculate` option to a source of draft tokens.
 
-        None selects the draft model or multi-token prediction head that was loaded with this model,
-        if any. A loaded `Model` is wrapped in a `Proposer`. "ngram" and False are returned
-        unchanged. Any other value raises ArgumentError.
+        - A loaded `Model` becomes a `Proposer` that drafts with that model.
+        - None, the default, gives this model's own drafter or multi-token prediction head, if any.
+        - "ngram" and False are returned unchanged.
+
+        Any other value raises ArgumentError.
         """
         if speculate is None:
             return self.drafter or self.mtp

@@ -1,21 +1,27 @@
-"""Writes and reads a saved `Generator` or `Chat`: one safetensors file, tied to its model.
+"""Writes and reads a saved `Generator` or `Chat`, as one safetensors file.
 
-A file holds the current tokens and their KV cache. Tokens removed by a rewind are never saved.
+A file holds the current tokens and their KV cache, and identifies the model that saved it. Tokens
+removed by a rewind are never saved.
 
 In format version 2, the metadata has these keys:
 - `format` ("genloop.generator" or "genloop.chat"), `version` and `checksum`.
 - `model`: a hash of the model's ONNX files, or "" if unknown.
-- `converter` (identifies the genloop code that converted the model to ONNX), `precision` and
-  `adapter` (a merged LoRA adapter's digest), all optional.
-- `state`: JSON. In its `sequence` object, `trusted` is how many tokens' keys and values to restore.
-  Later tokens are recomputed. The optional `encodings` describes quantization and RoPE scaling.
+- `converter` (optional): identifies the genloop code that converted the model to ONNX.
+- `precision` (optional): the model's precision.
+- `adapter` (optional): a hash of the LoRA adapter that was merged into the model.
+- `state`: JSON, whose `sequence` object describes the saved cache:
+  - `trusted`: the number of tokens whose cache can be restored. Later tokens are recomputed.
+  - `encodings` (optional): each cache tensor's quantization and RoPE scaling.
+  - `checkpoints`: an index of the `checkpoint/...` tensors, if the model has recurrent state.
 
 The tensors are:
-- `tokens`, `features/N` for each image or audio clip, and any tensors that `state` names.
-- `cache/NAME`, as [heads, tokens, head_size]. Recurrent state is flattened to [1, 1, size].
-- `checkpoint/LENGTH/NAME`: up to two earlier snapshots of any recurrent state, for rewinding. The
-  `sequence` object lists the snapshots under `checkpoints`.
-- `hidden`, if the model has an MTP head: the hidden state after each computed token.
+- `tokens`: the token ids.
+- `features/N`: the encoder's output for each image or audio clip.
+- `cache/NAME`: the KV cache, as [heads, tokens, head_size]. Recurrent state is [1, 1, size].
+- `checkpoint/LENGTH/NAME`: the recurrent state after LENGTH tokens, for rewinding. There are at
+  most two such lengths.
+- `hidden`: each token's hidden state, if the model has a multi-token prediction head.
+- Any others that `state` names, such as a chat's images.
 
 Version 1 had no audio. Its `sequence` has `images` instead of `media`, and its `model` hash leaves
 out the audio encoder.
@@ -58,8 +64,10 @@ Tensors = dict[str, NDArray[Any]]
 def serialize_options(options: RequestOptions) -> dict[str, Any]:
     """Convert a `Generator`'s options to JSON, for saving.
 
-    Some options are left out. Logits processors and draft models cannot be serialised. Images and
-    audio are saved separately, as encoder features. A `Generator` has no use for a cache salt.
+    The result leaves out:
+    - logits processors and a draft model, which cannot be serialised;
+    - images and audio, whose encoded features are saved as tensors instead;
+    - `cache_salt`, which has no effect on a `Generator`.
     """
     left_out = ("logits_processors", "images", "audio", "cache_salt")
     stored = {name: value for name, value in vars(options).items() if name not in left_out}
@@ -127,13 +135,14 @@ def write(
 def read(
     path: str | os.PathLike[str], kind: str, runtime: Runtime
 ) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
-    """Open a saved `Chat` or `Generator`, as a context manager of `(sequence, state, tensors)`.
+    """Open a saved `Chat` or `Generator`, for use in a `with` block.
 
-    `kind` is "chat" or "generator". `sequence` has the tokens and KV cache, or is None if none were
-    saved. `state` is the file's JSON. A file from another model is refused.
+    `kind` is "chat" or "generator". A file saved by a different model is refused. The block gets
+    `(sequence, state, tensors)`: the restored tokens and KV cache (None if the file has none), the
+    file's JSON, and all the file's tensors.
 
-    Parse `state` inside the `with` block: any exception there, other than a `GenloopError`, is
-    turned into an error that says the file is damaged.
+    Any exception inside the block, except a `GenloopError`, is reported as a damaged file. Read
+    `state` there, so that a missing key, for example, gives the user a clear error.
     """
     if not (file := _as_path(path)).is_file():
         raise ArgumentError(f"{path} is not a file.")
@@ -261,9 +270,10 @@ def _restore_sequence(
 
 
 def _cache_encodings(runtime: Runtime) -> dict[str, str]:
-    """Describe each KV cache tensor's quantization and RoPE scaling, by tensor name.
+    """Describe how each KV cache tensor's values are encoded: its quantization and RoPE scaling.
 
-    A saved cache is reused only by a model that gives the same descriptions.
+    Return `{tensor name: description}`, leaving out tensors that have neither. A saved file stores
+    this result, so that a model with different settings knows not to reuse the file's cache.
     """
     plan = runtime.plan
     # Scaling such as LongRoPE rotates keys differently once a sequence passes these lengths.
@@ -285,10 +295,12 @@ def _mismatched_encodings(runtime: Runtime, layout: Mapping[str, Any]) -> set[st
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add up to two checkpoints to `tensors`, so that a restored sequence can rewind.
+    """Add up to two earlier snapshots of a model's recurrent state to `tensors`, for saving.
 
-    A checkpoint is an earlier copy of the recurrent state and any sliding-window KV cache. Return
-    an index of the added tensors: `{checkpoint's length: {tensor name: start position}}`.
+    Recurrent state cannot be truncated as a KV cache can, so a restored sequence needs a snapshot
+    (checkpoint) to rewind to. Each snapshot also includes any sliding-window KV cache.
+
+    Return `{number of tokens at the snapshot: {tensor name: its first token position}}`.
     """
     # These two snapshots make it cheap to redo the last token, or the whole completion.
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
@@ -307,7 +319,8 @@ def _load_rows(
 ) -> None:
     """Fill a sequence's KV cache from a saved file's tensors.
 
-    Keys and values that this model cannot use are skipped, and later recomputed from the tokens.
+    The file may have been saved with other load options, such as another `kv_precision`. If that
+    makes its cache unusable, the cache is not loaded, and is later recomputed from the tokens.
     """
     length, computed = layout["length"], layout["trusted"]
     rows = _compatible_rows(runtime, tensors, "cache", layout["starts"], length)
@@ -315,7 +328,6 @@ def _load_rows(
         int(at): _compatible_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
         for at, starts in layout.get("checkpoints", {}).items()
     }
-    # Rows saved under other load options may be unusable. They are then recomputed from the tokens.
     with runtime.engine.locked("to restore the cache"):
         if computed and not _mismatched_encodings(runtime, layout):
             sequence.load_cache(rows, length, computed, checkpoints)
@@ -326,10 +338,10 @@ def _load_rows(
 def _compatible_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
-    """Return the saved tensors named `prefix/NAME` that fit this model's cache, and skip the rest.
+    """Return the saved KV tensors whose dtype and shape match this model's cache.
 
-    A tensor fits if it has the right type and shape to hold the token positions from `starts[NAME]`
-    up to `length`.
+    The result maps each NAME to `(starts[NAME], tensors["prefix/NAME"])`. A tensor must cover the
+    token positions from `starts[NAME]` up to `length`.
     """
     rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
@@ -345,10 +357,11 @@ def _compatible_rows(
 def _recompute_and_check(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, path: Path
 ) -> None:
-    """Recompute a sequence's KV cache from its tokens, to check that a saved file fits this model.
+    """Rebuild a sequence's KV cache from its tokens, and compare it with the saved file's cache.
 
-    If the result is far from the file's cache, the file came from a different model, so raise an
-    error. A moderate difference suggests another precision or a fine-tune, so only warn.
+    The comparison identifies the model when its hash cannot, because a different version of genloop
+    converted it to ONNX. A large difference means another model, and raises an error. A moderate
+    difference suggests another precision or a fine-tune, and only causes a warning.
     """
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}

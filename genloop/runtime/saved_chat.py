@@ -33,7 +33,10 @@ class SavedChat(NamedTuple):
 def write(
     path: str | os.PathLike[str], runtime: Runtime, chat: SavedChat, last_turn: Sequence
 ) -> None:
-    """Save a chat to a file, including the KV cache of `last_turn` unless that was evicted."""
+    """Save a chat's messages and media to a file, with its KV cache if that is still in memory.
+
+    `last_turn` has the tokens of the latest turn, by which the prefix cache is searched.
+    """
     tensors: saved.Tensors = {}
 
     def store_media(media: Media) -> dict[str, str]:
@@ -76,10 +79,11 @@ def read(
 def _shared_prefix(
     runtime: Runtime, cached: Sequence, messages: list[Message], tools: Any
 ) -> Sequence:
-    """Return a read-only view of the longest prefix of `cached` that matches a chat's history.
+    """Return the part of a chat's cached tokens and KV cache that still matches its messages.
 
-    `cached` holds the tokens and KV cache of the chat's last turn. `messages` and `tools` are the
-    chat as it is now.
+    `cached` dates from the chat's last turn, and the user may since have edited `messages` or
+    `tools`. The result stops at the first token that differs. It shares the KV cache of `cached`,
+    so treat it as read-only.
     """
     length = 0
     # Some templates mark thinking in the first turn, and a chat does not record that option.

@@ -23,10 +23,10 @@ def trim(
 ) -> tuple[list[Message], int]:
     """Drop a chat's oldest turns if the chat is longer than `max_tokens` tokens.
 
-    Return the remaining messages and the number of dropped turns. Each user message starts a turn.
-    An overlong chat is cut to `trim_to_tokens` tokens, but always keeps its system messages and its
-    last turn. Tokens are counted from the newest turn backwards, so a very long chat is never
-    rendered much beyond `max_tokens` tokens.
+    Such a chat is cut to at most `trim_to_tokens` tokens, except that its system messages and last
+    turn are always kept. A turn is a user message and everything up to the next one.
+
+    Return the remaining messages and the number of turns dropped.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
     systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]
@@ -45,6 +45,8 @@ def trim(
         except TooLongError:
             return math.inf
 
+    # Rendering a very long chat is slow. Start with about `max_tokens` of the newest turns, and
+    # double the number of turns until they no longer fit.
     turns = _turns_to_exceed(messages, max_tokens * _CHARACTERS_PER_TOKEN)
     while length(turns) <= max_tokens:
         if turns == total:
@@ -59,8 +61,9 @@ def _max_turns_that_fit(
 ) -> int:
     """Return the largest `n < upper_bound` for which `count_tokens(n) <= max_tokens`.
 
-    `count_tokens(n)` renders the chat's newest `n` turns, which is slow. To save calls, the first
-    few guesses interpolate, as if all turns were equally long. Later guesses bisect.
+    `count_tokens(n)` is the length of the chat's newest `n` turns, and is slow to compute. The
+    search starts by interpolating, as if all turns were equally long, and then falls back to
+    bisection.
     """
     fitting, fitting_length = 0, 0.0
     for num_guesses in count():
@@ -78,9 +81,9 @@ def _max_turns_that_fit(
 
 
 def _turns_to_exceed(messages: list[Message], num_characters: int) -> int:
-    """Return how many of the newest turns it takes to exceed `num_characters` characters of text.
+    """Count turns from the end of a chat until their text exceeds `num_characters` characters.
 
-    If the whole chat is shorter than that, return the total number of turns.
+    If the whole chat is shorter than that, return its total number of turns.
     """
     turns = 0
     for message in reversed(messages):

@@ -28,10 +28,11 @@ _MAX_TUNING_SECONDS = 60  # The provider keeps its results, so the next load get
 
 
 class MoeWarmupGraph:
-    """A tiny mixture-of-experts ONNX graph that makes the provider autotune its expert kernels.
+    """A tiny mixture-of-experts ONNX graph, run to make the provider autotune its expert kernels.
 
-    The provider tunes once per expert shape and token count. This graph has two experts of the real
-    model's shape, and forces the routing so that every token count can be tuned.
+    The provider tunes separately for each number of tokens that an expert receives. In the real
+    model, the router decides that number. This graph has two experts of the real model's shape, and
+    lets the caller choose the number.
     """
 
     def __init__(self, device: Device, shape: ExpertShape) -> None:
@@ -48,8 +49,8 @@ class MoeWarmupGraph:
 
     def run(self, num_tokens: int) -> None:
         """Route `num_tokens` dummy tokens to one expert, to autotune its matmuls for that size."""
-        # The second expert gets one more token, so the input is never a single token. For that, the
-        # provider would use another kernel than the one to be tuned.
+        # The provider uses a different kernel for a one-token input. To avoid that kernel, add an
+        # extra token, routed to the second expert.
         scores = np.array([[1, 0]] * num_tokens + [[0, 1]], np.float16)
         x = np.zeros((1, num_tokens + 1, self._width), np.float16)
         self._session.run(None, {"x": x, "scores": scores})
@@ -65,15 +66,17 @@ def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
 
 
 def tune_kernels(engine: Engine) -> None:
-    """Run warm-up steps of several sizes, so that the provider loads or tunes its kernels.
+    """Run dummy prompts of several lengths, so that the provider loads or tunes its kernels.
 
-    The largest step is at most one prefill chunk. The provider tunes for sizes that are powers of
-    two, and keeps the results on disk.
+    The lengths are 1, 2, 4 and so on, up to one prefill chunk, because the provider autotunes for
+    powers of two. It keeps the results on disk. With genloop's fused kernels, the provider runs
+    only prefill, so the lengths are instead those that short prompts are padded to, plus one chunk.
     """
     longest = min(engine.limits.chunk_size, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
-        # The provider gets only prompts, and no short ones. The longest sets its workspace size.
+        # The fused kernels take all steps of up to MAX_FUSED_STEP_TOKENS, so skip those lengths.
+        # Running `longest` sizes the provider's workspace.
         counts = range(MAX_FUSED_STEP_TOKENS + 1, min(longest, _SHORT_PROMPT_TOKENS))
         padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
         sizes = sorted({longest, *padded} if longest > MAX_FUSED_STEP_TOKENS else (), reverse=True)
