@@ -1,8 +1,8 @@
 """Writes a Lark grammar that allows only tool calls, in a model's own syntax.
 
-llguidance can enforce a JSON schema only on JSON text. For a call such as `weather(city="Oslo")`,
-this module therefore writes its own rules for objects, lists and plain strings. The grammar makes
-the model write other values, such as numbers, as JSON.
+llguidance can enforce a JSON schema on JSON text, but some models write calls in another syntax,
+such as `weather(city="Oslo")`. For those models, this module translates the schema's objects, lists
+and plain strings into Lark rules. Other values, such as numbers, are left to llguidance as JSON.
 """
 
 import json
@@ -108,8 +108,9 @@ class CallGrammarBuilder:
     def _enforceable_schema(self, function: Schema) -> Schema:
         """Return a tool's parameter schema in a form that llguidance can compile.
 
-        Keywords are dropped until the schema compiles, but a `strict` tool keeps all its keywords.
-        Raise an error if the schema still does not compile.
+        If the schema does not compile, retry without keywords such as `uniqueItems`, and then with
+        only the basic ones such as `type` and `enum`. A tool marked `strict` gets no retries. Raise
+        an error if no attempt compiles.
         """
         given = coerce_counts_to_int(function.get("parameters") or {}) | {"type": "object"}
         if not _has_composed_objects(given):
@@ -141,7 +142,11 @@ class CallGrammarBuilder:
         return " ".join(arguments)
 
     def _raw_string(self, schema: Schema, terminator: str) -> str:
-        """Return a Lark expression for unescaped text that fits `schema`, then `terminator`."""
+        """Return a Lark expression for a string value without escapes, followed by `terminator`.
+
+        The value must fit `schema`. In `<parameter=city>Oslo</parameter>`, for example, the value
+        is `Oslo` and the terminator is `</parameter>`.
+        """
         if (values := _enum_values(schema)) is not None:
             return self._add_rule(
                 " | ".join(f"{self._marked_text(v)} {self._text(terminator)}" for v in values)
@@ -233,10 +238,11 @@ class CallGrammarBuilder:
         return self._marked_text(self._markers.mark(text))
 
     def _marked_text(self, marked: str) -> str:
-        """Return a Lark expression that matches exactly the text `marked`.
+        """Return a Lark expression that matches one literal text, which may contain special tokens.
 
-        In `marked`, each marker token, such as `<tool_call>`, has been replaced by its own
-        placeholder character. The expression matches those tokens by id.
+        In `marked`, a token such as `<tool_call>` is written as a single stand-in character (see
+        `MarkerCodes`). The expression requires that token's id, so ordinary tokens that spell out
+        "<tool_call>" do not match.
         """
         ids = self._markers.ids
         # Each character is its own lexeme, since llguidance cannot backtrack within a lexeme.
@@ -278,10 +284,10 @@ def _forbid_extra_properties(schema: Schema) -> Schema:
 
 
 def _has_composed_objects(schema: Schema) -> bool:
-    """Return whether any object in the schema takes properties from several places, as in `allOf`.
+    """Return whether any object in the schema combines several subschemas, as `allOf` does.
 
-    Such an object must not get `additionalProperties: false`, since each of its parts would then
-    reject the properties of the others.
+    It is unsafe to add `additionalProperties: false` to such subschemas. If one lists `city` and
+    another lists `date`, each would reject the other's property.
     """
     has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
     is_composed = bool("allOf" in schema or has_more)
@@ -291,9 +297,11 @@ def _has_composed_objects(schema: Schema) -> bool:
 def _standardise_schema(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
     """Convert a tool's parameter schema to standard JSON Schema, for llguidance to compile.
 
-    For example, `nullable: true`, which some chat templates need, becomes a union with null.
-    `relax` is applied to each subschema, to drop keywords that llguidance cannot enforce. The
-    caller must nest the result at `#/$defs/parameters`, where its local `$ref`s now point.
+    For example, the non-standard `nullable: true` becomes a union with null. `relax` is called on
+    every subschema, and may remove keywords that llguidance cannot enforce.
+
+    The caller must embed the result in a larger schema, at `#/$defs/parameters`. Local `$ref`s are
+    rewritten to point there.
     """
     schema = relax(without_keys(schema, "$id", "$schema"))
     schema = map_children(schema, lambda child: _standardise_schema(child, relax))
@@ -346,9 +354,10 @@ def _argument_name(key: str, syntax: LiteralSyntax) -> str:
 
 
 def _whole_string_regex(pattern: str) -> str:
-    """Convert a JSON schema's `pattern`, which may match anywhere, to a regex for the whole string.
+    """Convert a JSON schema's `pattern` to a regex that llguidance can use.
 
-    llguidance has no anchors, so `^` and `$` are removed, and each unanchored end gets a wildcard.
+    A `pattern` may match anywhere in a string. llguidance always matches the whole string, and does
+    not accept `^` or `$`. For example, `^abc` becomes `abc(?s:.*)`.
     """
     alternatives: list[list[str]] = [[]]
     depth = 0

@@ -105,16 +105,14 @@ def draw_from_shortlist(
     options: RequestOptions,
     random: np.random.Generator,
 ) -> int | None:
-    """Sample a token from a shortlist of the likeliest tokens.
+    """Sample a token as `draw_token` would, but from a shortlist of the likeliest tokens.
 
-    `ids` and `logits` are the shortlist, sorted by descending logit. No token outside the shortlist
-    has a logit above `floor`. The result is the token that `draw_token` would sample from the whole
-    vocabulary. If that might be a token outside the shortlist, return None without advancing
-    `random`.
-
-    This function avoids NumPy, whose calls are slow when a decode step has left the CPU's caches
-    cold. A NumPy version would make forty calls, and add about 5% to a decode step on a GPU.
+    `ids` and `logits` are the shortlist, sorted by descending logit. `floor` is an upper bound on
+    the logits of all other tokens. If one of those other tokens might be in the top k, return None
+    without advancing `random`.
     """
+    # Plain lists are faster than NumPy here, because the CPU's caches are cold after a decode step.
+    # A NumPy version would make forty calls, and add about 5% to a decode step on a GPU.
     count = 1 if options.is_greedy else options.top_k
     if len(ids) < count:
         return None

@@ -140,11 +140,12 @@ class GrammarCompiler:
 class _Branch:
     """One form that a constrained completion may take, such as JSON text or a tool call.
 
-    The completion must first produce the `forced_tokens`, and then follow the llguidance `matcher`.
+    The completion must begin with exactly `forced_tokens`. After those, llguidance's `matcher`
+    decides which tokens are allowed.
     """
 
     forced_tokens: list[int]
-    matcher: Any  # None if the tokens open reasoning, which is unconstrained.
+    matcher: Any  # None if `forced_tokens` open a reasoning block, which has no grammar.
 
 
 class Grammar:
@@ -212,15 +213,17 @@ class AllowedTokens(NamedTuple):
 class GrammarRule:
     """Masks one completion's logits according to a grammar.
 
-    The grammar does not apply while the model is reasoning. A grammar may permit both a formatted
-    response and tool calls. The mask then allows any token that can continue either.
+    The model's reasoning, as between `<think>` and `</think>`, need not follow the grammar. If the
+    grammar has alternatives, such as a JSON response or a tool call, the mask allows any token that
+    continues one of them.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
         self._grammar = grammar
         self._branches = branches
-        self._tail = b""  # Of the reasoning, to find a closing marker that is not one token.
-        self._unconsumed_token: int | None = None  # The last token, left for the next worker.
+        self._tail = b""  # The reasoning's last bytes, in case `</think>` spans tokens.
+        # The last token, if the worker that computes the next mask has yet to process it.
+        self._unconsumed_token: int | None = None
         self._allowed_future: Future[AllowedTokens] | None = None
         self._cached_allowed: AllowedTokens | None = None
 
@@ -232,7 +235,7 @@ class GrammarRule:
         A mask can take far longer than a decode step. `submit` hands a function to the worker.
         """
         if self._branches and not self._allowed_future:
-            # The worker, not this thread, then waits for the lock that all completions share.
+            # Computing a mask takes the grammar's shared lock, so the worker does that waiting too.
             self._allowed_future = submit(self._compute_allowed)
 
     @property

@@ -70,11 +70,11 @@ class Sampler:
         return token
 
     def gpu_sampling_params(self, random: np.random.Generator) -> GpuSamplingParams | None:
-        """Return the inputs with which the GPU can sample the next token itself.
+        """Return what the GPU needs to sample the next token itself, or None if it cannot.
 
-        The inputs are the sampling settings and the upcoming random numbers, so the GPU should pick
-        the same token as the next call of `sample`. The state of `random` is left unchanged. Return
-        None if the GPU cannot apply some option, such as a grammar.
+        The GPU cannot apply some options, such as a grammar. Otherwise it gets the sampling
+        settings and the next few numbers from `random`, so that it should pick the same token as
+        `sample` will. Reading those numbers does not advance `random`.
         """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
@@ -104,9 +104,10 @@ class Sampler:
                 follower.record(token)
 
     def _draw_without_copy(self, prediction: Prediction, random: np.random.Generator) -> int | None:
-        """Sample a token without copying all the logits.
+        """Try the fast path: sample a token without copying the whole vocabulary's logits.
 
-        This is the fast path. Return None if penalties or bans must be applied to a full copy.
+        Return None if this path cannot handle the step, as when a banned token is among the
+        likeliest. The caller then applies the penalties and bans to a copy of all the logits.
         """
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
@@ -156,12 +157,13 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield shortlists of the likeliest tokens, for top-k sampling.
+    """Yield up to three shortlists of the likeliest tokens, for top-k sampling, cheapest first.
 
-    Each is `(ids, logits, lowest logit)`, with the likeliest token first. Penalties may demote so
-    many tokens that a shortlist no longer covers the top k. The caller then tries the next one.
+    The caller applies penalties to a shortlist. If tokens outside it might then be in the top k,
+    the caller asks for the next one. Each shortlist is `(ids, logits, lowest logit)`, sorted by
+    descending logit.
     """
-    # Cheapest first: the list that the device already made, then ever longer lists from the CPU.
+    # The device may already have computed a shortlist. The other two are built on the CPU.
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
         yield candidates.ids.tolist(), values, values[-1]

@@ -64,9 +64,10 @@ class ReferenceModel:
 
         Return `(logits at the recorded positions, router margins, media features or None)`.
 
-        In a mixture-of-experts layer, the router margin is the score gap between the last chosen
-        expert and the best unchosen expert. Each position gets its smallest margin over all layers.
-        If the graph reports no margins, they are all infinite.
+        A token's router margin says how close a mixture-of-experts model came to choosing a
+        different expert. It is the score gap between the last expert chosen and the runner-up, in
+        the layer where that gap is smallest. Margins are infinite if the graph does not output
+        them.
         """
         engine, encoder = self.runtime.engine, self.runtime.prompt_encoder
         sequence, wanted, start = engine.new_sequence(), set(recorded.positions), 0

@@ -71,15 +71,16 @@ def check_fused_kernels(
 def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) -> dict[str, Any]:
     """Compare the accuracy and speed of genloop's fused GPU kernels with the provider's kernels.
 
-    `baseline` holds the provider's logits, draft tokens and time per token. The result's "outcome"
-    is "wrong" if any kernel launch configuration is inaccurate. Otherwise the outcome is "quicker"
-    or "slower", judging by the fastest configuration.
+    `baseline` holds the provider's logits, draft tokens and time per token. The fused kernels are
+    run with each of several launch settings. The result's "outcome" is "wrong" if any run is
+    inaccurate. Otherwise it says whether the fastest run was "quicker" or "slower" than `baseline`.
     """
     fused, (prompt, continuation) = runtime.decoder.fused, _trial_tokens(runtime)
     assert fused is not None
     outlier_fraction = MAX_REROUTED_FRACTION if runtime.plan.expert_shapes else 0
     expected, tolerance = baseline["expected"], TOLERANCES[runtime.plan.activation_dtype]
-    # The kernels may be as far from the provider's most exact logits as its own decoding is.
+    # The provider's own decoding also differs from `expected`. Allow the fused kernels the same
+    # error, up to a cap.
     own_error = float(np.nan_to_num(_rms_error(baseline["decoded"], expected, outlier_fraction)))
     limit = max(tolerance, min(own_error, _MAX_TOLERANCE))
     errors, times = [], {}
@@ -110,9 +111,9 @@ def _compare_with_baseline(runtime: Runtime, baseline: dict[str, NDArray[Any]]) 
 
 
 def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> float:
-    """Return the root mean square, over positions, of the logits' relative L2 error.
+    """Compute the logits' relative L2 error at each position, and return the root mean square.
 
-    The worst `outlier_fraction` of positions is left out.
+    The largest errors are left out: an `outlier_fraction` of 0.1 drops the worst 10% of positions.
     """
     # Rounding can route a token to different experts, which gives a large but harmless error.
     errors = np.sort(np.divide(*error_and_reference_norms(actual, expected)))
@@ -123,9 +124,10 @@ def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> flo
 def _logits_by_step_size(
     runtime: Runtime, prompt: list[int], continuation: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Compute the logits of `continuation` once for each step size (tokens per forward pass).
+    """Compute the logits of `continuation` several times: 1 token per forward pass, then 4, etc.
 
-    Return the logits in the order of `STEP_SIZES`, and any tokens that a draft model proposed.
+    Return one array of logits for each size in `STEP_SIZES`. Also return the tokens that the draft
+    model, if there is one, proposed along the way.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -178,7 +180,8 @@ def _ms_per_token(runtime: Runtime, prompt: list[int]) -> float:
 def _trial_tokens(runtime: Runtime) -> tuple[list[int], list[int]]:
     """Return the tokens for testing the fused kernels, as `(prompt, continuation)`.
 
-    The prompt is longer than the sliding window, if the context allows.
+    If the model has sliding-window attention, the prompt is longer than the window, so that the
+    test covers windowing too. The model's context length may force a shorter prompt.
     """
     prompt_length = scenarios.widest_window(runtime) + _TOKENS_PAST_WINDOW
     length = min(prompt_length + _COMPARED_TOKENS, runtime.context_length)

@@ -54,8 +54,8 @@ def window_capacity(runtime: Runtime) -> int:
 def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
     """Return `length` tokens of English text, as input for verification.
 
-    A model with no tokenizer gets random ids instead. If `length` is None, the text is long enough
-    to fill a sliding-window KV buffer during decoding, so that eviction is tested too.
+    A model with no tokenizer gets random ids instead. If `length` is None, a length is chosen that
+    overflows any sliding-window KV buffer while decoding, to test that old tokens are evicted.
     """
     if length is None:
         past_window = widest_window(runtime) + _PREFILL_POSITIONS + _DECODE_POSITIONS
@@ -75,12 +75,12 @@ def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
 def run_text(runtime: Runtime, tokens: list[int]) -> RecordedLogits:
     """Prefill the start of `tokens`, decode the rest one at a time, and record the logits.
 
-    The result covers the decoded tokens and the end of the prefill.
+    Logits are recorded for the last part of the prefill and for every decoded token.
     """
     # Record only positions past the sliding window, since only they show a mistake in applying it.
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
-    # The reference runs the whole text at once, so only positions past the RoPE thresholds that it
-    # crosses can be compared.
+    # Some models switch RoPE scaling once the text passes a threshold. The reference runs the whole
+    # text at once, with the final scaling throughout, so only later positions are comparable.
     passed = (at for at in runtime.limits.rope_thresholds if at < len(tokens))
     first = max(window, len(tokens) - _MAX_POSITIONS, 1, *passed)
     prefilled = max(len(tokens) - _DECODE_POSITIONS, first + 1)
@@ -202,9 +202,10 @@ def checked_next_logits(runtime: Runtime, sequence: Sequence) -> Logits:
 
 
 def _check_candidates(candidates: Candidates, logits: Logits) -> None:
-    """Raise ProviderError unless the graph's top-k candidates match the largest logits, in order.
+    """Raise ProviderError unless `candidates` holds the tokens with the largest logits, in order.
 
-    Tokens are sampled from the candidates, so checking the logits alone would not be enough.
+    Some ONNX graphs output their top-k tokens (the candidates) as well as the logits. Sampling then
+    reads the candidates, so a provider could give correct logits and still generate wrong tokens.
     """
     largest = np.sort(logits)[::-1][: len(candidates.ids)]
     named = logits.take(candidates.ids, mode="clip")
