@@ -42,9 +42,9 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join every string in the nested tuples `syntaxes` into one newline-separated text.
+    """Join all the strings in `syntaxes` with newlines, to give one text that can be searched.
 
-    Each tuple holds a tool-call or reasoning format's delimiters, such as `<think>`.
+    Each syntax is a tuple, possibly nested, of a model family's delimiters, such as `<think>`.
     """
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
@@ -111,10 +111,10 @@ class MarkerCodes:
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether `marked_text` contains a control token (a tokenizer's special token).
+        """Return whether the detokenizer's output contains one of the tokenizer's special tokens.
 
-        In `marked_text`, each marker token, such as `<think>`, is one stand-in character. Only the
-        stand-ins of special tokens count here.
+        In `marked_text`, each delimiter token, such as `<think>`, is one stand-in character. A
+        delimiter counts here only if the tokenizer flags it as special.
         """
         return not self._special.isdisjoint(marked_text)
 

@@ -63,8 +63,9 @@ class MarkupParser:
     The result never depends on how the output is divided into chunks. An invalid tool call is
     emitted as response text.
 
-    Some delimiters could also be ordinary prose, so they are recognised only at a "boundary": the
-    start of the output, or just after reasoning or a tool call.
+    Some openings are ambiguous. For example, Llama-3 starts a call with `{"name"`, which could also
+    occur in an answer. Such an opening counts only at a "boundary": the start of the output, or
+    just after reasoning or a tool call.
     """
 
     def __init__(
@@ -76,8 +77,9 @@ class MarkupParser:
     ) -> None:
         """Create a parser that splits one completion into text, reasoning and tool calls.
 
-        `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output. If
-        `is_constrained`, the output follows a grammar, and no call may start mid-response.
+        `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output.
+        Set `is_constrained` if a grammar constrains the output. A `<tool_call>` in the middle of
+        the response then starts no call, since the tag may be inside a JSON string.
         """
         self._calls = call_parser
         self._markers = markers
@@ -127,13 +129,15 @@ class MarkupParser:
         self._pending_space = ""  # White space that is dropped if a marker follows it.
         self._is_boundary = True
         self._strips_space = False  # Leading white space belongs to the marker before it.
-        self._num_shown_openers = 0  # Such as `<think>` in prose. Their closers are shown too.
+        # How many `<think>` tags were emitted as response text. Each one's `</think>` is text too.
+        self._num_shown_openers = 0
         self.expects_reasoning = False  # The prompt asks for reasoning, and none has begun.
 
     def feed_prompt_tail(self, text: str, is_mid_answer: bool) -> None:
-        """Parse `text`, the prompt's end, to resume any unclosed reasoning or tool call.
+        """Feed the parser the end of the prompt, before any of the model's output.
 
-        If `is_mid_answer`, the next output is parsed as the middle of a response, not its start.
+        For example, if `text` is `<think>`, the output that follows is parsed as reasoning. Set
+        `is_mid_answer` if the model will continue a partly written response.
         """
         self.feed(text)
         self._pending_space, self.is_done = "", False
@@ -216,10 +220,11 @@ class MarkupParser:
         return marker is not None
 
     def _read_after_label(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Decide whether the line "thought" began reasoning or was ordinary response text.
+        """Decide whether the text after a line that says "thought" is reasoning.
 
-        Gemma-4 opens reasoning with a tag and the label "thought", but sometimes omits the tag.
-        Return False if more output is needed to decide.
+        Gemma-4 starts its reasoning with an opening tag and the word "thought", but sometimes omits
+        the tag. The text counts as reasoning if the prompt asked for reasoning, or if the closing
+        tag arrives. Return False if more output is needed to decide.
         """
         if self.expects_reasoning or self._closer in self._buffer:
             self._enter("reasoning")
@@ -264,10 +269,11 @@ class MarkupParser:
             return True
 
     def _read_tentative_call(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Decide whether a tool call that began inside reasoning is a real call.
+        """Decide whether a `<tool_call>` inside reasoning is a real call or only a draft.
 
-        The call is real only if the model stops without closing the reasoning. Otherwise the call's
-        text is part of the reasoning. Return False if more output is needed to decide.
+        If `</think>` follows, the model was drafting, and the call's text stays in the reasoning.
+        If the model stops without writing `</think>`, a valid call is real. Return False if more
+        output is needed to decide.
         """
         block = self._block
         if self._closer not in self._buffer:

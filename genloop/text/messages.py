@@ -113,9 +113,9 @@ def as_parts(content: Any) -> list[Message]:
 def attach_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
     """Insert separately passed images and audio clips into the messages.
 
-    The media fill placeholders such as `{"type": "image"}`, as in transformers. This needs exactly
-    one placeholder per image or clip. Otherwise the media go before the text of the last user
-    message, with images first.
+    If the messages have exactly one `{"type": "image"}` placeholder per image, the images fill the
+    placeholders in order, as in transformers. Otherwise the images go at the start of the last user
+    message. Audio clips are placed by the same rule, after any images that were put at the start.
     """
     for kind in reversed(ENCODER_FIELDS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
@@ -159,8 +159,8 @@ def flatten_content(message: Message, placeholders: Mapping[MediaKind, str]) -> 
 def has_parts(message: Mapping[str, Any]) -> bool:
     """Return whether a message's content is a list of content parts, such as text and images.
 
-    A tool result's list may be plain JSON data instead. So for a tool result, every item must have
-    a known part type.
+    A tool may return a list that is just data, such as `[{"type": "hotel"}]`. A tool result
+    therefore counts as parts only if every item has a known part type, such as "text".
     """
     if not isinstance(content := message.get("content"), list | tuple):
         return False

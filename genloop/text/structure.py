@@ -35,14 +35,14 @@ class ParsingChatFormat(ChatFormat):
     ) -> CompletionReader:
         """Return a reader that splits one completion into text, reasoning and tool calls.
 
-        The reader resumes any reasoning or call left open in `prompt`. If `is_constrained`, the
-        output follows a grammar, and no call may start mid-response. If `continues_message`, the
-        output is read as the rest of an unfinished assistant message.
+        If `prompt` ends inside reasoning or a tool call, the reader starts there too. Set
+        `is_constrained` if a grammar constrains the output. Set `continues_message` if the model
+        will continue a partly written assistant message.
         """
         known, markers = self._syntax_with_tools if tools.allowed else self._syntax_without_tools
         parser = CallParser(known, markers, tools)
         markup = MarkupParser(self.reasoning, parser, markers, is_constrained)
-        # A grammar may begin with a call, however much of the message is already written.
+        # Under a grammar, the output may begin with a tool call even if it continues a message.
         is_mid_answer = continues_message and not (is_constrained and tools.allowed)
         enabling_token = self.tokenizer.token_to_id(self.reasoning.enabling_token)
         markup.expects_reasoning = (
@@ -56,10 +56,10 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_with_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when tools are offered, and their marker tokens.
+        """The tool-call syntaxes to parse if a request has tools, and their delimiter tokens.
 
-        The model's own syntax comes first. Other syntaxes with the same opening tag follow, since
-        models mix such syntaxes up. The marker tokens are tags such as `<tool_call>` and `<think>`.
+        The model's own syntax comes first, followed by every other syntax with the same opening
+        tag. For example, a model that should write JSON after `<tool_call>` may write XML instead.
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
@@ -67,10 +67,10 @@ class ParsingChatFormat(ChatFormat):
 
     @cached_property
     def _syntax_without_tools(self) -> tuple[list[Dialect], MarkerCodes]:
-        """The tool-call syntaxes to parse when no tools are offered, and their marker tokens.
+        """The tool-call syntaxes to parse if a request has no tools, and their delimiter tokens.
 
-        A model may write a call anyway. Only a call that opens with a special token is recognised,
-        since any other opening could be ordinary prose.
+        A model may write a call even without tools. Only syntaxes that open with a special token
+        are included, since any other opening could be ordinary prose.
         """
         controls = set(self.tokenizer.special_tokens.values())
         known = [dialect for dialect in dialects.DIALECTS if dialect.opener in controls]
@@ -83,11 +83,11 @@ class ParsingChatFormat(ChatFormat):
         markers: MarkerCodes,
         continues_message: bool,
     ) -> str:
-        """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
+        """Return the end of a prompt, for the output parser to read before the model's output.
 
-        The result starts at the final turn's last `<think>` (or equivalent), or else at that turn's
-        last tool call. With neither, the result is "". Set `continues_message` if the prompt ends
-        mid-reply. That widens the search for a `<think>` that spans several tokens.
+        A prompt may end inside reasoning or a tool call, and the parser needs to know that. The
+        result runs from the last `<think>` in the final turn, or else from the last `<tool_call>`.
+        It is "" if that turn has neither tag. The actual tags depend on the model family.
         """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
@@ -105,13 +105,13 @@ class ParsingChatFormat(ChatFormat):
         return ""
 
     def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
-        """Return the unclosed `<think>` block that ends a prompt, tag included, or else "".
+        """If a prompt ends inside reasoning, return its text from `<think>` on, or else "".
 
-        This is for models that have no single token for `<think>`. `turn` is the prompt's last
-        turn. All of `turn` is searched if `continues_message` is true or the chat template uses the
-        tag. Otherwise only the end of `turn` is searched.
+        `turn` holds the tokens of the prompt's last turn. They are decoded and searched as text,
+        for models whose tokenizer splits `<think>` into several tokens.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
+        # To save time, search only the end of the turn unless the tag is likely to be there.
         is_likely = continues_message or (self.template and opener in self.template.source)
         text = self.tokenizer.decode_quickly(turn if is_likely else turn[-_TAIL_TOKENS:])
         before, found, thought = text.rpartition(opener)

@@ -85,10 +85,11 @@ class ToolSchemaAdapter:
         return bool(self._render(None))
 
     def _unprinted_schema(self, schema: Schema, path: SchemaPath) -> Schema:
-        """Return the part of `schema` that the chat template leaves out of the prompt.
+        """Return the part of a tool's `schema` that the chat template leaves out of the prompt.
 
-        A template may print less at deeper levels. `path` locates `schema` in a tool's parameters:
-        one "properties" for each enclosing object, and one "items" for each enclosing array.
+        What a template prints can depend on nesting, so `path` says where `schema` sits. It is `()`
+        for the whole parameters object, `("properties",)` for one parameter, and
+        `("properties", "items")` for the items of an array parameter.
         """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_MAX_PROBE_DEPTH]
@@ -114,9 +115,10 @@ class ToolSchemaAdapter:
         return unprinted
 
     def _probe_keyword(self, path: SchemaPath, json_type: str, keyword: str) -> bool:
-        """Test whether the chat template prints a JSON Schema keyword for a value of `json_type`.
+        """Test whether the chat template prints a JSON Schema keyword, such as `minimum`.
 
-        `path` says how the value is nested: "properties" for each object, "items" for each array.
+        The test uses a made-up tool with a value of `json_type` nested at `path`. For example, the
+        path `("properties", "items")` means the items of an array parameter.
         """
         plain: Schema = {"type": json_type}
         if json_type in ("object", "array"):

@@ -1,12 +1,14 @@
 """Finds the smallest change to a chat history that makes a template print it properly.
 
-"Properly" means three things, in order of importance. The whole history is printed. The prompt ends
-where the model should start generating. Each assistant message has its reasoning, text and tool
-calls in that order.
+The candidate changes are the "repairs" in repairs.py, such as merging the system message into a
+user message. Repairs are tried on a "probe": a short, made-up history with the real history's
+structure. Each text in the probe is a unique word, so lost or moved text is easy to detect.
 
-The possible changes are the "repairs" in repairs.py. Repairs are tried on a "probe": a short,
-made-up history with the real history's structure. Each text in the probe is a unique word, so a
-search of the prompt reveals any lost or moved text.
+A repaired history should meet three goals, most important first:
+
+1. The template prints every message.
+2. The prompt ends where the model should start generating.
+3. Each assistant message is printed in the order reasoning, text, tool calls.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -52,9 +54,10 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Return the shape of each message: its role, and whether it has text, reasoning or calls.
+    """Outline a chat: each message's role, and whether it has text, reasoning or tool calls.
 
-    To keep the result short, turns with an earlier turn's shapes are skipped, except the last turn.
+    Repetition is left out. For example, fifty plain question-and-answer turns have the same outline
+    as two such turns. The last turn is always kept.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in group_with_tool_results(messages):
@@ -67,10 +70,10 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Return `turn` without the tool-calling exchanges that repeat an earlier exchange.
+    """Shorten the outline of a chat turn by dropping repeated rounds of tool calls.
 
-    An exchange is an outline of one message and its tool results, used only to test the template.
-    The last exchange always stays. If A and B call tools, `[A, A, B, B]` becomes `(A, B, B)`.
+    Each item of `turn` outlines one message and its tool results. If A and B are rounds of calls,
+    `[A, A, A, B, B]` becomes `(A, B, B)`: repeats are dropped, except for the last item.
     """
     kept: list[_Exchange] = []
     # The last exchange always stays, since the prompt's end may depend on it.
@@ -225,10 +228,8 @@ class HistoryRepairer:
 
         Return the best repairs found, and whether the template still drops some text.
 
-        `shapes` gives each message's role and fields. If `passes_tools`, the template must also
-        print a sample tool. If `add_generation_prompt`, the prompt must end where the model speaks.
-        `uses_tools` says that the chat has tools, calls or results. If the template rejects
-        any other chat, repairs are tried only when a system message is at fault.
+        `shapes` outlines the chat's messages. `passes_tools` says whether the template will be
+        given tool definitions. `uses_tools` says whether the original chat involves tools at all.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -246,8 +247,10 @@ class HistoryRepairer:
             )
             if not any(defects):
                 return choice, False
+            # If the template rejects a chat that has no tools, even without its system messages,
+            # the caller's messages are at fault. Repair nothing, so that the caller sees the error.
             if not (text or found or uses_tools or self._accepts_without_system(messages)):
-                return choice, False  # The turns of a plain chat are the caller's to correct.
+                return choice, False
             found.append((defects, choice))
         # Every choice has defects, so take the one whose defects are least serious.
         defects, choice = min(found, key=lambda pair: pair[0])
@@ -258,9 +261,9 @@ class HistoryRepairer:
     ) -> Iterator[tuple[_RepairSet, list[Message]]]:
         """Yield each combination of repairs (edits to messages) to try, mildest first.
 
-        Each item is (repairs, repaired `probe_messages`). A drastic repair comes only after every
-        combination of milder repairs. A combination is skipped if an earlier combination gave the
-        same messages.
+        Each combination comes with the result of applying it to `probe_messages`. For repairs A, B
+        and C, from mild to drastic, the order is: none, A, B, AB, C, AC, BC, ABC. A combination is
+        skipped if an earlier one gave the same result.
         """
         # Other repairs can give `alternate_roles` something to do.
         useful = [

@@ -182,9 +182,9 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
     """Return the id of the token that ends an assistant's turn, such as `<|im_end|>`.
 
-    Take the first special or tag-like token after the assistant's text in a rendered chat. Skip
-    reasoning tags such as `</think>`. If turns have no end token, use the next turn's opening
-    token. Return None if there is neither.
+    Render a made-up chat, and take the first special or tag-like token after the assistant's text,
+    ignoring reasoning tags. If the template does not close turns, that token is the one that opens
+    the user's next turn. Return None if there is no such token.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -237,10 +237,10 @@ def prints_media_in_tool_result(template: ChatTemplate, call_format: CallFormat,
 
 
 def _to_ordered_dicts(value: Any) -> Any:
-    """Copy a JSON value, turning each dict into an OrderedDict.
+    """Copy a JSON value, turning each dict into an OrderedDict, which templates will not sort.
 
-    genloop's version of Jinja's `dictsort` filter leaves an OrderedDict unsorted. A past tool call
-    thus keeps the model's own key order, so the prompt still matches the cached tokens.
+    Some templates sort a tool call's arguments with `dictsort`. The prompt would then differ from
+    what the model generated, and miss the prefix cache. genloop's `dictsort` skips an OrderedDict.
     """
     if isinstance(value, dict):
         return OrderedDict((key, _to_ordered_dicts(item)) for key, item in value.items())
@@ -260,10 +260,10 @@ def _tool_call_conversation(call_format: CallFormat, result: object) -> list[Mes
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """Return the template's text for a made-up tool call, or "" if the call is not printed.
+    """Render a made-up tool call, and return the part of the output that shows the call.
 
-    `prompt` is the same conversation, rendered only up to the call. The assistant's header at the
-    end of `prompt` is stripped from the result.
+    Return "" if the template does not print the call. `prompt` is the rendering of the chat before
+    the call, and is used to strip the role header, such as `<|im_start|>assistant`.
     """
     messages = _tool_call_conversation(call_format, _RESULT)
     for length in (3, 2):

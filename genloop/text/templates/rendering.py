@@ -80,10 +80,10 @@ class PromptRenderer:
         return self._escaper.encode(text, sentinel)
 
     def _can_pass_content(self, message: Message, text_only_roles: tuple[str, ...]) -> bool:
-        """Return whether a message's content can go to the chat template as it is.
+        """Return whether a message's content can go to the chat template without being flattened.
 
-        False means that the content is a list of parts, which must first be joined into one string.
-        A role in `text_only_roles` always needs a string.
+        A string always can. A list of parts can only if the template handles such a list, and the
+        message's role is not in `text_only_roles`.
         """
         role, content = message["role"], message["content"]
         if isinstance(content, str):
@@ -183,9 +183,10 @@ class PromptRenderer:
         return text[: text.rindex(end)]
 
     def _append_open_reasoning(self, prompt: str, reasoning: str) -> str:
-        """Append `reasoning` to a prompt as unclosed reasoning, for the model to continue.
+        """Append `<think>` and `reasoning` to a prompt, for the model to continue that reasoning.
 
-        Any empty reasoning block at the prompt's end, such as `<think></think>`, is removed first.
+        If the template already ended the prompt with `<think>` or `<think></think>`, those tags are
+        removed first. The actual tags depend on the model family.
         """
         syntax = self._format.reasoning
         opener, closer = re.escape(syntax.opener + syntax.label), re.escape(syntax.closer)

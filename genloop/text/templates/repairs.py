@@ -32,9 +32,10 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def add_missing_results(messages: list[Message]) -> list[Message]:
-    """If all of a message's tool calls went unanswered, answer each call with "No result.".
+    """Add a placeholder result, "No result.", for tool calls that were never answered.
 
-    Calls go unanswered when the user interrupts, for example.
+    That happens when the user interrupts an agent, for example. A message is left alone if any of
+    its calls has a result.
     """
     repaired = []
     for message, results in group_with_tool_results(messages):
@@ -155,11 +156,11 @@ def add_documents_to_system(messages: list[Message], documents: object) -> list[
 
 @dataclass(frozen=True)
 class PreambleInserter:
-    """Puts an assistant's preamble (the text before its tool calls) into a rendered prompt.
+    """Works around chat templates that mishandle an assistant's text before its tool calls.
 
-    Some templates drop the preamble, and Gemma-4's prints it after the tool results. So the message
-    is rendered without its preamble. The preamble is then inserted just before the calls, where the
-    model wrote it.
+    A model may write "Let me check." (a preamble) and then call a tool. Some templates drop the
+    preamble, and Gemma-4's prints it after the tool results. This class renders the chat without
+    preambles, and then inserts each one into the prompt just before its calls.
     """
 
     anchor: str  # What the template prints where a message's calls begin.
@@ -170,10 +171,10 @@ class PreambleInserter:
     def for_format(
         cls, call_format: CallFormat, reasoning: ReasoningSyntax
     ) -> "PreambleInserter | None":
-        """Create an inserter, which puts an assistant's text just before its calls in a prompt.
+        """Create an object that puts an assistant's text before its tool calls in a prompt.
 
-        Some chat templates drop or misplace that text. Return None if the template prints no known
-        delimiter at the start of tool calls.
+        The text is inserted at the tag that opens the calls, such as `<tool_call>`. Return None if
+        the chat template prints no such tag that genloop knows.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None

@@ -87,7 +87,10 @@ def _check_limits(size: float) -> None:
 
 
 def _estimate_size(value: object, depth: int = 0) -> int:
-    """Estimate a value's printed length. A list that appears twice is counted twice."""
+    """Estimate the length of a value's text, without building that text.
+
+    The list `[x, x]` counts as twice the size of `x`, although `x` is stored only once.
+    """
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:
@@ -95,6 +98,7 @@ def _estimate_size(value: object, depth: int = 0) -> int:
         for item in value.values() if isinstance(value, dict) else value:
             _check_limits(size := size + 1 + _estimate_size(item, depth + 1))
         return size
+    # An integer counts as 1,024 characters per bit, so that a huge integer exceeds the size limit.
     return value.bit_length() << 10 if isinstance(value, int) else 1
 
 
@@ -160,10 +164,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _LimitCheckInserter(NodeTransformer):
-    """Adds the sandbox's limit checks to a template's syntax tree.
+    """Adds time and size checks to a template's syntax tree, where Jinja's sandbox has no hooks.
 
-    Each loop gets a check of the deadline, and each literal gets a check of its size. Jinja's
-    sandbox has no hook for either check.
+    Each loop checks the deadline on every iteration. Each expression that builds a value, such as
+    `[a, b]` or `a ~ b`, checks the size of that value.
     """
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
@@ -180,10 +184,10 @@ class _LimitCheckInserter(NodeTransformer):
 
 
 def _add_early_break(loop: nodes.For) -> None:
-    """Make a Jinja loop `break` as soon as the remaining iterations would do nothing.
+    """Add a `break` to a Jinja search loop, so that it stops once the search has succeeded.
 
-    This applies to loops whose whole body is a test such as `if not ns.found`. Gemma-4's template
-    runs such a loop for every message, and would take quadratic time without the `break`.
+    The loop's whole body must be one `if` on a flag, such as `{% if not ns.found %}`. Gemma-4's
+    template runs such a loop for every message, and would take quadratic time without the `break`.
     """
     # Only the body could change the flag. So once an iteration is skipped, the rest are too.
     if loop.else_ or loop.test:

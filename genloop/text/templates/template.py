@@ -98,7 +98,7 @@ class ChatTemplate:
         return _PROBE in text and f"'{_PROBE}'" not in text
 
     def starts_with_token(self, token: str) -> bool:
-        """Return whether the template prints this token once, at the very start of a chat."""
+        """Return whether a rendered chat starts with `token`, such as BOS, and never repeats it."""
         reply = {"role": "assistant", "content": "!"}
         text = self.try_render([_USER_MESSAGE, reply, _USER_MESSAGE])
         return text.startswith(token) and text.count(token) == 1

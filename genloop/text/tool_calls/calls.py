@@ -96,9 +96,10 @@ class CallParser:
         Return the calls and any text left over after them. Raise ValueError if `body` holds no
         valid call.
 
-        `opener` is the delimiter before `body`, or else the prefix that identified the first call.
-        `closer` is the delimiter after `body`, or "" if there was none. If `is_truncated`,
-        generation was cut short, and a missing closer makes the calls invalid.
+        `opener` and `closer` are the tags around `body`, such as `<tool_call>` and `</tool_call>`.
+        If there was no opening tag, `opener` is the start of `body` itself, such as `{"name"`. If
+        there was no closing tag, `closer` is "". A missing closing tag is tolerated, unless
+        `is_truncated` says that generation was cut short.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.dialects_by_opener.get(opener) or self.dialects_by_prefix[opener]:

@@ -150,8 +150,9 @@ class _ToolSchemaGenerator(GenerateJsonSchema):
 class _GrammarSchemaGenerator(GenerateJsonSchema):
     """Generates the JSON schema of a Python type, for constrained decoding.
 
-    A grammar cannot enforce parts of Pydantic's usual schema, such as regex lookaheads, so those
-    parts are replaced. Parts that would allow invalid values, such as a dict's keys, are tightened.
+    The schema differs from Pydantic's usual one in two ways. It avoids features that a grammar
+    cannot enforce, such as regex lookaheads. It is also stricter where the model could otherwise
+    write invalid values: for example, `dict[int, str]` allows only integer keys.
     """
 
     def decimal_schema(self, schema: Any) -> Schema:

@@ -95,8 +95,8 @@ class LiteralParser:
     def parse_value(self, schema: Schema, depth: int, sibling_keys: tuple[str, ...] = ()) -> Any:
         """Parse one value of a tool call's arguments.
 
-        `sibling_keys` are the property names of the enclosing object. A string with missing quotes
-        may end at the next such name.
+        `sibling_keys` are the keys that the enclosing object may have. They show where an unquoted
+        string ends: in `{city:Oslo, Norway,days:3}`, the string ends before `,days:`.
         """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
@@ -150,8 +150,9 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        `sibling_keys` are the enclosing object's possible keys, or None if the string is a key. A
-        Gemma-4 value may lack its closing quote, but only if none of those keys follows.
+        Gemma-4 sometimes omits the closing quote, which is tolerated in an object's last value. A
+        value counts as last if none of the object's possible keys, `sibling_keys`, follows it. Pass
+        None for `sibling_keys` when parsing a key.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):

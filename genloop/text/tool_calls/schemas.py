@@ -94,11 +94,11 @@ def inline_references(root: Schema) -> Schema:
 
 
 def force_single_type(schema: Schema) -> Schema:
-    """Give a schema and each of its subschemas a single `type`.
+    """Give a schema and each of its subschemas exactly one `type`, as Gemma-4's template needs.
 
-    Gemma-4's template needs this. A union with null becomes `nullable: true`. Any other union keeps
-    its `anyOf` or `oneOf`, and gets the `type` of its first member. A schema that allows any value
-    gets `type: string`.
+    - "integer or null" becomes `type: integer` with `nullable: true`.
+    - "integer or string" keeps both alternatives, and gains the first one's type, `integer`.
+    - A schema that allows any value gets `type: string`.
     """
     schema = map_children(merge_all_of(schema), force_single_type)
     kinds = schema.get("type")

@@ -70,13 +70,11 @@ def _opening_tag_regex(pattern: str) -> re.Pattern[str]:
 
 
 def _read_value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
-    """Consume the value and the closing tag of one tool-call argument.
+    """Consume one tool-call argument's value and closing tag, and return the value's text.
 
-    Return the value's text. A value may itself contain the closing tag. So the tag ends the value
-    only if the next argument or `call_end` follows.
-
-    `pattern` is the syntax of one argument, such as `<parameter=$key>$value</parameter>`.
-    `call_end` is the text that ends the call.
+    `pattern` is the syntax of an argument, such as `<parameter=$key>$value</parameter>`, and
+    `call_end` is the text that ends the call, such as `</function>`. Since a value may itself
+    contain `</parameter>`, that tag counts only if another argument or `call_end` follows it.
     """
     before, after = pattern.split("$value")
     next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
@@ -85,7 +83,7 @@ def _read_value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
         raise UnterminatedStringError
     text = scanner.text[scanner.position : end.start()]
     scanner.position = end.end()
-    # The pattern's own white space goes, and the value's stays.
+    # Strip only the white space that the pattern puts around `$value`. The rest is in the value.
     text = text.removeprefix(before[len(before.rstrip()) :])
     return text.removesuffix(after[: len(after) - len(after.lstrip())])
 

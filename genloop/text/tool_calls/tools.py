@@ -17,7 +17,7 @@ _OTHER_NAMES_OF_PARAMETERS = ("input_schema", "inputSchema")  # Anthropic's, and
 
 @dataclass(frozen=True)
 class ToolPolicy:
-    """The combined meaning of the options `tools`, `tool_choice` and `parallel_tool_calls`."""
+    """Which tools the model may call, whether it must call one, and whether it may call several."""
 
     declared: Sequence[Schema] = ()  # The tools that the prompt describes.
     allowed: Mapping[str, Schema] = field(default_factory=dict)  # Callable functions, by name.
