@@ -56,7 +56,8 @@ class Reservation:
     def resize(self, num_slots: int) -> None:
         """Set how many server slots this request holds: one per unfinished completion.
 
-        Raise a 429 error if too few slots are free. A request that is alone may exceed the limit.
+        Raise a 429 error if too few slots are free. If no other request holds a slot, the limit is
+        waived, so that a request with a large `n` can still run.
         """
         admission = self._admission
         others = admission.slots_in_use - self.num_slots

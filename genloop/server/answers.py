@@ -83,10 +83,10 @@ class CompletionStreams:
             self._queue.put_nowait((index, as_api_error(error)))
 
     def _map_finish_reason(self, output: ChunkOrResult) -> ChunkOrResult:
-        """Return `output` with a finish reason that the HTTP APIs can express.
+        """Return `output`, changing the finish reason "timeout" to "length" for the HTTP APIs.
 
-        "timeout" becomes "length". For "cancelled", raise the error that was passed to `stop`, or
-        ClientDisconnect by default.
+        If the completion was cancelled, raise an error instead: the one that was passed to
+        `self.stop`, or else ClientDisconnect.
         """
         if output.finish_reason == "cancelled":
             raise self._stop_error

@@ -115,8 +115,9 @@ def make_app(model: Model, settings: ServerSettings) -> FastAPI:
 class _Endpoint:
     """The ASGI application for one POST route.
 
-    A plain Starlette handler returns before its reply is sent. An ASGI application sends the reply
-    itself, so the request can count toward the concurrency limit until the reply ends.
+    A request must count toward the concurrency limit until its reply is fully sent. An ordinary
+    Starlette handler returns too early for that, whereas an ASGI application sends the reply
+    itself.
     """
 
     service: Service

@@ -139,10 +139,10 @@ def _check_value_count(text: str, context_length: int) -> None:
 
 
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
-    """Measure JSON text without parsing it, so that the caller can refuse a huge body early.
+    """Count the values in JSON text without parsing it, so that a huge body can be refused early.
 
-    After every `step` characters, yield two running totals. The first counts strings, lists and
-    objects. The second counts commas, as an estimate of all values, including numbers.
+    After every `step` characters, yield the totals so far: (strings + lists + objects, commas). The
+    number of commas approximates the number of values of every kind, including numbers.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.

@@ -72,9 +72,9 @@ def guard_middleware(settings: ServerSettings, apis: Sequence[Api]) -> list[Midd
 
 
 def client_api_keys(headers: Headers, apis: Sequence[Api]) -> list[str]:
-    """Return every API key that a client sent, in any protocol's header.
+    """Return every API key that a client sent, as a bearer token or in a header like `x-api-key`.
 
-    An `Authorization` header that is not a bearer token is returned whole.
+    Any other kind of authorisation is returned as a whole line, such as `Authorization: Basic abc`.
     """
     authorization = headers.get("authorization", "")
     scheme, _, token = authorization.partition(" ")

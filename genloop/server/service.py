@@ -48,8 +48,8 @@ _MANY_LOGPROBS = 2_000  # A reply with more takes milliseconds to encode, so a w
 class Service:
     """Takes each POST request through admission control, parsing, generation and the reply.
 
-    The event loop only moves bytes. Any computation that grows with the size of a request or a
-    reply runs in a worker thread. Only one large request or reply is processed at a time.
+    The event loop only moves bytes, and leaves slow work such as parsing and tokenizing to worker
+    threads. Work on large bodies and large replies runs one job at a time.
     """
 
     def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:
@@ -178,10 +178,10 @@ class Service:
         http: Request,
         reservation: Reservation,
     ) -> None:
-        """Send a reply as server-sent events.
+        """Run a request's completions, and send the reply as server-sent events.
 
-        Awaiting `preparation` tokenizes the prompts. Heartbeat events are sent whenever
-        tokenization or generation keeps the client waiting.
+        `preparation` is the pending work of tokenizing the prompts. While the client waits for that
+        work or for the next token, heartbeat events keep the connection alive.
         """
         writer = events.writer
 
@@ -227,10 +227,10 @@ class Service:
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
     ) -> str:
-        """Serialize `outputs` by calling `encode(is_large)`.
+        """Return `encode(is_large)`, the reply text for `outputs`, without stalling the event loop.
 
-        `is_large` is true if `outputs` have many logprobs. `encode` then runs in a worker thread,
-        and must let other threads take the GIL.
+        Outputs with many logprobs are slow to encode. For those, `encode(True)` runs in a worker
+        thread, and should use an encoder that shares the GIL. Otherwise `encode(False)` runs here.
         """
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:

@@ -115,7 +115,10 @@ class ReplySender:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """Send an empty reply to a disconnected client, unless a reply has already begun."""
+        """Record that the client disconnected, by sending an empty reply for the metrics to count.
+
+        Do nothing if a reply has already begun.
+        """
         if not self._has_begun:
             # Nobody receives this status, but the metrics count a request by its status.
             with suppress(ClientDisconnect, OSError):
@@ -131,10 +134,11 @@ class ReplySender:
 class EventStream:
     """Sends a reply as server-sent events.
 
-    A heartbeat event is sent after every `heartbeat_interval` seconds of silence, since clients and
-    proxies drop a silent stream. Silence comes from queueing, a long prefill or a long tool call.
+    Clients and proxies drop a stream that stays silent, as it would during a long prefill or in the
+    queue. A heartbeat event is therefore sent after every `heartbeat_interval` seconds of silence.
 
-    The HTTP status waits for the first event. Until then, a failure can still get an error status.
+    The 200 status is not sent until the first event, so an early failure can still be an HTTP
+    error.
     """
 
     def __init__(self, reply: ReplySender, writer: ReplyWriter, heartbeat_interval: float) -> None:
@@ -145,10 +149,11 @@ class EventStream:
         self._heartbeat_at = time.monotonic() + heartbeat_interval
 
     def begin_soon(self, prompt_lengths: list[int]) -> None:
-        """Schedule the HTTP status to be sent within 0.25 seconds, even if no token is ready.
+        """Arrange to open the stream within 0.25 seconds, even if no token is ready by then.
 
-        Call this after tokenizing the prompts, when the request is unlikely to need an error
-        status. `prompt_lengths` is used for the stream's opening events.
+        Opening the stream sends the 200 status, after which no error status is possible. Call this
+        once the prompts are tokenized, since a bad request has usually failed by then. The stream's
+        first events may report `prompt_lengths`.
         """
         self._prompt_lengths = prompt_lengths
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)

@@ -130,11 +130,11 @@ class ClientFields(RequestFields):
 
 
 def or_vendor_only(supported: Any, vendor_type_pattern: str) -> PlainValidator:
-    """Return a pydantic validator that accepts both supported and vendor-only objects.
+    """Return a pydantic validator that tolerates objects which this server cannot handle.
 
-    `supported` is the union of the schemas that this server supports. A vendor-only object, such as
-    a web search tool, works only on OpenAI's or Anthropic's servers. An object is parsed as
-    `VendorOnly` if its "type" matches the regex `vendor_type_pattern`.
+    Some objects, such as a web search tool, work only on OpenAI's or Anthropic's servers. An object
+    is parsed as `VendorOnly` if its "type" matches the regex `vendor_type_pattern`. Any other
+    object must fit one of the schemas in the union `supported`.
     """
     adapter = TypeAdapter[Any](Annotated[supported, Field(discriminator="type")])
 
@@ -164,8 +164,8 @@ def accept_string_as(part_type: str) -> BeforeValidator:
 def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
     """Return the names of the request fields that had no effect, for the reply to list.
 
-    The list has the fields that the schema ignores, plus the names in `unapplied`. Few clients show
-    the list, so each name is also logged on its first occurrence.
+    `unapplied` names any such fields that the caller found, beyond those that the schema ignores.
+    Each name is also logged the first time that it is seen, since few clients show the list.
     """
     ignored = (*unapplied, *request.ignored_fields())
     names = [f"{name:.80}" for name in islice(ignored, _MAX_IGNORED_FIELDS)]
@@ -180,8 +180,8 @@ def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> l
 def _error_path(error: ErrorDetails, value: Any) -> Iterator[int | str]:
     """Yield the keys and indexes on the path from the request body `value` to a validation error.
 
-    pydantic's error location also includes the tags of union members. The tags are skipped, since
-    they are not keys in the request.
+    pydantic's own path also names the member of each union. In `("content", 0, "image", "source")`,
+    "image" is a block's type and not a key in the request, so that step is skipped.
     """
     may_be_tag = True
     for number, step in enumerate(error["loc"], 1):

@@ -48,8 +48,9 @@ class OutputFormatFields(RequestFields):
     def format_options(self) -> tuple[Body, list[str]]:
         """Convert the request's structured output fields to generation options.
 
-        Return the options, and the names of the fields that were ignored. A field is ignored if a
-        competing field takes precedence, or if its value is an empty list of choices.
+        Return the options, and the names of the fields that were ignored. For example,
+        `guided_regex` is ignored if `response_format` gives a schema, and `guided_choice` is
+        ignored if it is an empty list.
         """
         options, unapplied = self.explicit_fields("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
@@ -107,8 +108,8 @@ def _regex_option(pattern: Any) -> Body:
 def _choice_option(choices: Any) -> Body:
     """Return the generation option that constrains the output to one of the strings in `choices`.
 
-    The option is a Lark grammar with a single terminal, such as `CHOICE: "yes" | "no"`. A rule
-    would not do, since the grammar's parser limits a rule's number of alternatives.
+    The option is a Lark grammar such as `CHOICE: "yes" | "no"`. The upper-case name makes `CHOICE`
+    a terminal, which avoids the parser's limit on the number of alternatives in a rule.
     """
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 

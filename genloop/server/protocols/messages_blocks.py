@@ -118,7 +118,8 @@ class SearchResultBlock(_Citable):
 class ToolReferenceBlock(RequestPart):
     """A content block that names a tool found by Anthropic's tool search.
 
-    The block is converted to a short note, since the prompt already has every tool's definition.
+    The block becomes the text "You can call the tool <name>." The tool's definition is not
+    repeated, since genloop already puts every tool's definition in the prompt.
     """
 
     type: Literal["tool_reference"]

@@ -105,9 +105,9 @@ class HistoryBuilder:
         return self._messages
 
     def _replace_unsupported_media(self, part: Body) -> Body:
-        """Return a tool result's `part`, or a text note if the model cannot take such media.
+        """Replace an image or audio part of a tool result with a note, if the model cannot read it.
 
-        Refusing the request would end an agent's task, since every retry would resend the result.
+        An error would leave an agent stuck, since the result stays in its history for every retry.
         """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
         if part["type"] == "text" or self._supports_media(kind):
@@ -128,12 +128,12 @@ def require_unique_tool_names(names: Iterable[str]) -> None:
 
 
 def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
-    """Return ["tools.strict"] if a tool's `strict` flag will have no effect, or else [].
+    """Return ["tools.strict"] if a tool's `strict` flag will be ignored, or else [].
 
-    The flag works only when decoding follows a grammar. The reply lists this field as ignored.
+    `strict` asks that a call's arguments match the tool's schema. That is enforced only under
+    constrained decoding, which is used if the request requires a call or sets an output format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
-    # There is a grammar only if the request requires a tool call or sets an output format.
     if is_strict and not served.handle.validate_options(options).is_constrained:
         return ["tools.strict"]
     return []
