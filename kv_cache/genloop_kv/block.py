@@ -10,8 +10,8 @@ from genloop_kv.memory import STORAGE_TYPES, Buffer, Memory, StridedRows
 from genloop_kv.retention import Retention, StateRetention
 
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
-# Fewer buffers are quicker to allocate and to copy. But a block grows a buffer at a time, and
-# meanwhile holds that one twice.
+# Fewer buffers are quicker to allocate and to copy. But larger buffers raise peak memory, because
+# resizing a cache briefly holds one of its buffers twice.
 _MAX_BUFFERS = 4
 _MIN_BUFFER_ROW_BYTES = 16 << 10
 _ENDLESS = 1 << 40
@@ -77,11 +77,13 @@ class GroupSpec:
         return max(len(r) * self.tensors[r.start].row_bytes for r in self.tensor_ranges)
 
     def num_arenas(self, num_slots: int) -> int:
-        """Return how many copies ("arenas") of each KV cache buffer to allocate: 1 or 2.
+        """Return how many copies ("arenas") of each KV cache buffer a batch of `num_slots` needs.
 
-        With two, a forward pass can read one and write the other. `num_slots` is the batch size.
+        The result is 1 if forward passes update the cache in place. It is 2 if a pass may read one
+        copy and write the other.
         """
-        # Keeping the old recurrent state undoes a rejected draft. Batches verify no drafts.
+        # Recurrent layers keep their old state in a second copy, to return to if a draft token is
+        # rejected. A batch of several sequences never uses drafts, so it needs only one copy.
         return 2 if self.is_double_buffered or (self.is_recurrent and num_slots == 1) else 1
 
     def rows_to_allocate(self, length: int, num_new: int = 1) -> int:
@@ -92,10 +94,10 @@ class GroupSpec:
         return self.retention.capacity(length, self.lookahead_rows, num_new)
 
     def max_rows(self, num_new: int = 1) -> int:
-        """Return the largest size, in tokens, that a KV cache buffer can need.
+        """Return the most tokens that these layers' KV buffers ever need to hold.
 
-        For a sliding window, that is about the window plus the next pass's `num_new` tokens. For a
-        full-attention buffer that can grow, it is a huge number that means no limit.
+        Sliding-window layers need about one window, plus the `num_new` tokens of a forward pass.
+        Full-attention layers need up to the context length, or a huge number if none is set.
         """
         return self.retention.capacity(_ENDLESS, 0, num_new)
 
@@ -142,7 +144,8 @@ class Block:
     def addresses(self) -> list[list[int]]:
         """The memory address of each KV cache tensor, as `addresses[copy][tensor]`.
 
-        A double-buffered cache has two copies, which take turns as a pass's input and output.
+        `copy` is 0 or 1 if the model reads one copy of the cache and writes another. It is always 0
+        if the cache is only updated in place.
         """
         return [
             [
@@ -173,10 +176,10 @@ class RowLocation(NamedTuple):
     pitch: int  # The stride from one attention head to the next, in tokens.
 
     def tensor_rows(self, tensor_range: range, index: int, position: int) -> StridedRows:
-        """Locate this sequence's data in one KV cache tensor, from token `position` onward.
+        """Return where this sequence's data lies in one KV cache tensor, from token `position` on.
 
-        Several tensors can be packed into one buffer. `tensor_range` identifies the buffer, and
-        `index` picks a tensor within that buffer.
+        One buffer may hold several tensors. For example, `tensor_range=range(4, 8)` selects the
+        buffer that holds tensors 4 to 7, and `index=1` then selects tensor 5.
         """
         block, heads = self.block, self.block.spec.tensors[tensor_range.start].heads
         first = (index * block.num_slots * block.capacity + self.slot * self.pitch) * heads
@@ -185,10 +188,10 @@ class RowLocation(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether one strided copy can move all of this sequence's tensors in a KV buffer.
+        """Whether this sequence's attention heads are evenly spaced through a whole KV buffer.
 
-        That needs a constant stride (`pitch`) from each attention head to the next, even across
-        tensors.
+        A buffer may hold several tensors, such as several layers' keys. With even spacing, a single
+        strided copy can move them all.
         """
         # The step from one tensor's last head to the next tensor's first must equal `pitch`. Other
         # sequences' slots, or unused rows at a tensor's end, make it longer.

@@ -77,20 +77,23 @@ class SequenceCache(CacheStorage):
     def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
         """Make room in the KV cache for a forward pass of `num_new` tokens.
 
-        In a chunked prefill, `num_upcoming` is the number of prompt tokens after this chunk. If
-        `undoable` is true, recurrent layers keep their old state, so that rejected draft tokens can
-        be undone. Afterwards, this sequence shares no buffers with a batch.
+        A cache that shares its buffers with a batch is first moved to buffers of its own.
+
+        In a chunked prefill, `num_upcoming` is the number of prompt tokens after this chunk. Set
+        `undoable` if the pass verifies draft tokens: recurrent layers then keep their old state, to
+        return to if a token is rejected.
         """
         self._undo_checkpoint, self._is_undoable = None, undoable
         needed = self.length + num_new
         size = self.pool.bytes_to_allocate
         if num_new > 1 and (wide := size(needed, num_new) - size(needed)):
-            # A long step must leave room for the rest of the prompt, and for narrowing again.
+            # A long pass enlarges the sliding-window buffers by `wide` bytes. There must still be
+            # memory for the rest of the prompt, and for the copy that shrinks them afterwards.
             wanted = wide + bytes_needed(self.pool.groups, needed + num_upcoming)
             self.pool.ensure_free(wanted - self.stats().nbytes)
         for group, spec in enumerate(self.pool.groups):
-            # A group whose unused rows are read too is slower with more of them, so it is not
-            # allocated ahead for the rest of a prompt.
+            # Some graphs read the whole buffer and mask its unused part. Spare room slows them
+            # down, so they get none for the rest of the prompt.
             if spec.reads_unused_rows and num_upcoming:
                 self._ensure_room(group, needed, num_new, is_decode_next=False)
             else:
@@ -99,9 +102,9 @@ class SequenceCache(CacheStorage):
     def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
         """Shrink the sliding-window KV buffers, after a long prefill chunk has enlarged them.
 
-        Shrinking drops old tokens. To allow rewinding, the old buffers are kept as a snapshot if
-        all snapshots fit in `byte_limit`. The caller expects to rewind to `likely_lengths`, so
-        snapshots for those lengths have priority.
+        Shrinking drops the oldest tokens, which a later rewind may need. The large buffers are
+        therefore kept as a snapshot, unless they exceed `byte_limit` or memory is short. Older
+        snapshots may be dropped to make room: see `checkpoint` for both arguments.
         """
         wide = {
             group: at
@@ -144,7 +147,8 @@ class SequenceCache(CacheStorage):
     def recover_from_failed_step(self) -> None:
         """Roll the KV cache back to its latest snapshot, or empty it, after a failed forward pass.
 
-        Recurrent state and some sliding windows are updated in place, so they may now be corrupt.
+        Call this for a model whose passes overwrite cached data, such as recurrent state. A pass
+        that fails partway may leave that data corrupt.
         """
         if not self.checkpoints:
             self.clear()
@@ -153,9 +157,10 @@ class SequenceCache(CacheStorage):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps_arenas(self, block: Block) -> bool:
-        """Return whether this forward pass reads one copy of the KV buffers and writes another.
+        """Return whether the next forward pass writes to a second copy of the KV buffers.
 
-        The two copies are called arenas. False means that the pass updates the buffers in place.
+        If so, the two copies ("arenas") swap roles afterwards, and the output becomes the next
+        input. Otherwise the pass updates the buffers in place.
         """
         # Some graphs need a separate output. An undoable pass must keep the old recurrent state.
         return block.spec.is_double_buffered or (self._is_undoable and block.num_arenas == 2)
@@ -171,11 +176,11 @@ class SequenceCache(CacheStorage):
         return self._rewind_source(length).length
 
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
-        """Return whether the next forward pass would discard data that a later rewind needs.
+        """Return whether the next forward pass would prevent a rewind to one of `lengths`.
 
-        `lengths` are the sequence lengths that the caller may rewind to. The pass computes
-        `num_new` tokens from position `start`. It discards data if it slides a window or overwrites
-        recurrent state.
+        The pass computes `num_new` tokens from position `start`. For example, once a pass from
+        position 100 has overwritten the recurrent state, the cache cannot return to 100 tokens
+        without a snapshot. A sliding window that drops old tokens has the same effect.
         """
         if not lengths:
             return False
@@ -221,7 +226,7 @@ class SequenceCache(CacheStorage):
                 start = location.start if self.length else 0
                 is_own_compact = location.block.is_compact and location is self.locations.get(group)
                 if is_own_compact and self.length:
-                    continue  # Its next step moves it.
+                    continue  # The next `reserve` moves the data to buffers that the model can use.
                 if source_cache is not self or location.block.is_compact:
                     self._copy_in(group, location, start)
                 elif location.block.spec.exact_rows or start != location.start:
@@ -232,8 +237,9 @@ class SequenceCache(CacheStorage):
     def checkpoint(self, byte_limit: int, likely_lengths: Collection[int] = ()) -> None:
         """Save a checkpoint: a snapshot of the sliding windows and recurrent state, for rewinding.
 
-        Older checkpoints are dropped to keep the total size within `byte_limit`. The caller expects
-        to rewind to `likely_lengths`, so checkpoints for those lengths have priority.
+        Older checkpoints are dropped to keep the total size within `byte_limit`. `likely_lengths`
+        are token counts that the caller expects to rewind to, such as the end of a system prompt.
+        The checkpoints that those rewinds need are dropped last.
         """
         if self.last_checkpoint_length(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely_lengths, {})
@@ -241,16 +247,16 @@ class SequenceCache(CacheStorage):
     def _take_checkpoint(
         self, byte_limit: int, likely_lengths: Collection[int], adopted: dict[int, RowLocation]
     ) -> None:
-        """Save a checkpoint (a KV cache snapshot for rewinding), if memory allows.
+        """Save a snapshot of the KV cache for rewinding, if memory allows.
 
-        Older checkpoints are dropped to keep the total size within `byte_limit`. Checkpoints for
-        the token counts in `likely_lengths` are dropped last. The new checkpoint copies the cache's
-        buffers, except that it takes ownership of the buffers in `adopted`.
+        `byte_limit` and `likely_lengths` are as in `checkpoint`. `adopted` lists buffers that the
+        caller is about to replace. The snapshot keeps those buffers instead of copying them.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
         for group in (group for group in specs if rows[group] > specs[group].max_rows()):
-            rows[group] = self.length - self.start_before_step(group, 1)  # Not a whole chunk's.
+            # A long prefill chunk enlarged this buffer. Copy only the tokens that decoding keeps.
+            rows[group] = self.length - self.start_before_step(group, 1)
         copied = sum(specs[g].row_bytes * rows[g] for g in specs.keys() - adopted.keys())
         size = copied + sum(location.block.nbytes for location in adopted.values())
         if not 0 < size <= byte_limit:
@@ -289,7 +295,7 @@ class SequenceCache(CacheStorage):
         return len(self.checkpoints) < count
 
     def last_checkpoint_length(self, length: int) -> int:
-        """Return the length of the latest checkpoint (KV cache snapshot) up to `length`, or 0."""
+        """Return the most tokens, up to `length`, that a KV cache snapshot can restore, or 0."""
         # A later checkpoint counts as `length` if it can be cut back that far.
         usable = (checkpoint.truncated(length) for checkpoint in self.checkpoints)
         return max((c.length for c in usable if c), default=0)
@@ -368,10 +374,10 @@ class SequenceCache(CacheStorage):
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """Add a saved checkpoint (a KV cache snapshot), so that the cache can rewind to `length`.
+        """Load a snapshot from `export_checkpoint`, so that the cache can rewind to `length`.
 
-        `saved` comes from `export_checkpoint`. Nothing happens if `saved` is incomplete, or if the
-        cache is not longer than `length` tokens.
+        Call this after `load`. The snapshot is ignored if it is incomplete, or if the cache holds
+        `length` tokens or fewer and so has nothing to rewind.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         if length < self.length and all(

@@ -35,10 +35,10 @@ class Buffer:
 
 
 class StridedRows(NamedTuple):
-    """The start and stride of a region in a KV cache buffer, for a strided copy.
+    """The source or destination of a strided copy between KV cache buffers.
 
-    The layout is [heads, tokens, head_size], and a row is one token of one head. The region starts
-    at row `first`, and each later head starts `pitch` rows further on.
+    A buffer has one row per attention head and token, ordered by head and then by token. With
+    `first=10` and `pitch=256`, the copy starts at row 10 for head 0, row 266 for head 1, and so on.
     """
 
     buffer: Buffer
@@ -54,9 +54,10 @@ class Memory(Protocol):
     def copy(
         self, source: StridedRows, destination: StridedRows, rows_per_run: int, num_runs: int
     ) -> None:
-        """Do a strided copy of `num_runs` runs. Each run is `rows_per_run` contiguous buffer rows.
+        """Copy `num_runs` equally spaced ranges of rows, each `rows_per_run` rows long.
 
-        The source and the destination must not overlap.
+        In a KV cache, each range is one attention head's tokens. The source and the destination
+        must not overlap.
         """
 
     def read(self, buffer: Buffer) -> NDArray[Any]:

@@ -12,10 +12,10 @@ _MAX_COPIES_PER_MOVE = 32  # Within a block. A move that needs more goes to a ne
 
 
 class CacheStorage:
-    """Tracks a sequence's length and which buffers hold its KV cache. `SequenceCache` extends it.
+    """The base class of `SequenceCache`, which tracks the buffers of one sequence's KV cache.
 
-    Each group of layers, such as the sliding-window layers, has its own buffers. A `group` argument
-    is an index into `pool.groups`.
+    Layers are grouped by kind, such as full-attention or sliding-window, and each group has its own
+    buffers. In the methods, `group` is an index into `pool.groups`.
     """
 
     def __init__(self, pool: BlockPool) -> None:
@@ -35,8 +35,8 @@ class CacheStorage:
     def clear(self, poisoned: bool = False) -> None:
         """Empty the cache, and return the cache's buffers to the pool.
 
-        `poisoned` means that the buffers may hold NaN or infinity. Poisoned buffers are never
-        reused, and any other cache that shares them is emptied too.
+        Set `poisoned` if the buffers may hold NaN or infinity. They are then freed instead of
+        reused, and every other sequence that shares them in a batch loses its cache too.
         """
         self.length = 0
         locations, self.locations = self.locations, {}
@@ -99,12 +99,11 @@ class CacheStorage:
         source: RowLocation | None = None,
         arena: int | None = None,
     ) -> None:
-        """Copy this sequence's cache rows (a row is one token's keys or values) into `block`.
+        """Move this sequence's KV cache into the buffers of `block`, at batch index `slot`.
 
         Only the layers in `pool.groups[group]` move, and tokens before position `start` are
-        dropped. `slot` is the sequence's batch index in the new buffers. The rows come from the
-        sequence's current buffers, unless `source` is given. A double-buffered block has two copies
-        of each buffer, and `arena` (0 or 1) chooses the copy to fill.
+        dropped. Pass `source` to take the data from elsewhere, such as a snapshot. If `block` has
+        two copies of each buffer, `arena` (0 or 1) chooses the copy to fill.
         """
         current = self.locations.get(group)
         if arena is None:
@@ -158,8 +157,8 @@ class CacheStorage:
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
         """Resize this sequence's KV buffers to `capacity` tokens, for the layers in `group`.
 
-        Tokens before position `start` are dropped. If `is_compact` is true, the new buffers only
-        store the cache, and the model cannot run on them.
+        Tokens before position `start` are dropped. Set `is_compact` for an idle sequence. Its new
+        buffers are then only for storage, so the cache must move again before a forward pass.
         """
         spec, source = self.pool.groups[group], self.locations.get(group)
         if not is_compact and (spare := self.pool.take_spare(spec, 1, capacity)):

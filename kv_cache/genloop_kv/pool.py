@@ -29,7 +29,8 @@ class CacheTooLargeError(MemoryError):
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
     """Return the bytes of KV cache that a sequence of `length` tokens needs.
 
-    The total includes headroom to resize one buffer.
+    The total counts the largest buffer twice. A cache grows one buffer at a time, and briefly holds
+    both the old buffer and its replacement.
     """
     sizes = [(group, group.retention.capacity(length) * group.num_arenas(1)) for group in groups]
     resizing = max(group.max_buffer_row_bytes * rows for group, rows in sizes)
@@ -71,7 +72,7 @@ class BlockPool:
     def share_limit_with(self, draft_pool: "BlockPool") -> None:
         """Put a draft model's KV caches under the same memory limit as the target model's caches.
 
-        This pool, the target's, may then evict the draft model's caches to free memory.
+        Call this on the target model's pool, which may then evict draft caches to free memory.
         """
         draft_pool.max_bytes, draft_pool._blocks = self.max_bytes, self._blocks
         self._draft_pools.append(draft_pool)
@@ -112,8 +113,8 @@ class BlockPool:
     def ensure_free(self, nbytes: int) -> None:
         """Evict cached data until `nbytes` bytes are free, or raise CacheTooLargeError.
 
-        Call this before allocating, because on a device with unified memory a huge allocation does
-        not fail cleanly.
+        Call this before allocating, instead of relying on the allocator's out-of-memory error.
+        Where the CPU and GPU share memory, an oversized allocation does not fail cleanly.
         """
         while (free := self.free_bytes()) is not None and nbytes > free:
             if not self.evict_one():
@@ -171,9 +172,10 @@ class BlockPool:
     def new_unallocated_block(
         self, spec: GroupSpec, num_slots: int, capacity: int, is_compact: bool
     ) -> Block:
-        """Create a `Block` (a set of KV cache buffers), but leave its memory unallocated.
+        """Create a `Block` (a set of KV cache buffers) that has no memory yet.
 
-        The caller must call `ensure_free`, and can then allocate the buffers one at a time.
+        The caller makes room with `ensure_free`, and then calls `Block.allocate_buffer` for each
+        buffer. The arguments are as in `allocate_block`.
         """
         self._blocks.add(block := Block(spec, num_slots, capacity, is_compact))
         return block

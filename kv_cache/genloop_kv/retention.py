@@ -54,10 +54,11 @@ class FullRetention:
 
 @dataclass(frozen=True)
 class WindowRetention:
-    """The KV cache layout of a sliding-window layer whose old tokens genloop evicts.
+    """The KV cache layout of a sliding-window layer, where genloop itself drops the old tokens.
 
-    A full-size buffer holds `margin` older tokens, then the window, then room for `slack` new
-    tokens. When the room runs out, the margin and the window are copied back to the front.
+    New tokens are appended until the buffer is full. The latest window of tokens is then copied to
+    the front, which frees room for `slack` more. The copy includes `margin` tokens from before the
+    window, so that a short rewind needs no recomputation.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -65,7 +66,7 @@ class WindowRetention:
 
     size: int  # How many keys a query attends to, including its own.
     slack: int  # A forward pass with more tokens than this temporarily gets a larger buffer.
-    margin: int = 0  # It lets a short rewind recompute nothing.
+    margin: int = 0  # Extra tokens kept from before the window.
     growth_rows: int = 256  # What a buffer grows by, until it holds a whole window.
     row_multiple: int = 1  # Every buffer's rows are a multiple of this.
 
@@ -90,10 +91,10 @@ class WindowRetention:
 
 @dataclass(frozen=True)
 class GraphWindowRetention:
-    """The KV cache layout of a sliding-window layer whose old tokens onnxruntime evicts.
+    """The KV cache layout of a sliding-window layer, where onnxruntime drops the old tokens.
 
-    The graph's attention operator does that if it has `sliding_window_cache=1`. This class repeats
-    the operator's arithmetic, so that genloop knows which tokens remain.
+    An attention operator with `sliding_window_cache=1` slides the window during the forward pass.
+    This class mirrors the operator's arithmetic, so that genloop knows which tokens remain.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -121,8 +122,9 @@ class GraphWindowRetention:
 class StateRetention:
     """The cache layout of a recurrent or convolution layer, which keeps only its latest state.
 
-    To share code with KV caches, the state is treated as the cache entry of the sequence's last
-    token. An empty sequence has a state of zeros, at position -1.
+    The state is treated as a KV cache that holds only the last token, so that the same code can
+    manage both. After 10 tokens, the state is at position 9. Before any token, it is all zeros and
+    at position -1.
     """
 
     keeps_all_rows: ClassVar[bool] = False
