@@ -40,7 +40,8 @@ class AsyncDriver:
     def wake(self) -> None:
         """Wake the thread that steps the scheduler, if that thread is idle.
 
-        Call this after an output chunk is read, or after a request is cancelled or times out.
+        The thread goes idle when every request is paused, as when their unread output has piled up.
+        So call this after reading a chunk, and after a request is cancelled or times out.
         """
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
@@ -76,7 +77,7 @@ class AsyncDriver:
         return any(not r.is_finished and (not r.is_paused or r.must_end) for r in self._requests)
 
     def _wake_waiters(self) -> bool:
-        """Wake each task whose condition is now true. Return whether any request needs steps."""
+        """Wake the tasks in `wait_until` that are ready. Return whether the scheduler has work."""
         with self._lock:
             # Another thread's step may end a request at any moment. So finished requests are
             # removed before the waiters are checked, or a waiter could be left asleep.
@@ -102,8 +103,8 @@ class AsyncDriver:
 class AsyncAnswer:
     """Runs the generation request behind one `AsyncStream`.
 
-    The constructor takes an optional function, `prepare`, which builds the request in a worker
-    thread. Without `prepare`, the caller must build the request and pass it to `start`.
+    There are two ways to supply the request. Build it and pass it to `start`, or give the
+    constructor a `prepare` function, which builds it in a worker thread on the first read.
     """
 
     # Garbage-collecting the stream cancels the request. Timers and callbacks must therefore refer
@@ -148,7 +149,7 @@ class AsyncAnswer:
         raise (request and request.error) or StopAsyncIteration
 
     async def wait_for_result(self) -> Result:
-        """Return the whole result once generation ends. This coroutine is not woken per token."""
+        """Wait for generation to end, without waking for each token, and return the result."""
         request = await self.wait(lambda request: True)
         assert request is not None
         request.max_unread = None
@@ -198,10 +199,10 @@ class AsyncAnswer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """Call the `on_end` callback with the request's result, at most once.
+        """Pass the request's result to the `on_end` callback that was given to `start`.
 
-        A running request is ended first, which blocks until the current forward pass finishes. If
-        `start` was given no callback, the request is left running.
+        If the request is still running, this first cancels it and blocks until it stops. If there
+        is no callback, or it has already been called, the request is left alone.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None

@@ -40,9 +40,9 @@ class GenerationConfig:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Return the declared stop tokens, plus the chat template's end-of-turn token.
+        """Return the model's configured stop tokens, plus its chat template's end-of-turn token.
 
-        This is computed lazily, because finding the end-of-turn token renders the template.
+        This is computed lazily, because the template must be rendered to find that token.
         """
         turn_end = self.codec.chat_format.turn_end_id if self.codec else None
         return self.declared_stop_ids | ({turn_end} if turn_end is not None else set())
@@ -63,9 +63,8 @@ class GenerationConfig:
 class Generation:
     """Turns a sequence's logits into the tokens and text of one completion.
 
-    This object's state is determined by the options and the sequence's tokens, so `restart` can
-    rebuild the state after a rewind or an interruption. Only the random number generator is not
-    reset.
+    After a rewind or an interruption, call `restart`. It replays the sequence's tokens to rebuild
+    the sampler and the detokenizer, but does not reset the random number generator.
     """
 
     def __init__(
@@ -139,15 +138,15 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
     def propose_repeatable_draft(self) -> Items[int]:
-        """Return speculative draft tokens, reusing the draft of an earlier identical request.
+        """Return speculative draft tokens, the same ones each time that a request is repeated.
 
-        A draft's length affects floating-point rounding, so a different draft could change the
-        output. If no draft was saved for this point, a new draft is proposed and saved.
+        Draft lengths normally depend on measured timings. But a step's length affects its
+        floating-point rounding, so two identical requests could get different output. To prevent
+        that, each new draft is saved in the prefix cache, and a repeated request reuses it.
         """
         saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (saved and self._speculator and self.sequence.is_decoding):
             return self.propose_draft()
-        # A new draft's length depends on measured timings, so drafts are saved in the prefix cache.
         if (draft := saved.drafts.get(self._answer_hash)) is None:
             draft = saved.drafts[self._answer_hash] = self.propose_draft()
             if len(saved.drafts) > _MAX_SAVED_DRAFTS:
@@ -171,11 +170,11 @@ class Generation:
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
     def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
-        """Return settings with which the GPU can sample a token and keep decoding without the CPU.
+        """Return sampling settings that let the GPU go on to the next step without the CPU.
 
-        Return None if the CPU is needed, for example to apply a grammar or to propose a draft.
-        `draft` has the speculative tokens being verified. If `is_batched` is true, the request is
-        decoding in a batch, so no draft will be proposed.
+        Return None if the CPU has work to do between the steps, such as applying a grammar or
+        proposing a speculative draft. `draft` is the draft that the current step verifies, if any.
+        `is_batched` says that the request is decoding in a batch, where drafts are never used.
         """
         if self.num_remaining < 2:
             return None
@@ -224,10 +223,9 @@ class Generation:
         return Chunk(delta.text, delta.reasoning, [], delta.tool_calls, logprobs, reason)
 
     def _sample_once(self, prediction: Prediction) -> int:
-        """Sample the next token.
+        """Sample the next token, or return the token that was already sampled for this position.
 
-        A repeated call at the same position returns the same token. Such a call happens when an
-        interruption causes a step to be computed twice.
+        A position comes up twice if an interruption, such as Ctrl-C, causes a step to be redone.
         """
         tokens = self.sequence.tokens
         if not self._last_sample or self._last_sample[0] != len(tokens):

@@ -18,11 +18,10 @@ class PrefixCache:
     """Keeps finished sequences, called entries, so that later prompts can reuse their KV caches.
 
     The entries must fit in the engine's `max_idle_bytes`, and are evicted when memory runs short.
-    To save memory, older entries are copied to smaller buffers. The newest entry keeps its original
-    buffers, so a chat's next turn can continue in place.
+    Older entries are shrunk to fit their tokens. The newest keeps its spare room, so that a chat's
+    next turn can append to it without a copy.
 
-    An entry also stores its prompt's final logits. A repeat of that prompt therefore needs no
-    prefill, and starts from exactly the same logits.
+    An entry also stores the logits at the end of its prompt, so a repeated prompt needs no prefill.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -48,9 +47,9 @@ class PrefixCache:
         Return `(source, reusable length, matching length)`. The source is the sequence that holds
         the prefix, or None if nothing is reusable.
 
-        The matching length counts the tokens of the longest match, reusable or not. Reusing a match
-        means rewinding a KV cache to the match's end. Sliding-window and recurrent layers cannot
-        always do that, so the reusable length may be shorter.
+        The two lengths can differ because recurrent and sliding-window layers forget old tokens. If
+        1000 tokens match but the recurrent state was last saved at token 800, only 800 are
+        reusable.
         """
         keys, best, usable, shared = sequence.prefix_keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -69,13 +68,14 @@ class PrefixCache:
     def find_upcoming_prefix(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prompt in `prefilling` that will soon compute a prefix of `sequence`.
+        """Find a prompt in `prefilling` that is about to compute a prefix shared with `sequence`.
 
-        Return `(prompt, prefix length)` if the prefix is worth waiting for. Return None if waiting
-        would save few tokens, as when a sequence in `running` already has the prefix.
+        Return `(that prompt, prefix length)` if `sequence` should wait and reuse the prefix. Return
+        None if waiting would save few tokens, compared with reusing what the prefix cache or a
+        sequence in `running` already has.
 
-        The caller must end one of the prompt's prefill chunks at exactly the prefix length.
-        Sliding-window and recurrent state can be saved for reuse only between chunks.
+        The caller must split that prompt's prefill at the end of the prefix, because sliding-window
+        and recurrent state can be saved only between prefill chunks.
         """
         if not self._engine.max_idle_bytes:
             return None
@@ -130,20 +130,21 @@ class PrefixCache:
             return sequence.num_computed
 
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
-        """Save the logits at a prompt's last position, for later requests with the same prompt.
+        """Save the next-token logits if `sequence` has just finished its prefill.
 
-        Nothing is saved unless the last step completed the prompt. If `has_prompt_logprobs` is
-        true, the logits are saved only if the prefix cache has none for this prompt.
+        A later request with the same prompt can then skip prefill. `has_prompt_logprobs` says that
+        the request asked for prompt logprobs, and so recomputed its prompt even if it was cached.
+        Any logits that are already cached for that prompt are then kept instead.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
             return
         if has_prompt_logprobs:
-            # Such a prompt is recomputed even if it is cached, and may then round differently. Keep
-            # the earlier logits, so that repeated requests keep getting the same output.
+            # The recomputed logits may round differently. Keep the earlier ones, so that repeated
+            # requests keep getting the same output.
             if self.find_longest_prefix(sequence)[1] == length:
                 return
-            # The copy lets go of the other positions' logits.
+            # Copy the last position's logits, so that those of the other positions can be freed.
             prediction = Prediction.from_logits(prediction.logits().copy())
         sequence.save_prompt_result(prediction)
 
@@ -209,10 +210,10 @@ class PrefixCache:
                 self._evict_oldest()
 
     def _prune_checkpoints(self) -> bool:
-        """Drop some checkpoints (saved copies of recurrent state) from one prefix cache entry.
+        """Free memory by dropping one prefix cache entry's least useful recurrent-state snapshots.
 
-        Return whether any were dropped. The checkpoints most likely to be reused are kept.
-        Checkpoints are many and large, so pruning them can avoid evicting a whole entry.
+        An entry may hold many large snapshots, so this can avoid evicting a whole entry. Return
+        False if no entry had any to spare.
         """
         return self._has_recurrent_state and any(
             entry.cache.prune_checkpoints([*entry.likely_resume_points, entry.num_computed])
@@ -235,11 +236,11 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
-    """Return whether `sequence` may take the KV buffers of `entry`, instead of copying them.
+    """Return whether `sequence` may take the KV buffers of a cached `entry`, instead of a copy.
 
-    `entry` is an earlier prompt and its completion, held in the prefix cache. A takeover keeps only
-    the first `num_reusable` tokens. Losing the completion is always acceptable. Losing the end of
-    the prompt is acceptable only if `sequence` looks like the same chat's next turn.
+    `entry` holds an earlier prompt and its completion. Taking its buffers destroys everything after
+    the first `num_reusable` tokens. That is allowed if the earlier prompt survives whole, or if
+    only its last few tokens are lost and `sequence` looks like the same chat's next turn.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:  # A repeat of the earlier prompt will still find it cached.

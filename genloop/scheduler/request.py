@@ -33,9 +33,10 @@ class PromptScorer:
         return len(self.logprobs) == len(self._prompt) - 1
 
     def record(self, result: StepResult) -> None:
-        """Record the logprobs of the prompt tokens that this step predicted.
+        """Record the logprobs of the prompt tokens that one prefill step predicted.
 
-        Positions already recorded are skipped, since a preempted request computes them again.
+        A preempted request restarts its prefill, so positions that are already recorded are
+        skipped.
         """
         predictions = result.predictions or ()
         first_predicted = result.work.end - len(predictions) + 1
@@ -82,7 +83,11 @@ class Request:
 
     @property
     def must_end(self) -> bool:
-        """Return whether the request is cancelled or timed out, or its event loop has closed."""
+        """Return whether the request was cancelled, has timed out, or can no longer be awaited.
+
+        The last case means that an asyncio caller's event loop has closed. A stream with a
+        `max_unread` limit is then only paused, because another event loop may go on reading it.
+        """
         if self.loop and self.max_unread is None and self.loop.is_closed():
             return True
         deadline = self.deadline
@@ -94,9 +99,9 @@ class Request:
 
     @property
     def is_scoring(self) -> bool:
-        """Return whether the request's prompt logprobs are still to be computed.
+        """Return whether the request asked for prompt logprobs and does not yet have them all.
 
-        Such a request cannot use the prefix cache.
+        Such a request needs the logits of every prompt token, so it cannot reuse a cached prefix.
         """
         return self.scorer is not None and not self.scorer.is_done
 
@@ -122,7 +127,7 @@ class Request:
         return bool(self.unread) or self.is_finished
 
     def defer_timeout(self) -> None:
-        """Exclude the time spent waiting in the queue from the request's timeout."""
+        """Count the request's timeout from when it leaves the queue, not from when it arrived."""
         self.deadline = None
 
     def mark_started(self) -> None:

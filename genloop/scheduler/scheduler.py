@@ -102,13 +102,14 @@ class Scheduler:
             self._preempt_for(oldest, starved[oldest])
 
     def _preempt_for(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Preempt one request and free its KV cache, because `starved` ran out of memory.
+        """Free memory by preempting one request, after the request `starved` ran out of memory.
 
-        Paused and waiting requests are chosen first. Otherwise the newest request is chosen, even
-        if that is `starved`.
+        The victim is a paused or waiting request if any holds a KV cache. Otherwise it is the
+        newest running request, which may be `starved` itself.
 
-        If only `starved` has a KV cache, that cache is freed and rebuilt in short steps, which need
-        less temporary memory. If short steps were already tried, `starved` fails with `error`.
+        If no other request holds a KV cache, `starved` recomputes its own in smaller prefill
+        chunks, which need less temporary memory. If it runs out again before generating another
+        token, it fails with `error`.
         """
         sequence = starved.sequence
         # The engine has already evicted the prefix cache and all unused buffers.
@@ -118,7 +119,7 @@ class Scheduler:
             self._preempt(victim)
             sequence.set_max_step_tokens(None)
         elif starved.self_preempted_length != len(sequence.tokens):
-            # Its own blocks may be in the way: those of a batch that it was in, or of a long step.
+            # Its own buffers may be oversized, left over from a batch or a long prefill chunk.
             starved.self_preempted_length = len(sequence.tokens)
             self._preempt(starved)
             sequence.set_max_step_tokens(self._limits.low_memory_step)
@@ -142,7 +143,7 @@ class Scheduler:
             self._is_memory_full = True
 
     def _requests_holding_cache(self) -> list[Request]:
-        """Return the requests that hold cache memory: all running ones, and some waiting ones."""
+        """Return all running requests, plus any waiting request that already has a KV cache."""
         return [*self.running, *(r for r in self.waiting.copy() if r.sequence.cache.locations)]
 
     def _is_active(self, request: Request) -> bool:
@@ -151,8 +152,9 @@ class Scheduler:
     def _sample_tokens(self, active: list[Request], scheduled: Collection[Request]) -> None:
         """Sample tokens for each active request whose next-token logits are ready.
 
-        A request is skipped while its grammar mask is still being computed. The requests in
-        `scheduled` have just run, so their masks get a short wait first.
+        With structured output, sampling also needs the grammar's token mask, which a worker thread
+        computes. If the mask is late, a request that ran in this step (one in `scheduled`) waits a
+        few milliseconds for it. A request that still has no mask is left for a later step.
         """
         deadline = time.perf_counter() + _MASK_WAIT_SECONDS
         for request in active:

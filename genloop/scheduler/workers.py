@@ -16,8 +16,9 @@ _MAX_THREADS = 256
 class WorkerThreads:
     """Thread pools for tasks that must not block a model step or an event loop.
 
-    Each kind of heavy task, such as compiling grammars or decoding images, has its own "lane": a
-    queue with one thread. A flood of tasks of one kind therefore uses only one core.
+    Light tasks share one large pool. Each kind of heavy task, such as compiling grammars or
+    decoding images, queues for a single thread of its own (a "lane"), so that a flood of such
+    tasks cannot take over the machine.
     """
 
     def __init__(self) -> None:

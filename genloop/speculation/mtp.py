@@ -55,9 +55,10 @@ class _HeadCache:
 
 
 class MtpProposer(Proposer):
-    """Proposes the tokens that the model's multi-token prediction (MTP) head predicts.
+    """Drafts tokens with the model's multi-token prediction (MTP) head.
 
-    The head's own prefill waits until the first draft, so the first token is never delayed.
+    The head must read the prompt to fill its own KV cache. It does so only when the first draft is
+    needed, which leaves the time to first token unchanged.
     """
 
     def __init__(self, target: Engine, head: Engine) -> None:
@@ -117,11 +118,11 @@ class MtpProposer(Proposer):
         hidden: NDArray[Any],
         expected_length: int = 0,
     ) -> Prediction:
-        """Run one step of the multi-token prediction head over `tokens`.
+        """Run the multi-token prediction head on `tokens`, and return its next-token prediction.
 
-        `hidden` has the hidden state that precedes each token. `start` is the step's first position
-        in the head's KV cache. During prefill, `expected_length` is the length that the cache will
-        reach, so that the cache is grown only once.
+        `hidden[i]` is the hidden state of the token before `tokens[i]`. The head's KV cache is
+        written from position `start`. In a chunked prefill, pass the cache's final length as
+        `expected_length`, so that the cache is resized only once.
         """
         work = StepWork(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
         num_upcoming = max(expected_length - work.end, 0)
@@ -133,11 +134,11 @@ class MtpProposer(Proposer):
         return result.predictions[0]
 
     def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:
-        """Return the multi-token prediction head's KV cache for a sequence.
+        """Return the multi-token prediction head's KV cache for a sequence, creating it if needed.
 
-        A new sequence starts from the longest cached prefix, such as the previous turn of a chat.
-        The caches of finished sequences are freed. If too many caches remain, the least recently
-        used are freed too.
+        A new cache reuses the longest matching prefix in the existing ones, such as a chat's
+        previous turn. Each call also frees the caches of finished sequences, and the least recently
+        used caches beyond `_MAX_HEAD_CACHES`.
         """
         head_cache = next((held for held in self._caches if held.sequence_ref() is sequence), None)
         if head_cache is None:

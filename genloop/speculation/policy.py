@@ -4,9 +4,9 @@ A round drafts k tokens and verifies them in one step of k + 1 tokens. If each i
 probability p, the round yields 1 + p + ... + p^k tokens on average. The policy picks the k that
 gives the most tokens per second. With k = 0, nothing is drafted.
 
-With recurrent layers, a rejection costs a second step. The model restores its state from before the
-round, and then runs the accepted tokens again, followed by the newly sampled token. The second step
-also yields a token.
+Recurrent layers cannot remove just the rejected tokens from their state. After a rejection, such a
+model goes back to its state from before the round, and runs the accepted tokens again in an extra
+step. The policy counts that step's time, and the one new token that it yields.
 """
 
 import math
@@ -85,8 +85,8 @@ class DraftPolicy:
     def longest_draft(self, position: int) -> int:
         """Return the most tokens that may be drafted after the token at `position`.
 
-        The limit shrinks near the end of the context. The limit is 0 until ordinary decode steps
-        have been timed, because the policy needs their speed as a baseline.
+        A draft must fit in the context. The result is 0 until a decode step without a draft has
+        been timed, because that time is the baseline for judging whether drafts help.
         """
         return self._limits.longest_draft(position) if self._times.best_seconds(1) else 0
 
@@ -131,9 +131,10 @@ class Speculator:
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
-        """Reset the drafting state. Call this before the first draft, and after a rewind.
+        """Reset the drafting state for `sequence`.
 
-        There is no need to call this after a rejected draft.
+        Call this before the first draft, and whenever the sequence is rewound to fewer tokens.
+        There is no need to call it after a rejected draft.
         """
         self._proposer = self._base_proposer.for_sequence(sequence)
         self._drafts_in_step = self._proposer.drafts_in_step
@@ -175,10 +176,10 @@ class Speculator:
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Draft one token to test whether speculation would help again. Return the seconds taken.
+        """Draft one trial token while speculation is paused, and return the seconds that took.
 
-        The next call of `draft` checks the token, and may turn speculation back on. The caller uses
-        the seconds to space out these probes.
+        The next call of `draft` compares the trial token with the token that the model generated.
+        A match raises the acceptance rate, which may end the pause.
         """
         started = timing.clock()
         self._propose(sequence, 1, drafts_in_step=False)
@@ -187,8 +188,8 @@ class Speculator:
     def _propose(self, sequence: Sequence, num_drafts: int, drafts_in_step: bool) -> None:
         """Draft `num_drafts` tokens, and store them in `_last_proposal`.
 
-        Some models can draft and verify in a single GPU launch. Set `drafts_in_step` for that: this
-        method then stores only placeholder ids, which the launch fills in.
+        If `drafts_in_step` is true, the GPU will do the drafting itself during the next decode
+        step, so only placeholder token ids are stored.
         """
         started = timing.clock()
         self._last_start = len(sequence.tokens)

@@ -57,9 +57,10 @@ class Proposer(ABC):
         return self
 
     def for_sequence(self, sequence: Sequence) -> "Proposer":
-        """Return the proposer to use when `sequence` starts or is rewound. The default is `self`.
+        """Return the proposer that should draft tokens for `sequence`. The default is `self`.
 
-        A subclass can return a new proposer, for example to discard an outdated n-gram index.
+        This is called when generation starts, and again after a rewind. A proposer that remembers
+        the sequence's tokens, as n-gram lookup does, can return a fresh instance to forget them.
         """
         return self
 
