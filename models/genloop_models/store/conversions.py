@@ -3,13 +3,13 @@
 There is one folder for each combination of checkpoint and conversion settings:
 
     converted/int4-0123456789abcdef/
-        record.json    Names the source checkpoint, and holds the manifest of the package's files.
-                       This file's modification time is the time of the conversion's last use.
+        89abcdef/      The converted model, or "package": ONNX graphs, weights and configuration.
+        record.json    Names the source checkpoint, and lists the package's files and their hashes.
+                       Its modification time says when the package was last used.
         lock           Held while the conversion is written.
-        89abcdef/      The package: the ONNX graphs, weights and configuration.
 
-The manifest is written last, so a package is used only once it is complete. Every package gets a
-new folder name, because Windows can neither delete nor replace files that a running model has open.
+The list of files is written last, and marks the package as complete. Converting again creates a new
+package folder, because Windows can neither delete nor replace files that a running model has open.
 """
 
 import os

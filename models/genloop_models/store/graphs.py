@@ -1,14 +1,14 @@
-"""The disk cache of rewritten ONNX graphs, and of any weights that the rewrites merged.
+"""The disk cache of optimised ONNX graphs, and of any weights that the optimisation merged.
 
     graphs/ENTRY.lock       Held while the entry is written.
     graphs/ENTRY/           Named by hashes of genloop's code, the model's path and the options.
         package             A file that holds the path of the model's folder.
-        FINGERPRINT/        Changes whenever the model's files do.
-            graphs.bin      The rewritten graphs.
+        FINGERPRINT/        Named by a hash that changes whenever the model's files do.
+            graphs.bin      The optimised graphs.
             *.weights       The merged weights.
 
-A change to the code or the model creates a new folder instead of overwriting the old one. So a
-process that is still loading an older graph never reads newer weights.
+A change to the code or the model creates a new folder instead of overwriting the old one. Otherwise
+a process that is partway through loading could pair an old graph with new weights.
 """
 
 import os
@@ -42,8 +42,9 @@ def load_or_build(
     `build` receives a folder for any new weight files, or None if the cache is not writable.
     `list_input_files` names the files in `package_dir` that `build` reads.
 
-    The cache keeps one result per model and `key` (such as the device's options). The result is
-    rebuilt after a change to genloop's code, an input file or `settings` (such as the head size).
+    Results for different values of `key`, such as different devices' options, are cached side by
+    side. A result is rebuilt after a change to genloop's code, an input file or `settings`, which
+    holds any other values that `build` depends on, such as the model's head size.
     """
     entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 
@@ -87,7 +88,7 @@ def load_or_build(
 
 
 def stored_results(entry_dir: Path, result_type: type[T]) -> list[T]:
-    """Return the optimisation results cached in `entry_dir`. The results may be out of date."""
+    """Return the optimised ONNX graphs in the cache folder `entry_dir`, even if out of date."""
     return [value for *_, value in _read_results(entry_dir, result_type)]
 
 
@@ -114,10 +115,10 @@ def _entry_prefix() -> str:
 
 
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
-    """Delete outdated cache folders, then return `build(result_dir)`.
+    """Optimise the ONNX model in `package_dir` by calling `build`, and return the result.
 
-    `build` optimises the ONNX model in `package_dir`, and may write new weight files to
-    `result_dir`. After an OSError, this falls back to `build(None)`, which writes nothing.
+    Outdated cache folders are deleted first. `build` is given `result_dir` for any new weight
+    files. If it raises OSError, as on a full disk, it is called again with None and writes nothing.
     """
     entry = result_dir.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
@@ -147,9 +148,10 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
 def _read_results(
     entry_dir: Path, result_type: type[T]
 ) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield each undamaged optimisation result cached in `entry_dir`, even if out of date.
+    """Yield each set of optimised ONNX graphs in the cache folder `entry_dir`, unless damaged.
 
-    Each item is (cache subfolder, source file names, fingerprint of the cached weights, result).
+    Each item is `(subfolder, input file names, weights fingerprint, graphs)`. The graphs may be out
+    of date, and the first three values let the caller check.
     """
     layout: Any = GenericAlias(tuple, (list[str], str, result_type))
     for path in entry_dir.glob(f"*/{_RECORD}"):

@@ -80,12 +80,13 @@ class HeldFile:
     def _has_same_content(self, now: os.stat_result) -> bool:
         """Return whether the file still has the bytes that it had when it was opened.
 
-        `now` is a fresh `stat` result. If the original hash is unknown, only size and mtime count.
+        `now` is the file's current `stat` result. The content is compared by SHA-256 if the
+        original hash is known. Otherwise, an unchanged size and mtime are taken as proof.
         """
         then = self._status
         if now.st_size != then.st_size:
             return False
-        # Deleting or linking a file moves its change time too, and must not cost reading it all.
+        # Deleting or hard-linking a file also updates its ctime. Skip the slow hash in that case.
         was_only_relinked = now.st_nlink != then.st_nlink and _same_size_and_mtime(now, then)
         if self.known_sha256 and not was_only_relinked:
             return self._hash() == self.known_sha256

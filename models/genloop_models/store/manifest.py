@@ -29,13 +29,11 @@ def make_manifest(folder: Path, previous: Manifest | None = None) -> Manifest:
 
 
 def verify_manifest(folder: Path, manifest: Manifest) -> Manifest | None:
-    """Check that a folder's files still match the hashes in `manifest`.
+    """Check a folder against `manifest`. Return None if a file was added, removed or changed.
 
-    Returns an up-to-date manifest, or None if a file was added, removed or changed.
-
-    A file is hashed again only if its timestamps or inode have changed. Such a file may well be
-    intact, as in a cache that was restored from a backup. The returned manifest then has the file's
-    new metadata.
+    Otherwise, return the manifest updated with each file's current timestamps and inode. Those can
+    change while the content does not, as when a folder is restored from a backup. Only files whose
+    timestamps or inode changed are hashed, so saving the result speeds up the next check.
     """
     try:
         current = make_manifest(folder, manifest) if sizes_match(folder, manifest) else {}

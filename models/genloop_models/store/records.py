@@ -1,11 +1,11 @@
 """Reads and writes the files of genloop's disk cache, each with a checksum that detects damage.
 
-The checksum also covers a *key*, which by default is the file's name. So a valid file that was
-copied to the wrong name is rejected too. Every file is written atomically.
+The checksum also covers a *key*, by default the file's name, so that a file copied to the wrong
+name is rejected too. Every file is written atomically. There are two formats:
 
-There are two formats. A *record* is versioned JSON that later releases must still read. A *binary
-record* can also hold bytes, and has no version. To keep other releases from reading a binary
-record, callers put a hash of genloop's code in the key or file name.
+- A *record* is JSON with a version number. Later releases of genloop must still read it.
+- A *binary record* can also hold bytes, but only the release that wrote it may read it. Callers
+  enforce that by putting a hash of genloop's code in the key or the file name.
 """
 
 import hashlib
@@ -79,10 +79,8 @@ def write_binary_record(path: Path, value: object, key: str = "") -> None:
 
 
 def _checksum(key: str, content: bytes) -> str:
-    """Return the SHA-256 of a record's key and content.
-
-    The hashed text is `[key, content]`. Changing that form would invalidate every stored record.
-    """
+    """Return the SHA-256 of a cache file's content and its key, which is usually its name."""
+    # Changing how the two are joined would make every stored file fail its checksum.
     return hashlib.sha256(b"[%s, %s]" % (json.dumps(key).encode(), content)).hexdigest()
 
 

@@ -148,10 +148,10 @@ class JsonCodec:
 def _decode_items(
     data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO
 ) -> Any:
-    """Convert the items of the JSON list or object `data` to a list of Python values.
+    """Decode each item of the JSON list or object `data`, and return the values as a list.
 
-    `keys` has the indices or keys to read, and `decoders` has a function for each item. Those
-    functions read any `bytes` values from `blobs`, a stream stored outside the JSON.
+    The n-th function in `decoders` decodes `data[key]` for the n-th key in `keys`. `blobs` is the
+    stream that holds the content of any `bytes` values.
     """
     values = []
     for key, decode in zip(keys, decoders, strict=False):
