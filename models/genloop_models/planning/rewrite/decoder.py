@@ -159,10 +159,12 @@ class DecoderGraph:
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
     def _patch_rope_checks(self, graph_name: str) -> list[RopeLengthCheck]:
-        """Make LongRoPE pick its short-context or long-context table by the whole prompt's length.
+        """Make a LongRoPE graph choose its RoPE table by the whole prompt's length.
 
-        Unpatched, the graph counts only the tokens seen so far, which is wrong in chunked prefill.
-        Return the nodes that test the length.
+        LongRoPE has one table for short sequences and one for long. An exported graph chooses by
+        the number of tokens so far, so the early chunks of a long prompt would get the wrong table.
+
+        Return the graph's length comparisons. Graphs without LongRoPE have none.
         """
         try:
             found = find_rope_length_checks(self.graph_file.model.graph, self.interface)
@@ -201,10 +203,11 @@ class DecoderGraph:
         return attention + _state_groups(self.interface.states, in_place)
 
     def _number_kv_shared_layers(self) -> dict[ir.Node, int]:
-        """Return the layer number of each attention node that reuses another layer's KV cache.
+        """Assign a layer number to each attention node that reuses another layer's KV cache.
 
-        A layer's number normally comes from the names of its cache tensors. A KV-shared layer has
-        no cache tensors of its own, so it takes the next free number in graph order.
+        Other layers get their numbers from their cache inputs, such as `past_key_values.3.key`. A
+        KV-shared layer has no such input. It gets the first unused number above that of the
+        previous attention node in the graph.
         """
         owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
         readers = {site.node for choice in self.choices for site in choice.sites[1:]}
@@ -222,9 +225,10 @@ class DecoderGraph:
 def _state_groups(
     states: list[StateTensor], in_place_operators: frozenset[str]
 ) -> tuple[CacheGroup, ...]:
-    """Group the recurrent state tensors by whether they are updated in place or double-buffered.
+    """Split the recurrent state tensors into two groups: updated in place, and double-buffered.
 
-    A tensor is updated in place if the operator that writes it is in `in_place_operators`.
+    `in_place_operators` names the operators that can write a new state over the old one. State that
+    any other operator writes needs two buffers, which swap roles after each forward pass.
     """
     shared = tuple(s.tensor for s in states if s.update_operator in in_place_operators)
     swapped = tuple(s.tensor for s in states if s.update_operator not in in_place_operators)

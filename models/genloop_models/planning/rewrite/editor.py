@@ -33,18 +33,17 @@ class Editor(GraphBuilder):
         self.opset = model.opset_imports.get("", 0)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        """Add a small constant as a new initializer.
-
-        Equal constants are not shared, because `sort_and_prune` may have removed the earlier one.
-        """
+        """Add a small constant as a new initializer, even if an equal one was added before."""
+        # Reusing an earlier constant would be unsafe, since `sort_and_prune` may have removed it.
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
     def import_constant(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
         """Add another graph's constant to this graph, as an initializer named `prefix + name`.
 
-        External data is not copied. The initializer refers to the data file by an alias,
-        `prefix + tensor.location`, and the caller must map that alias to the real file.
+        If the constant is in an external data file, its bytes stay there. The file's name gets the
+        prefix too: with the prefix "embed/", "model.data" becomes "embed/model.data". The caller
+        must map that name to the real file, in `GraphFile.real_paths`.
         """
         name = f"{prefix}{name}"
         if not isinstance(tensor, ir.ExternalTensor):
@@ -73,9 +72,9 @@ class Editor(GraphBuilder):
         return value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Replace every use of the value `old` with `new`.
+        """Replace every use of the value `old` with `new`, including any use as a graph output.
 
-        `new` takes over the name and declared shape of `old`. An untyped `new` takes the type too.
+        `new` takes the name and declared shape of `old`, and its type too if `new` has none.
         """
         for node, position in list(old.uses()):
             if node is not new.producer():

@@ -125,10 +125,11 @@ def add_top_k_outputs(editor: Editor, logits: ir.Value, k: int) -> list[GraphOut
 def append_routing_margin(model: ir.Model, logits: ir.Value) -> bool:
     """Append a column to the logits that says how near each token's MoE routing came to a tie.
 
-    The column holds the smallest score gap between a chosen and a rejected expert, over all
-    routers. In a near tie, rounding picks the expert, so `genloop verify` must accept either one.
+    When two experts score almost the same, rounding errors decide which is chosen. `genloop verify`
+    reads this column to allow for that. It holds the gap between the worst chosen expert and the
+    best rejected one, relative to the scores' RMS, in the layer where that gap is smallest.
 
-    Return False, with the graph unchanged, if there are no routers or the opset is too old.
+    Return False, with the graph unchanged, if there are no routers or the opset is below 18.
     """
     routers = [found for node in model.graph if (found := _match_router(node))]
     shapes = InferredShapes(model if routers else None)

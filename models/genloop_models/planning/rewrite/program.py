@@ -133,7 +133,7 @@ def rewrite_decoder(
     if hidden_role == "hidden":
         hidden = add_hidden_output(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
-    # Merged weights would be a second copy, beside those that a step program reads.
+    # The fused kernels read the unmerged weights, so merging would add a second copy.
     if merged_weights_path and capabilities.max_merged_projection_bytes and not lowering.program:
         with suppress(OSError):  # A full or read-only cache costs speed only.
             counts["projections merged"] = merge_projections(

@@ -56,10 +56,10 @@ def share_weights(
 
 
 def _should_feed_as_input(value: ir.Value) -> bool:
-    """Return whether to pass a weight to onnxruntime as a graph input, instead of an initializer.
+    """Return whether to turn the initializer `value` into a graph input, to avoid a second copy.
 
-    Some providers copy every initializer. An input can instead point at the copy that genloop's
-    fused GPU kernels already use.
+    Some providers make their own copy of every initializer. An input is not copied, so it can be
+    bound to the weight that genloop's fused GPU kernels already hold.
     """
     # Vectors are too small to matter, and a Cast's input must stay constant to be folded at load.
     readers = {node.op_type for node in value.consumers()}
@@ -67,10 +67,11 @@ def _should_feed_as_input(value: ir.Value) -> bool:
 
 
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Prune a decoder in place to a prefill graph, which fills the KV cache and outputs no logits.
+    """Strip a decoder graph, in place, down to the nodes that fill the KV cache.
 
-    genloop's fused GPU kernels compute the logits instead. They share weights with the ONNX graphs,
-    and `lowering` lists those weights. Return `lowering` with the prefill graph's weights added.
+    The stripped graph is for prefill. It has no logits, which genloop's fused GPU kernels compute
+    instead. Return a copy of `lowering` whose `shared` list also names the weights that the
+    stripped graph shares with those kernels.
     """
     # In models such as Gemma 4, the last layers reuse earlier layers' caches and affect only the
     # logits. So prefill skips them, and the prompt's last token runs on the fused kernels, whose
@@ -96,10 +97,11 @@ def _as_stored(weight: Weight) -> Weight:
 def _adapt_to_layout(
     editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
 ) -> bool:
-    """Make the nodes that read the initializer `value` accept the memory layout of `weight`.
+    """Adapt the nodes that read the initializer `value`, so that they can read `weight` instead.
 
-    `weight` is the fused GPU kernels' copy of the same tensor, and may be transposed or reordered.
-    Return False, with the graph unchanged, if some node cannot read a transposed tensor.
+    `weight` is the fused GPU kernels' copy of the same tensor, which may be transposed or
+    interleaved. For example, a MatMul is changed to take a transposed matrix. Return False, with
+    the graph unchanged, if `weight` is transposed and some node cannot be adapted.
     """
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":

@@ -83,8 +83,8 @@ class AttentionChoice:
 def distinct_cache_settings(choices: list[AttentionChoice]) -> list[CacheGroup]:
     """Return the layers' KV cache settings, such as window size, with duplicates removed.
 
-    Layers with equal settings form a group, and the group's number is its index in the result. Each
-    `CacheGroup` in the result has an empty `tensors` field.
+    For example, a model with sliding-window and full-attention layers may give two entries. An
+    entry's index is the `group_index` of the layers that use it. Its `tensors` field is empty.
     """
     return list(dict.fromkeys(choice.cache_settings for choice in choices))
 
@@ -133,10 +133,11 @@ def choose_int8_encoding(
     has_weights: bool,
     why_no_rewrites: str,
 ) -> AttentionChoice:
-    """Return `choice` with an int8 encoding for the layer's KV cache, where possible.
+    """Return `choice` updated to keep the layer's KV cache in int8, if that is wanted and possible.
 
-    This applies if `options` asks for int8 or the graph already uses int8. A non-empty
-    `why_no_rewrites` prevents the encoding. If `has_weights` is false, no weight file is read.
+    int8 is wanted if `options` asks for it, or if the graph was exported with an int8 cache. It is
+    not possible if `why_no_rewrites` gives a reason to leave the graph as it is. If `has_weights`
+    is false, no weight file is read.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"

@@ -100,10 +100,10 @@ def _slice_masks(
     group_index: int,
     sliced_masks: dict[tuple[ir.Value | None, int], ir.Value],
 ) -> None:
-    """Slice each `Attention` node's mask to the most recent keys, for a sliding-window cache.
+    """Cut each `Attention` node's mask down to the keys that a sliding-window cache still holds.
 
-    The cache can then drop the tokens outside the window. `sliced_masks` memoises the results, so
-    that layers with the same mask and the same cache settings (`group_index`) share one Slice.
+    An exported mask has a column for every token so far, so it would not fit a cache that drops old
+    tokens. Layers with the same mask and `group_index` share one Slice, kept in `sliced_masks`.
     """
     for site in sites:
         bias = site.node.inputs[3]
@@ -117,7 +117,7 @@ def _slice_masks(
             sliced_masks[bias, group_index] = sliced
         site.node.replace_input_with(3, sliced_masks[bias, group_index])
         site.rewrite_notes.append("mask sliced to the window")
-    # The declared sizes would tie these tensors to the full layers' lengths.
+    # Clear the symbolic sizes, which would claim that this cache is as long as full attention's.
     changed = [*layer.past, *layer.present]
     for x in changed:
         changed += [n.outputs[0] for n in x.consumers() if n.op_type in ("Transpose", "Reshape")]

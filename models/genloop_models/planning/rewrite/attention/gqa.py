@@ -1,7 +1,8 @@
 """Rewrites each layer's attention as one GroupQueryAttention node.
 
-The nodes read each sequence's cache length from a graph input, which the runtime sets. The runtime
-can therefore drop tokens outside a sliding window, and batch sequences of different lengths.
+The new nodes read the number of cached tokens from a graph input, with one count per sequence. The
+runtime sets those counts, so it is free to evict tokens that leave a sliding window, and to batch
+sequences of different lengths.
 """
 
 import onnx_ir as ir
@@ -26,8 +27,8 @@ ROPE_HOISTED_NOTE = "rotary embedding hoisted"
 def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> None:
     """Move RoPE out of the attention node `site` into separate RotaryEmbedding nodes.
 
-    The attention node would derive positions from the number of cached tokens. Those positions are
-    wrong once a sliding window has dropped earlier tokens.
+    An attention node with built-in RoPE takes the number of cached tokens as the next position.
+    That is wrong once a sliding window has dropped tokens, so the new nodes read `position_ids`.
 
     If the node writes the KV cache (`writes_cache`), also split any packed QKV into Q, K and V.
     """
@@ -76,12 +77,12 @@ def rewrite_as_gqa(
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
     """Replace the attention nodes `sites`, which share a KV cache, with GroupQueryAttention nodes.
 
-    `sites[0]` is the node that fills the cache. `group_index` selects the graph inputs that give
-    the cache's length. `keeps_rotary` makes the new nodes apply RoPE themselves. A `quantiser`
-    makes them store the cache in int8.
+    `sites[0]` is the node that fills the cache. With `keeps_rotary`, the new nodes apply RoPE
+    themselves. With a `quantiser`, they store the cache in int8. `group_index` is passed to
+    `length_inputs`, to get the graph inputs that give the cache's length.
 
-    Return the new nodes and a list of (duplicate, original) output names. Duplicates arise because
-    every new node outputs the same cache. The runtime must bind each pair to one buffer.
+    Every new node outputs the same cache, under a different name. Return the new nodes, and a list
+    of (duplicate name, original name) pairs. The runtime must bind each pair to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []
@@ -100,7 +101,8 @@ def rewrite_as_gqa(
         }
         attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
         tables = [input_of(site.node, i) if keeps_rotary else None for i in GQA_ROPE_TABLES]
-        # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
+        # HIP misreads empty K and V inputs, so a KV-shared layer gets the K and V of the layer that
+        # owns the cache, and writes the same rows again.
         inputs = [site.query, writer.key, writer.value, *past, *length_inputs(editor, group_index)]
         inputs += [*tables, None, None, site.head_sink, *scales]
         attributes |= GQA_INT8_ATTRIBUTES if quantiser else {}

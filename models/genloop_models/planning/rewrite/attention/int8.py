@@ -1,11 +1,12 @@
 """Adds the ONNX nodes that attention needs for an int8 KV cache.
 
-analysis/encoding.py defines the cache's format, which may include a Hadamard rotation. Rotating Q
-and K alike leaves their dot products unchanged, and V's rotation is undone on attention's output.
+Keys and values may be multiplied by a Hadamard rotation before rounding (see analysis/encoding.py).
+Queries then get the same rotation, which leaves the scores unchanged, and attention's output gets
+the inverse rotation.
 
-GroupQueryAttention quantises and dequantises by itself. Attention built from MatMuls casts the
-cache to floats, then applies K's scale to the queries and V's scale to the output. That takes fewer
-multiplications than scaling the whole cache.
+GroupQueryAttention quantises and dequantises by itself. Attention built from MatMuls needs extra
+nodes to do so. They cast the cache to floats without scaling it, and instead multiply the queries
+by K's scale and the output by V's scale. The result is the same, with fewer multiplications.
 """
 
 from typing import Any

@@ -54,11 +54,13 @@ def rewrite_as_masked(
     write_operator: CacheWriter,
     quantiser: KvQuantiser | None,
 ) -> list[AttentionPlaceholder]:
-    """Replace the attention nodes `sites`, which share one KV cache, with placeholder nodes.
+    """Start rewriting attention as MatMuls and a mask, for the nodes `sites` that share a KV cache.
 
-    This also adds the nodes that write new keys and values to the cache. `group_index` selects the
-    graph inputs that say where to write. Return the placeholders, which `expand_placeholders` later
-    turns into MatMuls and a mask.
+    Add nodes that write the new keys and values to the cache. Then replace each attention node with
+    a placeholder, and return the placeholders for `expand_placeholders` to finish.
+
+    Layers with the same cache settings form a group, numbered `group_index`. They share the graph
+    inputs that say where in the cache to write.
     """
     if quantiser:
         quantiser.quantise_new_kv(sites[0])
@@ -80,10 +82,11 @@ def rewrite_as_masked(
 
 
 def find_scatter_update(present: ir.Value | None) -> ir.Value | None:
-    """Return the new keys or values that a scatter node writes into the cache output `present`.
+    """Return the new keys or values that a scatter node writes into the KV cache `present`.
 
-    The result is the tensor before its Reshape into heads: [batch, tokens, kv_heads * head_size].
-    Return None if there is no such Reshape.
+    The graph reshapes them into heads before the scatter. Return that Reshape's input, shaped
+    [batch, tokens, kv_heads * head_size], or None if there is no Reshape. Raise
+    PatternMismatchError if `present` does not come from a scatter.
     """
     if write := match_producer(present, "TensorScatter"):
         by_token = trace_through(write.inputs[1], "Transpose")
@@ -157,11 +160,11 @@ def expand_placeholders(
 ) -> int:
     """Replace the temporary attention nodes from `rewrite_as_masked` with MatMuls and a mask.
 
-    Nodes in `trimmed_nodes` get queries only for the tokens that need logits. `prefill_only` lets
-    attention run a few heads at a time, which saves memory but launches more kernels.
+    `trimmed_nodes` are the nodes that run only on the tokens that need logits. With `prefill_only`,
+    attention may run a few heads at a time, which saves memory but launches more kernels.
 
-    Return the largest number of heads whose scores are held at once, counting only full-attention
-    layers. Memory estimates use this number.
+    Return how many heads a full-attention layer computes at once, at most. The memory needed for
+    attention scores is estimated from that number.
     """
     score_heads = 0
     # Layers with equal masks share one mask.
@@ -187,9 +190,10 @@ def expand_placeholders(
 def _attend_sequentially(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build attention that handles a few query heads at a time, to hold fewer scores in memory.
+    """Build one layer's attention in several rounds, so that fewer scores are in memory at once.
 
-    Each round takes one query head for each KV head. `bias` is the additive mask.
+    For example, 32 query heads over 8 KV heads run as 4 rounds of 8 query heads. `placeholder`
+    holds Q, K and V, and `bias` is the additive mask. Return the attention output.
     """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
@@ -208,10 +212,11 @@ def _attend_sequentially(
 def _attend_head_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build one layer's attention from MatMuls, with the queries ordered by head, then by token.
+    """Build one layer's attention from MatMuls, and return its output.
 
-    `placeholder` is the temporary node that holds Q, K and V. `bias` is the additive mask. Return
-    the attention output.
+    The query heads that share a KV head are stacked into one matrix, head by head: all the tokens
+    of the first head, then all those of the second, and so on. `placeholder` holds Q, K and V, and
+    `bias` is the additive mask.
     """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
@@ -229,10 +234,11 @@ def _attend_head_major(
 def _attend_token_major(
     editor: Editor, placeholder: AttentionPlaceholder, bias: ir.Value, has_fused_matmul: bool
 ) -> ir.Value:
-    """Build one layer's attention from MatMuls, with the queries ordered by token, then by head.
+    """Build one layer's attention from MatMuls, and return its output.
 
-    `placeholder` is the temporary node that holds Q, K and V. `bias` is the additive mask, with
-    each token's row repeated `heads // kv_heads` times consecutively. Return the attention output.
+    The query heads that share a KV head are stacked into one matrix, token by token: all the heads
+    of the first token, then all those of the second, and so on. The additive mask `bias` must
+    match, with each token's row repeated `heads // kv_heads` times. `placeholder` holds Q, K and V.
     """
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
@@ -248,7 +254,10 @@ def _attend_token_major(
 
 
 def _scaled_query(editor: Editor, placeholder: AttentionPlaceholder) -> ir.Value | None:
-    """Return the queries of the attention node `placeholder`, times `scale / (softcap or 1)`."""
+    """Return the queries multiplied by attention's scale, which is usually `1 / sqrt(head_size)`.
+
+    If the layer soft-caps its scores, as `cap * tanh(scores / cap)`, also divide by `cap`.
+    """
     query, site, dtype = placeholder.node.inputs[0], placeholder.site, placeholder.dtype
     # Scaling comes before the MatMul, since unscaled scores could overflow float16.
     scale = site.scale / (site.softcap or 1)
@@ -288,9 +297,9 @@ def _build_mask(
 ) -> ir.Value:
     """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache length].
 
-    It hides the keys that `visibility` rules out, such as future tokens. `repeats` is the number of
-    query heads stacked along the query axis. If `is_trimmed` is true, the queries are only the
-    tokens whose logits are needed.
+    The mask hides the keys that `visibility` rules out, such as future tokens. Each query's row
+    appears `repeats` times, for callers that stack that many heads into one matrix. With
+    `is_trimmed`, only the tokens that need logits get rows.
     """
     # Cache indices are compared as floats, since every provider can compare floats.
     numbers = editor.get_or_add_input(Feed("", "row_numbers", "float32", (-1,), group_index))

@@ -79,10 +79,11 @@ def concat_rope_tables(
 
 
 def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether RoPE operators are the only readers of `position_ids` and of `if_node`.
+    """Return whether LongRoPE's two tables can be concatenated without affecting other nodes.
 
-    `if_node` picks LongRoPE's short-context or long-context tables. Each reader must use those
-    tables and no other positions. Any attention node that applies RoPE must use the same tables.
+    `if_node` outputs the cosine and sine tables for either short or long sequences. Concatenating
+    changes those outputs and offsets `position_ids`. That is safe only if they are read by
+    nothing but RoPE, and never combined with other tables or positions.
     """
     positions = interface.inputs.get("position_ids")
     values = [*if_node.outputs, *([positions] if positions else [])]
@@ -94,6 +95,7 @@ def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool
             return False
         if given is not positions and not (operator(node) == GQA and given is None):
             return False
+    # Attention nodes with built-in RoPE must all take their tables from `if_node` too.
     rotating = (node for node in if_node.graph or () if attribute(node, "do_rotary", 0))
     has_one_table = all(input_of(n, GQA_ROPE_TABLES[0]) is if_node.outputs[0] for n in rotating)
     return has_one_table and (positions is None or dims(positions) == (-1, -1))

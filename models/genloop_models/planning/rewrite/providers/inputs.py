@@ -93,10 +93,10 @@ def _match_redundant_where(where: ir.Node, positions: ir.Value) -> ir.Value | No
 def remove_logit_slices(
     model: ir.Model, interface: DecoderInterface, capabilities: Capabilities
 ) -> bool:
-    """Remove each `x[:, -num_logits_to_keep:]` Slice that the provider would miscompute.
+    """Remove each `x[:, -num_logits_to_keep:]` Slice that the provider would compute wrongly.
 
-    The graph then gives logits for every token. Later, speed/rows.py drops the unwanted tokens with
-    a Gather instead. Return whether the graph was changed.
+    Return whether any was removed. If so, the graph now gives logits for every token, and a later
+    rewrite, `trim_to_logit_rows`, can drop the unwanted ones with a Gather.
     """
     count = interface.inputs.get("num_logits_to_keep")
     if count is None or (dims(interface.logits) or ())[1] > 0:

@@ -68,7 +68,7 @@ def _pad_output_channels(editor: Editor, graph_file: GraphFile, node: ir.Node) -
 def _pad_experts(editor: Editor, graph_file: GraphFile, node: ir.Node) -> None:
     """Pad a QMoE node's experts with zeros, so that their intermediate size grows by 32.
 
-    AMD's HIP provider computes the padded matrices correctly.
+    The new size avoids a bug in AMD's HIP provider, which mishandles some small 4-bit matrices.
     """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")

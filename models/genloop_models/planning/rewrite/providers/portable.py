@@ -55,9 +55,9 @@ def load_for_provider(
 
 
 def _decompose_experts(model: ir.Model) -> None:
-    """Replace each MoE or QMoE node that uses GELU with separate matmuls for each expert.
+    """Replace each MoE or QMoE node that has GeGLU experts with a subgraph of plain matmuls.
 
-    The matmuls read the same stored weights.
+    The matmuls read the node's existing weights. A node with extras, such as biases, is left alone.
     """
     nodes = [node for node in model.graph if _is_plain_geglu(node)]
     builder = GraphBuilder(model.graph, "genloop/experts/")

@@ -45,8 +45,8 @@ def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
 def _drop_state_window(node: ir.Node) -> None:
     """Make a recurrent or convolution node keep only its latest state.
 
-    An exported node may keep a state for each of the last few tokens, but genloop never reads the
-    earlier states.
+    With the `state_window` attribute, a node keeps one state for each of the last few tokens.
+    genloop never reads the earlier ones.
     """
     window = attribute(node, "state_window", 0)
     node.attributes.pop("state_window", None)

@@ -43,10 +43,11 @@ def merge_embedding(
     package: Package,
     capabilities: Capabilities,
 ) -> None:
-    """Copy the embedding graph into the decoder, to compute inputs such as `inputs_embeds`.
+    """Copy the embedding graph's nodes into the decoder, so that the decoder takes token ids.
 
-    If this raises PatternMismatchError, the decoder is unchanged. `embedding_graph` may be changed
-    in either case.
+    The copied nodes replace decoder inputs such as `inputs_embeds`. If merging is not possible,
+    raise PatternMismatchError and leave the decoder unchanged. Do not reuse `embedding_graph`
+    afterwards, because it may be edited even if the merge fails.
     """
     wanted = [feed for feed in editor.feeds if feed.role in EMBEDDING_ROLES]
     embedder = Editor(embedding_graph.model, prefix="by_row/")  # For unique new names.
@@ -81,9 +82,11 @@ def merge_embedding(
 
 
 def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
-    """Give the embedding graph a new input: each token's index into the image and audio features.
+    """Make the embedding graph find each token's image or audio features through a new input.
 
-    The input replaces nodes that computed the indices and prevented graph capture.
+    An image or audio token is embedded as one row of the encoder's output. Exported graphs work out
+    which row with nodes that prevent graph capture. The new input, `feature_rows`, lets the runtime
+    supply the row numbers instead.
     """
     features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
@@ -143,7 +146,8 @@ def _feature_rows(editor: Editor) -> ir.Value:
 def _gather_media_features(editor: Editor, template: ir.Value) -> ir.Value:
     """Add a Gather that looks up each token's image or audio feature vector.
 
-    The table and the indices are graph inputs. The result has the type and width of `template`.
+    The Gather computes `image_features[feature_rows]`, from two graph inputs that are added if
+    missing. The vectors have the same type and width as those of `template`.
     """
     width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")

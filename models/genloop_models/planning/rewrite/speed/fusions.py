@@ -87,10 +87,10 @@ def _match_l2_norm(node: ir.Node) -> ir.Value | None:
 
 
 def fuse_residual_norms(editor: Editor) -> int:
-    """Fuse each `norm((a + b) * scale)` into one SkipSimplifiedLayerNormalization of `a` and `b`.
+    """Fuse each residual Add and the RMS norm after it into one node, and return how many.
 
-    The Mul can be dropped because an RMS norm cancels a positive scale, provided that epsilon is
-    divided by the scale's square. Return the number of norms that were fused.
+    `norm(a + b)` becomes `SkipSimplifiedLayerNormalization(a, b)`. So does `norm((a + b) * scale)`
+    for a positive constant `scale`, because normalising cancels the scale.
     """
     joined = 0
     for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
@@ -104,6 +104,7 @@ def fuse_residual_norms(editor: Editor) -> int:
         weight_fits = weight and dims(weight) == shape[2:] and weight.dtype == add.outputs[0].dtype
         if others or len(shape) != 3 or not weight_fits:
             continue
+        # Dropping the Mul divides the mean square by `scale**2`, so epsilon is divided to match.
         epsilon = float(attribute(norm, "epsilon", 1e-5) / scale**2)
         skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, output_count=4, epsilon=epsilon)
         skip.outputs[1].name = skip.outputs[2].name = ""
@@ -114,11 +115,11 @@ def fuse_residual_norms(editor: Editor) -> int:
 
 
 def convert_to_skip_norms(editor: Editor) -> int:
-    """Replace each RMS norm of `x` with a SkipSimplifiedLayerNormalization of `x + x`.
+    """Replace RMS norms with SkipSimplifiedLayerNormalization nodes, and return how many.
 
-    The new operator is faster. An RMS norm cancels the doubling, provided that epsilon is
-    multiplied by four. Norms in float16 are left alone, since `x + x` could overflow. Return the
-    number of norms that were replaced.
+    On some providers that operator is faster than a plain RMS norm. It normalises the sum of two
+    inputs, so it is given `x` twice, and normalising cancels the doubling. Norms in float16 are
+    left alone, because `x + x` could overflow.
     """
     editor.sort_and_prune()
     doubled = 0
@@ -139,6 +140,7 @@ def convert_to_skip_norms(editor: Editor) -> int:
             continue
         has_heads = len(shape) == 4  # The skip norm takes three axes at most.
         rows = editor.reshape(x, 0, -1, shape[-1]) if has_heads else x
+        # Doubling `x` multiplies the mean square by four, so epsilon is multiplied to match.
         epsilon = 4 * attribute(norm, "epsilon", 1e-5)
         normed = editor.op(SKIP_NORMS[1], rows, rows, weight, epsilon=float(epsilon))
         result = editor.reshape(normed, 0, -1, *shape[2:]) if has_heads else normed
@@ -157,10 +159,10 @@ def feed_float_positions(editor: Editor) -> None:
 
 
 def merge_slices(editor: Editor, max_outputs: int) -> int:
-    """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
+    """Replace Slices that cut adjacent, equal-sized parts from one tensor with a single Split.
 
-    This saves kernel launches: Gemma 4, for example, slices one tensor once for each layer. A Split
-    has at most `max_outputs` outputs. Return the number of Slices that were replaced.
+    Gemma 4, for example, takes a Slice of the same tensor in every layer, and each is a kernel
+    launch. No Split gets more than `max_outputs` outputs. Return the number of Slices replaced.
     """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:
@@ -183,7 +185,10 @@ def merge_slices(editor: Editor, max_outputs: int) -> int:
 
 
 def _contiguous_runs(starts: list[int], slice_size: int, max_slices: int) -> list[list[int]]:
-    """Group slices, given by their sorted starts, into runs of at most `max_slices` neighbours."""
+    """Group the sorted `starts` of slices into runs of adjacent slices, at most `max_slices` each.
+
+    With a `slice_size` of 4, the starts [0, 4, 8, 20] give [[0, 4, 8], [20]].
+    """
     runs: list[list[int]] = []
     for start in starts:
         if runs and runs[-1][-1] + slice_size == start and len(runs[-1]) < max_slices:

@@ -45,7 +45,7 @@ def merge_qkv_norm_rope(editor: Editor) -> int:
 def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     size = last_dim(input_of(node, GQA_PAST_KEYS))
     heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
-    # KV-shared layers read their donor's K and V, which must then stay apart.
+    # Q, K and V cannot be packed if another node, such as a KV-shared layer, also reads one.
     if size <= 0 or any(value is None or len(value.uses()) > 1 for value in node.inputs[:3]):
         return False
     rotations = [match_producer(value, "RotaryEmbedding") for value in node.inputs[:2]]
@@ -106,10 +106,11 @@ def _repeat_angles_per_head(
 def _compute_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """Compute RoPE's [cosines, sines] for every head of a packed QKV tensor.
+    """Add nodes that recompute RoPE's [cosines, sines], with one set for each head of packed QKV.
 
-    `is_rotated`, shaped [heads, 1], is false for V's heads. Those get an angle of zero, so RoPE
-    leaves them unchanged. Return None unless the graph computes `positions * frequencies` itself.
+    `is_rotated`, shaped [heads, 1], is false for V's heads, which get an angle of zero and so pass
+    through RoPE unchanged. Return None unless the graph computes the existing `angles` as the Cos
+    and Sin of `positions * frequencies`.
     """
     cosine, sine = (
         match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)

@@ -50,10 +50,10 @@ class QkNormRopeFuser:
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
-        """Fuse the RoPE of Q and K, and their norms if recognised, into a GroupQueryAttention node.
+        """Move the RoPE of Q and K into a GroupQueryAttention node, with their norms if possible.
 
-        `group_index` numbers the node's group of layers. A group's KV caches all have one length.
-        Return a description of what was fused, or None if nothing was.
+        Return a note of what was moved, or None if nothing was. Layers with the same `group_index`
+        have KV caches of the same length, and so can share the RoPE tables that this builds.
         """
         rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
         angles, key_angles = (read_rope_inputs(rotation, head_size) for rotation in rotations)
@@ -87,10 +87,10 @@ class QkNormRopeFuser:
     def _step_table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group_index: int
     ) -> ir.Value:
-        """Build a RoPE cosine or sine table whose row `i` is for token `i` of the forward pass.
+        """Build a RoPE cosine or sine table for just the tokens of the current forward pass.
 
-        The rows are `angles[positions]`, where `angles` is the model's own cosine or sine table. If
-        `positions` is None, `angles` already has one row per token.
+        Row `i` is for the pass's token `i`, and is `angles[positions[i]]`, where `angles` is the
+        model's full table. If `positions` is None, `angles` already has one row per token.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:
@@ -107,7 +107,8 @@ class QkNormRopeFuser:
 def read_rope_inputs(rope_node: ir.Node | None, head_size: int) -> RopeInputs | None:
     """Return a rotary embedding node's cosine, sine and position inputs.
 
-    Return None for partial RoPE, packed batches, or position ids not shaped [batch, tokens].
+    Return None if the node rotates only part of each head, sets `is_packed_batching`, or has
+    position ids that are not shaped [batch, tokens].
     """
     if rope_node is None or attribute(rope_node, "rotary_embedding_dim", 0) not in (0, head_size):
         return None

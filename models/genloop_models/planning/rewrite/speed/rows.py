@@ -1,9 +1,11 @@
 """Drops the tokens whose logits are not needed, as early in the graph as is safe.
 
-A prompt needs logits for its last token only, so the other tokens can skip the LM head. Those
-tokens can often also skip final layers that write no KV cache, as in Gemma 4's E2B and E4B.
+Prefill needs logits only for a prompt's last token, so the other tokens can skip the LM head. In
+models such as Gemma 4 E2B and E4B, the final layers write no KV cache, and can often be skipped
+too.
 
-A *row* here is one token's activations. A *trimmed* node runs on only the remaining rows.
+A *row* here is one token's activations. A node is *trimmed* if it runs only on the rows that are
+kept.
 """
 
 from collections.abc import Collection
@@ -59,9 +61,9 @@ def trim_to_logit_rows(
 ) -> set[ir.Node]:
     """Make the graph drop the tokens whose logits are not needed, as early as is safe.
 
-    Return the nodes that now run only on the remaining tokens. `kv_shared_nodes` are the attention
-    nodes that reuse an earlier layer's KV cache, and so can skip tokens. Other attention nodes must
-    see every token, to cache its key and value.
+    An attention node that writes a KV cache must see every token, so tokens are dropped only after
+    the last such node. `kv_shared_nodes` are the attention nodes that only read an earlier layer's
+    cache, and so need not see every token. Return the nodes that now run on fewer tokens.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
@@ -98,12 +100,12 @@ def trim_to_logit_rows(
 
 
 def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
-    """Make the GroupQueryAttention nodes `kv_shared_nodes` ignore padding at the end of the input.
+    """Tell KV-shared GroupQueryAttention nodes where the real tokens end, if the input is padded.
 
-    These nodes reuse an earlier layer's KV cache, and get queries only for the tokens that need
-    logits. Their `seqlens_k` input becomes the cache index of the last such token.
+    The operator assumes that its queries are the last tokens in the cache. But `kv_shared_nodes`
+    get queries only for the tokens that need logits, and padding may follow those in the cache. So
+    each node's `seqlens_k` input becomes the cache index of the last token that needs logits.
     """
-    # The operator assumes that its queries are the last tokens, which is false if padding follows.
     for node in (n for n in editor.graph if n in kv_shared_nodes and operator(n) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
@@ -127,10 +129,10 @@ def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
 
 
 def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
-    """Return the inputs of `node` that have a token axis, as a map from input index to rank.
+    """Return the inputs from which to drop tokens, so that `node` computes only the remaining ones.
 
-    Dropping tokens from those inputs drops the same tokens from the node's output. Return an empty
-    dict unless the node is known to treat each token independently.
+    The result maps each such input's index to its rank. For `MatMul(x, weight)`, where `x` is
+    [batch, tokens, width], it is `{0: 3}`. It is empty if the node might mix different tokens.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
@@ -173,7 +175,7 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
 def _is_flattened(scores: ir.Value | None) -> bool:
     """Return whether MoE router scores come from a Reshape to [batch * tokens, experts].
 
-    Return False if anything besides the MoE node reads the reshaped scores.
+    The MoE node must also be the only reader of the Reshape's output.
     """
     reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
