@@ -8,9 +8,10 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def build_row_copy_graph() -> bytes:
-    """Return a graph that does `destination[to] = source[rows]` on matrices of 32-bit words.
+    """Return an ONNX graph that copies rows between int32 matrices: `target[to] = source[rows]`.
 
-    To copy in place, bind the graph's output, `result`, to the buffer of `destination`.
+    Those four names are the graph's inputs. To update `target` in place, bind the output, `result`,
+    to the same buffer.
     """
     source, destination = (
         ir.val(name, ir.DataType.INT32, [None, None]) for name in ("source", "target")

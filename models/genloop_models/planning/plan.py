@@ -83,8 +83,8 @@ class Feed:
     group: int = 0  # The cache group whose rows it counts, if it counts any.
     window: int | None = None  # For "first_visible": the size of the sliding window.
     images: ImageAttention = "causal"  # For "first_visible" and "last_visible".
-    # For "position_ids": a sequence longer than this adds it to its positions, which then index
-    # the second RoPE table.
+    # For "position_ids": once a sequence is longer than this threshold, the runtime adds the
+    # threshold to its positions, so that they index LongRoPE's long-context table.
     rope_threshold: int | None = None
 
 

@@ -2,9 +2,11 @@
 
 A precompiled model stores this JSON in its folder, as part of genloop_plan.json.
 
-By default, each JSON key is the name of a dataclass field. The format is released, and
-tests/models/test_plan_format.py pins every key. To rename a field, map the new name to the old key
-in `_CODEC`. To add a field, give it a default, increase `VERSION`, and add a fixture.
+The JSON keys are the dataclasses' field names by default. Existing precompiled models depend on
+those keys, so tests/models/test_plan_format.py checks that none changes.
+
+- To rename a field, map its new name to its old key in `_CODEC`.
+- To add a field, give it a default, increase `VERSION`, and add a test fixture.
 """
 
 from dataclasses import replace

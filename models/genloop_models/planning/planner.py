@@ -168,10 +168,11 @@ def _finish_plan(plan: Plan, decoder: DecoderGraph, files: _GraphFiles) -> Plan:
 def _serialise(
     files: _GraphFiles, plan: Plan, lowering: Lowering, capabilities: Capabilities
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
-    """Serialise the model's ONNX graphs, and return them with an updated `lowering`.
+    """Serialise the model's ONNX graphs. Return them by name, with an updated `lowering`.
 
-    `lowering` lists the weights that each graph shares with genloop's fused GPU kernels. If the
-    model has KV-shared layers, this function may add a prefill graph without those layers.
+    In some models, the last layers reuse earlier layers' KV caches, so prefill can skip them. If
+    genloop's fused GPU kernels can compute the logits, this may add a prefill graph without those
+    layers. `lowering`, which lists each graph's shared weights, is then extended to cover it.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

@@ -79,7 +79,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Input(Node):
-    """An input of the fused kernels: the token's id, its position, or a drafter's hidden state."""
+    """An input of the fused kernels: the token's id, its position, or a hidden state.
+
+    Only a draft model takes a hidden state, which is the one that predicted the token.
+    """
 
     name: Literal["id", "position", "hidden"]
 

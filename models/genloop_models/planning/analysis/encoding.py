@@ -1,11 +1,10 @@
-"""Works out how to store one layer's KV cache as int8.
+"""Works out how to store one layer's KV cache as int8, and whether a provider supports that.
 
-A key or value is stored as `round(x @ rotation / scale)`. A graph that was exported with an int8
-cache has its own scales, and no rotation. For `kv_precision="int8"`, a Hadamard rotation gives
-every channel of a head about the same magnitude. One scale for each head is then enough, and
-magnitudes.py estimates that scale from the weights.
+A key or value `x` is stored as `round(x @ rotation / scale)`. There are two cases:
 
-This module also checks whether a provider can run such a cache.
+- The graph was exported with an int8 cache. It supplies the scales, and there is no rotation.
+- The user asks for `kv_precision="int8"`. A Hadamard rotation evens out the magnitudes of a head's
+  channels, so one scale per head is enough. magnitudes.py estimates it from the weights.
 """
 
 import hashlib

@@ -255,10 +255,10 @@ def _find_states(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> l
 
 
 def _find_state_output(past: ir.Value, outputs: dict[str, ir.Value]) -> ir.Value | None:
-    """Return the graph output that holds the next value of the recurrent state `past`.
+    """Return the graph output that holds the updated value of the recurrent state input `past`.
 
-    The input `past` counts as state if it feeds a stateful operator, or has a name such as
-    `past.0.conv`. Return None for any other input.
+    Return None if `past` is not recurrent state. State is recognised by the operator that reads it,
+    or by a name such as `past.0.conv`.
     """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)

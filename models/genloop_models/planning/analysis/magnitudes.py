@@ -144,9 +144,10 @@ def _apply_scale(magnitudes: ChannelMagnitudes, factor: LazyFloats) -> ChannelMa
 
 
 def _weight_scale(scale: ir.Value | None) -> ir.Value | None:
-    """Drop the activation's factor from the `scale` of a dynamically quantised matmul.
+    """Return the part of a quantised matmul's output scale that belongs to the weights.
 
-    Given `activation_scale * weight_scale`, return `weight_scale`. Otherwise return `scale`.
+    If the graph quantises activations at run time, `scale` is `activation_scale * weight_scale`,
+    and this returns `weight_scale`. Otherwise it returns `scale` itself.
     """
     # The estimate treats activations as never quantised, so their scale must not be applied.
     both = match_producer(scale, "Mul")

@@ -51,7 +51,10 @@ class RopeLengthCheck:
 
 
 class _LengthExpr(NamedTuple):
-    """A graph value written as `past * cached_tokens + new * new_tokens + offset`."""
+    """A graph value that is a linear function of the numbers of cached tokens and new tokens.
+
+    For example, the total sequence length is `1 * cached + 1 * new + 0`, or `_LengthExpr(1, 1, 0)`.
+    """
 
     past: int  # Multiplies the number of cached tokens.
     new: int  # Multiplies the number of new tokens.
@@ -89,7 +92,11 @@ def find_rope_length_checks(graph: ir.Graph, interface: DecoderInterface) -> lis
 
 
 def declare_rope_table_shapes(graph: ir.Graph) -> None:
-    """Declare the shape of each `If` output that is a RoPE table. Later rewrites need the shape."""
+    """Set the shape of each RoPE table that an `If` node outputs, for later rewrites to read.
+
+    LongRoPE graphs use an `If` to choose between two tables of equal width. The shape becomes
+    [unknown, width].
+    """
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
@@ -100,17 +107,18 @@ def declare_rope_table_shapes(graph: ir.Graph) -> None:
 
 
 def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value | None]:
-    """Return the tensors that may carry RoPE angles or positions.
+    """Return the tensors from which to search backwards for the nodes that compute RoPE's angles.
 
-    Examples are Cos and Sin inputs, RoPE tables, and the first layer's keys. Callers search
-    upstream from these tensors. An absent input appears as None.
+    They are the inputs of Cos and Sin nodes, the tables and positions of RoPE nodes, and the first
+    layer's new keys. The list has None wherever the graph lacks one of these.
     """
     values = [
         value
         for node in graph.all_nodes()
         for value in (node.inputs[:1] if operator(node) in ("Cos", "Sin") else rotary_inputs(node))
     ]
-    # A rotation made of plain operators is found from the first layer's keys. No mask affects them.
+    # RoPE may be built from elementary operators, so also search back from the keys. The first
+    # layer's keys precede all attention, so that search cannot stray into the attention mask.
     keys = interface.layers[0].present[0]
     if joined := match_producer(keys, "Concat"):
         return [*values, joined.inputs[-1]]
@@ -120,10 +128,10 @@ def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value
 def _infer_length_expr(
     node: ir.Node, exprs: _LengthExprs, interface: DecoderInterface
 ) -> _LengthExpr | None:
-    """Express a node's output as `past * cached_tokens + new * new_tokens + offset`.
+    """Work out how a node's output depends on the numbers of cached tokens and new tokens.
 
-    `exprs` holds the expressions found so far for other graph values. Return None if the output
-    does not depend on the token counts in a recognised way.
+    For example, `sum(attention_mask) - 1` is `cached + new - 1`, or `_LengthExpr(1, 1, -1)`.
+    `exprs` holds the results for earlier nodes. Return None if no dependence is recognised.
     """
     first = input_of(node, 0)
     if node.op_type in ("Add", "Sub") and any(value in exprs for value in node.inputs):
@@ -203,7 +211,7 @@ def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
     # The length scales positions or frequencies. A product of sizes alone only computes a shape.
     if node.op_type in _SCALING_OPS and totals and not all(map(_is_size, node.inputs)):
         return True
-    # Sizes are whole numbers, so a length that was made a float is on its way to a frequency.
+    # Shape arithmetic uses integers, so assume that a float length is used to scale frequencies.
     return node.op_type in _SCALING_OPS and any(map(_is_float, totals))
 
 

@@ -42,13 +42,13 @@ def rewrite_as_draft_step(
     capabilities: Capabilities,
     for_fused_kernels: bool,
 ) -> Lowering:
-    """Rewrite Gemma's assistant draft model in place, so that one run drafts one token id.
+    """Rewrite Gemma's assistant draft model in place, so that it takes and returns a token id.
 
-    The rewrite copies the target model's embedding lookup from `embedding_graph`, and adds an
-    argmax. `encodings` maps input names such as `full.key` to the scales of int8 KV caches.
+    The rewrite adds the target model's embedding lookup, from `embedding_graph`, and an argmax. For
+    each int8 KV cache input, such as `full.key`, `encodings` says how to dequantise it.
 
-    Return a `Lowering`: the draft model translated for genloop's fused GPU kernels. The result
-    holds no operations if `for_fused_kernels` is false, or if the kernels cannot run the model.
+    With `for_fused_kernels`, also try to translate the draft model for genloop's fused GPU kernels.
+    Return that translation, whose `program` is None if it was skipped or failed.
     """
     hidden, cache_dtype = target_tensors.hidden, target_tensors.caches[0].tensor.activation_dtype
     editor, builder = Editor(draft_graph.model), GraphBuilder(draft_graph.model.graph, "draft/")
@@ -107,7 +107,8 @@ def _lower_draft_step(
 ) -> Lowering:
     """Convert the draft model to operations for genloop's fused GPU kernels, or say why not.
 
-    Call this after `copy_embedding_lookup`, so that the graph starts from the token id `token`.
+    The kernels take a token id, the graph input `token`, and not its embedding. So the graph must
+    already contain the lookup that `copy_embedding_lookup` adds.
     """
     graph, specs = graph_file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
@@ -205,17 +206,18 @@ def _build_argmax(builder: GraphBuilder, scores: ir.Value, capabilities: Capabil
 
 
 def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
-    """Replace a TopK node with pairwise comparisons, for a provider whose TopK uses one thread.
+    """Replace a TopK node with a comparison of every pair of scores, which runs in parallel.
 
-    Gemma's assistant draft model uses this TopK to pick the best 32 of 2,048 vocabulary clusters.
-    The replacement may miss a cluster when scores tie. Ties are rare in float32, and cost at most a
-    rejected draft.
+    Some providers run TopK on one thread. Gemma's assistant draft model uses it to pick the best 32
+    of 2,048 vocabulary clusters. If two scores are equal, which is rare in float32, the replacement
+    picks only one of those clusters. At worst, the target model then rejects the drafted token.
     """
     scores, (chosen, *_) = node.inputs[0], constant_list(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
     if not 0 < chosen <= count <= _MAX_RANKED_SCORES:
         return
-    # A score's rank is the number of higher scores. A rank that a tie skips gets index 0.
+    # A score's rank is the number of higher scores. Tied scores share a rank, as in 0, 1, 1, 3.
+    # No score then has rank 2, so that place in the result gets index 0.
     column = builder.reshape(scores, count, 1)
     is_below = builder.op("Less", column, builder.reshape(scores, 1, count))
     # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.

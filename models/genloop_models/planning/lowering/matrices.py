@@ -184,10 +184,10 @@ def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
-    """Convert a Gather on an activation, `x`, to an operation for genloop's fused GPU kernels.
+    """Convert the Gather `x[index]` for the fused GPU kernels, where `x` is not a stored weight.
 
-    Two cases are supported: `index` is a constant that picks one row of `x`, or `x` is known to be
-    zero. Any other case raises PatternMismatchError.
+    `index` must be a constant that picks one row, unless `x` is all zeros, when any index gives
+    zeros. Otherwise raise PatternMismatchError.
     """
     # The kernels run only text tokens, so `lower_decoder` makes the table of image features zero.
     if tracer.nodes[x.node_index] == Number(1, 0):
@@ -202,10 +202,10 @@ def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: i
 
 
 def _lower_transpose(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
-    """Convert `Transpose(Gather(table, ids, axis=1))` to a lookup for genloop's fused GPU kernels.
+    """Convert a lookup in a transposed embedding table to an operation for the fused GPU kernels.
 
-    That pattern reads an embedding table that is stored transposed. No other Transpose of an
-    activation is supported.
+    Such a lookup appears in ONNX as `Transpose(Gather(table, ids, axis=1))`, and `node` is the
+    Transpose. Any other Transpose of an activation raises PatternMismatchError.
     """
     lookup = match_producer(node.inputs[0], "Gather")
     is_by_column = lookup is not None and attribute(lookup, "axis") == 1

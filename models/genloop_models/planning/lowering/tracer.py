@@ -78,9 +78,10 @@ class Tracer:
         return self._node_indices[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
-        """Convert the ONNX nodes upstream of `outputs` into operations for the fused GPU kernels.
+        """Convert the ONNX nodes that `outputs` depend on into operations for the fused kernels.
 
-        An unsupported node causes no error until `resolve` is called on its result.
+        If a node cannot be converted, the error is saved rather than raised. `resolve` raises it
+        later, if the node's output turns out to be needed.
         """
         needed = upstream_nodes(outputs)
         for node in (node for node in self.graph_file.model.graph if node in needed):
@@ -122,10 +123,11 @@ class Tracer:
         return self.add(Number(1, value))
 
     def apply(self, function: str, *arguments: int) -> int:
-        """Add an operation that applies the named elementwise function.
+        """Add an operation that applies an elementwise function, such as "add", to `arguments`.
 
-        `arguments` and the return value are indices into `self.nodes`. A constant vector that is
-        narrower than the other arguments is repeated to their width.
+        The arguments and the result are operations, given by their indices in `self.nodes`. A short
+        constant vector is tiled to fit: with a 512-wide argument, a 128-wide constant repeats 4
+        times.
         """
         width, widened = max(map(self.width, arguments)), []
         for argument in arguments:
@@ -152,9 +154,9 @@ class Tracer:
     ) -> StepProgram:
         """Return the finished list of operations for genloop's fused GPU kernels to run.
 
-        Each argument is an index into `self.nodes`, and selects one output. `hidden` is the final
-        hidden state, and `logit_ids` is each logit's token id. Raise PatternMismatchError if the
-        kernels cannot run some RoPE or norm operation.
+        The arguments are the indices in `self.nodes` of the operations that output the logits, the
+        final hidden state, and each logit's token id. Raise PatternMismatchError if a norm has an
+        unsupported size, or if RoPE is applied to anything but an attention input.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):

@@ -91,10 +91,10 @@ def quantised_matrix(
 
 
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """Return a copy of a block-quantised matrix with one offset attached to each block.
+    """Return a copy of a block-quantised matrix with `offsets` added, for asymmetric quantisation.
 
-    `offsets` holds either uint8 zero points or floats. For floats, a weight dequantises to
-    `integer * scale + offset / block_size`.
+    There is one offset per block. A uint8 offset is an ordinary zero point. A float offset is the
+    total for its block, so a weight dequantises to `integer * scale + offset / block_size`.
     """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
@@ -111,9 +111,10 @@ def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def mark_interleaved(matrix: Matrix, rows_per_expert: int) -> Matrix:
-    """Flag quantised MoE weights to be interleaved at load, for onnxruntime's CUDA QMoE kernel.
+    """Mark quantised MoE weights to be reordered at load, into the layout that CUDA's QMoE needs.
 
-    genloop's fused GPU kernels also read that layout, so the weights are stored only once.
+    onnxruntime's CUDA QMoE kernel takes its weights interleaved. genloop's fused GPU kernels can
+    read the same layout, so the two share one copy.
     """
     require(matrix.block >= _CODES_PER_LOAD, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_per_expert):
