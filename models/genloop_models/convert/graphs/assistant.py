@@ -63,9 +63,10 @@ def build_assistant(
 def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture) -> ResidualBuilder:
     """Start the draft model's residual stream at `pre_projection @ concat(embedding, hidden)`.
 
-    The token embedding and the hidden state are graph inputs. Graph capture cannot record a Concat,
-    so each input is multiplied by its own half of the matrix. The two products are then added.
+    `embedding` and `hidden` become inputs of the ONNX graph.
     """
+    # GPU graph capture cannot record a Concat node. Instead, each input is multiplied by its own
+    # half of the matrix, and the two products are added.
     width, size = assistant.target_hidden_size, assistant.model.hidden_size
     whole = graph.weight_file.declare_tensor("pre_projection.weight", size, 2 * width)
     if whole.form and width % GROUP_SIZE:  # A quantisation block would span the two halves.
@@ -81,7 +82,7 @@ def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture)
 
         half = whole.rearranged(cut)
         x, factor = graph.input(name, graph.dtype, [1, 1, width]), factor / graph.residual_scale
-        # Folding the factor into the matrix would round its scales again.
+        # Folding the factor into a quantised matrix would add rounding error to its scales.
         if half.on_grid and width % GROUP_SIZE == 0:
             return graph.matmul(graph.scaled(x, factor), half)
         return graph.matmul(x, half.times(factor))
@@ -159,10 +160,11 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: TransformerBuilder, vocab_size: int) -> LazyMatrix:
-    """Return the vocabulary's token ids, sorted by cluster, as a lazily read one-row matrix.
+    """Return the vocabulary's token ids, sorted by cluster, as a lazy matrix of one row.
 
-    Gemma 4's draft model groups tokens into equal clusters, and scores only a few clusters. Reading
-    the matrix raises ModelError if an id is outside the vocabulary.
+    Gemma 4's draft model splits the vocabulary into clusters of equal size, so that it can compute
+    logits for just a few of them. If the checkpoint lists an id outside the vocabulary, reading the
+    matrix raises ModelError.
     """
     ordering = graph.weight_file.declare_tensor(TOKEN_ORDERING, vocab_size)
 

@@ -1,6 +1,7 @@
 """Builds a decoder's attention layers, with their KV cache inputs and outputs.
 
-The nodes follow the patterns of other ONNX exporters, which genloop's load-time rewrites match.
+genloop optimises a graph at load time by matching the node patterns that common ONNX exporters
+emit. This module emits the same patterns, so that its graphs are optimised too.
 """
 
 from functools import cached_property
@@ -141,7 +142,10 @@ class AttentionBuilder:
 
     @cached_property
     def _gqa_lengths(self) -> _Pair:
-        """Return GroupQueryAttention's `seqlens_k` (lengths less 1) and `total_sequence_length`."""
+        """Return GroupQueryAttention's inputs `seqlens_k` and `total_sequence_length`.
+
+        `seqlens_k` is the length of each sequence in the batch, minus 1.
+        """
         graph = self._graph
         last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
         total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)

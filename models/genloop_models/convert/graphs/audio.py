@@ -140,10 +140,10 @@ class _ConformerBuilder:
         return graph.float_initializer(matrix, np.float32, self._width)
 
     def _relative_position_keys(self, name: str) -> Value:
-        """Return the vectors that add relative position to the keys of attention module `name`.
+        """Return the relative position embeddings that attention module `name` adds to its keys.
 
-        There is one vector for each position in the local attention window. They do not depend on
-        the audio, so they are computed during conversion.
+        There is one row for each query-to-key distance in the attention window. The rows do not
+        depend on the audio, so they are computed during conversion.
         """
         graph, width, codes = self._graph, self._width, self._relative_position_encoding()
         source = graph.weight_file.declare_tensor(f"{name}.relative_k_proj.weight", width, width)

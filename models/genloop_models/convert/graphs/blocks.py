@@ -81,10 +81,9 @@ class TransformerBuilder(NewGraphBuilder):
         return self.weight(f"{matrix.name}.offsets", region, shape[::-1] if transposed else shape)
 
     def matmul(self, x: Value, matrix: LazyMatrix, rank: int = 3) -> Value:
-        """Multiply `x` by a weight matrix, which is stored as the conversion settings require.
+        """Multiply `x` by a weight matrix, with MatMulNBits if quantised and MatMul otherwise.
 
-        `rank` is the number of axes of `x`. It is used only to reshape `x` for a GGUF matrix that
-        is quantised asymmetrically.
+        `rank` must be the number of axes of `x`.
         """
         if x in self._norm_weights:
             self.weight_file.input_norm_weights[matrix.name] = self._norm_weights[x].matrix
@@ -111,10 +110,11 @@ class TransformerBuilder(NewGraphBuilder):
         return result
 
     def group_by_form(self, projections: Mapping[str, int]) -> list[dict[str, int]]:
-        """Group consecutive projections that have the same storage format, for `linear` to fuse.
+        """Split `projections` into groups that can each be fused into one matmul.
 
-        `projections` maps each projection's name to its output size. Only a GGUF file can mix
-        formats, so any other checkpoint gives a single group.
+        `projections` maps each projection's name to its output size. Neighbours share a group if
+        they have the same storage format. For example, a GGUF file with Q and K in Q4_K but V in
+        Q6_K gives two groups. A checkpoint that is not GGUF always gives one.
         """
         runs = groupby(projections.items(), lambda p: self.weight_file.forms.get(f"{p[0]}.weight"))
         return [dict(run) for _, run in runs]
@@ -131,9 +131,9 @@ class TransformerBuilder(NewGraphBuilder):
 
         `projections` maps each projection's name to its output size. The results are concatenated.
 
-        With `balance`, the matrix's columns are rescaled to reduce the error of 4-bit quantisation.
-        The norm that produced `x` is rescaled to compensate (see `NormWeight`). That changes `x`,
-        so pass `balance=False` if any other node reads `x`.
+        Pass `balance=False` if any other node reads `x`. Otherwise a 4-bit conversion may change
+        the values of `x`: to reduce quantisation error, it moves a factor from each matrix column
+        into the norm that produces `x` (see `NormWeight`).
         """
         name, declare = "+".join(projections), self.weight_file.declare_tensor
         parts = [declare(f"{n}.weight", size, in_features) for n, size in projections.items()]
@@ -154,7 +154,10 @@ class TransformerBuilder(NewGraphBuilder):
     def clipped_linear(
         self, x: Value, name: str, in_features: int, out_features: int, is_clipped: bool
     ) -> Value:
-        """Apply a linear layer. If `is_clipped`, clamp its input and output to stored bounds."""
+        """Apply the linear layer `name`, clamping its input and output if `is_clipped`.
+
+        The limits come from the checkpoint, in tensors such as `{name}.input_min`.
+        """
 
         def bound(name: str) -> Value:
             source, limit = self.weight_file.declare_tensor(name), float(np.finfo(self.dtype).max)
@@ -212,13 +215,15 @@ class TransformerBuilder(NewGraphBuilder):
         scale_output: bool = False,
         weight_factor: float = 1,
     ) -> Value:
-        """Apply an RMS norm to `x`.
+        """Apply the checkpoint's RMS norm `name` to `x`, and multiply by `weight_factor`.
 
-        The norm's weight is that of the checkpoint's module `name`, times `weight_factor`. If
-        `name` is None, the weight is all ones.
+        If `name` is None, apply a plain RMS norm with no weight, and ignore the options.
 
-        The graph stores the residual stream divided by `self.residual_scale`. If `x` is divided
-        too, set `is_scaled` to adjust epsilon to match. `scale_output` divides the result likewise.
+        The graph stores the residual stream divided by `self.residual_scale`, for example to fit
+        float16. Two options serve the norms that read from the stream or write to it:
+
+        - `is_scaled`: `x` is already divided by that scale, so shrink epsilon to match.
+        - `scale_output`: divide the result by that scale, ready to be added to the stream.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
@@ -235,10 +240,9 @@ class TransformerBuilder(NewGraphBuilder):
     def add_and_norm(
         self, residual: Value, branch: Value, name: str, size: int, weight_factor: float
     ) -> tuple[Value, Value]:
-        """Add a sublayer's output, `branch`, to `residual` and apply an RMS norm, in one node.
+        """Return `residual + branch` and its RMS norm, both computed by one fused node.
 
-        Return the sum and the normalised sum. The norm's weight is that of the checkpoint's module
-        `name`, times `weight_factor`.
+        `name` is the norm's name in the checkpoint. Its weight is multiplied by `weight_factor`.
         """
         gain = NormWeight(self.norm_weight(name, size).times(weight_factor))
         weight = self.float_initializer(gain.matrix, dtype_of(residual), size)

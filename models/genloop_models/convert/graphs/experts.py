@@ -34,8 +34,8 @@ _INTERLEAVED, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 def warn_about_moe_fallback(model: Architecture, recipe: Recipe) -> None:
     """Warn if the provider will run a mixture of experts inexactly or slowly.
 
-    The provider may approximate the experts' activation function, or may run every expert for every
-    token. `recipe` holds the conversion settings, before they are adapted to the model.
+    It is inexact if the provider has to approximate GELU, and slow if the provider has to run every
+    expert for every token.
     """
     experts, kernel = model.experts, recipe.for_model(model).expert_kernel
     if kernel == "swiglu_int4" and model.activation != "silu":
@@ -109,7 +109,7 @@ class MoEBuilder:
         return self._graph.op("Reshape", x, [-1, width])
 
     def _build_grouped(self, x: Value, router_logits: Value) -> Value:
-        """Sort the tokens by expert and run each expert on its share, with no fused MoE node."""
+        """Group the tokens by expert, and run each expert on its group with ordinary matmuls."""
         graph = self._graph
 
         def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | AsymmetricExpertMatmul:
@@ -212,10 +212,10 @@ class MoEBuilder:
     def _map_experts(
         self, gate_up: LazyMatrix, transform: Callable[[Floats], Floats], rows_per_expert: int
     ) -> LazyMatrix:
-        """Apply `transform`, such as padding, to each expert's weights separately.
+        """Return a copy of `gate_up` with `transform`, such as padding, applied to each expert.
 
-        `gate_up` and the result both stack all the experts' gate and up projections. After the
-        transform, each expert has `rows_per_expert` rows.
+        `gate_up` stacks the gate and up projections of all the experts. `transform` takes one
+        expert's rows, and must give the values for `rows_per_expert` rows.
         """
         each = 2 * self._mlp_size
 

@@ -112,8 +112,9 @@ def _convolve(
 
 
 def _l2_normalize(graph: TransformerBuilder, x: Value, net: DeltaNet) -> Value:
-    """L2-normalise each query or key head in `x`, as an RMS norm divided by sqrt(head size)."""
+    """Scale each query or key head in `x` to unit length."""
     size = net.key_size
+    # An RMS norm gives vectors of length sqrt(size), so its weight divides that out.
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
     return layers.norm_heads(graph, x, weight, net.key_heads, size, _L2_NORM_EPSILON / size)
 

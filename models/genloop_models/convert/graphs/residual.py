@@ -1,12 +1,12 @@
 """Builds the residual stream, and chooses how to scale it in Gemma models.
 
-A Gemma graph may store the stream divided by a constant, the *residual scale*. Each layer can have
-its own scale. The model's output is unchanged, because the stream is read through RMS norms, which
-cancel the scale. Dividing saves kernel launches in two ways:
+A Gemma graph may store `stream / scale` instead of the stream. This *residual scale* is a constant
+for each layer. The logits do not change, because an RMS norm gives the same result for `x` and for
+`x / scale`. Scaling saves kernel launches in two ways:
 
-    1. The divided stream fits float16, so attention and MLP outputs need no casts to float32.
-    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The converter multiplies
-       the next layer's scale by that scalar instead, which needs no Mul node.
+    1. Gemma's stream overflows float16. Scaled down, it fits, and needs no casts to float32.
+    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The graph can skip that
+       Mul node: it keeps the stored values, and treats them as `stream / (scale * scalar)`.
 """
 
 import math
@@ -45,10 +45,12 @@ class ResidualBuilder:
         self._pending: Value | None = None
 
     def add(self, branch: Value, norm_name: str | None = None, is_scaled: bool = False) -> None:
-        """Add a sublayer's output, `branch`, to the residual stream.
+        """Add `branch`, the output of an attention or MLP block, to the residual stream.
 
-        If `norm_name` is given, `branch` first goes through that RMS norm. Set `is_scaled` if
-        `branch` is already divided by `graph.residual_scale`. The norm then adjusts its epsilon.
+        If `norm_name` is given, `branch` first goes through that RMS norm.
+
+        The stream is stored divided by `graph.residual_scale`, for example to fit float16. Set
+        `is_scaled` to tell the norm that `branch` is already divided in the same way.
         """
         graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:  # The norm runs in the wider dtype.
@@ -58,9 +60,9 @@ class ResidualBuilder:
         self._pending = graph.cast(branch, dtype)
 
     def norm(self, name: str, weight_factor: float = 1) -> Value:
-        """Apply the RMS norm `name` to the residual stream, and return the result.
+        """Return the result of the RMS norm `name` on the residual stream, times `weight_factor`.
 
-        The norm's learned weight is multiplied by `weight_factor` during conversion.
+        The factor needs no Mul node, because it is folded into the norm's weight.
         """
         graph, size = self._graph, self._size
         if self._pending is None:
@@ -102,21 +104,22 @@ class _ResidualRange(NamedTuple):
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return a copy of `recipe` with a residual scale for each layer of a Gemma model.
+    """Return a copy of `recipe` with the divisors that keep Gemma's residual within float16.
 
-    The graph divides the residual stream by these scales, so that the stream fits float16. If no
-    safe scales exist, warn and return a recipe that keeps the stream in float32.
+    Gemma's residual stream can overflow float16, so the graph stores `stream / scale`, with one
+    scale per layer. If every choice of scales would overflow or lose too much precision, warn and
+    keep the stream in float32.
     """
     if recipe.for_model(model).residual_scale is None:
-        # Scales are optional here. In a quantised bfloat16 Gemma 4, they replace the Mul after
-        # each layer. They are folded into each per-layer gate's matrix, which costs no accuracy
-        # only if that matrix is yet to be rounded.
+        # No scales are needed to fit float16, but a quantised bfloat16 Gemma 4 can still use them
+        # to save the Mul after each layer. The catch is `per_layer_input_gate`, whose matrix must
+        # be multiplied by the scale. That loses accuracy if the matrix is already quantised.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
         is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
         return fold_layer_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
     ranges = _estimate_ranges(model, checkpoint)
     if not np.isfinite(ranges).all():
-        return recipe  # Writing the weights will name the one that is damaged.
+        return recipe  # A weight is NaN or infinite. Writing the weight file will report which.
     if scales := _choose_scales(ranges):
         # Each ratio is a power of two, so rounding its logarithm removes only rounding errors.
         layers = tuple(
@@ -136,8 +139,9 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Return a copy of `recipe` that folds Gemma 4's layer scalars into the norm weights.
 
-    Gemma 4 multiplies the residual stream by a learned scalar after each layer. Folding saves that
-    Mul node. The stream must be float32 or bfloat16: without the Mul, float16 could overflow.
+    After each layer, Gemma 4 multiplies the residual stream by a learned scalar. The graph can skip
+    that Mul node if everything added to the stream later is divided by the scalar instead. The
+    stream's values may then outgrow float16, so use this only with float32 or bfloat16.
     """
     if not model.has_layer_scalars:
         return recipe
@@ -161,9 +165,10 @@ def _nearest_power_of_two(factor: float) -> float:
 
 
 def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
-    """Return scales such that `residual / scale` fits float16, or None if no safe scales exist.
+    """Choose a divisor for each layer that brings its residual stream within float16's range.
 
-    The list has one scale for each layer, then one for the LM head.
+    The list ends with an extra divisor, for the stream after the last layer. Return None if no
+    divisors avoid both overflow and a loss of precision.
     """
     if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None

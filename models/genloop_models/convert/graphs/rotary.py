@@ -65,10 +65,7 @@ class RotaryBuilder:
         return self._cos_sin_cache[rope]
 
     def _compute_cos_sin(self, rope: Rope) -> CosSin:
-        """Return the RoPE cosines and sines of `position_ids`, computed by Cos and Sin nodes.
-
-        This launches fewer kernels than the table lookups in `token_cos_sin`.
-        """
+        """Return the RoPE cosines and sines of `position_ids`, by Cos and Sin nodes, not tables."""
         graph, positions = self._graph, self._position_column
         angles = graph.op("Mul", positions, graph.constant(rope.frequencies, np.float32))
         cos, sin = (
@@ -87,9 +84,10 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Return `divmod(position, self._stride)` for each token, to index two short RoPE tables.
+        """Return the quotient and remainder of each token's position, divided by `self._stride`.
 
-        The token's angle is `coarse_angles[quotient] + fine_angles[remainder]`.
+        They index two short RoPE tables, which replace one long table. With a stride of 100,
+        position 1234 combines row 12 of one table (the angles for 1200) with row 34 of the other.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (  # Lookups replace Div and Mod, since any provider can run Gather.
