@@ -160,9 +160,10 @@ def skip_weights(folder: Path) -> Iterator[None]:
 
 
 def conversion_note(package: Path) -> str:
-    """Return the note that a GGUF conversion saved in the model folder `package`, or else "".
+    """Return any note for the user that was saved when `package` was converted from GGUF.
 
-    The note tells the user, for example, that some tensors had to be requantised to 8 bits.
+    For example, the note may say that some tensors were requantised to 8 bits. Return "" if there
+    is no note.
     """
     return str(files.read_json(package, "config.json").get(NOTE_KEY, ""))
 
@@ -178,8 +179,8 @@ def has_sources(checkpoint: Path) -> bool:
 def is_current(origin: ConversionOrigin) -> bool:
     """Return whether a cached conversion's source files and converter version are unchanged.
 
-    False means that the next load would convert again. If a LoRA adapter from the Hugging Face Hub
-    was merged into the model, that adapter is assumed to be unchanged.
+    If not, the next load will convert the model again. The source files include those of a merged
+    LoRA adapter, unless the adapter came from the Hugging Face Hub.
     """
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
@@ -194,10 +195,11 @@ def has_current_version(origin: ConversionOrigin) -> bool:
 
 
 def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
-    """Return a hash of the ONNX converter's code and of its settings for `capabilities`.
+    """Return a hash of the converter's source code and of its settings for one provider.
 
-    Converters with equal ids turn the same checkpoint and precision into identical bytes. By
-    default, the running code is hashed. With `origin`, the code that made that conversion is used.
+    If two ids are equal, the same checkpoint and precision convert to identical bytes. Pass a
+    cached conversion's `origin` to get the id of the genloop version that wrote it, instead of the
+    running version.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]
@@ -228,20 +230,21 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
 
 
 def _real_path(checkpoint: Path) -> Path:
-    """Return a checkpoint's path with symlinks resolved.
+    """Return a checkpoint's path with symlinks resolved, except a link to a GGUF file itself.
 
-    For a GGUF file, only the parent folder is resolved. The file's own name is needed to find the
-    model's other shards and its mmproj (encoder) file.
+    In the Hugging Face cache, `model.gguf` links to a blob that is named by its hash. Following the
+    link would lose the name and folder by which the model's other files are found.
     """
     is_file = checkpoint.is_file()
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
 
 
 def _cache_identity(checkpoint: Path) -> object:
-    """Return the path or paths that identify a checkpoint in the conversion cache.
+    """Return the path or paths by which the conversion cache identifies a checkpoint.
 
-    In a Hugging Face Hub snapshot, the files are symlinks to blobs. The blobs' paths are returned,
-    so commits with the same files share a conversion.
+    This is normally the checkpoint's real path. But the Hugging Face cache has a folder for each
+    commit, full of symlinks to shared files. For such a folder, return the links' targets, so that
+    a commit that changes only the README needs no new conversion.
     """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()

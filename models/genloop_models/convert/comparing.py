@@ -21,10 +21,11 @@ _SAMPLE_WEIGHTS = 1 << 18  # Weights compared at each end of a tensor.
 def is_same_package(
     old_folder: Path, new_folder: Path, weight_file: WeightFile, checkpoint: Checkpoint
 ) -> bool:
-    """Return whether converting `checkpoint` again would give the same bytes as in `old_folder`.
+    """Return whether a new conversion of `checkpoint` would equal the one in `old_folder`.
 
-    `new_folder` must already hold the new conversion, except for its weights. Only a sample of the
-    weights is computed and compared. `weight_file` gives their layout.
+    `new_folder` must hold all the new conversion's files except its weight file, which
+    `weight_file` describes. Those files are compared in full. Of the weights, only a sample is
+    converted and compared.
     """
     old, new = manifest_files(old_folder), manifest_files(new_folder)
     if old.keys() != {*new, WEIGHT_FILE}:
@@ -45,8 +46,8 @@ def is_same_package(
 def _sample_row_ranges(weight_file: WeightFile) -> Iterator[tuple[MatrixLayout, int, int]]:
     """Yield a sample of row ranges for comparing two weight files, as (tensor, start, stop).
 
-    Tensors that differ only in their layer number count as one kind. The sample is the first and
-    last rows of each kind, in the first and last layers that have that kind.
+    The sample is the first and last rows of a tensor. A tensor that recurs in many layers with the
+    same size, such as `layers.N.mlp.down_proj`, is sampled only in the first and last of them.
     """
     kinds: dict[tuple[object, ...], list[MatrixLayout]] = {}
     for tensor in weight_file.layouts.values():

@@ -23,11 +23,13 @@ class PrecisionChoice(NamedTuple):
 def default_precision(
     config: dict[str, Any], capabilities: Capabilities, device_bytes: int | None
 ) -> PrecisionChoice:
-    """Return the most accurate precision at which the model's weights fit on the device.
+    """Return the provider's default precision, or a lower one if the weights would not fit.
 
-    `device_bytes` is the total memory, not the free memory, so that every load makes the same
-    choice. For a mixture of experts, avoid any precision at which the provider would run every
-    expert for every token.
+    The fallbacks are int8, then int4. `device_bytes` is the device's total memory, so the choice
+    does not vary with what is free at the moment.
+
+    Gemma gets bf16 in place of fp16 where the provider supports it. For a mixture of experts, a
+    precision is passed over if it would make the provider run every expert and another would not.
     """
     usual = capabilities.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:

@@ -1,8 +1,10 @@
 """Predicts a conversion's precision and size from config.json, before the weights are downloaded.
 
-The prediction builds the converter's real ONNX graphs, so the sizes are exact unless config.json is
-misleading. For example, it may declare an encoder that is missing, declare an untied LM head as
-tied, or omit that the weights were trained for 4 bits.
+The prediction builds the real ONNX graphs, so its sizes are exact unless config.json misleads:
+
+- It declares an encoder whose weights are missing from the checkpoint.
+- It declares a tied LM head, but the checkpoint has a separate one.
+- It does not mention that the weights were trained for 4 bits.
 """
 
 import warnings
@@ -86,9 +88,9 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Return a copy of `recipe` that treats the decoder layers' weights as already 4-bit.
+    """Return a copy of `recipe` that marks the decoder layers' weights as already 4-bit.
 
-    The copy lists those weights in `on_grid`, the set of tensors that int4 stores exactly.
+    A real conversion finds this out by reading the weights, which an estimate does not have.
     """
     names = build_graphs(model, replace(recipe, expert_kernel="dense"))[1].required_shapes
     # A compressed-tensors checkpoint quantises only the decoder layers.

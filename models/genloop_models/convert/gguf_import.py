@@ -91,9 +91,10 @@ def _plan_conversion(
 ) -> tuple[Recipe, dict[str, StorageForm], list[str]]:
     """Decide how to convert a GGUF model to ONNX.
 
-    Return the conversion settings, a dict of each matrix's storage format, and notes for the user.
-    The dict is empty if the settings alone decide the formats. That happens, for example, when
-    `precision` replaces the file's quantisation.
+    Return the conversion settings, each matrix's storage format by name, and notes for the user.
+
+    Formats are listed only when the file's own quantisation is kept. The dict is empty if the file
+    is unquantised, or is quantised afresh to `precision`.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOAT_FORM for weight in matrices.values()):
@@ -140,12 +141,12 @@ def _plan_conversion(
         notes.append(
             f"{cause}, so they are converted to 8 bits. The weights take {format_bytes(needed)}."
         )
-    # Nothing may be folded into the matrices' columns, as for a checkpoint with a 4-bit grid.
+    # `on_grid` stops the converter from rescaling columns, which would alter the quantised values.
     return replace(recipe, on_grid=frozenset(forms), is_mostly_on_grid=True), forms, notes
 
 
 def _stored_precision(matrices: Weights) -> str | None:
-    """Return "int4" if a GGUF file's layers are mostly Q4_0, "int8" if Q8_0, or else None."""
+    """Return "int4" or "int8" if the commonest type of layer weight is Q4_0 or Q8_0, else None."""
     sizes = Counter[StorageForm | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
@@ -162,7 +163,8 @@ def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> St
     form = matrices[name].form
     if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):
         return REQUANTISED
-    # A provider with this rule gets small 4-bit blocks wrong, and prefills slowly with 8-bit ones.
+    # Some GGUF types have blocks of only 16 weights. A provider with the rule below miscomputes
+    # such blocks in 4 bits, and prefills slowly with them in 8 bits.
     conditions = {rule.condition for rule in capabilities.operator_rules}
     if "a block of under 32 weights of 4 bits" in conditions:
         is_hindered = form.bits == 4 or name.startswith("layers.")
@@ -171,10 +173,11 @@ def _choose_form(name: str, matrices: Weights, capabilities: Capabilities) -> St
 
 
 def _fused_expert_overrides(forms: dict[str, StorageForm]) -> dict[str, StorageForm]:
-    """Return an 8-bit format for each expert matrix whose format in `forms` is unsupported.
+    """Find the expert matrices that must be requantised to 8 bits for onnxruntime's fused MoE.
 
-    onnxruntime's MoE and QMoE operators need all of a layer's expert matrices in one format. That
-    format must be floats, Q4_0 or Q8_0.
+    The MoE and QMoE operators need a layer's expert matrices to be all floats, all Q4_0 or all
+    Q8_0. `forms` maps each expert matrix's name to its storage format. The result has only the
+    entries that must change.
     """
     changed = {}
     for name, form in forms.items():

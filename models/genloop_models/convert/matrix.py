@@ -38,10 +38,10 @@ class LazyMatrix:
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def rearranged(self, transform: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
-        """Return a copy of this matrix, rearranged by `transform`.
+        """Return a copy of this matrix, with its rows or columns rearranged by `transform`.
 
-        `transform` may reorder, select or insert rows. It may do the same to columns, but only in
-        whole quantisation blocks.
+        `transform` may reorder, drop or insert rows. Columns must move in whole quantisation blocks
+        (such as 32 at a time), so that quantised weights stay with their scales.
         """
         # A matrix from a GGUF file also carries its integers and scales, which must move alike.
         moved = transform(replace(self, components=()))

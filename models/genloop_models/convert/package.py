@@ -184,9 +184,9 @@ def write_graphs_and_configs(
 
 
 def _image_settings(config_folder: Path, images: VisionConfig) -> ImageSettings:
-    """Read the image preprocessing settings from `config_folder`.
+    """Return the image preprocessing settings for the checkpoint in `config_folder`.
 
-    The patch size and the pooling size always come from `images.encoder` instead.
+    The vision encoder's own patch size and pooling size override those in the preprocessor's files.
     """
     encoder = images.encoder
     return replace(

@@ -31,8 +31,9 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 class LayerRescale(NamedTuple):
     """The constants that rescale the residual stream between one layer and the next.
 
-    A graph may store the stream divided by a constant, for example to fit float16. That scale can
-    differ from layer to layer.
+    A graph may store `stream / scale`, for example to fit float16, with a different scale in each
+    layer. After a layer, the stored values are multiplied by `factor`, and the scale becomes
+    `next_scale`.
     """
 
     factor: float  # Multiplies the stored values. It is usually 1, which needs no node.
@@ -73,9 +74,10 @@ class Recipe:
     int8_head_name: str | None = None  # The LM head's tensor, if that keeps 8 bits in int4.
 
     def __repr__(self) -> str:
-        """Return the text that is hashed to name a converted model's cache folder.
+        """Return a text form of these settings. Its hash is part of the conversion cache's key.
 
-        The format is fixed, so that adding or renaming a field does not orphan existing folders.
+        Keep the text the same even when fields are added or renamed. Any change makes every cached
+        model convert again.
         """
         # Fields that follow from the model are left out, since its path is hashed as well.
         return (
@@ -119,8 +121,9 @@ class Recipe:
     def form_for(self, num_columns: int, on_grid: bool, tensor_name: str = "") -> StorageForm:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        `on_grid` selects 4 bits in any quantised conversion. Set it if int4 stores the matrix
-        losslessly. A matrix stays in floats if its rows cannot be split into whole blocks.
+        Set `on_grid` if 4 bits hold the matrix exactly, as after quantisation-aware training. It
+        then gets 4 bits even in an int8 conversion. A matrix stays in floats if no available block
+        size divides `num_columns`.
         """
         if not self.bits:
             return FLOAT_FORM
@@ -147,7 +150,7 @@ class Recipe:
         The model affects the float type, the mixture-of-experts kernel, and whether the residual
         stream is scaled down to avoid float16 overflow.
         """
-        # Gemma's residual overflows float16, and float32 would cost a cast at every branch.
+        # Gemma's residual stream overflows float16. bfloat16 holds it without casts to float32.
         is_wide = self.bits and self.has_bfloat16 and model.sandwich_norms
         return replace(
             self,
@@ -159,7 +162,7 @@ class Recipe:
     def with_head_precision(self, model: Architecture) -> "Recipe":
         """Return a copy of these settings that keeps a large LM head at 8 bits, even under int4.
 
-        A head is large if it holds at least a tenth of the weights that are active for one token.
+        "Large" means at least 10% of the weights that each token is multiplied by.
         """
         # A large 4-bit head would cause much of the model's error. Its rounding reaches the logits
         # directly, and the embeddings too if they are tied.

@@ -191,10 +191,11 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a 4-bit checkpoint that replaces each matrix element with its quantisation scale.
+    """A view of a 4-bit checkpoint in which each weight reads as its own quantisation scale.
 
-    Given this view, the code for slicing or stacking weights slices or stacks the scales instead.
-    Unquantised matrices read as zeros. Vectors are unchanged.
+    A `LazyMatrix` may slice or stack several of the checkpoint's tensors. Reading it from this view
+    shows which scale belongs to each of its elements. An unquantised matrix has no scales, and
+    reads as zeros. A vector reads as usual.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -241,7 +242,7 @@ def encode_rows(layout: MatrixLayout, checkpoint: Checkpoint, start: int, stop: 
 
 
 def _transposed(rows: Floats, dtype: DTypeLike) -> NDArray[Any]:
-    """Transpose and cast `rows` in strips that fit the CPU's cache, for several times the speed."""
+    """Return `rows.T` as `dtype`. Copying in cache-sized strips is several times faster."""
     columns = np.empty(rows.shape[::-1], dtype)
     for start in range(0, len(rows), 64):
         columns[:, start : start + 64] = rows[start : start + 64].T

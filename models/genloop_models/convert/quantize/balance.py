@@ -1,8 +1,8 @@
 """Evens out the magnitudes of a matrix's columns before the matrix is quantised to 4 bits.
 
-One large column raises the scale of every quantisation block that includes the column. So that
-column is divided by a factor, and the preceding norm's weight is multiplied by the same factor. The
-matmul's result is unchanged.
+Neighbouring columns share a quantisation scale, so a small column next to a large one is rounded
+coarsely. If the matrix follows a norm, this can be fixed without changing the matmul's result. For
+example, double the small column, and halve the norm's weight for the same channel.
 """
 
 import threading
@@ -20,10 +20,11 @@ _MAX_NORM_RATIO = 8
 
 
 class NormWeight:
-    """A norm's weight, wrapped so that the next matrix can be rescaled for better quantisation.
+    """A norm's weight, which can absorb a rescaling of the matrix that follows the norm.
 
-    `balance` divides each column of the matrix by a factor, and multiplies the matching norm weight
-    by the same factor. This changes the norm's output, so only that matrix may read the output.
+    To reduce quantisation error, `balance` divides each matrix column by a factor, and multiplies
+    the norm's weight for that channel by the same factor. The matmul's result stays the same, but
+    the norm's own output changes. After `balance`, no other node may use that output.
     """
 
     def __init__(self, weight: LazyMatrix) -> None:

@@ -61,14 +61,14 @@ def quantize(
 def quantize_on_grid(
     rows: Floats, scale_dtype: DTypeLike, known_scales: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Quantise weights that come from 4-bit quantisation-aware training.
+    """Quantise to 4 bits, recovering the integers of quantisation-aware training if possible.
 
-    Return 4-bit integers and scales, in the same layout as `quantize`. A group of 32 weights is
-    kept exactly if the group is already one scale times integers from -8 to 7. `known_scales` holds
-    any scales that the checkpoint stores, and those scales are tried first.
+    Return `(codes, scales)`, laid out as by `quantize`. After such training, a group of 32 weights
+    usually equals a scale times integers from -8 to 7, and is then stored without loss. If the
+    checkpoint has its own scales, pass them as `known_scales`.
 
-    Every other group is rounded as in llama.cpp's Q4_0. There, the scale is the signed weight of
-    largest magnitude, divided by -8 and rounded to float16.
+    Any other group is rounded as in llama.cpp's Q4_0: its weight of largest magnitude maps to -8,
+    and the scale is rounded to float16.
     """
     groups = rows.reshape(-1, GROUP_SIZE)
     codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
@@ -85,7 +85,10 @@ def quantize_on_grid(
 
 
 def fraction_on_grid(rows: Floats) -> float:
-    """Return the fraction of 32-weight groups that are not all zero and fit int4 losslessly."""
+    """Return the fraction of the 32-weight groups in `rows` that int4 can store losslessly.
+
+    A group of all zeros counts as a miss, because it is no evidence of 4-bit training.
+    """
     groups = rows.reshape(-1, GROUP_SIZE)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
         scales, is_off = _grid_scales(groups, None)
@@ -93,14 +96,15 @@ def fraction_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known_scales: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Recover the int4 quantisation scales of float weights from quantisation-aware training.
+    """Find a scale for each row of `groups` such that `row / scale` gives integers from -8 to 7.
 
-    A scale fits a row of `groups` if `row / scale` gives integers from -8 to 7. Return a scale for
-    each row, and a mask of the rows that no scale fits. Any `known_scales` are tried first.
+    Such a scale exists if the weights come from 4-bit quantisation-aware training. Any
+    `known_scales` are tried first. Return the scales, and a mask of the rows where the search
+    failed. Those rows get the scale that llama.cpp's Q4_0 would choose.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
-    # llama.cpp's Q4_0 maps the weight of largest magnitude to -8, and so do rows that nothing fits.
-    # Gemma 4 learns its scales in training, so -7 to -1 are tried too.
+    # llama.cpp's Q4_0 maps the weight of largest magnitude to -8. Gemma 4 learns its scales in
+    # training, so that weight may map to a smaller integer, and -7 to -1 are tried too.
     options = [peaks / np.float32(level) for level in range(-8, 0)]
     scales, left = options[0].copy(), np.arange(len(groups))
     for option in options if known_scales is None else [known_scales, *options]:
@@ -143,9 +147,9 @@ def _round_to_levels(weights: Floats, reciprocals: Floats | np.float32, zero_poi
 def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
     """Return how much quantisation error matters in each column of a matrix.
 
-    A column's importance is the square of its input's magnitude. The preceding norm's weight,
-    `norm_weight`, gives a rough estimate of that magnitude, and outliers are clamped. Without
-    `norm_weight`, all columns are equally important.
+    Errors matter more in a column that multiplies large activations. The activations come from a
+    norm, so its weight, `norm_weight`, hints at their size. The result is the square of
+    `norm_weight / median(abs(norm_weight))`, clamped to [1/16, 16]. With no norm, it is all ones.
     """
     if norm_weight is None or not (typical := np.median(np.abs(norm_weight))):
         return np.ones(num_columns, np.float32)
@@ -155,10 +159,11 @@ def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
 
 
 def _int4_scales(weights: Floats, importance: Floats) -> Floats:
-    """Choose the scale for each block of 4-bit weights.
+    """Choose a 4-bit quantisation scale for each block of weights.
 
-    Each column of `weights` is one quantisation block. Several scales are tried, and the scale with
-    the least squared error wins. `importance` is a multiplier on each weight's error.
+    Each column of `weights` is one block. Of several candidate scales, the one with the least
+    weighted squared error wins. A weight's error counts for more if the weight is large, or if its
+    entry in `importance` is.
     """
     peaks = _peaks(weights)
     units = weights * _reciprocal(peaks)

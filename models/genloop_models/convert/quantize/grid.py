@@ -53,9 +53,10 @@ def mark_on_grid(
 
 
 def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
-    """Return whether most of a checkpoint's decoder weights were trained or stored for 4 bits.
+    """Return whether a checkpoint was trained for 4-bit weights, or already stores them.
 
-    Only the first layer is read, because this check runs on every load.
+    This must hold for over half of the weights in the first decoder layer. The other layers are not
+    read, to keep loading quick.
     """
     if str(config.get("model_type")) not in (*FAMILIES, *ASSISTANT_TYPES):
         return False
