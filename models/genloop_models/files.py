@@ -25,11 +25,10 @@ _FOLDER_RETRY_SECONDS = 60.0  # A virus scanner may be reading gigabytes.
 
 
 def cache_dir() -> Path:
-    """Return genloop's cache folder.
+    """Return genloop's cache folder, creating it with owner-only access if it is missing.
 
-    A missing folder is created, with access for its owner only. An existing folder keeps its
-    permissions, since it may be a shared one such as /tmp. If other users can access it, genloop's
-    subfolders are made private instead.
+    An existing folder keeps its permissions, because the user may have chosen a shared one such as
+    /tmp. If other users can access the folder, genloop's subfolders in it are made owner-only.
     """
     folder = Path(os.environ.get("GENLOOP_CACHE") or platformdirs.user_cache_dir("genloop", False))
     with suppress(OSError):  # A read-only cache is still usable.
@@ -136,7 +135,8 @@ def resolve_package_file(folder: Path, name: str | Path) -> Path:
 def has_file(folder: Path, name: str | Path) -> bool:
     """Return whether a model's folder has the file `name`.
 
-    A broken symlink counts as present, so that the attempt to read it reports the damage.
+    A broken symlink counts as present. The caller then fails to read it and reports an error,
+    instead of silently skipping an optional file.
     """
     return os.path.lexists(safe_join(folder, name))
 
@@ -209,8 +209,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 def publish_folder(finished: Path, destination: Path) -> None:
     """Rename `finished`, a folder from `scratch_folder`, to `destination`.
 
-    `destination` must be absent or an empty folder. On Windows the rename fails if another program
-    keeps a file in `finished` open. The folder is then kept, and a GenloopError says where it is.
+    `destination` must be absent or an empty folder.
+
+    On Windows, the rename fails if another program keeps one of the files open. In that case, raise
+    a GenloopError that gives the path of `finished`, and exempt that folder from clean-up.
     """
 
     def rename() -> None:

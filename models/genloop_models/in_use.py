@@ -18,9 +18,9 @@ _WINDOWS_CODES = (5, 32, 33)
 
 
 def is_in_use(error: OSError) -> bool:
-    """Return whether this Windows error may mean that a program has the file open.
+    """Return whether `error` is one that Windows raises when a program has the file open.
 
-    The same error codes can have other causes too.
+    True is not proof: "access denied", for example, can also mean a lack of permission.
     """
     return getattr(error, "winerror", None) in _WINDOWS_CODES
 

@@ -243,10 +243,10 @@ class MergedCheckpoint(Checkpoint):
         return self._has_tied_head and name in (LM_HEAD, TOKEN_TABLE)
 
     def _base_weight_name(self, module: str, a_name: str, b_name: str) -> str:
-        """Return the name of the base model's matrix that LoRA's factors A and B update.
+        """Return the name of the base model's matrix that a LoRA pair, A and B, updates.
 
-        In a mixture of experts, the gate-and-up matrix and the down matrix share one module name,
-        so the factors' shapes decide between them.
+        This is normally `{module}.weight`. But a mixture-of-experts module has two matrices,
+        `gate_up_proj` and `down_proj`. The one whose shape matches A and B is chosen.
         """
         factors = self._adapter_weights.entries
         sizes = *factors[b_name].shape[:1], *factors[a_name].shape[1:]

@@ -64,9 +64,11 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the row length of each array that stores a quantised GGUF matrix in ONNX.
+        """Return the row lengths of the arrays that hold a matrix's integers, scales and offsets.
 
-        The order is packed bytes, scales, any offsets. Float or requantised storage gives [].
+        For example, 64 columns of Q4_0 give [32, 2]: 32 bytes of integers, 2 scales and no offsets.
+        These arrays are copied from a GGUF file. A float or requantised matrix has nothing to copy,
+        and gives [].
         """
         if not self.bits or self.is_requantised:
             return []
@@ -186,9 +188,10 @@ class Checkpoint:
         raise KeyError(name)
 
     def component_rows(self, name: str, component: int, start: int, stop: int) -> NDArray[Any]:
-        """Read one component of a quantised GGUF matrix. This base class always raises KeyError.
+        """Return the quantised integers, scales or offsets of some rows of a GGUF matrix.
 
-        `component` selects the quantised integers (0), the scales (1) or the offsets (2).
+        `component` selects the integers (0), the scales (1) or the offsets (2). Only the subclass
+        for GGUF implements this. Other checkpoints raise KeyError.
         """
         raise KeyError(name)
 

@@ -214,8 +214,8 @@ class Architecture:
     def weight_count(self) -> int:
         """Estimate the number of decoder weights in device memory.
 
-        A tied LM head is counted separately from the embedding table, because providers keep the
-        shared matrix in two layouts.
+        An embedding table that is tied to the LM head counts twice, because execution providers
+        keep one copy for lookups and another for the matmul.
         """
         count = 2 * self.vocab_size * self.hidden_size
         count += self._count_layer_weights(self.experts.num_experts if self.experts else 0)

@@ -1,9 +1,10 @@
-"""Reads the configuration of Gemma 4's assistant draft models.
+"""Reads the configuration of Gemma 4's assistants, its draft models for speculative decoding.
 
-Each assistant drafts tokens for one size of Gemma 4, the target model. An assistant has no KV cache
-of its own. Its sliding layers read the cache of the target's last sliding layer, and likewise for
-full attention. The assistant's inputs are the target's embedding of a token, and the hidden state
-from which that token was sampled.
+Each assistant is made for one size of Gemma 4, its target. It takes two inputs from the target: a
+token's embedding, and the hidden state from which that token was sampled.
+
+An assistant attends to the target's KV cache, and has none of its own. Each assistant layer reads
+the cache of the target's last layer of the same type, either sliding-window or full attention.
 """
 
 from dataclasses import dataclass, replace

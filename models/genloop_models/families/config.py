@@ -46,5 +46,9 @@ def read_layer_types(
 
 
 def every_nth_full(period: int, num_layers: int, other_type: str = SLIDING) -> list[str]:
-    """Return each layer's type: full attention for every `period`th, and else `other_type`."""
+    """Return a list of layer types in which every `period`th layer has full attention.
+
+    The other layers get `other_type`. With a period of 3, the layers at indices 2, 5, 8 and so on
+    have full attention.
+    """
     return [other_type if number % period else FULL for number in range(1, num_layers + 1)]

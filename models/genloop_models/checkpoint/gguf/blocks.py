@@ -1,8 +1,11 @@
 """Losslessly repacks llama.cpp's quantisation blocks for onnxruntime's MatMulNBits.
 
-Each repacking function takes an array with one GGUF block per row. It returns one component of
-those blocks: the codes (quantised integers), the scales or the offsets (see graph/offsets.py).
-5-bit and 6-bit codes are widened to 8 bits, as are IQ4's non-linear levels.
+A GGUF block keeps its quantised integers ("codes"), scales and any offsets together, whereas the
+ONNX graph needs a separate array for each. Each extractor function here takes one GGUF block per
+row, and returns one of those arrays. graph/offsets.py explains the offsets.
+
+MatMulNBits is given only 4-bit or 8-bit codes, so 5-bit and 6-bit codes are widened to 8 bits. An
+IQ4 code is an index into a table of 8-bit values, and is replaced by its value.
 """
 
 from collections.abc import Callable
@@ -52,9 +55,10 @@ def _pack_nibbles(codes: Bytes) -> Bytes:
 
 
 def _widen_to_8_bits(low: Bytes, high: Bytes, bits: int) -> Bytes:
-    """Rebuild 5-bit or 6-bit integers as bytes, from their `low` four bits and their `high` bits.
+    """Turn 5-bit or 6-bit quantised integers into 8-bit ones that stand for the same weights.
 
-    Adding a constant moves the zero point to 128. The quantisation scales need no change.
+    `low` holds each integer's low four bits, and `high` holds the rest. The result is shifted so
+    that 128 stands for zero: 5-bit integers, 0 to 31, become 112 to 143.
     """
     codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
     return codes
@@ -129,10 +133,10 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that converts the minimums of Q4_1 or Q5_1 blocks to genloop's offsets.
+    """Return a function that computes the offset of each Q4_1 or Q5_1 block.
 
-    GGUF decodes a weight as `code * scale + minimum`. genloop's ONNX graph decodes the same weight
-    as `(code - zero_point) * scale + offset`.
+    GGUF decodes a weight as `code * scale + minimum`, but the ONNX graph decodes it as
+    `(code - zero_point) * scale + offset`. So `offset = minimum + zero_point * scale`.
     """
     # The graph stores each offset times the block size, 32. graph/offsets.py explains why.
     return lambda blocks: 32 * (zero_point * _read_float16(blocks, 0) + _read_float16(blocks, 2))

@@ -36,7 +36,10 @@ def is_gguf_name(name: str) -> bool:
 
 
 def is_gguf(path: Path) -> bool:
-    """Return whether `path` is an ollama manifest, or a GGUF file by its suffix or first bytes."""
+    """Return whether `path` is a GGUF file or an ollama manifest.
+
+    A GGUF file is recognised by its suffix or by its first bytes.
+    """
     if is_gguf_name(path.name) or is_ollama_manifest(path):
         return True
     try:

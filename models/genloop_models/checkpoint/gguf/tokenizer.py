@@ -52,9 +52,10 @@ class GgufVocabulary:
     """
 
     def __init__(self, header: GgufHeader, vocab_size: int | None = None) -> None:
-        """Read at most `vocab_size` of the file's tokens.
+        """Read the file's vocabulary, dropping any tokens beyond the first `vocab_size`.
 
-        ollama's Gemma 3 files list one token more than the model has.
+        The limit is needed for ollama's Gemma 3 files, which list one more token than the embedding
+        table has rows.
         """
         self._header, self._metadata = header, header.metadata_under("tokenizer.ggml")
         keys = self._metadata

@@ -61,9 +61,10 @@ class GgufWeight:
         return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def component_rows(self, component: int, start: int, stop: int) -> NDArray[Any]:
-        """Return rows `start` to `stop` of one component of this tensor, repacked for MatMulNBits.
+        """Return the quantised integers, scales or offsets of rows `start` to `stop`.
 
-        `component` is 0 for the quantised integers, 1 for the scales, or 2 for the offsets.
+        `component` selects the integers (0), the scales (1) or the offsets (2). The result is
+        repacked for onnxruntime's MatMulNBits.
         """
         unpack = REPACKINGS[self.ggml_type].extractors[component]
         size = GGML_QUANT_SIZES[self.ggml_type][1]
