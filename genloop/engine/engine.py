@@ -116,8 +116,9 @@ class Engine:
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
         """Raise OutOfMemoryError if the sequence's KV cache could never grow to `length` tokens.
 
-        Otherwise return the bytes to spare at that length, or infinity if free memory is unknown.
-        The sequences in `others` can be preempted, so their memory counts as free.
+        Memory held by the sequences in `others` counts as free, since they can be preempted. Return
+        how many bytes would still be free with a cache of that length, or infinity if that is
+        unknown.
         """
         with self.locked(f"for {length:,} tokens"):
             room = self.pool.max_bytes_for([own.cache for own in (sequence, *others)])
@@ -228,10 +229,11 @@ class Engine:
             return StepResult(work, error=error)
 
     def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
-        """Free idle KV cache memory after the step `work` ran out of memory.
+        """Free cached prefixes and unused KV buffers after the step `work` ran out of memory.
 
-        Return a result that tells the caller to retry with fewer tokens. If the step's token limit
-        is already at its minimum, return a result with `error` instead.
+        Return a result that asks the caller to retry with half as many tokens, but no fewer than
+        `limits.low_memory_step`. If `work` was already a retry at that minimum, return a result
+        that carries `error`.
         """
         _release_frames(error)
         self.pool.evict_all()  # The provider's own allocations do not ask the pool.
@@ -259,17 +261,18 @@ class Engine:
         )
         predictions = self._forward(batch, [tokens.size])
         if len(work.tokens) == 1:
-            # A step that ran ahead was partly done before it was asked for.
+            # Prefer the GPU's own timing, since the GPU may have begun this step before the call.
             seconds = predictions[0].outputs.device_seconds or timing.clock() - started
             self.step_times.record(tokens.size, seconds)
         return predictions
 
     def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
-        """Make room for a step of `num_tokens` tokens by shrinking sliding-window KV buffers.
+        """Free memory before a long step, by shrinking other sequences' sliding-window KV buffers.
 
-        The cache `keep` is left alone. For a short step, nothing is shrunk.
+        Prefill enlarges such a buffer to hold a whole chunk. Shrinking returns it to its normal
+        size. `num_tokens` is the length of the step about to run, and `keep` is that step's own
+        cache. Nothing happens if the step is short enough for a buffer of normal size.
         """
-        # Prefill enlarges window buffers to hold a whole chunk. A short step needs no such room.
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
             if cache is not keep and cache.idle_since is None:
                 cache.shrink_windows()

@@ -20,10 +20,10 @@ _PROMPT_TAIL_TOKENS = 8  # Covers a chat template's generation prompt, which lat
 
 
 def window_slack(window: int) -> int:
-    """Return how many spare rows a sliding-window buffer has for new tokens.
+    """Return how many tokens of spare room to give the KV buffer of a sliding-window layer.
 
-    When the spare rows run out, the window is copied back to the front of the buffer. There are
-    always enough spare rows for the longest speculative draft.
+    New tokens are appended in the spare room. Only when it is full are the last `window` tokens
+    moved back to the buffer's front. The room is always enough for the longest speculative draft.
     """
     return min(max(window // 4, LONGEST_DRAFT + 1), _MAX_SLACK)
 
@@ -66,9 +66,9 @@ class StepLimits:
     ) -> int:
         """Return the number of tokens in the prefill chunk that begins at position `start`.
 
-        `max_tokens` caps the chunk's size. `stop` is a position where a chunk should end, for
-        example to snapshot the KV cache. Set `all_logits` if every token's logits are needed. Some
-        ONNX graphs then require a shorter chunk.
+        The chunk has at most `max_tokens` tokens, and normally does not go past position `stop`.
+        Set `all_logits` if every token's logits are needed: with an ONNX graph that outputs only
+        the last token's logits, the chunk is then a single token.
         """
         num_keys = min(sequence_length, start + self.chunk_size)
         chunk = min(self.max_chunk_size(num_keys), max_tokens or self.chunk_size)
@@ -149,7 +149,8 @@ class StepLimits:
     def _padding_hides_logits(self, num_tokens: int) -> bool:
         """Return whether padding a step of `num_tokens` tokens would lose its last token's logits.
 
-        That happens if a fixed-shape ONNX graph outputs logits only for its last position.
+        For example, an ONNX graph may always take 128 tokens, and output logits only for the 128th.
+        Given 100 real tokens, it outputs the logits of a padding token.
         """
         return self.last_logits_only and 1 < num_tokens < (self.fixed_step_size or 0)
 
@@ -164,9 +165,9 @@ def step_limits(
 ) -> StepLimits:
     """Work out a model's prefill chunk size, step padding and support for batching.
 
-    `chunk_size` is the load option `prefill_chunk`. If None, a size is chosen to fit memory
-    budgets. An image of `max_image_tokens` tokens must fit in one step. `is_fused` means that
-    genloop's fused GPU kernels decode, so batching is always allowed.
+    `chunk_size` is the user's `prefill_chunk` option, or None to choose a size that fits in memory.
+    An image is never split across steps, so a step may have to hold `max_image_tokens` tokens. Set
+    `is_fused` if decode steps run on genloop's fused GPU kernels, which can batch on any provider.
     """
     program = plan.programs.get("prefill", plan.programs["decoder"])
     max_scores = None

@@ -1,12 +1,14 @@
 """Decides each step's work: prefill chunk sizes, draft lengths, batching and KV cache checkpoints.
 
-These functions only read. They change no sequence and no cache, and run no model.
+These functions only plan. They change no sequence and no cache, and run no model.
 
-Sliding-window and recurrent layers forget earlier tokens. To rewind, they need a checkpoint (a
-saved copy of their cache). A window's checkpoint includes some extra tokens, so it can restore
-slightly earlier positions too. Windows therefore need few checkpoints. A recurrent checkpoint
-restores only its exact position, so one is taken every `chunk_size` tokens. Another is taken just
-before a prompt's end, where a retry or a chat's next turn is likely to resume.
+Reusing a cached prefix means rewinding the KV cache to an earlier position. Sliding-window and
+recurrent layers forget earlier tokens, so they rewind by restoring a *checkpoint*: a saved copy of
+their cache.
+
+A recurrent checkpoint restores one exact position. One is taken every `chunk_size` tokens, and
+another just before a prompt's end, where a retry or a chat's next turn is likely to resume.
+Sliding-window checkpoints can be rarer, because each also restores slightly earlier positions.
 """
 
 from collections.abc import Sequence as Items
@@ -25,7 +27,7 @@ _MAX_BATCH_ROWS_RATIO = 3
 _MAX_PADDING_RATIO = 1.5
 # Prompts that share a step all start at 0, so a reused prefix shorter than this is computed again.
 _MIN_REUSED_PREFIX = 16
-# Recomputing this many tokens of a prompt costs about as much as one more step to spare them.
+# Recomputing this many prompt tokens costs about as much as the extra step that a checkpoint needs.
 _CHEAP_TOKENS = 32
 
 
@@ -34,8 +36,11 @@ def schedule_step(
 ) -> StepWork:
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
-    A decode step also verifies the speculative tokens in `draft`. Set `for_prefix_cache` if later
-    requests may reuse this KV cache. The only effect is that one-token prefills may be padded too.
+    A decode step also verifies the speculative tokens in `draft`.
+
+    Set `for_prefix_cache` if later requests may reuse this KV cache. A prompt with just one token
+    left to compute is then padded like any longer chunk, so that the token's keys and values get
+    the same floating-point rounding either way.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
@@ -51,11 +56,11 @@ def schedule_step(
         stop = _next_prefill_stop(sequence, limits, start)
         count = limits.next_chunk_size(start, stop, length, max_tokens=sequence.max_step_tokens)
         if limits.is_fused and start >= sequence.prompt_length > 0:
-            # Generated tokens are recomputed on the same kernels, and so get the same rows.
+            # Recompute generated tokens in steps short enough for the fused kernels. Those kernels
+            # computed them the first time, so the keys and values come out the same.
             count = min(stop - start, MAX_FUSED_STEP_TOKENS)
         end, draft, num_logits = _align_chunk_to_images(sequence, start, start + count), (), 1
     work = _build_work(sequence, limits, start, end, draft, num_logits)
-    # Padding affects rounding, so even a lone prompt token gets it if its cache may be reused.
     if end <= sequence.prompt_length and not draft and (for_prefix_cache or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
     if sequence.max_step_tokens == limits.low_memory_step and end + work.padding > length:
@@ -109,7 +114,8 @@ def schedule_prefill_batch(
 ) -> dict[Sequence, StepWork]:
     """Choose short prompts from `sequences`, and plan one forward pass that prefills them all.
 
-    A batch must include `sequences[0]` and another prompt. Otherwise the result is empty.
+    The batch always includes `sequences[0]`. Return `{}` if that prompt cannot be batched, or if no
+    other prompt can join it.
     """
 
     def is_short(sequence: Sequence) -> bool:
@@ -184,12 +190,13 @@ def _align_chunk_to_images(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimits) -> StepWork:
-    """Return a copy of `work`, flagged if a checkpoint is due before or after the step.
+    """Return `work` with `checkpoint_before` or `checkpoint_after` set if a checkpoint is due.
 
-    A checkpoint is a saved copy of sliding-window or recurrent state, used for rewinding.
+    Sliding-window and recurrent layers forget earlier tokens. A checkpoint is a copy of their
+    cache, which lets the sequence rewind later.
     """
     start, num_new = work.start, len(work.tokens) + len(work.draft)
-    # The ends of prompts must stay within reach, for requests that repeat them.
+    # A request that repeats a prompt rewinds to that prompt's end, so that must stay possible.
     prompt_ends = sequence.prompt_results
     loses_end = sequence.cache.would_lose_resume_point(prompt_ends, start, num_new + work.padding)
     if limits.has_recurrent_state:
@@ -232,10 +239,9 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
 def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
     """Return the next position after `start` at which a prefill chunk must end.
 
-    That is the sequence's end, or an earlier position whose state should be saved for prefix reuse.
+    That is usually the sequence's end. It is earlier if a later prompt is likely to share only part
+    of this one, such as the system prompt: the KV cache can be snapshotted only between chunks.
     """
-    # Sliding windows and recurrent state can be snapshotted only between steps, so steps end where
-    # later prompts are likely to diverge from this one.
     length, stops = len(sequence.tokens), list(sequence.branch_points)
     if limits.prompt_tail_tokens:
         is_due = _is_state_checkpoint_due(sequence, limits, start, start + 1)
@@ -264,11 +270,11 @@ def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return whether to take a checkpoint before a step, and whether to take one after it.
+    """Return whether the sliding-window caches need a checkpoint before a step, and after it.
 
-    A checkpoint is a copy of the sliding-window KV caches. It lets a rewind recover tokens that
-    have left the window. The step covers positions `start` to `end`. An `end` of None rules out a
-    checkpoint after the step.
+    A checkpoint is a copy that lets a rewind recover tokens that have left the window. The step
+    computes positions `start` to `end - 1`. For a decode step, pass `end=None`: no checkpoint is
+    taken after one.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]

@@ -19,12 +19,12 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """A prompt's final logits, and the speculative drafts that were tried for its completion.
+    """What a repeated request needs in order to reproduce the first request's output exactly.
 
-    A repeated request reuses both, so that its rounding and its output match the first request's.
+    Logits vary slightly with how tokens are grouped into forward passes. A repeated request
+    therefore reuses the prompt's final logits, and verifies the same speculative drafts.
     """
 
-    # Rounding depends on how the tokens are split into steps, and can change the sampled output.
     prediction: Prediction  # Of the first generated token.
     # The draft that each decode step verified, by a hash of the tokens generated before that step.
     drafts: dict[int, Items[int]]
@@ -60,11 +60,12 @@ class HiddenStates:
 class Sequence:
     """A prompt and the tokens generated after it, together with their KV cache.
 
-    Only this class's methods write its attributes. The token list is the source of truth. The cache
-    only saves time, and anything missing from it is recomputed from the tokens.
+    The token list is the source of truth: anything missing from the cache is recomputed from the
+    tokens. Change a sequence only through its methods.
 
-    In some models, RoPE's scaling changes at each sequence length in `rope_thresholds`. Crossing
-    such a length, in either direction, invalidates the whole cache.
+    `rope_thresholds` is for models whose RoPE scaling depends on the sequence's length, as with
+    LongRoPE. With a threshold of 4,096, growing to 4,097 tokens invalidates the whole cache, and so
+    does truncating back to 4,096.
     """
 
     def __init__(self, cache: SequenceCache, rope_thresholds: Items[int] = ()) -> None:
@@ -123,12 +124,13 @@ class Sequence:
         return length
 
     def prefix_keys(self) -> NDArray[np.int64]:
-        """Return a prefix-matching key for each position.
+        """Return an integer for each token, for finding the prefix that two sequences share.
 
-        Two sequences can share cache rows for as long as their keys match. A key depends on the
-        token id, or on the content of the image or audio clip there. If the model's RoPE scaling
-        changes with the sequence's length, a text token's key also depends on the current scaling.
+        For text, the integer is normally the token id. For an image or audio clip it is a hash of
+        the content, because different images have the same placeholder ids.
         """
+        # Sequences on opposite sides of a RoPE threshold cannot share a cache. This offset keeps
+        # their text tokens from matching.
         rope_offset = self._num_thresholds_passed(len(self.tokens)) << 32
         keys = np.array(self.tokens, np.int64) + rope_offset
         for span in self.media:
@@ -157,11 +159,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     def append(self, token: int) -> None:
-        """Add a generated token to the sequence.
+        """Add a generated token to the sequence, and accept or reject the next speculative token.
 
-        This is the only place where draft tokens are accepted or rejected. If `token` matches the
-        next draft token, the following logits are already computed and become `prediction`.
-        Otherwise the rest of the draft is dropped.
+        If the last step verified a draft whose next token is `token`, that step already computed
+        the logits that follow, and they become `self.prediction`. On a mismatch, the rest of the
+        draft is dropped. No other code accepts or rejects draft tokens.
         """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
@@ -195,7 +197,10 @@ class Sequence:
         self.max_step_tokens = num_tokens
 
     def set_cache_scope(self, scope: Hashable) -> None:
-        """Share cached prefixes only with sequences of the same `scope`, such as a cache salt."""
+        """Let this sequence share cached prefixes only with sequences that have an equal `scope`.
+
+        The scope is normally the request's `cache_salt` option.
+        """
         self.cache_scope = scope
 
     # Recording what is computed
@@ -259,11 +264,12 @@ class Sequence:
     def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Restore the KV cache from `rows`, the saved cache tensors for `length` tokens.
+        """Restore a saved KV cache. `rows` has its keys and values, which cover `length` tokens.
 
-        Tokens after the first `num_computed` will be recomputed. `checkpoints` are earlier copies
-        of the cache, keyed by length and used for rewinding. If `rows` is incomplete, nothing is
-        loaded.
+        Only the first `num_computed` of those tokens count as valid, and the rest will be
+        recomputed. `checkpoints` maps earlier lengths to snapshots that the cache can rewind to. If
+        `rows` lacks anything that the model needs, nothing is loaded and every token will be
+        recomputed.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):
