@@ -353,8 +353,9 @@ class Decoder:
     def _image_runner(self) -> OrtRunner:
         """Return the runner for steps that contain images.
 
-        The decoder has two ONNX graphs: a text-only graph, and a graph for text with images. If the
-        device has no room for both, this method closes the text-only graph.
+        Such steps use a second ONNX graph, which may need its own copy of the weights. If the
+        device is short of room for that copy, the text-only graph is closed, and the image graph
+        runs all steps from then on.
         """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)

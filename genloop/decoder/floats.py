@@ -1,6 +1,6 @@
 """Conversions between float32 and the types in which tensors are stored.
 
-bfloat16 tensors are held as 16-bit words, since onnxruntime's Python interface takes no other form.
+onnxruntime's Python interface takes no bfloat16 arrays, so their raw bits are held as uint16.
 """
 
 from typing import Any

@@ -33,7 +33,10 @@ class MediaSpan:
 
     @property
     def is_indivisible(self) -> bool:
-        """Whether prefill must keep the span whole. True for images, which may attend both ways."""
+        """Whether the span must be prefilled within a single chunk.
+
+        True for an image, because its tokens may attend to later tokens of the same image.
+        """
         return self.kind == "image"
 
     def intersect(self, start: int, end: int) -> "MediaSpan":
@@ -62,8 +65,9 @@ class GpuSamplingParams(NamedTuple):
 def pending_draft(num_drafts: int) -> range:
     """Return the placeholder ids -1, -2, ... for `num_drafts` speculative tokens not yet drafted.
 
-    Pass the placeholders as input to a forward pass. The GPU first runs the draft model to fill
-    them in, and the pass's result reports the real ids.
+    Placeholders let the host queue drafting and verification together, without waiting for the
+    draft in between. The GPU runs the draft model, replaces the placeholders with the drafted ids,
+    and then runs the target model. `StepOutputs.input_ids` reports the drafted ids.
     """
     return range(-1, -1 - num_drafts, -1)
 
@@ -80,10 +84,12 @@ def is_pending_draft(draft: Sequence[int]) -> bool:
 class ForwardBatch:
     """The input of one forward call, with a KV cache and new tokens for each sequence.
 
-    Every sequence has the same number of new tokens, and the caller has already reserved room in
-    the caches. A batch of several sequences has one new token per sequence, unless every cache is
-    empty. For onnxruntime, the caches must occupy the first batch slots of one shared allocation (a
-    `Block`), in the order listed.
+    Several sequences can share a call in two ways: each decodes one token, or each prefills the
+    same number of tokens into an empty cache. The caller must already have reserved room in the
+    caches.
+
+    On onnxruntime, a batch's caches must also share one allocation, with `caches[i]` at batch
+    index i. `gather_batch` arranges that.
     """
 
     caches: Sequence[SequenceCache]

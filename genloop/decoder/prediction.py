@@ -26,9 +26,9 @@ class Candidates(NamedTuple):
 class StepOutputs:
     """The outputs of one forward call, with one row for each token position.
 
-    `logits` is either a host array or a function that downloads the array on first use. The
-    function is for steps that also select the top-k tokens on the device. Sampling usually needs
-    only those tokens, so the download is often avoided.
+    If the device has already selected the top-k tokens, the sampler rarely needs the full logits.
+    In that case, pass as `logits` a function that downloads them. It is called only on demand.
+    Otherwise `logits` is a host array.
     """
 
     def __init__(
@@ -105,6 +105,9 @@ class Prediction(NamedTuple):
 
 
 def stacked_logits(predictions: Sequence[Prediction]) -> Logits:
-    """View the logits as [tokens, vocabulary]. The predictions must be adjacent in one step."""
+    """Return the predictions' logits as one [tokens, vocabulary] array, without copying.
+
+    The predictions must be consecutive rows of the same forward call's output.
+    """
     first = predictions[0]
     return first.outputs.logits()[first.row : first.row + len(predictions)]

@@ -92,11 +92,14 @@ class FusedModel:
     def launch_setup(
         self, request_address: int, num_tokens: int, num_previous_rows: int, for_assistant: bool
     ) -> None:
-        """Launch the kernel that prepares a forward pass's inputs on the GPU.
+        """Launch the kernel that copies a forward pass's inputs from the host to the GPU.
 
-        The inputs come from a host struct at `request_address`. `for_assistant` selects the draft
-        model. If `num_previous_rows` is 0, the host supplies the token ids. Otherwise the GPU
-        samples the ids from the previous step's logits, which have that many rows per sequence.
+        `request_address` points to the host struct that holds the inputs. Set `for_assistant` if
+        the pass runs Gemma's assistant draft model.
+
+        The kernel can also sample the input tokens itself, from the previous step's logits. For
+        that, set `num_previous_rows` to the number of tokens per sequence in that step. Pass 0 to
+        use the host's tokens.
         """
         addresses = request_address, self._step_address, self._carried_address
         arguments = [*addresses, num_previous_rows, for_assistant]

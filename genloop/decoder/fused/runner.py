@@ -1,12 +1,12 @@
 """Submits steps to the fused GPU kernels, and collects the results.
 
 Between two steps, the host samples a token, detokenizes it and schedules the next step. To keep the
-GPU busy meanwhile, the runner "runs ahead". Before collecting a step's results, the runner submits
-what will probably come next: either the next decode step, or the next draft of Gemma's assistant
-draft model. The GPU guesses which token the host will sample for each sequence. If the guesses turn
-out to be right, the early results are used. Otherwise they are discarded.
+GPU busy meanwhile, the runner "runs ahead": the GPU guesses which token the host will sample, and
+starts the next decode step (or the next speculative draft) from that guess. The early results are
+used if the guess was right for every sequence, and are discarded otherwise.
 
-A step that runs ahead writes one row past the KV cache's length. Nothing else reads that row.
+A wrong guess does no harm to the KV cache. The guessed token's keys and values go just past the
+cache's current length, where no other step reads them.
 """
 
 import threading
@@ -53,7 +53,7 @@ class FusedRunner:
         self._idle = model.gpu.new_event()
         self._ahead: _RunAhead | None = None
         self._is_busy = False  # Something may be running.
-        # If it is set at the start of a call, the last call was interrupted.
+        # True during a call. If it is already true when a call starts, the last was interrupted.
         self._is_submitting = False
 
     def run(self, step: ForwardBatch, num_cached: int = 0) -> list[Prediction]:
@@ -144,10 +144,11 @@ class FusedRunner:
         return submission
 
     def _claim_run_ahead(self, tokens: Sequence[InputToken], is_draft: bool) -> Submission | None:
-        """Return the forward pass that was started early for `tokens`, or None if there is none.
+        """Return the forward pass that is already queued for `tokens`, or None if there is none.
 
-        Such a pass runs on guessed tokens. It is discarded if the guess was wrong or a KV cache has
-        moved. `is_draft` asks for a pass of the draft model instead of the target model.
+        `_run_ahead` may have queued a pass early, on tokens that the GPU guessed. That pass is
+        usable only if the guess equals `tokens` and no KV cache has moved since. `is_draft` says
+        whether the caller wants a pass of the draft model or of the target model.
         """
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.locations) for token in tokens]

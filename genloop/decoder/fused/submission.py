@@ -62,11 +62,13 @@ class Submission:
     ) -> None:
         """Send a forward pass's token ids, positions and KV cache addresses to the GPU.
 
-        `for_assistant` selects the draft model, which starts from the hidden state `hidden`.
+        Normally the ids and positions come from `tokens`. To start a pass before the host has
+        sampled, set `num_previous_rows` to the number of tokens per sequence in the previous step.
+        The GPU then samples from that step's logits, with each sequence's `gpu_sampling` settings,
+        and `tokens` supplies only the KV caches.
 
-        To have the GPU sample the token ids from the previous step's logits, pass each sequence's
-        settings as `gpu_sampling`. Also pass `num_previous_rows`: how many tokens every sequence
-        had in the previous step. The ids and positions in `tokens` are then ignored.
+        Set `for_assistant` if the pass runs Gemma's assistant draft model. `hidden` is the target
+        model's hidden state from which the draft starts.
         """
         if self.unread_outputs and (outputs := self.unread_outputs()):
             outputs.logits()  # They are about to be overwritten.

@@ -1,4 +1,4 @@
-"""Limits onnxruntime's working memory for prefill to what the largest step needs."""
+"""Keeps onnxruntime's memory arena from growing beyond what the largest prefill step needs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,9 +12,10 @@ from genloop_kv import GroupView
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether onnxruntime has room to keep a transposed copy of MoE quantization scales.
+    """Return whether enough device memory is free to enable onnxruntime's weight prepacking.
 
-    The copy speeds up prefill. Return False if the free memory is unknown (None).
+    Prepacking speeds up MoE prefill by keeping a transposed copy of the experts' quantization
+    scales. `free_bytes` is None if unknown, and the answer is then False.
     """
     # Without the copy, every prefill step transposes the scales. The copy is about a ninth of the
     # size of the experts' weights, so asking for half of the model's size leaves a margin.
@@ -40,11 +41,12 @@ def prefill_session_config(
 
 
 class ArenaShrinker:
-    """Decides after which steps onnxruntime should free the unused memory in its arena.
+    """Decides after which prefill steps onnxruntime should free its unused GPU memory.
 
-    By default, the arena never frees or merges its regions. A step that outgrows the old regions
-    adds new ones, and the old ones go to waste. So unused memory is freed after such a step. It is
-    also freed between prefill chunks, since each chunk needs more memory than the last.
+    onnxruntime's allocator, the arena, keeps every region that it allocates, and never merges them.
+    When a step needs larger regions than before, the old ones stay allocated but go to waste. The
+    arena is therefore shrunk after such a step. It is also shrunk between a long prompt's chunks,
+    since each chunk attends to more tokens and would outgrow the previous chunk's regions.
     """
 
     def __init__(self, arena_name: str) -> None:
@@ -53,16 +55,17 @@ class ArenaShrinker:
         self._shrink_options.add_run_config_entry(
             "memory.enable_memory_arena_shrinkage", arena_name
         )
-        self._held_sizes: tuple[int, ...] | None = None  # The sizes of the step that filled it.
+        # The sizes of the step whose memory the arena now holds, or None if it holds none.
+        self._held_sizes: tuple[int, ...] | None = None
 
     @contextmanager
     def run_options_for(
         self, step: ForwardBatch, views: Sequence[GroupView]
     ) -> Iterator[ort.RunOptions | None]:
-        """Return a context manager that gives the onnxruntime run options for one prefill step.
+        """Yield the onnxruntime run options for `step`, which must run inside the `with` block.
 
-        The options make onnxruntime free its unused memory after the step. To keep that memory for
-        reuse, the context manager gives None. `views` describes the step's KV cache buffers.
+        The value is either options that free the arena's unused memory after the step, or None to
+        keep that memory for reuse. `views` describes the step's KV cache buffers.
         """
         # A step's working memory grows with its tokens, its attention scores and its logits.
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)

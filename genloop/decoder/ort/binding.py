@@ -82,10 +82,10 @@ class Binding:
         return self.all_hidden_states.num_rows if self.all_hidden_states else self.outputs.num_rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
-        """Keep the named inputs at fixed device addresses, as replaying a GPU graph requires.
+        """Give each named input a device buffer whose address stays the same from step to step.
 
-        Pass `is_replayed=False` if no GPU graph will be captured. The model is then given the
-        sequence's true length instead of the KV cache's capacity.
+        Replaying a GPU graph requires fixed addresses. Pass `is_replayed=False` if this binding
+        will not be captured as a graph.
         """
         # Fixed addresses help without a GPU graph too: several inputs can share one upload.
         self._fixed_buffers, self._is_replayed = dict.fromkeys(names), is_replayed

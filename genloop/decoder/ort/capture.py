@@ -45,9 +45,11 @@ def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
 class CaptureGuard:
     """Keeps the other models in this process off the GPU while one model captures a GPU graph.
 
-    onnxruntime captures in CUDA's global mode. In that mode, an allocation or a synchronization by
-    any other thread fails, and also spoils the capture. If another model is busy, the step runs
-    without capture. Giving up like this keeps two models from deadlocking.
+    onnxruntime captures in CUDA's global mode, where an allocation or a synchronization by any
+    other thread fails and spoils the capture.
+
+    A model that wants to capture waits only briefly for the others, since two models that waited
+    for each other would deadlock. If another model is still busy, the step runs without capture.
     """
 
     def __init__(self) -> None:
@@ -113,8 +115,8 @@ class CapturedStep(Generic[B]):
 class CapturedStepCache(Generic[B]):
     """An LRU cache of one session's captured GPU graphs.
 
-    Graphs are keyed by buffer addresses and shapes, so any sequence that is given the same buffers
-    can replay the same graph.
+    The key is a step's tensor shapes and buffer addresses. A new sequence that reuses an earlier
+    sequence's KV cache buffers can therefore reuse its graphs too.
     """
 
     def __init__(self, session: ort.InferenceSession, settings: CaptureSettings) -> None:

@@ -40,8 +40,9 @@ class _Tensor(NamedTuple):
 class DraftBuffers:
     """The draft model's input and output buffers on the device.
 
-    `cache_row_counts` has the capacity, in tokens, of each of the target model's KV cache buffers.
-    The attention masks are sized to match, so other capacities need a new `DraftBuffers`.
+    The draft model attends to the target model's KV cache buffers, and has an attention mask as
+    long as each. `cache_row_counts` gives those lengths in tokens. When the cache grows, a new
+    `DraftBuffers` is needed.
     """
 
     def __init__(
@@ -108,9 +109,9 @@ class DraftBuffers:
         return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
     def _make_rope_tables(self, positions: range) -> None:
-        """Precompute RoPE's cosines and sines for these positions.
+        """Precompute RoPE's cosines and sines on the host, for the next several drafts' positions.
 
-        Many drafts reuse the tables, which saves the device a wait before each draft.
+        Computing them anew before every draft would leave the device idle meanwhile.
         """
         self._rope_positions, self._rope_tables = range(0), []
         for read in self.target_tensors.caches:
@@ -210,9 +211,9 @@ class Drafter(CapturingSession[DraftBinding]):
         The draft continues after `token`, which is at `position`. `hidden` is the target model's
         hidden state from which `token` was sampled.
 
-        `cache` is the target model's KV cache. It must hold every position before `position`. Later
-        positions are ignored. The cache needs its own writable buffers, not shared with a batch or
-        the prefix cache. `cache.reserve` ensures that.
+        `cache` is the target model's KV cache, and must hold every token before `position`. Any
+        later tokens are ignored. Call `cache.reserve(1)` first, which gives the cache writable
+        buffers of its own if it shares them with a batch or the prefix cache.
         """
         num_drafts = min(num_drafts, MAX_DRAFTS)
         views, starts = self._target_cache_views(cache)

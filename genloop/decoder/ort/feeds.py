@@ -27,14 +27,11 @@ def compute_feed(
 ) -> ArrayLike:
     """Return the value of one ONNX graph input, such as the position ids, for this step.
 
-    `feed` describes the input, and `views` describes the KV cache buffers.
-
-    Set `is_replayed` if the step is captured as a GPU graph. Capture may freeze the input for the
-    total sequence length. That input is then set to the cache's capacity, to suit every replay.
-
-    Small values are plain lists: the CPU's caches are cold after a step, which makes NumPy slow.
+    `feed` describes the input, and `views` describes the KV cache buffers. Set `is_replayed` if the
+    step will be captured and replayed as a GPU graph.
     """
     (batch_size, num_new), length = step.tokens.shape, step.caches[0].length
+    # Small values are plain lists: NumPy is slow after a step, when the CPU's caches are cold.
     match feed.role:
         case "input_ids":
             return step.tokens
@@ -47,6 +44,8 @@ def compute_feed(
             last_wanted = num_new - 1 - step.padding_added
             return [cache.num_rows(feed.group) + last_wanted for cache in step.caches]
         case "row_count" if is_replayed:
+            # This input is the total sequence length, which a replay may keep at its captured
+            # value. The buffer's capacity is large enough for every later step.
             return [views[feed.group].present_rows]
         case "row_count":
             return [max([cache.num_rows(feed.group) for cache in step.caches]) + num_new]
@@ -99,10 +98,11 @@ def compute_feed(
 
 
 def _position_ids(feed: Feed, step: ForwardBatch, cache: SequenceCache) -> range:
-    """Return the step's position ids.
+    """Return the position ids of the step's tokens, for the sequence that owns `cache`.
 
-    Once the sequence is longer than `feed.rope_threshold`, the ids are offset so that they index
-    the model's second (long-context) RoPE table.
+    A LongRoPE model has one RoPE table for short sequences, and a second stored after it for long
+    ones. Once the sequence is longer than `feed.rope_threshold`, that threshold is added to every
+    id, which selects the second table.
     """
     first, num_new = cache.length, step.tokens.shape[1]
     if feed.rope_threshold and max(step.sequence_length, first + num_new) > feed.rope_threshold:
@@ -119,8 +119,9 @@ def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list
 def _attention_bounds(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
     """Return the first or last KV cache index that each new token may attend to.
 
-    `feed` describes the ONNX input to fill, and `feed.role` selects the first or the last index.
-    The result has the shape [batch, new tokens, 1].
+    For example, with a window of 4, the token at index 10 attends to indices 7 to 10. The result is
+    7 for an input whose `feed.role` is "first_visible", and 10 for "last_visible". Its shape is
+    [batch, new tokens, 1].
     """
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:

@@ -49,7 +49,10 @@ class OutputBuffers:
         self._unread_outputs: weakref.ref[StepOutputs] | None = None
 
     def iter_addresses(self) -> Iterator[tuple[GraphOutput, int, int]]:
-        """Yield (ONNX graph output, values per token position, device address) for each output."""
+        """Yield (output, width, device address) for each buffered output of the ONNX graph.
+
+        The width is the number of values per token, such as the vocabulary size for the logits.
+        """
         yield self._logits_output, self._logits.width, self._logits.address
         for buffer, placed in self._small_outputs:
             for output, offset in placed:

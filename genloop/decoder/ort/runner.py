@@ -31,9 +31,9 @@ _Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its row
 class OrtRunner(CapturingSession[Binding]):
     """Runs one of a decoder's ONNX graphs in an onnxruntime session.
 
-    Each step has a key, made of its tensor shapes and buffer addresses. The first step with a given
-    key creates an I/O binding. If the key recurs, the step is captured as a GPU graph and replayed
-    from then on, provided that the provider supports capture.
+    Steps with the same tensor shapes and buffer addresses reuse one I/O binding. If such a step is
+    short and keeps recurring, as in decoding, it is captured as a GPU graph and replayed from then
+    on, where the provider supports capture.
     """
 
     _activity = "Decoding"
@@ -161,10 +161,10 @@ class OrtRunner(CapturingSession[Binding]):
     ) -> Binding:
         """Return the I/O binding for a step, creating the binding on first use.
 
-        `key` identifies the step's tensor shapes and buffer addresses. A stored binding does not
-        keep the KV cache's buffers alive. That is safe, because only a step with the same buffer
-        addresses can find the binding.
+        `key` identifies the step's tensor shapes and buffer addresses.
         """
+        # A stored binding may outlive the KV cache buffers that it points to. It is found again
+        # only by a step whose buffers are at those same addresses, so it never reads freed memory.
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)
             # A binding with many rows of output holds much memory, so the next new one evicts it.
