@@ -140,11 +140,11 @@ def write_epilogue(
     nodes: Sequence[Node],
     arguments: ArgumentCollector,
 ) -> list[str]:
-    """Generate the C++ statements for the elementwise operations fused after a matmul.
+    """Generate the body of a C++ lambda that applies elementwise operations to a matmul's result.
 
-    `root` is the index in `nodes` of the final operation. The operations read one of the
-    `matmul_outputs`, or two for a gated MLP. In the C++, `a` and `b` are the dot products from
-    those outputs, and `n` is the element's index.
+    The lambda takes `(a, b, n)`, and returns element `n` of `nodes[root]`. `a` is element `n` of
+    `matmul_outputs[0]`. `b` is the same for `matmul_outputs[1]`, if there is one. For a gated MLP,
+    the body computes something like `silu(a) * b`.
     """
     lines: list[str] = []
     names = dict(zip(matmul_outputs, "ab", strict=False))

@@ -111,12 +111,10 @@ def allocate(hip: HipLibrary, nbytes: int) -> Allocation:
 
 
 class HipGpu:
-    """Implements `Gpu` for AMD's HIP.
+    """Implements `Gpu` for AMD's HIP, on device 0, which the onnxruntime provider uses too.
 
-    This uses device 0, as the onnxruntime execution provider does.
-
-    Kernels are launched one by one, without graph capture. Capture would save under a tenth of each
-    launch's device time, and it crashed on Windows when AMD tried it.
+    Kernels are launched one by one, without graph capture. Capture would cut a launch's device time
+    by less than 10%, and AMD has seen it crash on Windows.
     """
 
     def __init__(self, hip: HipLibrary, provider_folder: Path | None) -> None:

@@ -154,12 +154,13 @@ class KernelWriter:
         return self._ranking_job(task)
 
     def _num_chunks(self, expression: Expression, max_chunks: int) -> int:
-        """Return how many 8-element chunks of an activation vector each thread holds in registers.
+        """Return how many 8-element chunks of `expression`'s result each thread holds in registers.
 
-        `expression` is the chain of elementwise and norm operations that computes the vector.
+        The count is what one thread block needs to cover the whole vector, capped at `max_chunks`.
+        There is no cap if `expression` includes a norm over the whole vector, which needs all the
+        elements at once.
         """
         whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
-        # A norm over the whole vector needs all of it in one thread block, so no cap applies.
         return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)
 
     def _vector_job(self, task: VectorTask) -> _Job:

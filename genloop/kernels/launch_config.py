@@ -73,13 +73,13 @@ def matmul_tiling(
 ) -> MatmulTiling:
     """Choose a matmul's launch configuration and shared memory layout.
 
-    `num_tiles` counts the matrix's 16-row tiles. `num_summed_experts` is how many MoE experts add
-    into each output (1 for a dense matmul). `num_blocks` is the desired number of thread blocks.
-    Each block handles `num_tokens` tokens. `input_bytes` is the size of one token's input.
-
-    `is_inline` means that the operations before the matmul, such as a norm, are fused into it.
-    `overlaps_next` means that a block must leave enough shared memory for a block of the next
-    launch to start beside it.
+    - `num_tiles`: the number of 16-row tiles in the weight matrix.
+    - `num_summed_experts`: how many MoE experts add into each output, or 1 for a dense matmul.
+    - `num_tokens`: how many tokens each thread block handles.
+    - `num_blocks`: the preferred number of thread blocks.
+    - `input_bytes`: the size of one token's input.
+    - `is_inline`: whether the matmul's kernel also computes the input, such as a norm's result.
+    - `overlaps_next`: whether to leave enough shared memory for the next kernel to start early.
     """
     row_lines = ceil_div(row_bytes(matrix), _LINE_BYTES)
 
@@ -150,11 +150,12 @@ def attention_tiling(settings: KernelSettings, node: Attention) -> AttentionTili
 def shortlist_tiling(width: int, top_k: int) -> tuple[int, int]:
     """Choose how to divide a search for the `top_k` largest of `width` logits among warps.
 
-    Returns the number of warps, and how many candidates each warp keeps. Logits are dealt to the
-    warps round-robin. Token ids that are a power of two apart may all score highly. The number of
-    warps is odd, so that such ids land on different warps.
+    Each warp scans a share of the logits and keeps its few best. Return the number of warps, and
+    how many logits each keeps.
     """
     kept = 1 if top_k == 1 else 4
+    # Logits are dealt to the warps round-robin, and the best token ids may be a power of two apart.
+    # `| 1` makes the number of warps odd, so that such ids do not all land on one warp.
     return min(max(8 * top_k, ceil_div(width, 256)), ceil_div(width, kept), 1024) | 1, kept
 
 

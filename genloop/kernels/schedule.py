@@ -1,12 +1,13 @@
 """Assigns the operations of a decode step to kernel launches.
 
-The operations are the nodes of a `StepProgram`. A *task* is one piece of work within a launch, such
-as a matmul, an attention or a top-k search. Each task goes in the earliest launch at which its
-inputs exist, so independent tasks share a launch.
+The input is a `StepProgram`, the graph of the model's operations for one token. These are grouped
+into *tasks*, such as a matmul, an attention or a top-k search. A task goes in the earliest launch
+at which its inputs are ready, so independent tasks share a launch.
 
-Elementwise functions of a matmul's result are fused into that matmul as its epilogue. Other vector
-operations form an `Expression`, which the consuming matmul computes as its prologue. The prologue
-also writes to memory any value that later launches need, such as the residual.
+Elementwise and norm operations are fused into a neighbouring matmul where possible. In an MLP,
+`silu(gate) * up` becomes the epilogue of the matmul that computes `gate` and `up`. The residual add
+and RMSNorm before that matmul become its prologue. A prologue also stores any value that later
+launches need, such as the new residual.
 """
 
 from collections import defaultdict
@@ -179,10 +180,10 @@ class Schedule:
         self._tasks[launch].append(ranking)
 
     def _needed_nodes(self, program: StepProgram) -> list[int]:
-        """Return the indices in `program.nodes` of the operations that the outputs depend on.
+        """Return the indices in `program.nodes` of the operations that the step's outputs need.
 
-        Where elementwise operations are fused after a matmul, only the last of that chain is
-        listed.
+        A matmul and the operations fused after it count as one, under the last operation's index.
+        For `silu(gate) * up`, only the multiplication is listed.
         """
         for index in program.used_indices():
             self._matmul_outputs_of(index, 0)
@@ -199,10 +200,13 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs that `nodes[index]` would read as a fused epilogue.
+        """Return the matmul outputs that `nodes[index]` is an elementwise function of.
 
-        For example, `silu(gate) * up` reads the gate and up outputs. `start` is an offset into the
-        outputs. Return None if the node cannot be fused, and an empty tuple for a constant.
+        For `silu(gate) * up`, these are the gate and up projections. Such a node can be fused into
+        the matmul as its epilogue. Return None if the node cannot be fused, and `()` for a
+        constant.
+
+        `start` is nonzero if the caller wants a slice of the node, from that element on.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -225,7 +229,10 @@ class Schedule:
         return None
 
     def _matmul_signature(self, index: int) -> object:
-        """Return a key for comparing matmul nodes. The key ignores the weights' addresses."""
+        """Return a key that is equal for matmuls with the same input and the same weight format.
+
+        Two such matmuls, like an MLP's gate and up projections, can be computed as one.
+        """
         node = self.nodes[index]
         assert isinstance(node, Matmul)
         matrix = node.matrix
@@ -294,10 +301,11 @@ class Schedule:
         return output
 
     def _add_matmul_input(self, node: Matmul, packs_tokens: bool) -> WorkBuffer:
-        """Schedule a matmul's input to be computed in an earlier kernel, and return the buffer.
+        """Schedule an earlier kernel to compute a matmul's input, and return the input's buffer.
 
-        The buffer is in the layout that the matmul reads. `packs_tokens` stores all of the step's
-        tokens together, for a matmul in which each thread block handles every token.
+        That kernel writes the input in the layout that the matmul reads. Set `packs_tokens` if each
+        of the matmul's thread blocks handles all of the step's tokens. Their inputs are then packed
+        into one struct instead of one struct per token.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
         # Matmuls that need the same values in the same layout share one buffer.
