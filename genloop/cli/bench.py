@@ -281,7 +281,7 @@ def _build_arm(
         if name in base_job.load and name in overrides.load_args:
             load[name] = base_job.load[name] | overrides.load_args[name]
     # As in benchmark_e2e.py, -pr is only a label for a package, which has its precision already.
-    is_package = Path(source).is_file() or Path(source, GENAI_CONFIG).exists()
+    is_package = source.endswith(".onnx") or Path(source, GENAI_CONFIG).exists()
     if precision and not is_package:
         load.setdefault("precision", precision)
     options = base_job.options | overrides.options

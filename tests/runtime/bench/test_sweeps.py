@@ -152,6 +152,14 @@ def test_arms_take_turns_in_processes_and_folders_of_their_own(cli, in_workers):
     assert "b against a" in printed
 
 
+def test_a_gguf_file_is_measured_in_the_precision_that_labels_it(cli, in_workers):
+    in_workers(SPY)
+    source = DATA / "gguf" / "gemma4-moe-Q4_0" / "model.gguf"
+    _, (record,), _, _ = bench(cli, source, *ON_CPU, "-pr", "fp32", "-g", 2, *ONCE)
+    with genloop.load(calls()[-1]["job"]["source"], provider="cpu") as measured:
+        assert runtime_of(measured).plan.precision == record["metadata"]["precision"] == "fp32"
+
+
 def test_each_library_is_measured_and_identified(cli, hip_library):
     contents = {"old": hip_library.read_bytes(), "new": hip_library.read_bytes() + b"\0"}
     for name, content in contents.items():
