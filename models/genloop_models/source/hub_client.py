@@ -45,6 +45,8 @@ class CommitDownloader:
     def __init__(self, repository: str, listing: RepoListing, prefix: str) -> None:
         self._repository, self._listing, self._prefix = repository, listing, prefix
         self._is_pinned = False
+        repository_folder = hub_cache.root() / f"models--{repository.replace('/', '--')}"
+        self._blobs = repository_folder / "blobs"
         self.snapshot = hub_cache.root() / "no snapshot yet"
         self.downloaded: set[str] = set()
         self.deferred_sizes: dict[str, int] = {}  # Of the files that are not yet downloaded.
@@ -104,9 +106,7 @@ class CommitDownloader:
             return True
         file = self._file_metadata.get(full)
         blob = file and (file.lfs.sha256 if file.lfs else file.blob_id)
-        return bool(
-            blob and blob.isalnum() and (self.snapshot.parents[1] / "blobs" / blob).exists()
-        )
+        return bool(blob and blob.isalnum() and (self._blobs / blob).exists())
 
     def _size(self, name: str) -> int:
         """Return a file's size on the Hub, or 0 if the Hub does not tell it."""

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import genloop
@@ -30,6 +32,15 @@ def test_the_least_sizes_are_given_before_the_download(hub, cli):
     assert "at least" in cli("pull", f"{ID}:Q4_0", *CPU)[2]
     after = json.loads(cli("inspect", f"{ID}:Q4_0", "--json", *CPU)[1])
     assert before["weight_bytes"] <= after["weight_bytes"] < 1.5 * before["weight_bytes"]
+
+
+def test_a_file_that_an_earlier_commit_downloaded_needs_no_disk_space(hub, cli, tmp_path):
+    name = "model-Q4_0.gguf"
+    if not Path(huggingface_hub.hf_hub_download(ID, name)).is_symlink():
+        pytest.skip("Without symbolic links, commits share no files.")
+    newer = hub.publish(ID, tmp_path / "empty", {name: FILES[name].read_bytes()})
+    found = json.loads(cli("inspect", f"{ID}:Q4_0@{newer}", "--json", *CPU)[1])
+    assert found["download_bytes"] == 0
 
 
 def test_a_file_that_cannot_fit_is_not_downloaded(hub, monkeypatch):
