@@ -130,11 +130,11 @@ class Sequence:
         the content, because different images have the same placeholder ids.
         """
         # Sequences on opposite sides of a RoPE threshold cannot share a cache. This offset keeps
-        # their text tokens from matching.
+        # their tokens from matching.
         rope_offset = self._num_thresholds_passed(len(self.tokens)) << 32
         keys = np.array(self.tokens, np.int64) + rope_offset
         for span in self.media:
-            keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
+            keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7]) - rope_offset
         return keys
 
     def prefix_view(self, length: int) -> "Sequence":

@@ -157,3 +157,13 @@ def test_no_other_module_assigns_to_a_sequence():
         if ast.unparse(node.value) != "self"
     }
     assert writers == {"sequence.py"}
+
+
+def test_sequences_across_a_rope_threshold_share_no_prefix_even_of_an_image():
+    def keys(length):
+        sequence = Sequence(new_sequence(limits_with()).cache, rope_thresholds=[8])
+        sequence.extend([5] * length, [MediaSpan("image", 0, np.zeros((4, 1)), bytes(range(32)))])
+        return sequence.prefix_keys()[:6]
+
+    assert (keys(7) == keys(8)).all()
+    assert (keys(8) != keys(9)).all()
