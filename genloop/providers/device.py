@@ -125,10 +125,9 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def with_provider_options(self, options: Mapping[str, str]) -> "Device":
-        """Return this device, adjusted for the provider options that the user passed.
+        """Return this device, with graph capture turned off if the user's `options` disable it.
 
-        The only adjustment is to turn off graph capture (as in CUDA graphs) if an option disables
-        it. Warn about any option that will have no effect.
+        An example is `enable_cuda_graph=0`. Also warn about provider options that will be ignored.
         """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
@@ -209,9 +208,13 @@ class Device:
         return session
 
     def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
-        """Create an IOBinding for a session, and bind any weights that are graph inputs."""
+        """Create an IOBinding for a session.
+
+        Some providers share weights between sessions by taking the weights as graph inputs. Those
+        inputs are already bound in the result.
+        """
         binding = session.io_binding()
-        if self.provider.capabilities.weights_as_inputs:  # This is how its sessions share weights.
+        if self.provider.capabilities.weights_as_inputs:
             for name, view in session.weight_views[1].items():
                 binding.bind_ortvalue_input(name, view)
         return binding

@@ -91,14 +91,15 @@ def plugin_path(ep_device: Any) -> str:
 
 
 def _expose_dll_folders(library: Path) -> None:
-    """On Windows, add the plugin's folder and ROCm's wheels to the search path for DLLs."""
+    """On Windows, let the plugin load the DLLs in its own folder and in pip-installed ROCm."""
     if sys.platform == "win32":
         site = Path(ort.__file__).parent.parent
         for folder in (library.parent, *site.glob("_rocm_sdk_*/bin")):
             os.add_dll_directory(str(folder))
             _prepend("PATH", folder)
         if is_hip_library(library):
-            _prepend("LIB", library.parent)  # Its compiler links with the import libraries there.
+            # The HIP provider's compiler links against import libraries in the plugin's folder.
+            _prepend("LIB", library.parent)
 
 
 def _prepend(variable: str, folder: Path) -> None:

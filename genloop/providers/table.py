@@ -294,8 +294,8 @@ _MIGRAPHX = replace(
 def without_newest_kernels(provider: Provider) -> Provider:
     """Return a copy of the provider's settings for an older onnxruntime or an older GPU.
 
-    The copy turns off features, such as autotuned matmuls, that need onnxruntime 1.32 and an NVIDIA
-    GPU from Ampere on.
+    Some features, such as autotuned matmuls, need both onnxruntime 1.32 or later and an Ampere or
+    later NVIDIA GPU. The copy has those features turned off.
     """
     experts = provider.capabilities.expert_kernel
     capabilities = replace(
@@ -306,7 +306,8 @@ def without_newest_kernels(provider: Provider) -> Provider:
         prefers_doubled_skip_norm=False,
         gqa_fuses_norm_and_rope=False,
         tuned_matmul_tile=None,
-        num_candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
+        # The older TopK kernel is slow: it searches the whole vocabulary with one thread block.
+        num_candidates=0,
     )
     why = provider.why_no_fused_kernels
     if not (why or capabilities.weights_as_inputs):

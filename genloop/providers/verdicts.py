@@ -68,11 +68,10 @@ class Verdict:
 
 
 def verdict_path(device: Device, program_digest: str) -> Path:
-    """Return the path of the cached test result for genloop's fused kernels on a model and device.
+    """Return the file that caches whether the fused kernels are correct and faster for a model.
 
-    The test checks that the fused kernels are correct, and faster than onnxruntime's.
-    `program_digest` identifies the model: it is a hash of the model's operations. The path also
-    depends on the GPU kernel compiler's version, so a missing compiler raises KernelError.
+    There is one file per model and GPU setup. `program_digest` is a hash of the model's operations.
+    Raise KernelError if the GPU kernel compiler is missing, as its version is part of the setup.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{program_digest}.json"
 

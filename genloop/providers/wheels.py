@@ -76,11 +76,8 @@ def _amd_remedy(other_runtimes: list[str]) -> str:
 
 
 def _pip() -> str:
-    """Return a shell command that runs this interpreter's pip.
-
-    If `python` on the PATH is this interpreter, return "python -m pip". The interpreter's full path
-    is only a fallback, because Windows shells disagree on how to quote a path.
-    """
+    """Return a shell command that runs this interpreter's pip, such as "python -m pip"."""
+    # Avoid the interpreter's full path if possible: Windows shells disagree on how to quote it.
     found = shutil.which("python")
     if found and Path(found).parent == Path(sys.executable).parent:
         return "python -m pip"

@@ -101,8 +101,8 @@ def _describe_provider(name: str, plugin_path: str | None) -> Facts:
 def _describe_devices(name: str, plugin_path: str | None) -> Iterator[tuple[str, Facts]]:
     """Open a provider's devices one by one, and yield (provider name, device facts) for each.
 
-    The number of devices is unknown, so this tries index 0, 1, 2 and so on, until one fails with
-    GenloopError. The caller must expect that error even on a healthy machine.
+    The devices cannot be counted in advance, so this opens index 0, 1, 2 and so on. The first index
+    that does not exist raises GenloopError, which is the normal end of the iteration.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 

@@ -28,13 +28,10 @@ class ReportFolder:
     def __init__(
         self, folder: Path, make_redactor: Callable[[], Redactor], metadata: dict[str, Any]
     ) -> None:
-        """Create the report's folder.
+        """Create the output folder, refusing to overwrite files that are not a genloop report.
 
-        Raise an error if the folder holds a report.json or report.md that is not a genloop report.
-
-        `metadata` holds the model's name and load arguments, which go into the report.
-        `make_redactor` returns a filter that removes private paths and names, so that the report
-        can be shared.
+        `metadata` goes into the report, and holds the model's name and load arguments.
+        `make_redactor` builds the `Redactor` that removes private paths and names from the report.
         """
         self.json = OutputFile(folder / "report.json")
         self.markdown = OutputFile(folder / "report.md")
@@ -43,7 +40,8 @@ class ReportFolder:
             if path.exists() and not (path.is_file() and opening.match(path.read_bytes())):
                 raise ArgumentError(f"{path} holds something else. Change -o.")
         folder.mkdir(parents=True, exist_ok=True)
-        # Called for each write, since a model's name is private until it has been downloaded.
+        # Each write builds a new redactor. A name such as "acme/chat" is hidden as a possible
+        # private path, until a download shows that it is a public Hub id.
         self._make_redactor = make_redactor
         self._metadata = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **metadata}
 

@@ -164,10 +164,10 @@ class ReportRunner:
         self._run_sweep(part, workers, arm)
 
     def _bench_other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        """Repeat the text benchmark with `fused_decode` set the opposite way.
+        """Repeat the text benchmark on the kernels that genloop did not choose, for comparison.
 
-        On some GPUs, genloop times its own fused kernels against the provider's kernels when it
-        first loads a model, and uses the winner. This stage benchmarks the loser, for comparison.
+        On some GPUs, a model's first load times genloop's fused kernels against the provider's, and
+        picks the faster. If no such choice was made, this stage is skipped.
         """
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):

@@ -73,11 +73,11 @@ class Redactor:
         other_paths: Iterable[str] = (),
         public_names: Iterable[str] = (),
     ) -> None:
-        """Collect the paths to redact, and read user names, host names and secrets from the system.
+        """Set up redaction of the given paths, and of this machine's names and secrets.
 
-        `model_path` will be replaced by <model>. Each of `other_paths`, and any other text that
-        looks like a path, will be replaced by a label such as <path> or <home>. `public_names`
-        lists exceptions, such as a Hub id ("owner/model"), which only looks like a path.
+        `model_path` becomes "<model>". `other_paths`, and any text that looks like a path, become a
+        label such as "<path>" or "<home>". `public_names` stay visible even if they look like
+        paths, as the Hub id "owner/model" does.
         """
         names, people = frozenset(public_names), _name_labels()
         self._secrets = secrets.SecretMasker(os.environ, names.union(people))
@@ -145,13 +145,12 @@ def make_redactor(
 ) -> Redactor:
     """Return a `Redactor` that removes private paths and model names from a report's text.
 
-    `sources` has the path or Hub id of the model, followed by those of any adapter or draft model.
-    A name such as "acme/chat" could be a Hub id or a mistyped private path, so it stays visible
-    only if that model has been downloaded from the Hub.
-
-    If the user chose a display name for the model (`model_label`), Hub ids are redacted too.
+    `sources` lists the path or Hub id of the main model, and then of any adapter or draft model.
+    By default, Hub ids stay visible. If the user chose a name to show instead (`model_label`), they
+    are redacted too.
     """
     names = [*sources, *filter(None, map(_adapter_base_model, sources))]
+    # "acme/chat" could be a mistyped private path, so it counts as a Hub id only once downloaded.
     public = [model_label] if model_label else [name for name in names if hub.is_downloaded(name)]
     private = [name for name in names if name not in public]
     model_path = sources[0] if sources[0] in private else None

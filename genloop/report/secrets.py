@@ -13,7 +13,7 @@ _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[=:][ \t]*""")
 _VALUE = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s;,&"']+""")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
 _TOKEN = re.compile(r"(?<=\bBearer )\S+|\b(?:hf_|gh[opsu]_|github_pat_|sk-|AKIA)[\w-]{16,}")
-# A word, a number or a version in a variable is in many harmless sentences too.
+# Values such as "production" or "12.4.131" also occur in harmless text, so they are not redacted.
 _ORDINARY = re.compile(r"[A-Za-z]{1,15}|[\d.]+")
 _SHORTEST_SECRET, _SHORTEST_VALUE = 4, 8
 
@@ -39,14 +39,15 @@ class SecretMasker:
 def _private_values(name: str, value: str) -> Iterator[str]:
     """Yield the strings to redact for one environment variable.
 
-    These are any embedded passwords, as in "https://user:PASSWORD@host", and sometimes the whole
-    value. The whole value is redacted if `name` suggests a secret, as `HF_TOKEN` does. It is also
-    redacted if it has 8 or more characters and is not a plain word, number or path. Nothing shorter
-    than 4 characters is redacted.
+    - Any password inside the value, as in "https://user:PASSWORD@host".
+    - The whole value, if `name` suggests a secret, as `HF_TOKEN` does.
+    - The whole value, if it has 8 or more characters and is not a plain word, number or path.
+
+    Strings shorter than 4 characters are never yielded.
     """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secret_spans(value)]
     secrets += _URL_PASSWORD.findall(value)
-    is_path = "/" in value or "\\" in value  # A path gets a label of its own.
+    is_path = "/" in value or "\\" in value  # `Redactor` handles paths separately.
     if is_secret_name(name):
         secrets.append(value)
     elif len(value) >= _SHORTEST_VALUE and not is_path and not _ORDINARY.fullmatch(value):
