@@ -283,11 +283,12 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 
 
 def _report_unfused(model_role: str, reason: str, device: Device, options: LoadOptions) -> None:
-    """Log why a model will not run on genloop's fused GPU kernels. Do nothing if it will.
+    """If a model cannot use genloop's fused GPU kernels, log the reason.
 
-    `reason` says why the model's ONNX graph rules out those kernels, or is "" if it does not. The
-    load options or the provider may also rule them out. `model_role` is "model" or "drafter", for
-    the message. If the user passed `fused_decode=True`, raise `ProviderError` instead of logging.
+    If the user demanded those kernels with `fused_decode=True`, raise `ProviderError` instead.
+
+    `model_role` is "model" or "drafter". `reason` says what in the model's ONNX graph prevents
+    their use, or is "". This function checks `options` and the provider for other reasons.
     """
     reason = options.why_unfused(device.provider) or reason
     if reason and options.fused_decode:

@@ -22,12 +22,13 @@ class DrafterPairing:
         self._error_prefix = f"The drafter {drafter} cannot draft for {target}"
 
     def check_target(self, package: Package, rewrite: bool) -> None:
-        """Raise ArgumentError if the main model cannot use Gemma 4's assistant as its draft model.
+        """Raise ArgumentError if the main model cannot work with Gemma 4's draft model.
 
-        The main model must be Gemma 4, and genloop must be able to edit its ONNX graph to output
-        the hidden state. That rules out `rewrite=False` and precompiled (EPContext) models. These
-        checks read no ONNX graph, so they can run early in a load.
+        The main model must be Gemma 4. The draft model reads its hidden state, which genloop
+        exposes by editing the ONNX graph. Editing is impossible with `rewrite=False`, or if the
+        model is precompiled (EPContext).
         """
+        # These checks read no ONNX graph, so that they can run early in a load.
         prefix, family = self._error_prefix, package.model_type
         if not family.startswith("gemma4"):
             kind = f"of type {family!r:.60}" if family else "of no declared type"

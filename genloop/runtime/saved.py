@@ -319,8 +319,8 @@ def _load_rows(
 ) -> None:
     """Fill a sequence's KV cache from a saved file's tensors.
 
-    The file may have been saved with other load options, such as another `kv_precision`. If that
-    makes its cache unusable, the cache is not loaded, and is later recomputed from the tokens.
+    If the saved cache is incompatible, as when it has another `kv_precision`, the sequence's cache
+    stays empty. The engine later recomputes it from the tokens.
     """
     length, computed = layout["length"], layout["trusted"]
     rows = _compatible_rows(runtime, tensors, "cache", layout["starts"], length)
@@ -338,10 +338,11 @@ def _load_rows(
 def _compatible_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
-    """Return the saved KV tensors whose dtype and shape match this model's cache.
+    """Pick out the tensors of a saved KV cache whose dtype and shape fit this model.
 
-    The result maps each NAME to `(starts[NAME], tensors["prefix/NAME"])`. A tensor must cover the
-    token positions from `starts[NAME]` up to `length`.
+    `prefix` says which cache in the file to read, such as "cache" or "checkpoint/40". That cache
+    has `length` tokens. `starts` gives each tensor's first token position, which is above 0 if a
+    sliding window dropped older tokens. Return `{tensor name: (first position, values)}`.
     """
     rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
@@ -357,11 +358,13 @@ def _compatible_rows(
 def _recompute_and_check(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, path: Path
 ) -> None:
-    """Rebuild a sequence's KV cache from its tokens, and compare it with the saved file's cache.
+    """Rebuild a sequence's KV cache from its tokens, and check that this model saved the file.
 
-    The comparison identifies the model when its hash cannot, because a different version of genloop
-    converted it to ONNX. A large difference means another model, and raises an error. A moderate
-    difference suggests another precision or a fine-tune, and only causes a warning.
+    Normally the model's hash in the file shows that. But two versions of genloop may convert the
+    same model to different ONNX files, so here the rebuilt and saved caches are compared instead.
+
+    Raise ArgumentError if they differ greatly. Warn if they differ moderately, which suggests
+    another precision or a fine-tune.
     """
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}

@@ -35,7 +35,8 @@ def write(
 ) -> None:
     """Save a chat's messages and media to a file, with its KV cache if that is still in memory.
 
-    `last_turn` has the tokens of the latest turn, by which the prefix cache is searched.
+    `last_turn` holds the chat's tokens as of its latest reply. They are used to find the chat's KV
+    cache in the runtime's prefix cache.
     """
     tensors: saved.Tensors = {}
 
@@ -50,7 +51,7 @@ def write(
     with runtime.engine.locked(uses_weights=False):
         held, usable, _ = runtime.prefixes.find_longest_prefix(last_turn)
         prefix = None
-        # A sequence that merely shares a beginning would put someone else's text in the file.
+        # Require an exact match. A partial match may be another user's chat, which must not leak.
         if held and usable and held.tokens == last_turn.tokens:
             whole = map_media(messages, lambda media: _stored_source(media, tensors))
             # Edited or removed messages, and tools given for one turn, must stay out of the file.
@@ -86,7 +87,8 @@ def _shared_prefix(
     so treat it as read-only.
     """
     length = 0
-    # Some templates mark thinking in the first turn, and a chat does not record that option.
+    # With some chat templates, the `thinking` option changes the first turn's tokens. A chat does
+    # not record which value was used, so try each.
     for thinking in (None, True, False):
         with suppress(GenloopError):  # Messages that cannot be rendered are saved with no cache.
             options = runtime.resolve_options({"tools": tools, "thinking": thinking})

@@ -59,12 +59,13 @@ def trim(
 def _max_turns_that_fit(
     count_tokens: Callable[[int], float], upper_bound: int, max_tokens: int
 ) -> int:
-    """Return the largest `n < upper_bound` for which `count_tokens(n) <= max_tokens`.
+    """Return how many of a chat's newest turns fit in `max_tokens` tokens.
 
-    `count_tokens(n)` is the length of the chat's newest `n` turns, and is slow to compute. The
-    search starts by interpolating, as if all turns were equally long, and then falls back to
-    bisection.
+    `count_tokens(n)` gives the length of the newest `n` turns. The result is below `upper_bound`, a
+    number of turns that is known not to fit.
     """
+    # `count_tokens` is slow, so make the first guesses by interpolation, as if all turns were
+    # equally long. Then fall back to bisection.
     fitting, fitting_length = 0, 0.0
     for num_guesses in count():
         if upper_bound - fitting <= 1:

@@ -20,9 +20,9 @@ from genloop_models.planning.plan import ExpertShape, Plan
 from genloop_models.store.memos import memoise_on_disk
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
-# For a shorter prompt, choosing kernels for a new size would double its time.
+# Below this length, a prefill takes twice as long if the provider must first choose its kernels.
 _SHORT_PROMPT_TOKENS = 512
-# Progress is shown after this long. With an earlier load's tuning, warming usually ends sooner.
+# The delay before a progress bar appears. A warm-up with cached tuning results usually ends sooner.
 _QUIET_SECONDS = 2
 _MAX_TUNING_SECONDS = 60  # The provider keeps its results, so the next load gets further.
 
@@ -68,15 +68,15 @@ def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
 def tune_kernels(engine: Engine) -> None:
     """Run dummy prompts of several lengths, so that the provider loads or tunes its kernels.
 
-    The lengths are 1, 2, 4 and so on, up to one prefill chunk, because the provider autotunes for
-    powers of two. It keeps the results on disk. With genloop's fused kernels, the provider runs
-    only prefill, so the lengths are instead those that short prompts are padded to, plus one chunk.
+    The provider stores its tuning results on disk, so later loads are quicker.
     """
     longest = min(engine.limits.chunk_size, _LONGEST_TUNED_STEP)
+    # The provider autotunes for lengths that are powers of two.
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
-        # The fused kernels take all steps of up to MAX_FUSED_STEP_TOKENS, so skip those lengths.
-        # Running `longest` sizes the provider's workspace.
+        # genloop's fused kernels run all steps of up to MAX_FUSED_STEP_TOKENS, so the provider
+        # sees only longer ones, padded to round lengths such as 64 or 128. Warm up the short
+        # padded lengths, and also `longest`, to make the provider allocate its full workspace.
         counts = range(MAX_FUSED_STEP_TOKENS + 1, min(longest, _SHORT_PROMPT_TOKENS))
         padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
         sizes = sorted({longest, *padded} if longest > MAX_FUSED_STEP_TOKENS else (), reverse=True)
@@ -144,7 +144,9 @@ def _run_warmup_steps(engine: Engine, num_tokens: int) -> None:
 
 def _run_prompt(engine: Engine, num_tokens: int) -> None:
     with _dummy_prompt(engine, num_tokens) as sequence:
-        sequence.set_prompt_length(0)  # A prompt's step could be split for a checkpoint of state.
+        # The engine may split a prompt's prefill in two, to snapshot the recurrent state. Mark the
+        # tokens as not being a prompt, so that they run as one step.
+        sequence.set_prompt_length(0)
         next_logits(engine, sequence)
 
 

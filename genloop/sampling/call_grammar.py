@@ -106,11 +106,11 @@ class CallGrammarBuilder:
         return self._add_rule(" | ".join(choices))
 
     def _enforceable_schema(self, function: Schema) -> Schema:
-        """Return a tool's parameter schema in a form that llguidance can compile.
+        """Return a tool's parameter schema, simplified if necessary so that llguidance compiles it.
 
-        If the schema does not compile, retry without keywords such as `uniqueItems`, and then with
-        only the basic ones such as `type` and `enum`. A tool marked `strict` gets no retries. Raise
-        an error if no attempt compiles.
+        The first fallback drops keywords that llguidance cannot enforce, such as `uniqueItems`. The
+        second keeps only basic keywords, such as `type` and `enum`. A tool marked `strict` gets
+        neither fallback. Raise an error if nothing compiles.
         """
         given = coerce_counts_to_int(function.get("parameters") or {}) | {"type": "object"}
         if not _has_composed_objects(given):
@@ -238,11 +238,11 @@ class CallGrammarBuilder:
         return self._marked_text(self._markers.mark(text))
 
     def _marked_text(self, marked: str) -> str:
-        """Return a Lark expression that matches one literal text, which may contain special tokens.
+        """Return a Lark expression that matches a fixed string, which may include special tokens.
 
-        In `marked`, a token such as `<tool_call>` is written as a single stand-in character (see
-        `MarkerCodes`). The expression requires that token's id, so ordinary tokens that spell out
-        "<tool_call>" do not match.
+        `marked` is the string, with each special token replaced by a one-character code from
+        `MarkerCodes`. A special token such as `<tool_call>` is matched by its token id, so the
+        model cannot spell it out with ordinary tokens.
         """
         ids = self._markers.ids
         # Each character is its own lexeme, since llguidance cannot backtrack within a lexeme.
@@ -325,7 +325,10 @@ def _keep_core_keywords(schema: Schema) -> Schema:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    """Return a JSON schema's `properties`, adding `{}` for each missing `required` name."""
+    """Return the schema of each property of an object schema, by name.
+
+    A name that is in `required` but not in `properties` gets `{}`, which allows any value.
+    """
     return dict.fromkeys(_required_keys(schema), Schema()) | properties_of(schema)
 
 

@@ -107,9 +107,9 @@ def draw_from_shortlist(
 ) -> int | None:
     """Sample a token as `draw_token` would, but from a shortlist of the likeliest tokens.
 
-    `ids` and `logits` are the shortlist, sorted by descending logit. `floor` is an upper bound on
-    the logits of all other tokens. If one of those other tokens might be in the top k, return None
-    without advancing `random`.
+    `ids` and `logits` are the shortlist, sorted by descending logit. No unlisted token has a logit
+    above `floor`. Unless k listed tokens are above `floor`, the shortlist may be missing one of the
+    top k. In that case, return None without advancing `random`.
     """
     # Plain lists are faster than NumPy here, because the CPU's caches are cold after a decode step.
     # A NumPy version would make forty calls, and add about 5% to a decode step on a GPU.

@@ -44,10 +44,11 @@ class Penalties:
         self._packed += _ENTRY.pack(token, amount)
 
     def packed_deductions(self) -> bytes:
-        """Return the amounts to subtract from logits, for sampling on the GPU.
+        """Return the presence and frequency penalties as bytes, for sampling on the GPU.
 
-        The result packs (int32 token id, float32 amount) pairs. If an id is in several pairs, its
-        amounts must be summed.
+        The bytes are pairs of (int32 token id, float32 amount to subtract from its logit). A token
+        generated twice has two pairs, whose amounts add up. If there is a repetition penalty, the
+        prompt's tokens are listed too, with the amount 0.
         """
         return bytes(self._packed)
 

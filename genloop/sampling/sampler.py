@@ -70,11 +70,12 @@ class Sampler:
         return token
 
     def gpu_sampling_params(self, random: np.random.Generator) -> GpuSamplingParams | None:
-        """Return what the GPU needs to sample the next token itself, or None if it cannot.
+        """Return the settings and random numbers that let the GPU predict what `sample` will pick.
 
-        The GPU cannot apply some options, such as a grammar. Otherwise it gets the sampling
-        settings and the next few numbers from `random`, so that it should pick the same token as
-        `sample` will. Reading those numbers does not advance `random`.
+        With that prediction, the GPU can start the next decode step early. The random numbers are
+        the next few from `random`, read without advancing it.
+
+        Return None if the request has options that the GPU cannot apply, such as a grammar.
         """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
@@ -157,11 +158,12 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, top_k: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield up to three shortlists of the likeliest tokens, for top-k sampling, cheapest first.
+    """Yield up to three lists of the likeliest tokens, for the caller to try in turn.
 
-    The caller applies penalties to a shortlist. If tokens outside it might then be in the top k,
-    the caller asks for the next one. Each shortlist is `(ids, logits, lowest logit)`, sorted by
-    descending logit.
+    Top-k sampling needs only a short list, unless penalties push so many of its tokens down that an
+    unlisted token might enter the top k. The caller then tries the next list, which costs more.
+
+    Each item is `(ids, logits, lowest logit)`, with the tokens sorted by descending logit.
     """
     # The device may already have computed a shortlist. The other two are built on the CPU.
     if candidates := prediction.candidates:

@@ -124,10 +124,10 @@ def _rms_error(actual: Logits, expected: Logits, outlier_fraction: float) -> flo
 def _logits_by_step_size(
     runtime: Runtime, prompt: list[int], continuation: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Compute the logits of `continuation` several times: 1 token per forward pass, then 4, etc.
+    """Compute the logits of `continuation` once for each step size (tokens per forward pass).
 
-    Return one array of logits for each size in `STEP_SIZES`. Also return the tokens that the draft
-    model, if there is one, proposed along the way.
+    Return an array of logits for each size in `STEP_SIZES`, of which the first is 1. Also return
+    the draft model's guesses from the one-token steps, or [] if there is no draft model.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)

@@ -52,10 +52,10 @@ def window_capacity(runtime: Runtime) -> int:
 
 
 def make_test_tokens(runtime: Runtime, length: int | None) -> list[int]:
-    """Return `length` tokens of English text, as input for verification.
+    """Return `length` tokens of English text, or random ids if the model has no tokenizer.
 
-    A model with no tokenizer gets random ids instead. If `length` is None, a length is chosen that
-    overflows any sliding-window KV buffer while decoding, to test that old tokens are evicted.
+    If `length` is None, it is chosen for the model. For a model with sliding-window attention, the
+    text is then long enough to test the eviction of old tokens from the KV cache.
     """
     if length is None:
         past_window = widest_window(runtime) + _PREFILL_POSITIONS + _DECODE_POSITIONS

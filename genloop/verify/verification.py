@@ -172,8 +172,7 @@ def _unchecked_features(runtime: Runtime, length: int) -> Iterator[tuple[str, st
 def _disable_activation_rounding(options: LoadOptions) -> AbstractContextManager[object]:
     """Return a context manager that stops the provider from quantizing activations to 8 bits.
 
-    That quantization adds noise, which would hide real errors. The context works by setting
-    environment variables, which must be in place before the first forward pass. Loading runs
-    warm-up passes, so enter the context before loading the model.
+    The quantization noise would hide real errors. Enter the context before loading the model: it
+    sets environment variables that must be in place for the load's warm-up passes.
     """
     return temporary_env_vars(options.planning_device().provider.unrounded_environment)
