@@ -52,7 +52,7 @@ class PackageChoice:
     request: LoadRequest
     stored: str  # The conversion's folder, or else the decoder's graph file.
     pulled: str | None = None  # The precision given to `genloop pull`, if `request` has none.
-    adapter_digest: str | None = None  # Of the adapter that is merged into the conversion.
+    adapter_digest: str | None = None  # The hash of the LoRA adapter that was merged in.
 
 
 def canonical_name(source: Source) -> str:
@@ -137,9 +137,10 @@ class StandaloneConversion:
 
 
 def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | None:
-    """Return the ONNX conversion that `choice` points to, if its Hub checkpoint has been deleted.
+    """Return the ONNX conversion that an earlier load used, if its Hub download has been deleted.
 
-    Returns None if the checkpoint is still on disk, or if `choice` points to no intact conversion.
+    `choice` is the saved record of that load. Returns None if the download is still on disk, or if
+    the conversion is missing or damaged.
     """
     conversion = CachedConversion(Path(choice.stored))
     if not (record := conversion.record()):
@@ -156,8 +157,8 @@ def find_standalone_conversion(choice: PackageChoice) -> StandaloneConversion | 
 def standalone_conversions(hub_id: str, is_drafter: bool = False) -> list[StandaloneConversion]:
     """Return a Hub model's cached ONNX conversions whose original download has been deleted.
 
-    There may be several, made for different precisions, providers or LoRA adapters. A repository
-    may also hold a draft model. Set `is_drafter` to get that model's conversions instead.
+    There may be several, made for different precisions, providers or LoRA adapters. Some
+    repositories hold both a main model and its draft model, and `is_drafter` picks between them.
     """
     wanted = canonical_name(hub_id), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)

@@ -55,10 +55,10 @@ class PackageFinder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit of a model whose downloaded checkpoint was deleted.
+        """Check the Hub for a newer commit of a model that is stored only as an ONNX conversion.
 
-        Such a model normally loads from its cached ONNX copy. If a newer commit is found, the next
-        `find` downloads and converts that commit instead. For any other model, this does nothing.
+        That situation arises when the user deletes the downloaded checkpoint. If there is a newer
+        commit, the next `find` downloads and converts it. For any other model, this does nothing.
         """
         # `hub.update` covers the models whose download is still on disk.
         if self._find_standalone() and local_path(self.source) is None:
@@ -71,7 +71,8 @@ class PackageFinder:
     def save_default_precision(self, package: Package) -> None:
         """Make later loads of this model, on this provider, default to `self.precision`.
 
-        `package` is the model as loaded in that precision. Deleting its files cancels the default.
+        `package` is the model's ONNX files in that precision. The default lasts only as long as
+        those files exist.
         """
         if self.precision:
             self._record_choice(package, None, self.precision)
@@ -79,13 +80,13 @@ class PackageFinder:
     def preview(
         self, scratch_dir: Path, convert_fully: bool = False
     ) -> tuple[Package | None, ResourceNeeds]:
-        """Return the model's ONNX graphs and its resource needs, without downloading any weights.
+        """Return a model's ONNX graphs and a size estimate, without downloading any weights.
 
-        The needs are the disk space and memory for a model that is not yet downloaded, or else all
-        0. The package is None if the graphs cannot be had without the weights, as for a GGUF file.
+        The graphs come as a `Package`, or None if they require the download, as a GGUF model on
+        the Hub does. The sizes in `ResourceNeeds` are all 0 if the model is already on disk.
 
-        A checkpoint that was never converted gets only a dry run, which writes ONNX graphs with no
-        weights to `scratch_dir`. With `convert_fully`, a checkpoint on disk is really converted.
+        If the model has not been converted to ONNX yet, graphs without weights are written to
+        `scratch_dir`. Set `convert_fully` to convert the weights too, if they are on disk.
         """
         from genloop_models import convert
 
@@ -106,10 +107,10 @@ class PackageFinder:
         return package, estimate_needs(pending, estimate, precision, self.capabilities)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.PendingDownload | None]:
-        """Try to open the model while blocking any download of weights.
+        """Try to open the model, skipping any download of weights. Return (package, download).
 
-        Returns (ONNX package, blocked download). The package is None if the ONNX graphs cannot be
-        had without that download. The download is None if the model needed none.
+        `download` describes the skipped files, and is None if nothing was skipped. `package` is
+        None if the model's ONNX graphs are unavailable without those files.
         """
         held_back: list[hub.PendingDownload] = []
 
@@ -133,8 +134,8 @@ class PackageFinder:
     ) -> Package:
         """Open the model's ONNX package, downloading and converting the model if need be.
 
-        If that fails, for example because the Hub is unreachable, look for an ONNX copy left from a
-        download that has since been deleted. The copy is used with a warning, even if outdated.
+        If that fails, for example because the Hub is unreachable, fall back with a warning to an
+        older cached conversion. Only a conversion whose checkpoint has been deleted qualifies.
         """
         gate = download_gate(
             self._wanted_precision(), self.capabilities, self.device_bytes, cache_dir(), announce
@@ -169,7 +170,7 @@ class PackageFinder:
         )
 
     def _wanted_precision(self) -> str | None:
-        """Return the requested precision, or else the one given to `genloop pull`, or else None."""
+        """Return `self.precision`, or else the default that `genloop pull` saved, or else None."""
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 

@@ -24,7 +24,7 @@ HUB_ID = re.compile(
 
 # Downloads the named files, and returns the folder that they are in.
 Downloader = Callable[[list[str]], Path]
-# Is given all of the repository's file names, and downloads the ones that it needs.
+# Takes the repository's file names and a `Downloader`, and downloads the files that it needs.
 FileChooser = Callable[[list[str], Downloader], None]
 
 
@@ -44,7 +44,7 @@ class HubId(NamedTuple):
 
 
 class PendingDownload(NamedTuple):
-    """Weights that are about to be downloaded."""
+    """A Hub model's weight files that are about to be downloaded, with their sizes."""
 
     hub_id: str
     folder: Path  # The download's folder, which may already hold the model's small files.
@@ -55,7 +55,7 @@ class PendingDownload(NamedTuple):
         return sum(self.sizes.values())
 
 
-# Is asked before weights are downloaded. It may raise, or return False to go on without them.
+# Called before weights are downloaded. It may raise, or return False to skip the weights.
 DownloadGate = Callable[[PendingDownload], bool]
 _gate: ContextVar[DownloadGate | None] = ContextVar("gate", default=None)
 

@@ -67,8 +67,8 @@ class CommitDownloader:
     def download_small(self, names: list[str]) -> Path:
         """Download the small files among `names`, and return the model's local folder.
 
-        A large file is only added to `deferred_sizes`, for `download_deferred` to fetch later. A
-        file that is already in the local cache counts as small.
+        Large files are queued in `deferred_sizes`, for `download_deferred` to fetch later. Files
+        already in the local cache are never queued, whatever their size.
         """
         for name in (name for name in names if name not in self.downloaded):
             safe_join(Path(self._repository), name)  # huggingface_hub would use the name as a path.
@@ -136,8 +136,8 @@ class CommitDownloader:
 def list_files(repository: str, revision: str) -> RepoListing:
     """List a Hub repository's files at `revision`, a branch, tag or commit.
 
-    If `main` was downloaded earlier, for example, the listing is of the commit downloaded then, not
-    of today's `main`. If the Hub is unreachable, only the files already on disk are listed.
+    If the model is already downloaded, this lists the downloaded commit, even if the branch has
+    moved on since. If the Hub is then unreachable, only the files on disk are listed.
     """
     from huggingface_hub import errors
 

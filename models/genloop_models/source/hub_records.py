@@ -34,8 +34,8 @@ class DownloadRecord(NamedTuple):
     def is_current(self, revision: str) -> bool:
         """Return whether the recorded download can be reused without contacting the Hub.
 
-        It cannot if a file is missing, or if the record has an older format. Nor can it if the
-        branch `revision` has since been updated to another commit in the local Hub cache.
+        All its files must exist, and the record must be in the current format. Also, in the local
+        Hub cache, `revision` (such as "main") must still point at the downloaded commit.
         """
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
         return self.version == VERSION and not self.missing_files() and is_at_revision

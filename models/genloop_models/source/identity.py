@@ -29,9 +29,8 @@ from genloop_models.store.memos import memoise_on_disk
 def model_identity(source: Source, precision: str | None, capabilities: Capabilities) -> str:
     """Return a hash that identifies the model named by `source`, a path or a Hub id.
 
-    A Hub model is identified by its id and commit. A local model is identified by the content of
-    its weights, configuration and tokenizer, and each file's hash is cached on disk. A LoRA
-    adapter's hash also covers its base model.
+    For a Hub model, the hash covers its id and commit. For a local model, it covers the content of
+    the weights, configuration and tokenizer. For a LoRA adapter, it covers the base model too.
 
     `precision` and `capabilities` matter only if a local folder has several ONNX exports, such as
     model.onnx and model_q4.onnx. The export that a load would pick is the one hashed.
@@ -72,5 +71,6 @@ def _checkpoint_digest(folder: Path) -> str:
 
 
 def _cached_sha256(path: Path) -> bytes:
+    # Hashing weights is slow, so each file's hash is cached on disk.
     key = f"sha256 {file_fingerprint([path])}"
     return memoise_on_disk(key, lambda: bytes.fromhex(file_sha256(path)))

@@ -85,8 +85,9 @@ class Inventory:
         choices.forget_within(folder)
 
     def _with_size(self, part: StoredModel) -> StoredModel:
-        """Return a copy of `part`, one file or subfolder of a download, with its own `size`."""
-        # The size includes the optimised ONNX graphs that genloop has cached for these files.
+        """Return a copy of `part`, a file or subfolder of a download, with `size` recomputed."""
+        # `select` gave it the whole download's size. Count only its own files, and the optimised
+        # ONNX graphs that genloop has cached for them.
         size = _content_bytes(part.path) + _disk_bytes(self._graphs_within(part.path))
         return replace(part, size=size)
 
@@ -98,8 +99,8 @@ class Inventory:
     def _conversion_entries(self, extra_checkpoints: Iterable[Path]) -> list[StoredModel]:
         """List the cached ONNX conversions of checkpoints.
 
-        A conversion made by genloop 0.1 does not record its source checkpoint, so every known
-        checkpoint folder is tested as its source. `extra_checkpoints` are more folders to test.
+        A conversion made by genloop 0.1 does not record which checkpoint it came from. To find out,
+        this tries every checkpoint that genloop knows of, plus those in `extra_checkpoints`.
         """
         known = {*extra_checkpoints, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
@@ -148,9 +149,10 @@ class Inventory:
         )
 
     def _damaged_downloads(self) -> Iterator[StoredModel]:
-        """Yield the Hub downloads that have a broken symlink.
+        """Yield every downloaded commit of each damaged repository that genloop has used.
 
-        huggingface_hub's own scan of its cache leaves these downloads out.
+        A repository is damaged if huggingface_hub's scan of its cache leaves it out, for example
+        because of a broken symlink.
         """
         root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
@@ -162,10 +164,9 @@ class Inventory:
                 yield replace(self._download_entry(snapshot), size=size, status="damaged")
 
     def _rewrite_entries(self) -> Iterator[StoredModel]:
-        """Yield an entry for each of the user's own ONNX models that genloop has optimised.
+        """Yield an entry for each optimised copy that genloop has cached of a local ONNX model.
 
-        The entry describes the optimised copy in genloop's cache. A copy with no weight files of
-        its own takes little space, and is not listed.
+        A copy that reuses the original's weight files takes little space, and is not listed.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graph_entries.items():
@@ -219,11 +220,10 @@ def _conversion_status(
     """Return the status that `genloop list` shows for an ONNX conversion, such as "outdated".
 
     `record` is the conversion's metadata, and `checkpoint` is what was converted.
-    `has_choice_record` says whether genloop remembers which Hub id leads to this conversion. If so,
-    the conversion can still be loaded after `checkpoint` is deleted.
+    `has_choice_record` is true if genloop has saved a mapping from a model's name to `conversion`.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
-    # Without its checkpoint, a conversion can be found only by a remembered Hub id.
+    # Once its checkpoint is deleted, a conversion loads only through a saved Hub id mapping.
     if is_gone and not (has_choice_record and snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:

@@ -145,9 +145,9 @@ def _gguf_needs(
 ) -> ResourceNeeds:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    A quantised GGUF file keeps its quantisation in ONNX, so the file's size is the bound. If the
-    file is unquantised, or `precision` is given, the ONNX weights may be smaller than the file. In
-    that case only `download_bytes` is filled in.
+    Conversion to ONNX normally keeps a GGUF file's quantisation, so the converted weights are at
+    least as large as the file. If the file is unquantised, or `precision` is given, they may be
+    smaller. No bound is known then, and only `download_bytes` is filled in.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_mmproj_name(name)}
     # Weights may shrink if a precision is requested, or if the file's name shows no quantisation.

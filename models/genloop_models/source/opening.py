@@ -196,8 +196,9 @@ def open_checkpoint(source: Source) -> Path:
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
     """Locate a checkpoint, downloading it if need be.
 
-    Returns (folder, file names) for safetensors, and (file, []) for GGUF. Pass any LoRA `adapter`
-    that is to be merged later, so that a GGUF model, which cannot take one, is refused early.
+    Returns (folder, file names) for safetensors, and (file, []) for GGUF. `adapter` is a LoRA
+    adapter that the caller intends to merge. GGUF does not support merging, so with an adapter, a
+    GGUF model raises ModelError before it is downloaded.
     """
 
     def refuse_adapter() -> None:

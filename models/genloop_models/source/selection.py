@@ -26,9 +26,9 @@ _SHORT_COMMIT = 7
 def select(entries: list[StoredModel], name: str) -> list[StoredModel]:
     """Return the downloaded or converted models in `entries` that match `name`.
 
-    `name` is a path, Hub id, ollama name or `StoredModel.id`. A Hub id such as `owner/name:Q8_0`
-    matches only some files of a download. Each such file gets its own entry, whose `size` is still
-    that of the whole download.
+    `name` is a path, Hub id, ollama name or `StoredModel.id`. If it names only part of a download,
+    as `owner/name:Q8_0` does, the result has one entry for each matching file or subfolder. The
+    `size` of such an entry is still that of the whole download.
     """
     path = Path(name).expanduser()
     if (by_id := [entry for entry in entries if entry.id == name]) or not name:
@@ -82,8 +82,8 @@ def _matches_hub_id(entry: StoredModel, hub_id: str) -> bool:
 def _selected_parts(entry: StoredModel, hub_id: str) -> list[StoredModel]:
     """Narrow a stored model down to the files or subfolder that `hub_id` names.
 
-    For example, `owner/name:Q8_0` turns a download into one entry for each of its Q8_0 files. An
-    ONNX conversion is returned whole, or not at all if it was made from another GGUF file.
+    For example, with `owner/name:Q8_0`, a download gives one entry for each of its Q8_0 files. An
+    ONNX conversion is never split: it gives itself if it was made from the Q8_0 file, or else [].
     """
     folder, tag = entry.path / hub.HubId.parse(hub_id).subfolder, gguf_files.tag_of(hub_id)
     if entry.kind != "download":

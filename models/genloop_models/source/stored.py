@@ -19,7 +19,7 @@ Status = Literal[
 class StoredModel:
     """A download, ONNX conversion or rewritten graph on disk, as `genloop list` shows it."""
 
-    name: str  # What loads it: a Hub id or a folder.
+    name: str  # The name to load it by, such as a Hub id or a folder.
     id: str
     kind: Literal["conversion", "download", "rewrite"]
     precision: str | None
