@@ -204,8 +204,8 @@ def _merged_axis_groups(longer: _StaticSizes, shorter: _StaticSizes) -> list[_St
 def _match_axis_runs(longer: _StaticSizes, shorter: _StaticSizes) -> list[_StaticSizes] | None:
     """Group adjacent axes of the shape `longer`, so that merging each group gives `shorter`.
 
-    For example, (2, 3, 4) and (6, 4) give [(2, 3), (4,)]. The groups omit axes of size 1. Return
-    None if no grouping fits.
+    For example, (2, 3, 4) and (6, 4) give [(2, 3), (4,)]. The groups omit axes of size 1. Matching
+    is greedy from the left, and does not check for other solutions. Return None if it fails.
     """
     # As in MLIR, matching starts at the left, and each size takes the first run of axes that fits.
     runs: list[_StaticSizes] = []
@@ -231,8 +231,8 @@ def _absorbing_axis(old: _StaticSizes, new: _StaticSizes) -> int | None:
     `old` and `new` are the shapes before and after, with None for a dynamic size. For example,
     (None, 8) to (None, 4) returns 0: axis 1 is halved, so the provider doubles axis 0.
 
-    The provider does this only if exactly one static axis changes, by a whole factor, and is next
-    to a dynamic axis. Otherwise the result is None.
+    Return None unless exactly one static size changes, is multiplied or divided by an integer, and
+    is next to a dynamic axis.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -285,11 +285,11 @@ def _reduces_wrong_axes(node: ir.Node, shapes: InferredShapes) -> bool:
 
 
 def _assumed_stride(source: _StaticSizes, result: _StaticSizes) -> int | None:
-    """Return the stride between reduced elements, as AMD's `hip` provider would guess it.
+    """Return AMD's `hip` provider's guess at the stride of the axis that a Reduce node reduces.
 
-    `source` and `result` are the input and output shapes of a node such as ReduceSum. The provider
-    takes the product of the trailing sizes that they share, so (2, 3, 4, 5) and (2, 1, 4, 5) give
-    4 * 5 = 20. If `source` has a dynamic axis, the provider assumes 1.
+    `source` and `result` are the node's input and output shapes. The provider multiplies together
+    the trailing sizes that both share. For example, (2, 3, 4, 5) and (2, 1, 4, 5) give 4 * 5 = 20.
+    If `source` has a dynamic axis, the guess is always 1.
     """
     if None in source:
         return 1
@@ -379,8 +379,8 @@ def _is_static_slice(node: ir.Node, shapes: InferredShapes) -> bool:
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: InferredShapes) -> bool:
     """Return whether AMD's `hip` provider would fail on this Slice of bool or 8-bit data.
 
-    The provider cannot copy such data, so it handles only the slices that need no copy. Those have
-    constant bounds and a positive step, and cut only axes of fixed size.
+    The provider cannot copy such data, so the slice must be one that it can take without a copy.
+    That requires constant bounds, a positive step, and a fixed size for every sliced axis.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

@@ -64,8 +64,8 @@ class InferredShapes:
     def is_dynamic(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
         """Return whether any of the given axes (by default, all) of `value` may vary in size.
 
-        An axis of unknown size is assumed to vary. The exception is a graph whose inputs all have
-        fixed shapes, where nothing is taken to vary.
+        If all the graph's inputs have fixed shapes, the result is always False. Otherwise an axis
+        whose size could not be inferred counts as varying.
         """
         shape = self.shape_of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
@@ -92,7 +92,11 @@ class InferredShapes:
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def sizes_differ(self, first: AxisSize, second: AxisSize) -> bool:
-        """Return whether two axis sizes are known and unequal, such as 4 and 8, or 4 and "seq"."""
+        """Return whether two axis sizes differ, such as 4 and 8, or 4 and "seq".
+
+        A size is a number, a dynamic axis's name, or None if unknown. If either is None, the result
+        is False.
+        """
         # Graph inputs may use different names for the batch size, so those names count as equal.
         is_known = first is not None and second is not None
         return is_known and first != second and not {first, second} <= self._batch_names

@@ -20,9 +20,10 @@ ExpertMatmul = Callable[[Value, int], Value]
 
 
 class AsymmetricExpertMatmul(NamedTuple):
-    """Builds an MoE expert's matmul for weights quantised as `integer * scale + offset`.
+    """Callbacks that build an MoE matmul for weights quantised as `integer * scale + offset`.
 
-    For input rows `x`, the matmul is `symmetric(x, expert) + offsets(means(x), expert)`.
+    For input rows `x`, `symmetric(x, expert)` computes the `integer * scale` part, and
+    `offsets(means(x), expert)` computes the `offset` part. The matmul is their sum.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.

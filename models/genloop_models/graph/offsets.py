@@ -36,8 +36,8 @@ from genloop_models.graph.patterns import (
 class OffsetMatch(NamedTuple):
     """A matmul or embedding lookup on weights quantised as `integer * scale + offset`.
 
-    `node` is the MatMulNBits or GatherBlockQuantized, which uses only `integer * scale`. Later
-    nodes add the offsets. `offset_sums` holds each block's offset times the block size.
+    `node` is the MatMulNBits or GatherBlockQuantized, which computes only the `integer * scale`
+    part. `offset_sums` holds `offset * block_size` for each quantisation block.
     """
 
     node: ir.Node
@@ -48,8 +48,8 @@ class OffsetMatch(NamedTuple):
 def add_matmul_offsets(graph: GraphBuilder, matmul: Value, offset_sums: Value, rank: int) -> Value:
     """Add the `offset` term to a matmul whose weights are quantised as `integer * scale + offset`.
 
-    `matmul` is the output of a MatMulNBits that used only `integer * scale`, and has `rank` axes.
-    `offset_sums` is [blocks, output size], and holds each block's offset times the block size.
+    `matmul` is the `integer * scale` part: the output of a MatMulNBits, with `rank` axes.
+    `offset_sums` is [quantisation blocks, output size], and holds `offset * block_size`.
     """
     node = matmul.producer()
     assert node is not None
@@ -73,8 +73,8 @@ def add_lookup_offsets(
 ) -> Value:
     """Add the `offset` term to embeddings from a table quantised as `integer * scale + offset`.
 
-    `rows` is [batch, tokens, columns], and holds only `integer * scale`. `offset_sums` is
-    [batch, tokens, blocks], and holds each block's offset times `block_size`.
+    `rows` is the `integer * scale` part of the embeddings, as [batch, tokens, columns].
+    `offset_sums` is [batch, tokens, quantisation blocks], and holds `offset * block_size`.
     """
     blocks = graph.constant(np.arange(num_columns) // block_size, np.int32)
     # The offsets are stored times `block_size` so that a tied LM head's matmul can share them.

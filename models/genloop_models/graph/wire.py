@@ -17,8 +17,8 @@ _MAX_INLINE_BYTES = 16 << 10
 def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
     """Parse an ONNX file without reading the large weights that are stored inside it.
 
-    Each such weight is marked as external data, at its byte offset in this same file. `location` is
-    the file name to write in those marks.
+    In the result, each such weight is an external data reference that points back into this same
+    file. `location` is the file name to put in those references, such as "model.onnx".
     """
     model = onnx.ModelProto()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

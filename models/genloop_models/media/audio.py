@@ -126,9 +126,10 @@ class LogMel(_AudioProcessor):
 def _count_frames(num_samples: int) -> int:
     """Return the number of spectrogram frames in a clip of `num_samples` samples.
 
-    The count matches Gemma 4's feature extractor in transformers. That extractor pads the start
-    with half a frame, and keeps a frame only if at least one more sample follows it.
+    The count matches Gemma 4's feature extractor in transformers.
     """
+    # That extractor pads the clip's start with half a frame. It cuts windows of `_FRAME + 1`
+    # samples, so a frame that ends exactly at the clip's end is dropped.
     return max((num_samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 
 

@@ -49,9 +49,10 @@ _HIGH_RATE, _FEWER_PHASES = 96_000, ":phase_shift=6"
 
 
 def load_clip(source: object) -> Samples:
-    """Return a clip as mono samples at 16 kHz, averaging its channels.
+    """Return an audio clip as mono samples at 16 kHz, averaging its channels.
 
-    `source` is a path, bytes, a `data:` URL, an array at 16 kHz, or samples with their rate.
+    `source` is a path, bytes, a `data:` URL, an array at 16 kHz, a (samples, sample rate) pair, or
+    a mapping with the keys "array" and "sampling_rate".
     """
     if given := _array_samples(source):
         channels, rate = given
@@ -79,8 +80,8 @@ def _join_and_resample(label: str, chunks: Iterable[Samples], sample_rate: int) 
 def _resample(chunks: Iterable[Samples], sample_rate: int) -> Samples:
     """Resample consecutive chunks of mono audio from `sample_rate` to 16 kHz, and join them.
 
-    Chunks are read one at a time, to save memory. The input is padded with silence for the filter,
-    and the caller must trim that silence from the result's end.
+    Chunks are read one at a time, to save memory. The result ends with extra silence, which the
+    caller must trim.
     """
     av = _import_av()
     graph = av.filter.Graph()

@@ -46,7 +46,7 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """Resizes an image and cuts it into patches for a vision encoder."""
+    """An image processor, which resizes an image and cuts it into patches for a vision encoder."""
 
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.

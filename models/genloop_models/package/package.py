@@ -178,10 +178,11 @@ def configured_graphs(model: Section) -> GraphPaths:
 
 
 def _provider_rope_threshold(provider_options: Section) -> int | None:
-    """Return the sequence length at which a provider is set to switch RoPE tables, or None.
+    """Return the context limit that a provider's LongRoPE option imposes, or None.
 
-    A LongRoPE model has one table for short sequences and another for long ones. Some exports leave
-    the switch to a provider option. genloop then limits the context to the short table's range.
+    A LongRoPE model has one RoPE table for short sequences and another for long ones. Some exports
+    make the execution provider switch tables, at a length set in `provider_options`. genloop does
+    not support that switch, so it warns, and limits the context to that length.
     """
     # A prompt past this length needs the long table from its first token. But genloop prefills in
     # chunks, and the provider would use the short table for the early ones.
@@ -219,8 +220,8 @@ def mtp_package(package: Package) -> Package:
 def _io_names(decoder: Section) -> dict[str, str]:
     """Return the names of the graph's inputs and outputs, as genai_config.json declares them.
 
-    An example entry is "past_key_names": "past_key_values.%d.key". KV cache entries like this one
-    have defaults.
+    For example, the key "past_key_names" may map to "past_key_values.%d.key", where %d stands for
+    the layer. KV cache names that the file omits get default values.
     """
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):

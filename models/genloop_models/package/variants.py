@@ -45,8 +45,8 @@ def has_checkpoint(files: Collection[str]) -> bool:
 def has_adapter(files: Collection[str]) -> bool:
     """Return whether a model's file names include a LoRA adapter that genloop can merge.
 
-    Merging needs safetensors weights. So the result is False for a folder that holds an adapter and
-    an ONNX model, but no safetensors checkpoint.
+    An adapter counts if it is on its own or beside a safetensors checkpoint. It does not count
+    beside only an ONNX model, because an adapter cannot be merged into ONNX weights.
     """
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)

@@ -59,13 +59,13 @@ class HeldGraph(SerialisedGraph):
     files: Mapping[str, HeldFile]  # By location.
 
     def map_weights_if_moved(self) -> dict[str, mmap.mmap]:
-        """Memory-map the weight files if any has been deleted or replaced since it was opened.
+        """Memory-map the weight files if onnxruntime can no longer load them by path.
 
-        The maps come from the open handles, so they hold the original weights. Returns the maps by
-        file name, or {} if every file is still in place.
+        That happens once any of them is deleted or replaced. The maps come from the open handles,
+        so they hold the original weights. Returns them by file name, or {} if no file has moved.
 
-        Raises ModelError if a file was modified in place. A precompiled (EPContext) graph cannot
-        load from memory, so for such a graph a deleted or replaced file is an error too.
+        Raises ModelError if a file was modified in place, or if the maps are needed but the graph
+        is precompiled (EPContext). Such a graph cannot load from memory.
         """
         for file in self.files.values():
             file.require_unchanged()
