@@ -54,10 +54,11 @@ class Reservation:
         return self.body_bytes > SMALL_BODY_BYTES
 
     def resize(self, num_slots: int) -> None:
-        """Set how many server slots this request holds: one per unfinished completion.
+        """Set how many places this request holds in the server's batch and queue.
 
-        Raise a 429 error if too few slots are free. If no other request holds a slot, the limit is
-        waived, so that a request with a large `n` can still run.
+        Each unfinished completion needs one place, or "slot". Raise a 429 error if too few are
+        free. A request that has the server to itself may exceed the limit, since one with a large
+        `n` could otherwise never run.
         """
         admission = self._admission
         others = admission.slots_in_use - self.num_slots

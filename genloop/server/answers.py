@@ -83,10 +83,10 @@ class CompletionStreams:
             self._queue.put_nowait((index, as_api_error(error)))
 
     def _map_finish_reason(self, output: ChunkOrResult) -> ChunkOrResult:
-        """Return `output`, changing the finish reason "timeout" to "length" for the HTTP APIs.
+        """Handle the two finish reasons that the HTTP APIs lack, "timeout" and "cancelled".
 
-        If the completion was cancelled, raise an error instead: the one that was passed to
-        `self.stop`, or else ClientDisconnect.
+        "timeout" becomes "length". "cancelled" raises the error that was passed to `self.stop`, or
+        ClientDisconnect by default.
         """
         if output.finish_reason == "cancelled":
             raise self._stop_error

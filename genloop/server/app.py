@@ -116,8 +116,7 @@ class _Endpoint:
     """The ASGI application for one POST route.
 
     A request must count toward the concurrency limit until its reply is fully sent. An ordinary
-    Starlette handler returns too early for that, whereas an ASGI application sends the reply
-    itself.
+    Starlette handler returns before the reply is sent, so this class sends the reply itself.
     """
 
     service: Service

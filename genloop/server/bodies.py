@@ -30,9 +30,10 @@ def shutdown_error() -> ApiError:
 
 
 class BodyReceiver:
-    """Receives request bodies, each with a size limit and a timeout in case it stalls.
+    """Receives request bodies, and refuses any that is too large or stops arriving.
 
-    Uploads of over 256 KiB are slowed, so that together they take at most 100 MB per second.
+    Bodies of over 256 KiB share a rate limit of 100 MB per second, so that receiving them does not
+    slow generation.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -141,8 +142,9 @@ def _check_value_count(text: str, context_length: int) -> None:
 def count_json_values(text: str, step: int = _SLICE_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Count the values in JSON text without parsing it, so that a huge body can be refused early.
 
-    After every `step` characters, yield the totals so far: (strings + lists + objects, commas). The
-    number of commas approximates the number of values of every kind, including numbers.
+    Yield two running totals after every `step` characters. The first counts strings, lists and
+    objects. The second counts commas, as an estimate of all values, including numbers. For example,
+    `{"a": [1, 2, 3]}` gives `(3, 2)`.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.

@@ -74,7 +74,8 @@ def guard_middleware(settings: ServerSettings, apis: Sequence[Api]) -> list[Midd
 def client_api_keys(headers: Headers, apis: Sequence[Api]) -> list[str]:
     """Return every API key that a client sent, as a bearer token or in a header like `x-api-key`.
 
-    Any other kind of authorisation is returned as a whole line, such as `Authorization: Basic abc`.
+    If the `Authorization` header is not a bearer token, the whole header counts as a key, such as
+    "Authorization: Basic abc".
     """
     authorization = headers.get("authorization", "")
     scheme, _, token = authorization.partition(" ")

@@ -65,10 +65,10 @@ class Server(uvicorn.Server):
 
 
 class StderrLogHandler(logging.Handler):
-    """A log handler that writes to standard error from a background thread.
+    """A log handler that writes to standard error from a background thread, and never blocks.
 
-    Lines are dropped if too many are waiting. An ordinary handler blocks once an unread pipe fills
-    up, so any client could stall the server by causing log lines.
+    If standard error is a pipe that nobody reads, an ordinary handler would stall the server once
+    the pipe filled up. This handler drops lines instead.
     """
 
     def __init__(self) -> None:

@@ -48,8 +48,8 @@ _MANY_LOGPROBS = 2_000  # A reply with more takes milliseconds to encode, so a w
 class Service:
     """Takes each POST request through admission control, parsing, generation and the reply.
 
-    The event loop only moves bytes, and leaves slow work such as parsing and tokenizing to worker
-    threads. Work on large bodies and large replies runs one job at a time.
+    Slow work, such as parsing and tokenizing, runs in worker threads to keep the event loop free.
+    Large requests and replies are processed one at a time, to limit peak memory use.
     """
 
     def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:
@@ -143,9 +143,9 @@ class Service:
     ) -> AsyncIterator[CompletionStreams]:
         """Run an HTTP request's completions for the duration of an `async with` block.
 
-        The completions are cancelled if the client disconnects or the block ends. If
-        `is_streaming`, the yielded object gives each chunk as it is generated. Otherwise the object
-        gives only the final results. Raise a 429 error if the server has too few free slots.
+        The completions are cancelled if the client disconnects or the block ends. Set
+        `is_streaming` to receive their chunks as well as their final results. Raise a 429 error if
+        the server's queue has no room for them.
         """
 
         def on_end(result: Result | None) -> None:
@@ -227,10 +227,10 @@ class Service:
     async def _serialize(
         self, outputs: list[Chunk] | list[Result], encode: Callable[[bool], str]
     ) -> str:
-        """Return `encode(is_large)`, the reply text for `outputs`, without stalling the event loop.
+        """Encode `outputs` as reply text by calling `encode`, in a worker thread if they are large.
 
-        Outputs with many logprobs are slow to encode. For those, `encode(True)` runs in a worker
-        thread, and should use an encoder that shares the GIL. Otherwise `encode(False)` runs here.
+        Outputs are large if they have many logprobs. `encode` takes that flag as its argument, and
+        should pass it to `encode_json`, which then avoids holding the GIL for long.
         """
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:

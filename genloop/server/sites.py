@@ -88,9 +88,9 @@ def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> boo
 def _is_known_host(name: str, settings: ServerSettings) -> bool:
     """Return whether the server accepts this host name in a `Host` header.
 
-    A name is accepted if the settings allow it, or if it is safe from DNS rebinding. IP addresses,
-    names without a dot and private domains are safe, since an attacker cannot register them in
-    public DNS.
+    The check guards against DNS rebinding, which needs a name in public DNS. IP addresses, names
+    without a dot, `*.localhost` and `*.internal` are therefore always accepted. Any other name must
+    be allowed by `settings.allowed_hosts`.
     """
     if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _parse_ip(name):
         return True

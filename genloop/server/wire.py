@@ -115,12 +115,12 @@ class ReplySender:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """Record that the client disconnected, by sending an empty reply for the metrics to count.
+        """Finish a request whose client disconnected, by sending status 499 with no body.
 
-        Do nothing if a reply has already begun.
+        Nobody receives the reply, but the metrics count requests by their status. Do nothing if
+        another status was already sent.
         """
         if not self._has_begun:
-            # Nobody receives this status, but the metrics count a request by its status.
             with suppress(ClientDisconnect, OSError):
                 await self._begin(_CLIENT_LEFT, {})
                 await self.send("", is_last=True)
@@ -151,9 +151,9 @@ class EventStream:
     def begin_soon(self, prompt_lengths: list[int]) -> None:
         """Arrange to open the stream within 0.25 seconds, even if no token is ready by then.
 
-        Opening the stream sends the 200 status, after which no error status is possible. Call this
-        once the prompts are tokenized, since a bad request has usually failed by then. The stream's
-        first events may report `prompt_lengths`.
+        Call this once the prompts are tokenized. Opening the stream sends the 200 status, so the
+        short wait lets an early failure still be an HTTP error. `prompt_lengths` holds the token
+        counts that the opening events may report.
         """
         self._prompt_lengths = prompt_lengths
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _STATUS_DELAY_SECONDS)

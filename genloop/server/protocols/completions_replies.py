@@ -51,7 +51,10 @@ class _ChoicesWriter(ABC):
         return [ServerSentEvent(self._event([self._choice(index, chunk)]))]
 
     def heartbeat_events(self) -> list[ServerSentEvent]:
-        """Return a heartbeat event, which has an empty delta for one unfinished completion."""
+        """Return an event with no text, to keep the connection alive.
+
+        The event looks like an empty chunk of the first completion that is still running.
+        """
         indexes = sorted(self._unfinished)[:1]
         return [ServerSentEvent(self._event([self._empty_choice(index) for index in indexes]))]
 

@@ -164,8 +164,8 @@ def accept_string_as(part_type: str) -> BeforeValidator:
 def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> list[str]:
     """Return the names of the request fields that had no effect, for the reply to list.
 
-    `unapplied` names any such fields that the caller found, beyond those that the schema ignores.
-    Each name is also logged the first time that it is seen, since few clients show the list.
+    The names are those in `request.ignored_fields()`, plus any that the caller passes in
+    `unapplied`. Few clients show the list to the user, so each new name is also logged.
     """
     ignored = (*unapplied, *request.ignored_fields())
     names = [f"{name:.80}" for name in islice(ignored, _MAX_IGNORED_FIELDS)]
@@ -178,10 +178,11 @@ def report_ignored(request: RequestFields, unapplied: Collection[str] = ()) -> l
 
 
 def _error_path(error: ErrorDetails, value: Any) -> Iterator[int | str]:
-    """Yield the keys and indexes on the path from the request body `value` to a validation error.
+    """Yield the keys and indexes that lead to a validation error in the request body `value`.
 
-    pydantic's own path also names the member of each union. In `("content", 0, "image", "source")`,
-    "image" is a block's type and not a key in the request, so that step is skipped.
+    pydantic's own path has extra steps, which name the union member that it tried. For a bad image
+    block, it gives `("content", 0, "image", "source")`, whereas this function yields "content", 0,
+    "source".
     """
     may_be_tag = True
     for number, step in enumerate(error["loc"], 1):

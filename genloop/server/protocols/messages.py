@@ -77,10 +77,9 @@ class ThinkingConfig(RequestFields):
     display: str = "summarized"
 
     def ignored_fields(self) -> Iterator[str]:
-        """Yield the names of the fields that the server ignores.
+        """Yield the names of the ignored fields, including `display` if its value is unknown.
 
-        "display" sets whether the client sees the reasoning. An unknown "display" value is ignored,
-        and the client then gets the full reasoning.
+        `display` says whether the client sees the reasoning. An unknown value shows the reasoning.
         """
         yield from super().ignored_fields()
         if self.display not in ("summarized", "omitted"):

@@ -51,7 +51,8 @@ class MessageWriter(BlockWriter):
     def start_events(self, prompt_lengths: list[int]) -> list[ServerSentEvent]:
         """Return the `message_start` event, which opens a streamed reply.
 
-        The number of cached tokens is sent later, in the `message_delta` event.
+        Its `input_tokens` counts the whole prompt. The `message_delta` event at the end of the
+        reply splits that count into cached and uncached tokens.
         """
         usage = {"input_tokens": prompt_lengths[0], "output_tokens": 0}
         begun: Body = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}

@@ -96,8 +96,8 @@ class ResponseRequest(ClientFields):
     def tool_choice_option(self) -> str | Body | None:
         """The request's `tool_choice`, converted to genloop's option of the same name.
 
-        None means that the request demands an OpenAI-hosted tool, such as web search. The request
-        still runs, and the reply lists `tool_choice` as ignored.
+        The value is None if the request demands a tool that only OpenAI can run, such as web
+        search. Such a request is not refused: its `tool_choice` is reported as ignored.
         """
         has_only_vendor_tools = self.tools and not self.toolbox.functions
         match self.tool_choice:

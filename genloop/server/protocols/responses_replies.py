@@ -179,7 +179,7 @@ class ResponseWriter(BlockWriter):
         return self._response("incomplete") | {"usage": counts, "incomplete_details": why}
 
     def _text_logprobs(self, result: Result) -> list[TokenLogprob]:
-        """Return the log-probabilities of `result.text`, leaving out reasoning and tool calls."""
+        """Return the logprobs of the tokens in `result.text`, without reasoning or tool calls."""
         entries, left = [], len(result.text.encode())
         for entry in (result.logprobs or [])[result.usage.reasoning_tokens :]:
             if left > 0 and not self._is_special_token(entry):

@@ -62,7 +62,7 @@ def detokenize(body: Body, served: ServedModel) -> Body:
 def tokenizer_info(served: ServedModel) -> Body:
     """Return the special tokens and the chat template, for `/tokenizer_info`.
 
-    lm-evaluation-harness uses `/tokenize` and `/detokenize` only if the server has this route.
+    lm-evaluation-harness checks for this route before it will use `/tokenize` and `/detokenize`.
     """
     codec = served.codec
     template = codec.template.default_source if codec.template else None

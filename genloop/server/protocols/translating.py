@@ -130,8 +130,8 @@ def require_unique_tool_names(names: Iterable[str]) -> None:
 def unenforced_strict_fields(options: Body, served: ServedModel) -> list[str]:
     """Return ["tools.strict"] if a tool's `strict` flag will be ignored, or else [].
 
-    `strict` asks that a call's arguments match the tool's schema. That is enforced only under
-    constrained decoding, which is used if the request requires a call or sets an output format.
+    `strict` asks that a call's arguments match the tool's schema, which takes constrained decoding.
+    A request gets constrained decoding only if it requires a tool call or sets an output format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
     if is_strict and not served.handle.validate_options(options).is_constrained:
