@@ -42,9 +42,10 @@ def find_marker_tokens(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def join_syntax_strings(syntaxes: Iterable[Any]) -> str:
-    """Join all the strings in `syntaxes` with newlines, to give one text that can be searched.
+    """Flatten nested tuples of delimiters into one string, with a newline between delimiters.
 
-    Each syntax is a tuple, possibly nested, of a model family's delimiters, such as `<think>`.
+    For example, `[("<think>", "</think>")]` gives a text of two lines. Searching that text shows
+    whether any syntax uses a given token.
     """
     return "\n".join(_nested_strings(tuple(syntaxes)))
 
@@ -111,10 +112,11 @@ class MarkerCodes:
         return not self.ids.keys().isdisjoint(marked_text)
 
     def has_control_token(self, marked_text: str) -> bool:
-        """Return whether the detokenizer's output contains one of the tokenizer's special tokens.
+        """Return whether text contains the stand-in character for a special token.
 
-        In `marked_text`, each delimiter token, such as `<think>`, is one stand-in character. A
-        delimiter counts here only if the tokenizer flags it as special.
+        The detokenizer writes each delimiter token, such as `<think>`, as one stand-in character.
+        Only some of those tokens are flagged as special by the tokenizer, and the rest do not
+        count.
         """
         return not self._special.isdisjoint(marked_text)
 

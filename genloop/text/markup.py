@@ -78,8 +78,10 @@ class MarkupParser:
         """Create a parser that splits one completion into text, reasoning and tool calls.
 
         `markers` lets the parser recognise tokens such as `<think>` in the detokenizer's output.
-        Set `is_constrained` if a grammar constrains the output. A `<tool_call>` in the middle of
-        the response then starts no call, since the tag may be inside a JSON string.
+
+        Set `is_constrained` if the output follows a grammar, such as a JSON schema. A `<tool_call>`
+        in the middle of the response is then treated as text, since it may be part of a JSON
+        string.
         """
         self._calls = call_parser
         self._markers = markers
@@ -220,11 +222,11 @@ class MarkupParser:
         return marker is not None
 
     def _read_after_label(self, delta: OutputDelta, end_reason: EndReason) -> bool:
-        """Decide whether the text after a line that says "thought" is reasoning.
+        """Decide whether output that began with the line "thought" is reasoning or response text.
 
-        Gemma-4 starts its reasoning with an opening tag and the word "thought", but sometimes omits
-        the tag. The text counts as reasoning if the prompt asked for reasoning, or if the closing
-        tag arrives. Return False if more output is needed to decide.
+        Gemma-4 opens its reasoning with a tag and then that line, but sometimes forgets the tag.
+        The output counts as reasoning if the prompt asked for reasoning, or if the tag that closes
+        reasoning arrives later. Return False if more output is needed to decide.
         """
         if self.expects_reasoning or self._closer in self._buffer:
             self._enter("reasoning")
@@ -294,10 +296,12 @@ class MarkupParser:
             return False
 
     def _handle_marker(self, marker: str, delta: OutputDelta) -> None:
-        """Act on a delimiter in the model's output. For example, `<think>` starts reasoning.
+        """Consume the delimiter `marker` at the start of the buffered output, and act on it.
 
-        The unparsed output must begin with `marker`. Any text for the user is added to `delta`.
+        For example, `<think>` switches the parser to reasoning. A delimiter that turns out to be
+        ordinary text is appended to `delta.text`.
         """
+        # An opening such as `{"name"` is part of the call itself, so it stays in the buffer.
         if marker in self._calls.dialects_by_prefix:
             self.state, self._block = "call", _CallBlock(marker, False)
             return

@@ -51,9 +51,9 @@ class MarkingDetokenizer:
     ) -> None:
         """Create a streaming detokenizer for one completion.
 
-        Each token in `markers`, such as `<think>`, decodes to one reserved character, which
-        ordinary text cannot imitate. Special tokens outside `markers` are dropped, unless they are
-        in `stop_strings`.
+        Each token in `markers`, such as `<think>`, decodes to one reserved character. Any other
+        special token decodes to "", unless it is one of the `stop_strings`, which must stay in the
+        text to be matched.
         """
         self._tokenizer = tokenizer
         special = tokenizer.special_tokens

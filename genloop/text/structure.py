@@ -107,8 +107,8 @@ class ParsingChatFormat(ChatFormat):
     def _unclosed_plain_reasoning(self, turn: Sequence[int], continues_message: bool) -> str:
         """If a prompt ends inside reasoning, return its text from `<think>` on, or else "".
 
-        `turn` holds the tokens of the prompt's last turn. They are decoded and searched as text,
-        for models whose tokenizer splits `<think>` into several tokens.
+        This method is for models in which `<think>` is not a single token. It decodes `turn`, the
+        tokens of the prompt's last turn, and searches the text for the tag.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         # To save time, search only the end of the turn unless the tag is likely to be there.

@@ -70,10 +70,11 @@ def _history_shapes(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Shorten the outline of a chat turn by dropping repeated rounds of tool calls.
+    """Drop repeated rounds of tool calls from the outline of one chat turn.
 
-    Each item of `turn` outlines one message and its tool results. If A and B are rounds of calls,
-    `[A, A, A, B, B]` becomes `(A, B, B)`: repeats are dropped, except for the last item.
+    A round is an assistant message with tool calls, followed by their results. Of rounds with the
+    same outline, only the first is kept. The turn's last item also always stays, so the rounds `[A,
+    A, A, B, B]` become `(A, B, B)`.
     """
     kept: list[_Exchange] = []
     # The last exchange always stays, since the prompt's end may depend on it.
@@ -226,10 +227,12 @@ class HistoryRepairer:
     ) -> tuple[_RepairSet, bool]:
         """Find the mildest repairs (edits to messages) that make the template print a whole chat.
 
-        Return the best repairs found, and whether the template still drops some text.
+        Repairs are tried on a made-up chat, built from `shapes`, the outline of the real messages.
+        Return the best repairs, and a flag that is true if the template drops text even with them.
 
-        `shapes` outlines the chat's messages. `passes_tools` says whether the template will be
-        given tool definitions. `uses_tools` says whether the original chat involves tools at all.
+        `uses_tools` is true if the real chat has any tool definitions, calls or results.
+        `passes_tools` is true only if the template will receive definitions in its `tools`
+        variable.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if passes_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -265,7 +268,8 @@ class HistoryRepairer:
         and C, from mild to drastic, the order is: none, A, B, AB, C, AC, BC, ABC. A combination is
         skipped if an earlier one gave the same result.
         """
-        # Other repairs can give `alternate_roles` something to do.
+        # Skip repairs that change nothing. `alternate_roles` is always kept, since it may be needed
+        # only after another repair has changed a message's role.
         useful = [
             (repair, rank)
             for repair, rank in self._ranked_repairs
@@ -287,8 +291,8 @@ class HistoryRepairer:
     def _find_generation_suffixes(self, passes_tools: bool) -> tuple[str, ...]:
         """Return the prompt endings that cue the model to speak, such as `<|im_start|>assistant`.
 
-        The endings are found by rendering made-up chats with the template. If `passes_tools`, those
-        chats offer a sample tool.
+        The endings are found by rendering made-up chats, and are returned in lower case. Set
+        `passes_tools` to include a tool definition in those chats.
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (self._render_probe(asking, passes_tools, adds) for adds in (True, False))

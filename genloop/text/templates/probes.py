@@ -180,11 +180,11 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 
 
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the token that ends an assistant's turn, such as `<|im_end|>`.
+    """Return the id of the token that ends an assistant's turn, such as `<|im_end|>`, or None.
 
     Render a made-up chat, and take the first special or tag-like token after the assistant's text,
-    ignoring reasoning tags. If the template does not close turns, that token is the one that opens
-    the user's next turn. Return None if there is no such token.
+    ignoring reasoning tags. Some templates have no end-of-turn token. For those, the result is the
+    token that opens the user's next turn, such as `<|user|>`.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -260,10 +260,10 @@ def _tool_call_conversation(call_format: CallFormat, result: object) -> list[Mes
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """Render a made-up tool call, and return the part of the output that shows the call.
+    """Return the text that a chat template prints for a made-up tool call, or "" if none.
 
-    Return "" if the template does not print the call. `prompt` is the rendering of the chat before
-    the call, and is used to strip the role header, such as `<|im_start|>assistant`.
+    `prompt` is the rendered chat up to the point where the assistant starts to write. It ends with
+    a role header, such as `<|im_start|>assistant`, which is left out of the result.
     """
     messages = _tool_call_conversation(call_format, _RESULT)
     for length in (3, 2):

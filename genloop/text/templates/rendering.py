@@ -80,10 +80,11 @@ class PromptRenderer:
         return self._escaper.encode(text, sentinel)
 
     def _can_pass_content(self, message: Message, text_only_roles: tuple[str, ...]) -> bool:
-        """Return whether a message's content can go to the chat template without being flattened.
+        """Return whether the chat template can take a message's content as it is.
 
-        A string always can. A list of parts can only if the template handles such a list, and the
-        message's role is not in `text_only_roles`.
+        A string always works. A list of parts must first be joined into a string if the template
+        cannot print such lists, or if the message's role is in `text_only_roles`. A tool result
+        stays a list only if it has images or audio, and the template can print them there.
         """
         role, content = message["role"], message["content"]
         if isinstance(content, str):

@@ -171,10 +171,10 @@ class PreambleInserter:
     def for_format(
         cls, call_format: CallFormat, reasoning: ReasoningSyntax
     ) -> "PreambleInserter | None":
-        """Create an object that puts an assistant's text before its tool calls in a prompt.
+        """Create an inserter for a model's chat format, or return None if none would work.
 
-        The text is inserted at the tag that opens the calls, such as `<tool_call>`. Return None if
-        the chat template prints no such tag that genloop knows.
+        The inserter puts an assistant's text just before its tool calls in a rendered prompt. It
+        needs a known tag, such as `<tool_call>`, to find where the calls begin.
         """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None

@@ -87,9 +87,10 @@ def _check_limits(size: float) -> None:
 
 
 def _estimate_size(value: object, depth: int = 0) -> int:
-    """Estimate the length of a value's text, without building that text.
+    """Estimate `len(str(value))` without building the string.
 
-    The list `[x, x]` counts as twice the size of `x`, although `x` is stored only once.
+    A template can repeat `x = [x, x]` to make a value that takes little memory but is huge when
+    printed. Every occurrence of a shared item is therefore counted.
     """
     if isinstance(value, str):
         return len(value)
@@ -186,8 +187,9 @@ class _LimitCheckInserter(NodeTransformer):
 def _add_early_break(loop: nodes.For) -> None:
     """Add a `break` to a Jinja search loop, so that it stops once the search has succeeded.
 
-    The loop's whole body must be one `if` on a flag, such as `{% if not ns.found %}`. Gemma-4's
-    template runs such a loop for every message, and would take quadratic time without the `break`.
+    Only a loop whose whole body is one `if` on a flag, such as `{% if not ns.found %}`, is changed.
+    Gemma-4's template runs such a loop for every message, and would take quadratic time without the
+    `break`.
     """
     # Only the body could change the flag. So once an iteration is skipped, the rest are too.
     if loop.else_ or loop.test:

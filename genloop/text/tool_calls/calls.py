@@ -96,10 +96,11 @@ class CallParser:
         Return the calls and any text left over after them. Raise ValueError if `body` holds no
         valid call.
 
-        `opener` and `closer` are the tags around `body`, such as `<tool_call>` and `</tool_call>`.
-        If there was no opening tag, `opener` is the start of `body` itself, such as `{"name"`. If
-        there was no closing tag, `closer` is "". A missing closing tag is tolerated, unless
-        `is_truncated` says that generation was cut short.
+        - `opener` is the tag before `body`, such as `<tool_call>`. If the model wrote no tag, pass
+          the characters that began the call, such as `{"name"`, and leave them in `body` too.
+        - `closer` is the tag after `body`, such as `</tool_call>`, or "" if there was none.
+        - `is_truncated` says that generation was cut short. Only then is a missing `</tool_call>`
+          an error.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.dialects_by_opener.get(opener) or self.dialects_by_prefix[opener]:

@@ -150,9 +150,12 @@ class LiteralParser:
     def _parse_quoted_string(self, sibling_keys: tuple[str, ...] | None) -> str | None:
         """Parse a quoted string at the cursor, or return None if none starts there.
 
-        Gemma-4 sometimes omits the closing quote, which is tolerated in an object's last value. A
-        value counts as last if none of the object's possible keys, `sibling_keys`, follows it. Pass
-        None for `sibling_keys` when parsing a key.
+        Gemma-4 sometimes omits the closing quote, as in `{city:<|"|>Oslo}`. The string then runs to
+        the end of the call. If another key follows, as in `{city:<|"|>Oslo,days:3}`, raise
+        UnterminatedStringError instead.
+
+        `sibling_keys` are the keys that the enclosing object may have. Pass None if the string is
+        itself a key, which must have its closing quote.
         """
         scanner = self._scanner
         if self._quote and scanner.consume(self._quote):

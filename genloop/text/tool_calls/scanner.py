@@ -22,8 +22,8 @@ _SPACE = re.compile(r"\s*")
 class UnterminatedStringError(ValueError):
     """Raised when a tool call's text ends inside a quoted string.
 
-    A `</tool_call>` inside the string may have been mistaken for the end of the call. The caller
-    can then retry with more text.
+    That can happen if a string argument contains `</tool_call>`, which the caller mistook for the
+    end of the call. The caller can then retry with the text up to the next `</tool_call>`.
     """
 
 

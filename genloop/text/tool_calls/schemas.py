@@ -65,8 +65,8 @@ def children_of(schema: Schema) -> list[Schema]:
 def inline_references(root: Schema) -> Schema:
     """Replace each `$ref` in a schema with the schema that the `$ref` points to.
 
-    A recursive `$ref` cannot be inlined, so it stays and gains the `type` of its target. The root's
-    definitions, such as `$defs`, are kept only if there is a recursive `$ref`.
+    The definitions, such as `$defs`, are then dropped. A recursive `$ref` cannot be inlined. It
+    stays in place, along with the definitions, and gets a copy of its target's `type` keyword.
     """
     count = 0
     is_recursive = False

@@ -91,11 +91,12 @@ def _read_value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
 def _parse_typed_value(text: str, schema: Schema, call_scanner: Scanner) -> Any:
     """Parse a tool-call argument as JSON or a Python literal, or else return the text unchanged.
 
-    The schema settles ambiguous text: `42` stays a string if the schema allows only strings.
-    `call_scanner` is used only for its marker tokens, such as `<tool_call>`.
+    The schema settles ambiguous text. For example, `42` becomes an integer, unless the schema
+    allows only strings.
     """
     kinds = allowed_types(schema)
     for parse in (Scanner.read_json, parse_python_value):
+        # The value gets its own scanner, which takes only the marker tokens from `call_scanner`.
         scanner = Scanner(f"{text},", call_scanner.markers)
         with suppress(ValueError):
             value = parse(scanner)
