@@ -53,9 +53,9 @@ COLUMNS = (
 def result_row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
     """Return a benchmark measurement's results, keyed by CSV column name.
 
-    `aggregate` combines the timed runs, by mean or median. If the prompts include an image, its
-    length in tokens (`image_tokens`) is added to the reported prompt length. A value is None if its
-    column does not apply, or if the measurement failed.
+    `aggregate` combines the timed runs, by mean or median. `image_tokens` is the length of the
+    prompt's image, if it has one, and counts towards "Prompt Length". If the measurement failed,
+    its times, throughputs and memory use are None.
     """
     job = measurement.job
     prompt = job.prompt_length + image_tokens

@@ -250,10 +250,10 @@ def _add_arm_comparison(
 
 
 def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
-    """Return benchmark results as a dict, keyed by (batch size and lengths, count).
+    """Return benchmark results as a dict, keyed by `(result.row, occurrence)`.
 
-    The count tells repeats apart. If a benchmark measured the same batch size and lengths twice,
-    the first result has count 1 and the second has count 2.
+    `row` is the batch size and lengths. If the same row was measured twice, `occurrence` is 1 for
+    the first result and 2 for the second.
     """
     seen, rows = Counter[RowKey](), {}
     for entry in entries:
@@ -265,8 +265,8 @@ def _index_by_shape(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmRes
 def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> BenchComparison:
     """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    `is_interleaved` means that the benchmark alternated between the old and new configurations.
-    Their measurements can then be compared in pairs.
+    Set `is_interleaved` if the benchmark ran the old and new configurations in turn, which allows a
+    paired statistical test.
     """
     tests = list(_metrics_to_test(comparison))
     # Bonferroni's correction widens the intervals, so that more results do not raise more false
@@ -301,10 +301,9 @@ def _evaluate_changes(comparison: BenchComparison, is_interleaved: bool) -> Benc
 def _metrics_to_test(
     comparison: BenchComparison,
 ) -> Iterator[tuple[ArmComparison, ArmResult, ArmResult, Metric]]:
-    """Yield each metric that was measured in both an old and a new benchmark result.
+    """Yield `(arm_comparison, old_result, new_result, metric)` for each metric to compare.
 
-    The results are read from the `ArmComparison`s in `comparison`. Each item is a tuple:
-    `(arm_comparison, old_result, new_result, metric)`.
+    A metric is skipped unless both the old and the new result have a value for it.
     """
     for contrast in comparison.arm_comparisons:
         for old, new in contrast.pairs:
@@ -316,10 +315,10 @@ def _metrics_to_test(
 def _estimate_ratio(
     old: MetricValues, new: MetricValues, is_interleaved: bool, confidence: float
 ) -> tuple[IntervalMethod, RatioEstimate]:
-    """Return (statistical method, estimate with bounds) for a benchmark metric's ratio new/old.
+    """Estimate the ratio new/old of a metric, and also return the name of the method used.
 
-    `is_interleaved` means that the benchmark alternated between the old and new configurations.
-    Their measurements can then be compared in pairs.
+    Set `is_interleaved` if the benchmark ran the old and new configurations in turn. Each old
+    process is then paired with the new process that ran in the same round.
     """
     counts = len(old.by_process), len(new.by_process)
     # When runs alternate, the nth old and nth new process ran under like conditions: pair them.

@@ -96,10 +96,10 @@ def _cpu_name() -> str:
 
 
 def _hash_sibling_libraries(plugin: Path) -> dict[str, str]:
-    """Return `{file name: SHA-256}` for the loaded libraries in a provider plugin's folder.
+    """Return `{file name: SHA-256}` for the other libraries loaded from a plugin's folder.
 
-    The plugin itself is left out. Its hash alone cannot identify a build: two builds of AMD's
-    plugin may differ only in the libraries beside it.
+    The hashes record which build of an execution provider plugin was benchmarked. Two builds of
+    AMD's plugin can have an identical `plugin` file, and differ only in these libraries.
     """
     if psutil.MACOS:  # psutil has no memory_maps there.
         return {}

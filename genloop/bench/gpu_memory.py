@@ -49,9 +49,10 @@ def open_meter(
     """Yield a meter for a child process's peak GPU memory, or None if no meter is available.
 
     Enter the context just before starting the child. `environment` holds the child's extra
-    environment variables. If they include one like `CUDA_VISIBLE_DEVICES`, the child may number the
-    GPUs differently from this process, so meters that rely on `device_id` are not used.
+    environment variables.
     """
+    # With a variable like CUDA_VISIBLE_DEVICES, `device_id` may mean one GPU in the child and
+    # another here. The meters that select a GPU by `device_id` cannot be used then.
     sees_the_same = not any(name.endswith("_VISIBLE_DEVICES") for name in environment)
     meter = None
     with ExitStack() as stack:

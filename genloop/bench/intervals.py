@@ -30,13 +30,13 @@ class RatioEstimate(NamedTuple):
 def paired_ratio(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
     """Estimate the ratio new/old from two or more pairs of measurements.
 
-    `old[i]` and `new[i]` must be measured back to back, so that noise which affects both cancels. A
-    burst of other activity can still slow just one of them. To resist such outliers, the highest
-    and lowest 20% of the ratios are trimmed (Tukey and McLaughlin's method), if there are at least
-    six pairs.
+    `old[i]` and `new[i]` must be measured back to back, so that noise which affects both cancels.
+    With six or more pairs, the highest 20% and the lowest 20% of the ratios are dropped as outliers
+    (Tukey and McLaughlin's trimmed t interval).
     """
     rounds = sorted(zip(old, new, strict=True), key=lambda pair: pair[1] / pair[0])
     count = len(rounds)
+    # A burst of other activity may slow only one run of a pair, which gives an extreme ratio.
     cut = int(count * _TRIMMED_SHARE) if count >= _FEWEST_TO_TRIM else 0
     kept = rounds[cut : count - cut]
     changes = [math.log(after / before) for before, after in kept]

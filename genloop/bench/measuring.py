@@ -24,10 +24,10 @@ _PROFILED_TOKENS = 33
 
 
 def measure(job_fields: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
-    """Time a model's warm-ups and timed runs in this process.
+    """Load a model in this process, and time its warm-up runs and its measured runs.
 
-    `job_fields` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally
-    replaces the default prompts, so that two runtimes can get the same token ids.
+    `job_fields` is a `BenchJob` as a dict. Pass `prompts` to use the same token ids as an earlier
+    job, instead of building new prompts.
 
     The result holds the times and memory use ("outcome"), the prompts' token ids ("prompts") and
     one completion ("answer").
@@ -68,10 +68,10 @@ def profile_decoding(job_fields: dict[str, Any]) -> list[dict[str, Any]]:
 def _time_by_operator(
     timed: TimedGenloop, prompts: list[list[int]]
 ) -> list[tuple[str, float, float]]:
-    """Profile one generation, and return the time that each operator takes per decode step.
+    """Profile one generation, and return (operator, calls, seconds) for an average decode step.
 
-    Each row is (operator, calls, seconds), slowest first. Two last rows account for the rest of the
-    step: the gaps between operators, and work outside the ONNX graph, such as sampling.
+    The operators are sorted slowest first. Two extra rows follow, for the rest of the step's time:
+    the gaps between operators, and work outside the ONNX graph, such as sampling.
     """
     sample, _ = timed.run(prompts, None)
     runner = timed.runtime.decoder.runner()

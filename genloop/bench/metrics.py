@@ -81,7 +81,7 @@ class MetricValues(NamedTuple):
     """A benchmark's measurements of one metric, such as decode time: one per worker process."""
 
     by_process: list[float]  # A record without per-run times counts as one process.
-    run_range: tuple[float, float] | None  # Every timed run lay within it.
+    run_range: tuple[float, float] | None  # Bounds on the metric's value in any single timed run.
 
     @property
     def geometric_mean(self) -> float:
@@ -144,11 +144,10 @@ def _metric_values(record: Record, aggregate: Aggregate) -> dict[Metric, MetricV
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
-    """Return (low, high) bounds on a metric's value across a benchmark record's timed runs.
+    """Return (low, high) bounds between which a metric stayed in all of a record's timed runs.
 
-    Decode time uses the recorded minimum and maximum. Time to first token derives its bounds from
-    the standard deviation. Return None for any other metric, if those figures are missing, or if
-    there are too few runs.
+    Only decode time and time to first token have bounds. Return None for other metrics, and if the
+    record has fewer than three runs or lacks the figures needed.
     """
     metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
     if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
@@ -158,7 +157,8 @@ def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
         # A CSV does not give the number of runs. There, low == high is taken to mean a single run.
         return (_require_positive(low), _require_positive(high)) if runs or low < high else None
     if metric is FIRST_TOKEN and runs and "time_to_first_token_stddev_ms" in metrics:
-        # Samuelson's inequality: none of n values is further than this from their mean.
+        # No minimum or maximum is recorded for this metric. By Samuelson's inequality, none of n
+        # values is further than stddev * sqrt(n - 1) from their mean.
         reach = abs(metrics["time_to_first_token_stddev_ms"]) * math.sqrt(runs - 1)
         return metrics[metric.key] - reach, _require_positive(metrics[metric.key] + reach)
     return None

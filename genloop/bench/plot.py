@@ -58,7 +58,7 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
 
 
 def _group_by_series(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Group benchmark results into plot lines, as `{legend label: results by prompt length}`."""
+    """Return `{legend label: records}` for each line to plot, each sorted by prompt length."""
     varied = {
         flag: key
         for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))

@@ -154,8 +154,9 @@ def read(path: Path) -> list[Record]:
 def sweep_failures(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    A benchmark that fails early writes no records, so `read` alone would miss the failure. Call
-    `read` first, though, to validate the file. For a file from `genloop bench`, the list is empty.
+    Such a benchmark may have written no records, so its failure cannot be seen in what `read`
+    returns. The file must already have been validated by `read`. A file from `genloop bench` always
+    gives [].
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}

@@ -59,11 +59,12 @@ def _run_sequential_round(
 ) -> Prompts | None:
     """Run one round of a benchmark: each job in its own process, one after another.
 
-    genloop and onnxruntime-genai may tokenize the same text differently. For a fair comparison,
-    onnxruntime-genai jobs reuse the prompt token ids of the first job that succeeded. Return those
-    ids. Pass them back as `prompts` in the next round, or pass None in the first round.
+    `prompts` carries the prompts' token ids from round to round. Pass None in the first round, and
+    the previous round's return value after that.
     """
     for measurement, job in round_jobs:
+        # genloop and onnxruntime-genai ("oga") may tokenize the same text differently. For a fair
+        # comparison, onnxruntime-genai is given the token ids of the first job that succeeded.
         arguments = asdict(job), prompts if job.runtime == "oga" else None
         device_id = job.load.get("device_id", 0)
         try:

@@ -28,11 +28,11 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 
 
 class TimedRuntime(Protocol):
-    """The interface of a loaded model that a benchmark can time.
+    """A model that is loaded in genloop or in onnxruntime-genai, ready to be benchmarked.
 
     `run` generates a completion for each prompt, and returns the timings and the first completion's
-    token ids. The prompts are already token ids. To count tokenization in the total wall-clock
-    time, the caller times it separately and passes `tokenize_seconds`.
+    token ids. It does not tokenize. The caller measures that time, and `run` adds the given
+    `tokenize_seconds` to the total.
     """
 
     vocab_size: int
@@ -102,10 +102,10 @@ class TimedGenloop:
         return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """Run a batch of requests to the end, and return a timestamp for each generated token.
+        """Decode a batch of requests to the end, and return a list of timestamps.
 
-        Entry 0 is the start of decoding. Entry n is the time when every request had generated n
-        tokens.
+        Entry 0 is the start of decoding. Entry n is the time when the slowest request got its nth
+        token.
         """
         from genloop.speculation.policy import LONGEST_DRAFT
 

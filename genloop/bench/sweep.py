@@ -219,10 +219,11 @@ class Sweep:
         }
 
     def _profile(self, measurement: Measurement) -> list[dict[str, Any]] | None:
-        """Return each operator's time per decode step, for the configuration just measured.
+        """Rerun a measurement's job under a profiler, and return each operator's time per step.
 
-        Profiling costs time and memory, so it runs in a separate process. Return None if profiling
-        is off, if the runtime is not genloop, or if the measurement or the profiling failed.
+        Only decode steps are counted. The job gets a new process, so that the profiler's overhead
+        stays out of the benchmark's results. Return None if profiling is off, if the runtime is not
+        genloop, or if either run failed.
         """
         job = measurement.job
         if not self.should_profile or measurement.error or job.runtime != "genloop":
