@@ -123,9 +123,8 @@ class ModelHandle:
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Return a prompt's token ids.
 
-        To avoid tokenizing a huge prompt in full, TooLongError is raised as soon as the prompt
-        clearly cannot fit in the model's context. A prompt that is only slightly too long may get
-        through.
+        A prompt that is far too long for the context raises TooLongError before it is fully
+        tokenized. A prompt that is only slightly too long may not raise an error.
         """
         runtime, chosen = self._runtime, self.validate_options(options)
         return runtime.prompt_encoder.encode(prompt, chosen, max_length=runtime.context_length)[0]

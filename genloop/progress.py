@@ -19,8 +19,7 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
     """Yield a function `report(done, total)` that draws a progress bar on standard error.
 
     With `in_bytes`, the two numbers are shown as file sizes. If standard error is not a terminal,
-    the progress is printed as a new line every ten seconds and at the end. Until the first call to
-    `report`, nothing is drawn and the `rich` library is not imported.
+    the progress is printed as a new line every ten seconds and at the end.
     """
     bar: Any = None
     last_line = 0.0
@@ -28,7 +27,7 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
 
         def report(done: int, total: int) -> None:
             nonlocal bar, last_line
-            if bar is None:
+            if bar is None:  # Until the first report, draw nothing and avoid importing `rich`.
                 bar, last_line = stack.enter_context(_new_bar(in_bytes)), time.monotonic()
                 bar.add_task(label)
             bar.update(bar.task_ids[0], completed=done, total=total)

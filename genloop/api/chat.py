@@ -132,7 +132,10 @@ class Chat:
     def _prepare_turn(
         self, history: list[Message], message: Turn, options: Mapping[str, Any]
     ) -> tuple[Request, OnEnd]:
-        """Return a new turn's request, and a callback that adds the ended turn to the history."""
+        """Build the generation request for a new message, and return it with a callback.
+
+        Call the callback when the request ends, to add the message and its reply to the history.
+        """
         given = {name: value for name, value in options.items() if value is not None}
         chosen = self._runtime.resolve_options({"tools": self._tools} | given)
         continues = chosen.continue_final_message

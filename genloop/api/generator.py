@@ -129,8 +129,8 @@ class Generator:
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens, and discard the rest.
 
-        A model with sliding-window attention caches only its most recent tokens. After a long
-        rewind, the KV cache for the earlier tokens is recomputed when it is next needed.
+        With sliding-window attention, a long rewind can go back to tokens that have already left
+        the KV cache. The model then recomputes the cache the next time it runs.
         """
         with self._locked():
             length = validate_int("length", length, 0, len(self._sequence.tokens))

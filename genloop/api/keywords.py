@@ -1,8 +1,10 @@
 """TypedDicts that give the type and the meaning of each public keyword argument.
 
-Editors and type checkers read these TypedDicts. Each key also becomes a command-line flag, whose
-help is the first paragraph of the key's docstring. This module imports nothing heavy, which keeps
-the command line quick to start. Defaults and validation are in `RequestOptions` and `LoadOptions`.
+Editors and type checkers read these TypedDicts. The command line also builds its flags from them,
+and takes each flag's help from the first paragraph of the key's docstring. To keep the command line
+quick to start, this module imports nothing heavy.
+
+Defaults and validation are in `RequestOptions` and `LoadOptions`.
 """
 
 import os

@@ -336,7 +336,10 @@ def stream(
 
 
 def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
-    """Start streaming. If `model` is a path or an id, load it, and close it with the stream."""
+    """Start generating, and return the stream of chunks.
+
+    If `model` is a path or an id, the model is loaded here, and is closed when the stream ends.
+    """
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     load_args = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}

@@ -17,8 +17,8 @@ MAX_UNREAD_CHUNKS = 64
 class Stream:
     """An iterator over the chunks of a completion, with one chunk for each token.
 
-    The model computes while the stream is being read. The request is cancelled if the stream is
-    closed or garbage-collected, or if its `with` block ends.
+    Reading the stream is what runs the model. The request is cancelled if the stream is closed or
+    garbage-collected, or if its `with` block ends.
     """
 
     def __init__(self, scheduler: Scheduler, request: Request, on_end: OnEnd | None = None) -> None:

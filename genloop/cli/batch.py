@@ -94,8 +94,8 @@ def _adapter_digest(model: str, load_args: flags.FlagValues) -> list[str]:
 def _model_digest(model: str, load_args: flags.FlagValues, on_ray: bool) -> str:
     """Return a short hash that identifies the model, so that a job cannot resume with another.
 
-    If the job runs on a Ray cluster (`on_ray`), `model` may be a path that exists only on the
-    cluster's machines. The files cannot be read from here then, so the path itself is hashed.
+    For a job on a Ray cluster (`on_ray`), the model's files may exist only on the cluster's
+    machines. In that case the hash covers only the path.
     """
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity

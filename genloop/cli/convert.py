@@ -65,7 +65,10 @@ def convert(
 @flags.add_model_argument()
 @flags.add_load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
 def compile_package(model: str, output: OutputFolder, load_args: flags.FlagValues) -> None:
-    """Save a package in its provider's compiled form (EPContext), which loads faster."""
+    """Compile a model for its execution provider, so that it loads faster.
+
+    The output is an ONNX package in onnxruntime's EPContext format.
+    """
     from genloop.runtime.compiling import compile_model
     from genloop.runtime.loading import LoadOptions
 

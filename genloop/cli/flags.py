@@ -33,8 +33,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def _flags_of(typed_dict: type) -> dict[str, Flag]:
     """Return the command-line `Flag` for each key of the TypedDict `typed_dict`.
 
-    A key's annotation may hold an explicit `Flag`. Otherwise the flag is derived from the key's
-    type, so `int | None` gives an int flag.
+    A key of type `int | None` gets `Flag(int)`. A key can choose its own flag instead, as in
+    `Annotated[str, Flag(...)]`. Keys marked `Flag(None)` are left out.
     """
     flags = {}
     for name, hint in typed_dict.__annotations__.items():

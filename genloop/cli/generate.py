@@ -47,7 +47,7 @@ def generate(
 
 
 def _is_model_folder(prompt: str) -> bool:
-    """Return whether the prompt is a model folder's path, as when the user forgets -m."""
+    """Return whether the prompt is the path of a model folder, which suggests a forgotten -m."""
     # Windows would take a prompt that begins with slashes for a network share, and contact it.
     if not prompt or prompt.replace("\\", "/").startswith(("//", "/??")):
         return False

@@ -64,11 +64,11 @@ class _WindowsPipe(io.FileIO):
 
 
 def set_up_outputs() -> list[TextIO]:
-    """Make stdout and stderr write UTF-8, unless they are terminals.
+    """Make stdout and stderr write UTF-8, unless they are terminals, and return those that exist.
 
-    Return both streams, leaving out any that is None. Flush the returned streams before exiting, so
-    that a closed pipe (as in `genloop ... | head`) raises BrokenPipeError. Flushing `sys.stdout`
-    would not do: Typer may replace it with a wrapper that hides the error.
+    Before exiting, flush the returned streams to detect a closed pipe, as in `genloop ... | head`.
+    Do not flush `sys.stdout` instead: by then Typer may have replaced it with a wrapper that hides
+    the BrokenPipeError.
     """
     sys.stdout = _configure_stream(sys.stdout, sys.__stdout__)
     sys.stderr = _configure_stream(sys.stderr, sys.__stderr__)

@@ -17,8 +17,8 @@ from genloop.processes.environment import EnvVars, temporary_env_vars
 def ray_connection(address: str) -> Iterator[tuple[Any, EnvVars]]:
     """Connect to a Ray cluster for the duration of a `with` block.
 
-    The address "local" starts a new cluster. Yield the `ray` module, and the environment variables
-    that each worker must set.
+    The address "local" starts a new cluster, with a temporary home folder. Yield the `ray` module,
+    and the environment variables that each worker must set to get the real home folder back.
     """
     # A local job should not contact the network. But a new cluster queries three clouds' metadata
     # servers, even with usage statistics off. A cluster configuration in the home folder stops

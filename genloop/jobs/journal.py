@@ -2,8 +2,8 @@
 
 An interrupted job reads this file to find where to resume.
 
-Every line records the file format's `version` (2) and a hash that identifies the `model`. Files in
-format version 1 lack both keys, and lines appended to such a file leave them out too.
+Each line has the keys `version` (the file format, 2) and `model` (a hash of the model). Format
+version 1 has neither key. A job that resumes a version 1 file keeps writing version 1.
 """
 
 import errno
@@ -115,13 +115,14 @@ class JobOutputFile:
     def _check_existing_lines(self) -> int:
         """Check that the lines already in the output file belong to this job, or raise an error.
 
-        An interrupted job may have left its last line half written. Return the file's size in bytes
-        without that line, so that the caller can cut it off. To protect unrelated files from being
-        cut, even a half-written line must start like one of genloop's.
+        Return the number of bytes to keep. That is the whole file, unless an interrupted job left
+        its last line half written.
         """
         valid_bytes = 0
         with self._path.open("rb") as file:
             for line in file:
+                # Drop an unfinished last line only if it starts like a line of genloop's output.
+                # Otherwise this may be an unrelated file, which must not be truncated.
                 if not line.endswith(b"\n") and _LINE_PREFIX.startswith(line[: len(_LINE_PREFIX)]):
                     break
                 try:

@@ -30,11 +30,11 @@ class InputLine:
 def read_input(path: Path, settings: object) -> tuple[list[InputLine], list[str]]:
     """Read a batch job's JSON Lines input file.
 
-    Return the non-blank lines, and any unknown JSON keys in them, which the job will ignore.
+    Return the non-blank lines, and the names of any unknown JSON keys that the job will ignore.
 
     `settings` holds the job-wide values that affect completions, such as the model's name and the
-    temperature. Each line gets a hash of its text and `settings`, with which a resumed job checks
-    that neither has changed.
+    temperature. Each line's `digest` is a hash of its text and `settings`. A resumed job compares
+    digests to check that neither has changed.
     """
     job = json.dumps(settings, sort_keys=True)
 
@@ -66,8 +66,8 @@ def generate_records(
 ) -> Iterator[OutputRecord]:
     """Generate a completion for each input line of a batch job, and yield the results in order.
 
-    Lines are submitted to the model well ahead of the next result to be yielded. While one slow
-    line holds up the output, later lines keep the model busy.
+    Several batches' worth of lines are queued at a time, so the model stays busy with later lines
+    while a slow line holds up the output.
     """
     handle = ModelHandle(model)
     handle.prepare([[0]], default_options)  # A bad flag fails the whole job, not every line.

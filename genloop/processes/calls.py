@@ -79,10 +79,11 @@ class WorkerProcesses:
     def call_in_turns(
         self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
     ) -> Generator[None, None, Any]:
-        """Call a function in a new process, and return a generator that steps it like a coroutine.
+        """Call a function in a new process, and return a generator that controls when it runs.
 
-        Each `next` lets the function run until it calls `wait_for_turn`, where it blocks. When the
-        function returns, its result is the value of the StopIteration. There is no timeout.
+        Each `next` on the generator runs the function up to its next call of `wait_for_turn`. When
+        the function returns, `next` raises StopIteration with the result as its value.
+        `self.timeout` does not apply.
         """
         with _prepare_call(function, arguments, environment, takes_turns=True) as call:
             with (
@@ -136,7 +137,8 @@ class WorkerProcesses:
 def begin_turns() -> None:
     """Enable `wait_for_turn` in this worker process, so that its parent can control when it runs.
 
-    The worker signals its parent through stdout, so anything printed from now on goes to stderr.
+    The original stdout is reserved for telling the parent that the worker has paused. Anything
+    printed from now on goes to stderr instead.
     """
     _turn_channels.append(os.dup(1))
     os.dup2(2, 1)

@@ -104,12 +104,11 @@ class Model(PartlySupported):
     def require_codec(self, feature: str) -> TextCodec:
         """Return the model's tokenizer and chat template, or raise an error if they cannot load.
 
-        A model can be loaded without a working tokenizer, so this may be the first sign of the
-        problem. `feature` names what needs the tokenizer, such as "guidance", for the error
-        message.
+        `feature` says what needs the tokenizer, such as "guidance", for the error message.
         """
         handle = self.handle
         if handle.codec is None:
+            # The model was loaded without a tokenizer. Try again, to raise the error that says why.
             TextCodec.load(handle.package, handle.model.vocab_size)
         return handle.require_codec(feature)
 

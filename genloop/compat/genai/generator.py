@@ -185,8 +185,10 @@ class Generator(PartlySupported):
     def get_output(self, name: str) -> NDArray[np.float32]:
         """Return the logits of the last forward pass, with shape (batch, positions, vocabulary).
 
-        `name` must be "logits". Padding positions get zeros. This call is slow, as it runs the
-        model again: during generation, genloop keeps only the last position's logits.
+        `name` must be "logits". Padding positions get zeros.
+
+        The call is slow. genloop normally keeps only the last position's logits, so it has to run
+        the model again.
         """
         if name != "logits":
             raise_unsupported(f"The output {name}", "access to a graph's tensors")
@@ -243,11 +245,10 @@ class Generator(PartlySupported):
         return outside if len(self._rows) > 1 else []
 
     def _sync_engine(self, starts_new_answer: bool) -> None:
-        """Copy each batch row's tokens to genloop's engine, after an append or a rewind.
+        """Bring genloop's engine up to date with `_padded_rows`, after an append or a rewind.
 
-        The rows are stored here with padding, and the engine gets them without it. Each row's
-        sampler is restarted, with recomputed length limits. With `starts_new_answer`, the tokens
-        generated so far become part of the prompt.
+        The engine gets each row's tokens without the padding, and each row's sampler is restarted.
+        With `starts_new_answer`, the tokens generated so far become part of the prompt.
         """
         for row, padded, pads in zip(self._rows, self._padded_rows, self._pad_indices, strict=True):
             tokens = [token for at, token in enumerate(padded) if at not in pads] or padded
@@ -255,6 +256,7 @@ class Generator(PartlySupported):
             sequence.truncate(common_prefix_length(np.array(sequence.tokens), np.array(tokens)))
             if starts_new_answer or len(tokens) > len(sequence.tokens):
                 sequence.extend(tokens[len(sequence.tokens) :])
+            # onnxruntime-genai's length limits include the prompt, while genloop's do not.
             before_answer = len(padded) - row.num_generated
             most = self._max_length - before_answer
             least = min(max(self._min_length - before_answer, 0), most)
