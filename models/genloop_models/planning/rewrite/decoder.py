@@ -80,8 +80,8 @@ class DecoderGraph:
             )
             choice = choose_int8_encoding(choice, options, self.graph_file, has_weights, why_not)
             if package.graphs.vision and choice.has_bidirectional_images and choice.form == "gqa":
-                # Text takes the GQA form and images the masked form. Both use the same buffers,
-                # so those must suit the masked form.
+                # Text runs on GroupQueryAttention, and images on MatMuls and a mask. The two share
+                # cache buffers, which the MatMuls read whole.
                 self.needs_image_variant = True
                 settings = replace(choice.cache_settings, read_whole=True)
                 choice = replace(
@@ -205,9 +205,9 @@ class DecoderGraph:
     def _number_kv_shared_layers(self) -> dict[ir.Node, int]:
         """Assign a layer number to each attention node that reuses another layer's KV cache.
 
-        Other layers get their numbers from their cache inputs, such as `past_key_values.3.key`. A
-        KV-shared layer has no such input. It gets the first unused number above that of the
-        previous attention node in the graph.
+        A layer's number normally comes from an input name, such as `past_key_values.3.key`.
+        KV-shared layers have no such input, so they are numbered in graph order. For example, two
+        that follow layer 3 become layers 4 and 5, unless those numbers are taken.
         """
         owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
         readers = {site.node for choice in self.choices for site in choice.sites[1:]}

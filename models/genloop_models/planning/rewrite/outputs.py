@@ -52,10 +52,10 @@ def add_hidden_output(
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
     """Return the hidden state after the final norm, or None if the LM head is not recognised.
 
-    This may add nodes to the graph.
+    This may add nodes to the graph, for example to undo a scale that was folded into the norm.
     """
     matmul = trace_through(logits, *_POST_HEAD_OPS)
-    # An export may keep the wanted rows only after the head.
+    # Some exported graphs run the LM head on every token, and then slice out the logits they need.
     if (cut := match_producer(matmul, "Slice")) and constant_list(input_of(cut, 3)) == [1]:
         matmul = trace_through(cut.inputs[0], *_POST_HEAD_OPS)
     if found := find_offsets(matmul):
@@ -100,10 +100,10 @@ def read_folded_scale(model: ir.Model, metadata_key: str) -> float:
 
 
 def add_top_k_outputs(editor: Editor, logits: ir.Value, k: int) -> list[GraphOutput]:
-    """Add graph outputs for the `k` largest float32 logits and their token ids.
+    """Add graph outputs for the `k` largest logits and their token ids, and for the logits' sum.
 
-    The host then need not read all the logits. `k` is limited to half of the vocabulary. A
-    third output, the sum of all the logits, lets the host detect a NaN that TopK skipped.
+    The host can then read these instead of all the logits. The sum reveals a NaN, which TopK might
+    skip. `logits` must be float32, and `k` is capped at half the vocabulary size.
     """
     k = min(k, (dims(logits) or ())[-1] // 2)
     best, ids = editor.node("TopK", logits, editor.constant([k]), output_count=2, axis=-1).outputs
@@ -126,8 +126,8 @@ def append_routing_margin(model: ir.Model, logits: ir.Value) -> bool:
     """Append a column to the logits that says how near each token's MoE routing came to a tie.
 
     When two experts score almost the same, rounding errors decide which is chosen. `genloop verify`
-    reads this column to allow for that. It holds the gap between the worst chosen expert and the
-    best rejected one, relative to the scores' RMS, in the layer where that gap is smallest.
+    reads the column to tell such cases from real errors. The column holds the smallest margin in
+    any layer, as defined by `_build_routing_margin`.
 
     Return False, with the graph unchanged, if there are no routers or the opset is below 18.
     """

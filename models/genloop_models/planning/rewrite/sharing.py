@@ -69,9 +69,9 @@ def _should_feed_as_input(value: ir.Value) -> bool:
 def prune_to_cache_writes(graph_file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
     """Strip a decoder graph, in place, down to the nodes that fill the KV cache.
 
-    The stripped graph is for prefill. It has no logits, which genloop's fused GPU kernels compute
-    instead. Return a copy of `lowering` whose `shared` list also names the weights that the
-    stripped graph shares with those kernels.
+    The stripped graph is for prefill. It outputs no logits, because genloop's fused GPU kernels run
+    the prompt's last token. Return `lowering`, extended to list the weights that this graph shares
+    with those kernels.
     """
     # In models such as Gemma 4, the last layers reuse earlier layers' caches and affect only the
     # logits. So prefill skips them, and the prompt's last token runs on the fused kernels, whose
@@ -97,11 +97,11 @@ def _as_stored(weight: Weight) -> Weight:
 def _adapt_to_layout(
     editor: Editor, value: ir.Value, weight: Weight, capabilities: Capabilities
 ) -> bool:
-    """Adapt the nodes that read the initializer `value`, so that they can read `weight` instead.
+    """Edit the nodes that read the initializer `value` to accept the memory layout of `weight`.
 
-    `weight` is the fused GPU kernels' copy of the same tensor, which may be transposed or
-    interleaved. For example, a MatMul is changed to take a transposed matrix. Return False, with
-    the graph unchanged, if `weight` is transposed and some node cannot be adapted.
+    `weight` is the same tensor as stored for genloop's fused GPU kernels, which may have transposed
+    or reordered it. If it is transposed, for example, `x @ value` becomes `x @ value.T`. Return
+    False, with the graph unchanged, if some node cannot take a transposed weight.
     """
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":

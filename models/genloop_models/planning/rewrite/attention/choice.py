@@ -83,8 +83,9 @@ class AttentionChoice:
 def distinct_cache_settings(choices: list[AttentionChoice]) -> list[CacheGroup]:
     """Return the layers' KV cache settings, such as window size, with duplicates removed.
 
-    For example, a model with sliding-window and full-attention layers may give two entries. An
-    entry's index is the `group_index` of the layers that use it. Its `tensors` field is empty.
+    For example, a model may have one entry for its sliding-window layers and one for its
+    full-attention layers. A layer's `group_index` is an index into this list. The entries hold only
+    settings, so their `tensors` fields are empty.
     """
     return list(dict.fromkeys(choice.cache_settings for choice in choices))
 
@@ -135,9 +136,11 @@ def choose_int8_encoding(
 ) -> AttentionChoice:
     """Return `choice` updated to keep the layer's KV cache in int8, if that is wanted and possible.
 
-    int8 is wanted if `options` asks for it, or if the graph was exported with an int8 cache. It is
-    not possible if `why_no_rewrites` gives a reason to leave the graph as it is. If `has_weights`
-    is false, no weight file is read.
+    int8 is wanted if `options` asks for it, or if the graph was exported with an int8 cache. If
+    `options` asks and int8 is not possible, the result's `why_not_int8` gives the reason.
+
+    A non-empty `why_no_rewrites`, such as "the graph has fixed shapes", keeps the cache as it was
+    exported. If `has_weights` is false, no weight file is read.
     """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"

@@ -102,8 +102,8 @@ def _slice_masks(
 ) -> None:
     """Cut each `Attention` node's mask down to the keys that a sliding-window cache still holds.
 
-    An exported mask has a column for every token so far, so it would not fit a cache that drops old
-    tokens. Layers with the same mask and `group_index` share one Slice, kept in `sliced_masks`.
+    An exported mask has a column for every token so far, including those that the cache has
+    dropped. `sliced_masks` memoises the results, so that layers can share them.
     """
     for site in sites:
         bias = site.node.inputs[3]

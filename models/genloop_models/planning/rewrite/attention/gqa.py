@@ -27,8 +27,8 @@ ROPE_HOISTED_NOTE = "rotary embedding hoisted"
 def hoist_rotary(editor: Editor, site: AttentionSite, writes_cache: bool) -> None:
     """Move RoPE out of the attention node `site` into separate RotaryEmbedding nodes.
 
-    An attention node with built-in RoPE takes the number of cached tokens as the next position.
-    That is wrong once a sliding window has dropped tokens, so the new nodes read `position_ids`.
+    Built-in RoPE assumes that a token's position is its index in the KV cache. That is wrong once a
+    sliding window has dropped tokens, so the new nodes read `position_ids` instead.
 
     If the node writes the KV cache (`writes_cache`), also split any packed QKV into Q, K and V.
     """
@@ -78,11 +78,11 @@ def rewrite_as_gqa(
     """Replace the attention nodes `sites`, which share a KV cache, with GroupQueryAttention nodes.
 
     `sites[0]` is the node that fills the cache. With `keeps_rotary`, the new nodes apply RoPE
-    themselves. With a `quantiser`, they store the cache in int8. `group_index` is passed to
-    `length_inputs`, to get the graph inputs that give the cache's length.
+    themselves. With a `quantiser`, they store the cache in int8. Layers with the same `group_index`
+    share the graph inputs that give the cache's length.
 
-    Every new node outputs the same cache, under a different name. Return the new nodes, and a list
-    of (duplicate name, original name) pairs. The runtime must bind each pair to one buffer.
+    Return the new nodes, and a list of (extra output, original output) names. Each node after the
+    first outputs the same cache again, and the runtime must bind both names to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []

@@ -4,9 +4,9 @@ Keys and values may be multiplied by a Hadamard rotation before rounding (see an
 Queries then get the same rotation, which leaves the scores unchanged, and attention's output gets
 the inverse rotation.
 
-GroupQueryAttention quantises and dequantises by itself. Attention built from MatMuls needs extra
-nodes to do so. They cast the cache to floats without scaling it, and instead multiply the queries
-by K's scale and the output by V's scale. The result is the same, with fewer multiplications.
+GroupQueryAttention quantises and dequantises by itself, but attention built from MatMuls needs
+extra nodes. To avoid scaling the whole cache, those nodes move the scales onto smaller tensors: the
+scores are `(q * k_scale) @ K.T`, and the output is `(probabilities @ V) * v_scale`.
 """
 
 from typing import Any

@@ -54,13 +54,12 @@ def rewrite_as_masked(
     write_operator: CacheWriter,
     quantiser: KvQuantiser | None,
 ) -> list[AttentionPlaceholder]:
-    """Start rewriting attention as MatMuls and a mask, for the nodes `sites` that share a KV cache.
+    """Add nodes that write one KV cache, and put placeholders where its attention nodes were.
 
-    Add nodes that write the new keys and values to the cache. Then replace each attention node with
-    a placeholder, and return the placeholders for `expand_placeholders` to finish.
+    `sites` are the attention nodes that use the cache. Return their placeholders, which
+    `expand_placeholders` later turns into MatMuls and a mask.
 
-    Layers with the same cache settings form a group, numbered `group_index`. They share the graph
-    inputs that say where in the cache to write.
+    Layers with the same `group_index` share the graph inputs that say which cache slots to write.
     """
     if quantiser:
         quantiser.quantise_new_kv(sites[0])
@@ -84,9 +83,9 @@ def rewrite_as_masked(
 def find_scatter_update(present: ir.Value | None) -> ir.Value | None:
     """Return the new keys or values that a scatter node writes into the KV cache `present`.
 
-    The graph reshapes them into heads before the scatter. Return that Reshape's input, shaped
-    [batch, tokens, kv_heads * head_size], or None if there is no Reshape. Raise
-    PatternMismatchError if `present` does not come from a scatter.
+    The expected pattern is `scatter(cache, Reshape(x))`, where the Reshape splits the heads. Return
+    `x`, shaped [batch, tokens, kv_heads * head_size]. Return None if there is no Reshape, and raise
+    PatternMismatchError if there is no scatter.
     """
     if write := match_producer(present, "TensorScatter"):
         by_token = trace_through(write.inputs[1], "Transpose")
@@ -163,8 +162,8 @@ def expand_placeholders(
     `trimmed_nodes` are the nodes that run only on the tokens that need logits. With `prefill_only`,
     attention may run a few heads at a time, which saves memory but launches more kernels.
 
-    Return how many heads a full-attention layer computes at once, at most. The memory needed for
-    attention scores is estimated from that number.
+    Return the largest number of heads that any full-attention layer computes at once. That number
+    is used to estimate the memory for attention scores.
     """
     score_heads = 0
     # Layers with equal masks share one mask.
@@ -243,8 +242,8 @@ def _attend_token_major(
     site = placeholder.site
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     width = heads // kv_heads * size
-    # A KV head's queries become the rows of one matrix. In this order, only the last axes are
-    # reshaped. Some providers miscompile other Reshapes.
+    # Stacking token by token needs Reshapes of only the last axes. Some providers miscompile any
+    # other Reshape.
     grouped = editor.reshape(_scaled_query(editor, placeholder), 0, 0, kv_heads, width)
     stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
     masked = editor.op("Add", _scores(editor, placeholder, stacked, has_fused_matmul), bias)

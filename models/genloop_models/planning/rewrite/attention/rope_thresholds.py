@@ -79,11 +79,10 @@ def concat_rope_tables(
 
 
 def _is_used_only_by_rope(if_node: ir.Node, interface: DecoderInterface) -> bool:
-    """Return whether LongRoPE's two tables can be concatenated without affecting other nodes.
+    """Return whether it is safe to concatenate the two LongRoPE tables that `if_node` picks from.
 
-    `if_node` outputs the cosine and sine tables for either short or long sequences. Concatenating
-    changes those outputs and offsets `position_ids`. That is safe only if they are read by
-    nothing but RoPE, and never combined with other tables or positions.
+    Concatenating makes the table longer, and adds an offset to a long sequence's `position_ids`. So
+    only RoPE may read the table or `position_ids`, and it must always read the two together.
     """
     positions = interface.inputs.get("position_ids")
     values = [*if_node.outputs, *([positions] if positions else [])]

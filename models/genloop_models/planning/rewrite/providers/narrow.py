@@ -30,9 +30,10 @@ _MAX_PADDED_BYTES = 4 << 20  # The limit for a padded weight, since it is stored
 
 
 def pad_narrow_matrices(graph_file: GraphFile, capabilities: Capabilities) -> int:
-    """Pad narrow 4-bit matrices to avoid a HIP provider bug, and return how many nodes changed.
+    """Pad the 4-bit matrices that the HIP provider may misread, and return how many nodes changed.
 
-    A *narrow* matrix has at most 64 output channels, and its input size is an odd multiple of 32.
+    HIP's bug affects matrices with at most 64 output channels and an input size that is an odd
+    multiple of 32, such as 96. genloop calls them *narrow*.
     """
     if not any(rule.condition == NARROW_MATRIX for rule in capabilities.operator_rules):
         return 0

@@ -1,7 +1,7 @@
 """Loads a graph, and replaces the operators and types that the provider lacks.
 
-The replacements keep the graph's meaning, and apply even when other rewrites are turned off.
-`genloop verify` relies on this to run a GPU graph on the CPU, as a reference.
+The replacements compute the same results, and apply even when other rewrites are turned off. For
+example, they let `genloop verify` get reference results by running a GPU model on the CPU.
 """
 
 from pathlib import Path

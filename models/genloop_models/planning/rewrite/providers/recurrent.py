@@ -24,15 +24,16 @@ _FLOAT = ir.DataType.FLOAT
 def rewrite_recurrent_nodes(model: ir.Model, has_fused_gates: bool) -> None:
     """Rewrite linear-attention and causal-convolution layers to run on the provider's kernels.
 
-    `has_fused_gates` says whether the provider implements Gated DeltaNet's decay gate and gated
-    norm. If not, both are rebuilt from standard ONNX operators.
+    `has_fused_gates` says whether the provider has operators for two steps of Gated DeltaNet: the
+    decay gate and the gated norm. If not, both steps are rebuilt from standard ONNX operators.
     """
     if not any(operator(node) in STATE_INPUT_INDEX for node in model.graph):
         return
     editor = Editor(model, prefix="genloop/state/")
     for node in list(editor.graph):
         if operator(node) in (CAUSAL_CONV, LINEAR_ATTENTION):
-            # An exporter's own definition would replace the kernel wherever a type lacks one.
+            # Drop any ONNX function that the exporter supplied for this operator. onnxruntime would
+            # run that function instead, for data types that have no kernel.
             model.functions.pop(node.op_identifier(), None)
             _drop_state_window(node)
         elif operator(node) == layers.DECAY_GATE and not has_fused_gates:

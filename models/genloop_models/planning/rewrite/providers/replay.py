@@ -53,10 +53,10 @@ def _capture_obstacle(node: ir.Node, capabilities: Capabilities) -> str:
 
 
 def _is_uneven_split(node: ir.Node) -> bool:
-    """Return whether the node is a Split into unequal parts, which would prevent graph capture.
+    """Return whether the node is a Split into unequal parts that would prevent graph capture.
 
-    onnxruntime copies the sizes of such parts from the host on every run. The exception is a Split
-    into three parts along the last axis, which needs no copy and so returns False.
+    onnxruntime copies the parts' sizes from the host on every run, which cannot be captured. A
+    Split into three parts along the last axis needs no such copy, so the answer for it is False.
     """
     if node.op_type != "Split" or input_of(node, 1) is None:
         return False

@@ -82,11 +82,11 @@ def merge_embedding(
 
 
 def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> None:
-    """Make the embedding graph find each token's image or audio features through a new input.
+    """Add an input, `feature_rows`, that says which image or audio feature each token should get.
 
-    An image or audio token is embedded as one row of the encoder's output. Exported graphs work out
-    which row with nodes that prevent graph capture. The new input, `feature_rows`, lets the runtime
-    supply the row numbers instead.
+    The encoder outputs a matrix of features, with one row for each image or audio token. An
+    exported embedding graph computes each token's row number itself, using nodes that prevent graph
+    capture. With the new input, the runtime supplies the row numbers instead.
     """
     features = {str(value.name): value for value in editor.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
@@ -123,9 +123,9 @@ def _gather_features_by_row(editor: Editor, ids: ir.Value, package: Package) -> 
 
 
 def _find_placeholder_equal(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
-    """Return the Equal node that compares the token `ids` with an image or audio placeholder.
+    """Find the test `ids == image_token_id`, or its audio equivalent, in a Where's `condition`.
 
-    Search backwards from a Where's `condition`. Raise PatternMismatchError if there is no match.
+    Return the Equal node. Raise PatternMismatchError if the condition has any other form.
     """
     unsqueeze = match_producer(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
@@ -146,13 +146,13 @@ def _feature_rows(editor: Editor) -> ir.Value:
 def _gather_media_features(editor: Editor, template: ir.Value) -> ir.Value:
     """Add a Gather that looks up each token's image or audio feature vector.
 
-    The Gather computes `image_features[feature_rows]`, from two graph inputs that are added if
-    missing. The vectors have the same type and width as those of `template`.
+    It computes `image_features[feature_rows]`. Both are graph inputs, and are added if missing. The
+    feature vectors take their type and width from `template`.
     """
     width = last_dim(template)
     require(width > 0, "its embeddings have no declared width")
-    # This table holds audio features too. Text tokens have index 0, a vector of zeros, so neither
-    # input changes for plain text.
+    # Despite its name, `image_features` holds audio features too. Its row 0 is all zeros, and text
+    # tokens point to that row.
     feed = Feed("", "image_features", _float_type(template), (-1, width))
     return editor.op("Gather", editor.get_or_add_input(feed), _feature_rows(editor), axis=0)
 

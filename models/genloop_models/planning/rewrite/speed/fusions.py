@@ -117,9 +117,9 @@ def fuse_residual_norms(editor: Editor) -> int:
 def convert_to_skip_norms(editor: Editor) -> int:
     """Replace RMS norms with SkipSimplifiedLayerNormalization nodes, and return how many.
 
-    On some providers that operator is faster than a plain RMS norm. It normalises the sum of two
-    inputs, so it is given `x` twice, and normalising cancels the doubling. Norms in float16 are
-    left alone, because `x + x` could overflow.
+    That operator computes `norm(a + b)`, and on some providers it is faster than a plain RMS norm.
+    `norm(x)` becomes `norm(x + x)`, which is equal because normalising cancels any scale. Norms in
+    float16 are left alone, because `x + x` could overflow.
     """
     editor.sort_and_prune()
     doubled = 0

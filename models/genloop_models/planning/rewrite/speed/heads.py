@@ -91,10 +91,10 @@ def _merge_layer(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
 def _repeat_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
-    """Tile RoPE's [cosines, sines] over the heads of a packed QKV tensor.
+    """Add nodes that copy RoPE's cosines and sines for each head of a packed QKV tensor.
 
-    `is_rotated`, shaped [heads, 1], is false for V's heads. Those get an angle of zero, so RoPE
-    leaves them unchanged. Each result is shaped [batch, tokens, heads, head_size / 2].
+    Return [cosines, sines], each shaped [batch, tokens, heads, head_size / 2]. `is_rotated` has one
+    flag per head. It is false for V's heads, which get cos = 1 and sin = 0 to leave them unrotated.
     """
     is_turned, axis = editor.constant(is_rotated, "bool"), editor.constant([2])
     return [
@@ -106,11 +106,11 @@ def _repeat_angles_per_head(
 def _compute_angles_per_head(
     editor: Editor, angles: RopeInputs, is_rotated: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """Add nodes that recompute RoPE's [cosines, sines], with one set for each head of packed QKV.
+    """Add nodes that compute RoPE's [cosines, sines] for each head of a packed QKV tensor.
 
-    `is_rotated`, shaped [heads, 1], is false for V's heads, which get an angle of zero and so pass
-    through RoPE unchanged. Return None unless the graph computes the existing `angles` as the Cos
-    and Sin of `positions * frequencies`.
+    `is_rotated` has one flag per head. It is false for V's heads, which get an angle of zero to
+    leave them unrotated. The positions and frequencies come from the existing `angles`, so return
+    None unless those are the Cos and Sin of `positions * frequencies`.
     """
     cosine, sine = (
         match_producer(input_of(match_producer(rows, "Cast"), 0) or rows, function)

@@ -31,7 +31,7 @@ _CHUNK_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class _Projection:
-    """A MatMul or MatMulNBits whose weights no other node reads."""
+    """A MatMul or MatMulNBits that is a candidate for merging. No other node reads its weights."""
 
     node: ir.Node
     width: int  # The number of outputs.

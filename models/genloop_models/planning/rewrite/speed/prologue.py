@@ -52,8 +52,9 @@ class QkNormRopeFuser:
     def fuse(self, node: ir.Node, head_size: int, group_index: int) -> str | None:
         """Move the RoPE of Q and K into a GroupQueryAttention node, with their norms if possible.
 
-        Return a note of what was moved, or None if nothing was. Layers with the same `group_index`
-        have KV caches of the same length, and so can share the RoPE tables that this builds.
+        `group_index` identifies the layers whose KV caches have the same length as this one's.
+        Return a description of the change, such as "rotation inside it", or None if the node is
+        unchanged.
         """
         rotations = [match_producer(value, *ROTARY_OPERATORS) for value in node.inputs[:2]]
         angles, key_angles = (read_rope_inputs(rotation, head_size) for rotation in rotations)
@@ -89,8 +90,8 @@ class QkNormRopeFuser:
     ) -> ir.Value:
         """Build a RoPE cosine or sine table for just the tokens of the current forward pass.
 
-        Row `i` is for the pass's token `i`, and is `angles[positions[i]]`, where `angles` is the
-        model's full table. If `positions` is None, `angles` already has one row per token.
+        `angles` is the model's full table. For a pass over positions 100 to 102, the result starts
+        with its rows 100 to 102. If `positions` is None, `angles` already holds only those rows.
         """
         editor, key = self._editor, (angles, positions, group_index)
         if key not in self._tables:

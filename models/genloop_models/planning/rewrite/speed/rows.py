@@ -100,11 +100,11 @@ def trim_to_logit_rows(
 
 
 def end_gqa_at_last_logit_row(editor: Editor, kv_shared_nodes: Collection[ir.Node]) -> None:
-    """Tell KV-shared GroupQueryAttention nodes where the real tokens end, if the input is padded.
+    """Make KV-shared GroupQueryAttention nodes ignore the padding at the end of a forward pass.
 
-    The operator assumes that its queries are the last tokens in the cache. But `kv_shared_nodes`
-    get queries only for the tokens that need logits, and padding may follow those in the cache. So
-    each node's `seqlens_k` input becomes the cache index of the last token that needs logits.
+    The operator assumes that its queries belong to the last tokens in the cache. Suppose that 5
+    tokens are padded to 8, and that `kv_shared_nodes` get a query only for token 5. They would
+    treat it as token 8. To prevent that, their `seqlens_k` input is changed to stop at token 5.
     """
     for node in (n for n in editor.graph if n in kv_shared_nodes and operator(n) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
@@ -129,10 +129,11 @@ def _attention_inputs_to_trim(node: ir.Node) -> dict[int, int]:
 
 
 def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
-    """Return the inputs from which to drop tokens, so that `node` computes only the remaining ones.
+    """Return which of `node`'s inputs must be trimmed for it to run on fewer tokens.
 
-    The result maps each such input's index to its rank. For `MatMul(x, weight)`, where `x` is
-    [batch, tokens, width], it is `{0: 3}`. It is empty if the node might mix different tokens.
+    The result maps input index to tensor rank. For example, `MatMul(x, weight)` gives `{0: 3}`,
+    since only `x`, shaped [batch, tokens, width], has a token axis. The result is empty if the node
+    may need every token.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
@@ -173,9 +174,9 @@ def _inputs_to_trim(node: ir.Node, output_rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Return whether MoE router scores come from a Reshape to [batch * tokens, experts].
+    """Return whether `scores` is an MoE router's output, reshaped to [batch * tokens, experts].
 
-    The MoE node must also be the only reader of the Reshape's output.
+    Return False if anything besides the MoE node reads `scores`.
     """
     reshape = match_producer(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():

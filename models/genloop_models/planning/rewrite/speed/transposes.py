@@ -27,8 +27,8 @@ def fuse_transposes_into_matmul(editor: Editor) -> int:
 def fuse_transposes_into_gemm(editor: Editor) -> int:
     """Make nodes that read `Transpose(weight)` read the weight directly, and return how many.
 
-    Each such MatMul becomes a Gemm with `transB`. Each such Gather is changed to pick the weight's
-    columns.
+    `MatMul(x, weight.T)` becomes a Gemm with `transB`. The embedding lookup `weight.T[ids]` becomes
+    a Gather of the weight's columns.
     """
     return _multiply_by_gemm(editor) + _gather_columns(editor)
 
@@ -60,9 +60,9 @@ def _multiply_by_gemm(editor: Editor) -> int:
     for node, weight in [(n, w) for n, w in matmuls if len(shapes.shape_of(n.inputs[0]) or ()) > 1]:
         x, (outputs, inputs) = node.inputs[0], dims(weight) or (0, 0)
         rows = editor.op("Gemm", editor.reshape(x, -1, inputs), weight, transB=1)
-        # If a Reshape's target is computed, HIP stalls until the device has computed it. It does
-        # not stall for the Shape of a tensor. So `like` is a tensor of the result's shape, whose
-        # values HIP's compiler never computes.
+        # If a Reshape's target shape comes from arithmetic, HIP stalls until the device has worked
+        # it out. A target that comes straight from a Shape node causes no stall. So build a dummy
+        # tensor, `like`, with the result's shape. HIP's compiler never computes its values.
         if outputs not in zeros:
             zeros[outputs] = editor.constant([0] * outputs, "int32")
         like = editor.op("Gather", x, zeros[outputs], axis=len(shapes.shape_of(x) or ()) - 1)
