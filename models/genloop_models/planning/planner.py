@@ -170,9 +170,9 @@ def _serialise(
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
     """Serialise the model's ONNX graphs. Return them by name, with an updated `lowering`.
 
-    In some models, the last layers reuse earlier layers' KV caches, so prefill can skip them. If
-    genloop's fused GPU kernels can compute the logits, this may add a prefill graph without those
-    layers. `lowering`, which lists each graph's shared weights, is then extended to cover it.
+    If the model has KV-shared layers and runs on genloop's fused GPU kernels, the result may have
+    an extra graph for prefill, which only fills the KV cache. The returned `lowering` then also
+    lists the weights that this graph shares with the kernels.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

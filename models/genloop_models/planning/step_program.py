@@ -46,8 +46,8 @@ class Matrix:
     bits: int = 0  # The bits in each code, or 0 for floats.
     scales: Weight | None = None
     block: int = 0  # How many codes share a scale.
-    # For each block, either a float that is shared out equally among its weights and added to them,
-    # or a zero point that takes the middle code's place. Zero points are packed as codes are.
+    # One value per block, for asymmetric quantisation. If it is a float, `offset / block` is added
+    # to each weight. Otherwise it is a zero point, packed into bytes in the same way as `values`.
     offsets: Weight | None = None
 
     @property

@@ -81,7 +81,8 @@ def exported_encoding(
 ) -> Int8Encoding:
     """Return the K and V dequantisation scales of a KV cache that was exported as int8.
 
-    `writer` is the attention node that writes the cache. If `has_weights` is false, scales are 1.
+    `writer` is the attention node that writes the cache. If the weight files are absent
+    (`has_weights` is false), 1 stands in for every scale.
     """
     keys, values = (weight_reader(scale, graph_file) for scale in writer.int8_scales)
     sizes = {math.prod(dims(scale) or ()) for scale in writer.int8_scales}

@@ -62,8 +62,9 @@ def estimate_magnitudes(
 ) -> ChannelMagnitudes:
     """Estimate the mean square of each channel of an activation, from the weights alone.
 
-    The estimate starts at the preceding norm, whose output has a known scale. Raise
-    PatternMismatchError if the path back to a norm is not recognised. `depth` tracks recursion.
+    Search back from `value` to the nearest norm, whose weight gives the magnitude of its output.
+    Then carry that magnitude forward to `value`. Raise PatternMismatchError if a node on the way is
+    not recognised. `depth` counts recursive calls.
     """
     value = trace_through(value, *_PASS_THROUGH_OPS)
     node = value.producer() if value is not None else None

@@ -92,10 +92,10 @@ def find_rope_length_checks(graph: ir.Graph, interface: DecoderInterface) -> lis
 
 
 def declare_rope_table_shapes(graph: ir.Graph) -> None:
-    """Set the shape of each RoPE table that an `If` node outputs, for later rewrites to read.
+    """Declare the shape of LongRoPE's tables, so that later rewrites can read their width.
 
-    LongRoPE graphs use an `If` to choose between two tables of equal width. The shape becomes
-    [unknown, width].
+    A LongRoPE graph picks one of two tables with an `If` node. The tables have the same width but
+    may differ in length, so the `If`'s outputs are declared as [unknown, width].
     """
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
@@ -107,10 +107,10 @@ def declare_rope_table_shapes(graph: ir.Graph) -> None:
 
 
 def _angle_inputs(graph: ir.Graph, interface: DecoderInterface) -> list[ir.Value | None]:
-    """Return the tensors from which to search backwards for the nodes that compute RoPE's angles.
+    """Return the tensors that may hold RoPE's angles, or be computed from them.
 
-    They are the inputs of Cos and Sin nodes, the tables and positions of RoPE nodes, and the first
-    layer's new keys. The list has None wherever the graph lacks one of these.
+    The list has the inputs of Cos and Sin nodes, the tables and positions of RoPE nodes, and the
+    first layer's new keys. Some entries may be None.
     """
     values = [
         value
@@ -218,7 +218,8 @@ def _is_length_dependent(node: ir.Node, exprs: _LengthExprs) -> bool:
 def _is_size(value: ir.Value | None) -> bool:
     """Return whether the value is a size, such as a sequence length, and not per-token data.
 
-    A size comes only from constants, shapes and reductions such as `sum(attention_mask)`.
+    A value counts as a size if it is computed only from constants, tensor shapes and reductions
+    such as `sum(attention_mask)`.
     """
     seen, pending = set[ir.Value](), [value]
     while pending:

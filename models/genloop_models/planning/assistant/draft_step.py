@@ -107,8 +107,8 @@ def _lower_draft_step(
 ) -> Lowering:
     """Convert the draft model to operations for genloop's fused GPU kernels, or say why not.
 
-    The kernels take a token id, the graph input `token`, and not its embedding. So the graph must
-    already contain the lookup that `copy_embedding_lookup` adds.
+    Call `copy_embedding_lookup` first, because the kernels start from a token id rather than an
+    embedding. `token` is the graph input that holds the id.
     """
     graph, specs = graph_file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
@@ -206,11 +206,13 @@ def _build_argmax(builder: GraphBuilder, scores: ir.Value, capabilities: Capabil
 
 
 def _replace_top_k(builder: GraphBuilder, node: ir.Node) -> None:
-    """Replace a TopK node with a comparison of every pair of scores, which runs in parallel.
+    """Replace a TopK node with parallel operators, for providers that run TopK on one thread.
 
-    Some providers run TopK on one thread. Gemma's assistant draft model uses it to pick the best 32
-    of 2,048 vocabulary clusters. If two scores are equal, which is rare in float32, the replacement
-    picks only one of those clusters. At worst, the target model then rejects the drafted token.
+    Gemma's assistant draft model uses TopK to pick the best 32 of 2,048 vocabulary clusters. The
+    replacement ranks the clusters by comparing every pair of scores.
+
+    If two clusters tie, which is rare in float32, only one is picked. At worst, that gives a poorer
+    draft token, which the target model rejects.
     """
     scores, (chosen, *_) = node.inputs[0], constant_list(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))

@@ -83,7 +83,10 @@ def _lookup_result(lookup: ir.Node) -> ir.Value:
 
 
 def _are_token_ids(value: ir.Value | None) -> bool:
-    """Return whether the value is `input_ids`, or a form like `Where(is_image, 0, input_ids)`."""
+    """Return whether the value is the `input_ids` input, perhaps with some ids replaced.
+
+    For example, `Where(is_image, 0, input_ids)` counts.
+    """
     value = trace_through(value, "Cast", "Identity")
     if value and (node := value.producer()):
         return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))

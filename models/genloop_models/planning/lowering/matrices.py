@@ -184,10 +184,10 @@ def _lower_gather(tracer: Tracer, node: ir.Node) -> list[TracedValue | None]:
 
 
 def _gather_computed(tracer: Tracer, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
-    """Convert the Gather `x[index]` for the fused GPU kernels, where `x` is not a stored weight.
+    """Convert the Gather `x[index]` for the fused GPU kernels, where `x` is an activation.
 
-    `index` must be a constant that picks one row, unless `x` is all zeros, when any index gives
-    zeros. Otherwise raise PatternMismatchError.
+    Two cases are supported: `index` is a constant that picks one row, or `x` is all zeros. Raise
+    PatternMismatchError for any other.
     """
     # The kernels run only text tokens, so `lower_decoder` makes the table of image features zero.
     if tracer.nodes[x.node_index] == Number(1, 0):

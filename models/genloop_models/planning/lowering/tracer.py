@@ -154,9 +154,11 @@ class Tracer:
     ) -> StepProgram:
         """Return the finished list of operations for genloop's fused GPU kernels to run.
 
-        The arguments are the indices in `self.nodes` of the operations that output the logits, the
-        final hidden state, and each logit's token id. Raise PatternMismatchError if a norm has an
-        unsupported size, or if RoPE is applied to anything but an attention input.
+        Each argument names one of the program's outputs, by its index in `self.nodes`. `logit_ids`
+        gives each logit's token id, for a draft model that scores only part of the vocabulary.
+
+        Raise PatternMismatchError if a norm has an unsupported size, or if RoPE is applied to
+        anything but an attention input.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, logit_ids).used_indices())
         for node in (self.nodes[index] for index in used):

@@ -91,10 +91,10 @@ def quantised_matrix(
 
 
 def attach_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """Return a copy of a block-quantised matrix with `offsets` added, for asymmetric quantisation.
+    """Return a copy of a block-quantised matrix, made asymmetric by one offset per block.
 
-    There is one offset per block. A uint8 offset is an ordinary zero point. A float offset is the
-    total for its block, so a weight dequantises to `integer * scale + offset / block_size`.
+    If `offsets` is uint8, it holds ordinary zero points. If it is float, its values were multiplied
+    by the block size, so a weight dequantises to `integer * scale + offset / block_size`.
     """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
