@@ -179,8 +179,8 @@ def has_sources(checkpoint: Path) -> bool:
 def is_current(origin: ConversionOrigin) -> bool:
     """Return whether a cached conversion's source files and converter version are unchanged.
 
-    If not, the next load will convert the model again. The source files include those of a merged
-    LoRA adapter, unless the adapter came from the Hugging Face Hub.
+    If not, the next load will convert the model again. If a LoRA adapter was merged in from a local
+    folder, its files are checked too. An adapter from the Hugging Face Hub is not checked.
     """
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
@@ -197,9 +197,10 @@ def has_current_version(origin: ConversionOrigin) -> bool:
 def converter_id(capabilities: Capabilities, origin: ConversionOrigin | None = None) -> str:
     """Return a hash of the converter's source code and of its settings for one provider.
 
-    If two ids are equal, the same checkpoint and precision convert to identical bytes. Pass a
-    cached conversion's `origin` to get the id of the genloop version that wrote it, instead of the
-    running version.
+    While this hash stays the same, a given checkpoint and precision convert to the same bytes.
+
+    By default, the hash describes the running genloop. If `origin` is given, it describes the
+    genloop that wrote that cached conversion.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", capabilities))[:_DIGEST_LENGTH]
@@ -230,10 +231,10 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
 
 
 def _real_path(checkpoint: Path) -> Path:
-    """Return a checkpoint's path with symlinks resolved, except a link to a GGUF file itself.
+    """Resolve the symlinks in a checkpoint's path, but do not follow a link to a GGUF file.
 
-    In the Hugging Face cache, `model.gguf` links to a blob that is named by its hash. Following the
-    link would lose the name and folder by which the model's other files are found.
+    In the Hugging Face cache, `model.gguf` is a link to `blobs/HASH`. The model's other shards and
+    its mmproj file sit beside the link, and could not be found from the blob's path.
     """
     is_file = checkpoint.is_file()
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
@@ -242,9 +243,9 @@ def _real_path(checkpoint: Path) -> Path:
 def _cache_identity(checkpoint: Path) -> object:
     """Return the path or paths by which the conversion cache identifies a checkpoint.
 
-    This is normally the checkpoint's real path. But the Hugging Face cache has a folder for each
-    commit, full of symlinks to shared files. For such a folder, return the links' targets, so that
-    a commit that changes only the README needs no new conversion.
+    This is normally the checkpoint's real path. But in the Hugging Face cache, each commit gets a
+    new folder of symlinks, even if only the README changed. For such a folder, return the links'
+    targets, so that commits with the same model files share one conversion.
     """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()

@@ -25,20 +25,25 @@ def default_precision(
 ) -> PrecisionChoice:
     """Return the provider's default precision, or a lower one if the weights would not fit.
 
-    The fallbacks are int8, then int4. `device_bytes` is the device's total memory, so the choice
-    does not vary with what is free at the moment.
+    The fallbacks are int8, then int4. Pass the device's total memory as `device_bytes`, not its
+    free memory, so that the choice is the same on every run.
 
-    Gemma gets bf16 in place of fp16 where the provider supports it. For a mixture of experts, a
-    precision is passed over if it would make the provider run every expert and another would not.
+    There are two exceptions:
+
+    - Gemma gets bf16 in place of fp16, if the provider supports it.
+    - A mixture of experts gets int4 if, in any other precision, the provider would have to run
+      every expert for every token.
     """
     usual = capabilities.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:
         return PrecisionChoice(usual)
     model = families.read_architecture(config)
+    # Gemma's residual stream overflows float16.
     if usual == "fp16" and capabilities.converts_to_bfloat16 and model.sandwich_norms:
         usual = "bf16"
     options: list[Precision] = [usual, "int8", "int4"]
     kernels = {p: Recipe.choose(p, capabilities).for_model(model).expert_kernel for p in options}
+    # The "dense" kernel runs every expert for every token, so it is a last resort.
     routed = [p for p in options if kernels[p] != "dense"]
 
     def size(precision: Precision) -> float:

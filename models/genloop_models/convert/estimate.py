@@ -1,10 +1,10 @@
 """Predicts a conversion's precision and size from config.json, before the weights are downloaded.
 
-The prediction builds the real ONNX graphs, so its sizes are exact unless config.json misleads:
+The prediction builds the real ONNX graphs, so its sizes are normally exact. They can be off if:
 
-- It declares an encoder whose weights are missing from the checkpoint.
-- It declares a tied LM head, but the checkpoint has a separate one.
-- It does not mention that the weights were trained for 4 bits.
+- config.json declares a vision or audio encoder, but the checkpoint has no weights for it.
+- config.json declares a tied LM head, but the checkpoint has a separate one.
+- The model had 4-bit quantisation-aware training, but config.json does not say so.
 """
 
 import warnings

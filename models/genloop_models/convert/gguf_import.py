@@ -91,10 +91,11 @@ def _plan_conversion(
 ) -> tuple[Recipe, dict[str, StorageForm], list[str]]:
     """Decide how to convert a GGUF model to ONNX.
 
-    Return the conversion settings, each matrix's storage format by name, and notes for the user.
+    Return `(recipe, forms, notes)`: the conversion settings, each matrix's storage format by name,
+    and messages for the user.
 
-    Formats are listed only when the file's own quantisation is kept. The dict is empty if the file
-    is unquantised, or is quantised afresh to `precision`.
+    `forms` is filled in only when the model keeps its GGUF quantisation. It is empty if the file
+    holds only floats, or if all the weights are to be converted again to `precision`.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOAT_FORM for weight in matrices.values()):
@@ -114,7 +115,7 @@ def _plan_conversion(
         forms |= _fused_expert_overrides({name: forms[name] for name in experts})
     unrouted = [name for name in experts if kernel == "swiglu_int4" and forms[name] != Q4_0]
     rounded = [name for name, form in forms.items() if form.is_requantised]
-    # To ask for the precision that the file has already is to ask for no change.
+    # Requesting the file's own precision, such as int4 for Q4_0, normally leaves it as stored.
     if precision and (precision != _stored_precision(matrices) or unrouted or rounded):
         return Recipe.choose(precision, capabilities), {}, []
 
@@ -146,7 +147,11 @@ def _plan_conversion(
 
 
 def _stored_precision(matrices: Weights) -> str | None:
-    """Return "int4" or "int8" if the commonest type of layer weight is Q4_0 or Q8_0, else None."""
+    """Return the genloop precision that matches the GGUF file's main quantisation type.
+
+    The main type is the one that holds the most weights in the decoder layers. Q4_0 gives "int4",
+    Q8_0 gives "int8", and a type with no equivalent gives None.
+    """
     sizes = Counter[StorageForm | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")

@@ -16,8 +16,8 @@ CHUNK_ELEMENTS = 1 << 23
 class LazyMatrix:
     """A matrix whose rows are computed from the checkpoint on demand.
 
-    Nothing is read until the converted model's weight file is written. The matrix of a linear layer
-    has one row for each output.
+    Nothing is read until the converted model's weight file is written. As in PyTorch, a linear
+    layer's matrix is [out_features, in_features].
     """
 
     name: str

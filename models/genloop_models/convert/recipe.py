@@ -52,7 +52,7 @@ def parse_precision(name: str) -> Precision:
 class Recipe:
     """The settings for one conversion, such as the precision and the operators to use.
 
-    Execution providers with equal settings share one converted model.
+    If two execution providers need the same settings, they share one cached conversion.
     """
 
     precision: Precision
@@ -67,17 +67,17 @@ class Recipe:
     fused_gates: bool = False
     # graphs/residual.py fills this in from a checkpoint's weights.
     layer_rescales: tuple[LayerRescale, ...] = ()
-    # quantize/grid.py fills these in: the tensors that keep their own 4-bit grid, and whether those
-    # are most of the model.
+    # quantize/grid.py fills these in: the matrices that int4 stores losslessly, and whether they
+    # hold most of the decoder layers' weights.
     on_grid: frozenset[str] = frozenset()
     is_mostly_on_grid: bool = False
     int8_head_name: str | None = None  # The LM head's tensor, if that keeps 8 bits in int4.
 
     def __repr__(self) -> str:
-        """Return a text form of these settings. Its hash is part of the conversion cache's key.
+        """Return the text that represents these settings in the conversion cache's key.
 
-        Keep the text the same even when fields are added or renamed. Any change makes every cached
-        model convert again.
+        Do not change this text, even when fields are added or renamed. A change would make every
+        cached model convert again.
         """
         # Fields that follow from the model are left out, since its path is hashed as well.
         return (
@@ -162,7 +162,7 @@ class Recipe:
     def with_head_precision(self, model: Architecture) -> "Recipe":
         """Return a copy of these settings that keeps a large LM head at 8 bits, even under int4.
 
-        "Large" means at least 10% of the weights that each token is multiplied by.
+        A head is large if it holds at least 10% of the model's active (per-token) weights.
         """
         # A large 4-bit head would cause much of the model's error. Its rounding reaches the logits
         # directly, and the embeddings too if they are tied.

@@ -45,7 +45,7 @@ class MatrixLayout:
 
     matrix: LazyMatrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
-    # The int is the index of the first row.
+    # Takes the checkpoint, some rows, and the index of the first of those rows.
     encode: Callable[[Checkpoint, Floats, int], _Writes]
 
 
@@ -191,11 +191,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a 4-bit checkpoint in which each weight reads as its own quantisation scale.
+    """A view of a 4-bit checkpoint that returns each weight's scale in place of the weight.
 
-    A `LazyMatrix` may slice or stack several of the checkpoint's tensors. Reading it from this view
-    shows which scale belongs to each of its elements. An unquantised matrix has no scales, and
-    reads as zeros. A vector reads as usual.
+    It lets a `LazyMatrix` rearrange the scales just as it rearranges the weights. For example, a
+    matrix that stacks Q, K and V gives their stacked scales when it is read from this view.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -205,18 +204,18 @@ class _ScalesAsWeights(Checkpoint):
         checkpoint = self._checkpoint
         if name in checkpoint.int4_names:
             return np.repeat(checkpoint.scales(name, start, stop), GROUP_SIZE, axis=1)
-        if len(shape := checkpoint.entries[name].shape) > 1:
+        if len(shape := checkpoint.entries[name].shape) > 1:  # A float matrix has no scales.
             return np.zeros((stop - start, shape[-1]), np.float32)
+        # A vector may be a factor that multiplies a matrix's rows, and so its scales as well.
         return checkpoint.rows(name, start, stop)
 
 
 def _stored_scales(
     matrix: LazyMatrix, checkpoint: Checkpoint, start: int, num_rows: int
 ) -> Floats | None:
-    """Return the scales that a 4-bit checkpoint stores for `num_rows` rows of `matrix`.
+    """Return a 4-bit checkpoint's own quantisation scales for `num_rows` rows of `matrix`.
 
-    If `matrix` slices or stacks the checkpoint's tensors, the scales are sliced or stacked to
-    match. Return None for a checkpoint that stores floats.
+    There is one scale for every 32 weights. Return None if the checkpoint stores only floats.
     """
     if not checkpoint.int4_names:
         return None

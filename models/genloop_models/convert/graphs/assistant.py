@@ -61,9 +61,10 @@ def build_assistant(
 
 
 def _start_residual(graph: TransformerBuilder, assistant: AssistantArchitecture) -> ResidualBuilder:
-    """Start the draft model's residual stream at `pre_projection @ concat(embedding, hidden)`.
+    """Add the draft model's two main inputs, and project them to start its residual stream.
 
-    `embedding` and `hidden` become inputs of the ONNX graph.
+    Both inputs come from the target model: a token's `embedding`, and the `hidden` state from which
+    that token was sampled. The stream starts as `pre_projection @ concat(embedding, hidden)`.
     """
     # GPU graph capture cannot record a Concat node. Instead, each input is multiplied by its own
     # half of the matrix, and the two products are added.

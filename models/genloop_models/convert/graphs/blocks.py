@@ -112,9 +112,9 @@ class TransformerBuilder(NewGraphBuilder):
     def group_by_form(self, projections: Mapping[str, int]) -> list[dict[str, int]]:
         """Split `projections` into groups that can each be fused into one matmul.
 
-        `projections` maps each projection's name to its output size. Neighbours share a group if
-        they have the same storage format. For example, a GGUF file with Q and K in Q4_K but V in
-        Q6_K gives two groups. A checkpoint that is not GGUF always gives one.
+        `projections` maps each projection's name to its output size. Consecutive projections are
+        grouped if they have the same storage format. For example, a GGUF file with Q and K in Q4_K
+        but V in Q6_K gives [Q, K] and [V]. Only GGUF files can give more than one group.
         """
         runs = groupby(projections.items(), lambda p: self.weight_file.forms.get(f"{p[0]}.weight"))
         return [dict(run) for _, run in runs]
@@ -131,9 +131,9 @@ class TransformerBuilder(NewGraphBuilder):
 
         `projections` maps each projection's name to its output size. The results are concatenated.
 
-        Pass `balance=False` if any other node reads `x`. Otherwise a 4-bit conversion may change
-        the values of `x`: to reduce quantisation error, it moves a factor from each matrix column
-        into the norm that produces `x` (see `NormWeight`).
+        If `x` comes from a norm, a 4-bit conversion may "balance" the matrix to reduce quantisation
+        error: for example, double column 5 and halve channel 5 of the norm's weight. That changes
+        `x` itself, so pass `balance=False` if any other node reads `x`.
         """
         name, declare = "+".join(projections), self.weight_file.declare_tensor
         parts = [declare(f"{n}.weight", size, in_features) for n, size in projections.items()]
@@ -219,11 +219,11 @@ class TransformerBuilder(NewGraphBuilder):
 
         If `name` is None, apply a plain RMS norm with no weight, and ignore the options.
 
-        The graph stores the residual stream divided by `self.residual_scale`, for example to fit
-        float16. Two options serve the norms that read from the stream or write to it:
+        A Gemma graph may store its residual stream as `stream / self.residual_scale`, for example
+        to fit float16.
 
-        - `is_scaled`: `x` is already divided by that scale, so shrink epsilon to match.
-        - `scale_output`: divide the result by that scale, ready to be added to the stream.
+        - Set `is_scaled` if `x` is divided by that scale. The norm's epsilon is shrunk to match.
+        - Set `scale_output` if the result will be added to the stream. It is divided by that scale.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
@@ -258,8 +258,8 @@ class TransformerBuilder(NewGraphBuilder):
         self, x: Value, name: str, width: int, mlp_size: int, activation: Activation, bias: bool
     ) -> Value:
         halves = {f"{name}.gate_proj": mlp_size, f"{name}.up_proj": mlp_size}
-        # Splitting one matmul's result takes two kernels. A second matmul takes only one, except in
-        # 4 bits, where it takes two.
+        # Fusing gate and up saves a matmul, but splitting the result costs two kernel launches. A
+        # separate matmul costs only one launch, except in 4 bits, where it costs two.
         form = self.weight_file.forms.get(f"{name}.gate_proj.weight")
         is_apart = self.recipe.saves_launches and (form or self.recipe).bits != 4
         if is_apart or self.group_by_form(halves)[1:]:

@@ -13,11 +13,10 @@ from genloop_models.package.media import FEATURE_INPUTS
 
 
 def folded_embedding_scale(graph: TransformerBuilder, model: Architecture) -> float:
-    """Return the constant that is multiplied into the embedding table during conversion.
+    """Return the factor by which the converter pre-multiplies the embedding table, or 1 if none.
 
     Gemma multiplies each embedding by `sqrt(hidden_size)`. On a provider with slow kernel launches,
-    the converter saves that Mul node by scaling the table instead. Return 1 if the table is not
-    scaled.
+    the converter scales the stored table instead, which saves a Mul node.
     """
     # Multiplying a table that is already quantised would round its quantisation scales again.
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid

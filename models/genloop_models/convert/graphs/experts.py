@@ -80,9 +80,10 @@ class MoEBuilder:
         self._bits = (down.form or graph.recipe).bits
 
     def __call__(self, residual: Value, x: Value) -> Value:
-        """Return the weighted sum of the chosen experts' outputs.
+        """Route each token, and return the weighted sum of its chosen experts' outputs.
 
-        The router reads the residual stream. The experts read `x`, the stream after a norm.
+        `residual`, the residual stream, is the router's input. `x`, the stream after an RMS norm,
+        is the experts' input.
         """
         graph, logits = self._graph, self._router_logits(residual)
         kernels = {
@@ -214,8 +215,8 @@ class MoEBuilder:
     ) -> LazyMatrix:
         """Return a copy of `gate_up` with `transform`, such as padding, applied to each expert.
 
-        `gate_up` stacks the gate and up projections of all the experts. `transform` takes one
-        expert's rows, and must give the values for `rows_per_expert` rows.
+        `gate_up` stacks the gate and up projections of all the experts. `transform` receives one
+        expert's rows, and its result is reshaped to `rows_per_expert` rows.
         """
         each = 2 * self._mlp_size
 

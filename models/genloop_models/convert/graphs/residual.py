@@ -5,8 +5,9 @@ for each layer. The logits do not change, because an RMS norm gives the same res
 `x / scale`. Scaling saves kernel launches in two ways:
 
     1. Gemma's stream overflows float16. Scaled down, it fits, and needs no casts to float32.
-    2. Gemma 4 multiplies the stream by a learned scalar after each layer. The graph can skip that
-       Mul node: it keeps the stored values, and treats them as `stream / (scale * scalar)`.
+    2. Gemma 4 multiplies the stream by a learned scalar after each layer. Instead of running that
+       Mul node, the graph leaves the stored values alone and takes `scale * scalar` as the next
+       layer's scale.
 """
 
 import math
@@ -49,8 +50,8 @@ class ResidualBuilder:
 
         If `norm_name` is given, `branch` first goes through that RMS norm.
 
-        The stream is stored divided by `graph.residual_scale`, for example to fit float16. Set
-        `is_scaled` to tell the norm that `branch` is already divided in the same way.
+        A Gemma graph may store `stream / graph.residual_scale`, for example to fit float16. Set
+        `is_scaled` if `branch` is already divided by that scale. Only the norm's epsilon changes.
         """
         graph, dtype = self._graph, dtype_of(self.value())
         if dtype.itemsize >= dtype_of(branch).itemsize:  # The norm runs in the wider dtype.
@@ -139,9 +140,11 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 def fold_layer_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Return a copy of `recipe` that folds Gemma 4's layer scalars into the norm weights.
 
-    After each layer, Gemma 4 multiplies the residual stream by a learned scalar. The graph can skip
-    that Mul node if everything added to the stream later is divided by the scalar instead. The
-    stream's values may then outgrow float16, so use this only with float32 or bfloat16.
+    After each layer, Gemma 4 multiplies the residual stream by a learned scalar, such as 0.5.
+    Instead of halving the stream with a Mul node, the graph can double everything that is added to
+    it later. The stream is then twice its true size, which makes no difference to an RMS norm.
+
+    Such a stream may overflow float16, so use this only with float32 or bfloat16.
     """
     if not model.has_layer_scalars:
         return recipe
@@ -167,8 +170,8 @@ def _nearest_power_of_two(factor: float) -> float:
 def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
     """Choose a divisor for each layer that brings its residual stream within float16's range.
 
-    The list ends with an extra divisor, for the stream after the last layer. Return None if no
-    divisors avoid both overflow and a loss of precision.
+    For N layers, return N + 1 divisors: the last is for the final layer's output. Return None if
+    the stream's range is too wide, so that avoiding overflow would cost small values their digits.
     """
     if not all(layer.min_rms and layer.layer_scalar for layer in ranges):
         return None
@@ -194,8 +197,8 @@ def _choose_scales(ranges: list[_ResidualRange]) -> list[float] | None:
 def _estimate_ranges(model: Architecture, checkpoint: Checkpoint) -> list[_ResidualRange]:
     """Estimate how small and how large a Gemma model's residual stream can be in each layer.
 
-    In Gemma, each attention or MLP output passes through an RMS norm before joining the stream. So
-    those norms' weights determine how much the stream can grow.
+    In Gemma, each attention or MLP output passes through an RMS norm before joining the stream. The
+    size of a norm's output is set by its weight, so the estimate needs no sample input.
     """
 
     def vector(name: str, size: int) -> Floats:

@@ -65,7 +65,7 @@ class RotaryBuilder:
         return self._cos_sin_cache[rope]
 
     def _compute_cos_sin(self, rope: Rope) -> CosSin:
-        """Return the RoPE cosines and sines of `position_ids`, by Cos and Sin nodes, not tables."""
+        """Compute the RoPE cosines and sines for `position_ids` with Cos and Sin nodes."""
         graph, positions = self._graph, self._position_column
         angles = graph.op("Mul", positions, graph.constant(rope.frequencies, np.float32))
         cos, sin = (
@@ -84,10 +84,11 @@ class RotaryBuilder:
 
     @cached_property
     def _position_divmod(self) -> list[Value]:
-        """Return the quotient and remainder of each token's position, divided by `self._stride`.
+        """Return `position // self._stride` and `position % self._stride` for each token.
 
-        They index two short RoPE tables, which replace one long table. With a stride of 100,
-        position 1234 combines row 12 of one table (the angles for 1200) with row 34 of the other.
+        These index two short RoPE tables that replace one long table. With a stride of 100, the
+        angle for position 1234 is the angle for 1200 (row 12 of the coarse table) plus the angle
+        for 34 (row 34 of the fine table).
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (  # Lookups replace Div and Mod, since any provider can run Gather.

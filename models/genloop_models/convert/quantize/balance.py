@@ -13,8 +13,8 @@ import numpy as np
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
 from genloop_models.convert.matrix import LazyMatrix
 
-# The exponent on each column's size, where 1 would even them out fully. On SmolLM2, 1 is slightly
-# worse.
+# Each column is divided by its relative size to this power. A power of 1 would make all the columns
+# the same size, but is slightly less accurate on SmolLM2.
 _STRENGTH = 0.75
 _MAX_NORM_RATIO = 8
 
@@ -37,8 +37,8 @@ class NormWeight:
     def balance(self, next_matrix: LazyMatrix) -> LazyMatrix:
         """Return a copy of `next_matrix` whose columns are rescaled to similar magnitudes.
 
-        `next_matrix` multiplies this norm's output. The norm's weight, `self.matrix`, is rescaled
-        inversely, so the matmul's result is unchanged.
+        `next_matrix` is the weight of the matmul that follows this norm. The norm's own weight,
+        `self.matrix`, gets the inverse factors, so the matmul's result is unchanged.
         """
         assert self._next_matrix is None, "a balanced norm can feed only one matrix"
         self._next_matrix = next_matrix

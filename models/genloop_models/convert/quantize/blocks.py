@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 from genloop_models.checkpoint.safetensors import Floats
 from genloop_models.families.quantization import GROUP_SIZE
 
-# The levels that are tried for a block's largest weight. The largest 4-bit magnitude is 8.
+# Candidate scales divide a block's largest weight by each of these. 4 bits reach a magnitude of 8.
 _INT4_PEAK_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0)
 _MAX_WEIGHT_RATIO = 4
 # How far a weight may be from its grid, as a fraction of its group's largest weight. Both that
@@ -63,12 +63,11 @@ def quantize_on_grid(
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """Quantise to 4 bits, recovering the integers of quantisation-aware training if possible.
 
-    Return `(codes, scales)`, laid out as by `quantize`. After such training, a group of 32 weights
-    usually equals a scale times integers from -8 to 7, and is then stored without loss. If the
-    checkpoint has its own scales, pass them as `known_scales`.
+    After such training, a group of 32 weights usually equals one scale times integers from -8 to 7,
+    and can be stored without loss. Any other group is rounded as in llama.cpp's Q4_0. If the
+    checkpoint stores the scales from training, pass them as `known_scales`.
 
-    Any other group is rounded as in llama.cpp's Q4_0: its weight of largest magnitude maps to -8,
-    and the scale is rounded to float16.
+    Return `(codes, scales)` in the same layout as `quantize`.
     """
     groups = rows.reshape(-1, GROUP_SIZE)
     codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
@@ -79,7 +78,7 @@ def quantize_on_grid(
         steps, is_off = _grid_scales(groups[strip], known)
         halves_up = groups[strip] * _reciprocal(steps)[:, None] + np.float32(8.5)
         codes[strip] = np.minimum(halves_up, 15).astype(np.uint8)
-        steps[is_off] = steps[is_off].astype(np.float16)
+        steps[is_off] = steps[is_off].astype(np.float16)  # Q4_0 stores its scales in float16.
         scales[strip] = steps
     return _pack_nibbles(codes).reshape(len(rows), -1), scales.reshape(len(rows), -1)
 
@@ -87,7 +86,8 @@ def quantize_on_grid(
 def fraction_on_grid(rows: Floats) -> float:
     """Return the fraction of the 32-weight groups in `rows` that int4 can store losslessly.
 
-    A group of all zeros counts as a miss, because it is no evidence of 4-bit training.
+    A high fraction shows that the model had 4-bit quantisation-aware training. Groups of all zeros
+    can occur in any model, so they do not count as lossless.
     """
     groups = rows.reshape(-1, GROUP_SIZE)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
@@ -145,11 +145,11 @@ def _round_to_levels(weights: Floats, reciprocals: Floats | np.float32, zero_poi
 
 
 def _column_importance(norm_weight: Floats | None, num_columns: int) -> Floats:
-    """Return how much quantisation error matters in each column of a matrix.
+    """Return a factor for each column of a matrix: how much quantisation error matters there.
 
-    Errors matter more in a column that multiplies large activations. The activations come from a
-    norm, so its weight, `norm_weight`, hints at their size. The result is the square of
-    `norm_weight / median(abs(norm_weight))`, clamped to [1/16, 16]. With no norm, it is all ones.
+    Errors matter more in a column that multiplies large activations. `norm_weight`, the weight of
+    the norm that precedes the matrix, hints at their size. For example, a channel with twice the
+    median norm weight gets 4. The factors lie in [1/16, 16], and are all 1 if there is no norm.
     """
     if norm_weight is None or not (typical := np.median(np.abs(norm_weight))):
         return np.ones(num_columns, np.float32)
@@ -162,8 +162,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
     """Choose a 4-bit quantisation scale for each block of weights.
 
     Each column of `weights` is one block. Of several candidate scales, the one with the least
-    weighted squared error wins. A weight's error counts for more if the weight is large, or if its
-    entry in `importance` is.
+    squared error wins. Errors are penalised more in large weights, and where `importance` is high.
     """
     peaks = _peaks(weights)
     units = weights * _reciprocal(peaks)
@@ -180,7 +179,7 @@ def _int4_scales(weights: Floats, importance: Floats) -> Floats:
         weighted = levels * costs
         overlap = np.einsum("ij,ij->j", weighted, units)
         scales = overlap * _reciprocal(np.einsum("ij,ij->j", weighted, levels))
-        fits = overlap * scales  # The squared length of the weights, less that of the error.
+        fits = overlap * scales  # Higher is better: it is a constant minus the squared error.
         best_scales = np.where(fits > best_fits, scales, best_scales)
         best_fits = np.maximum(fits, best_fits)
     return best_scales * peaks

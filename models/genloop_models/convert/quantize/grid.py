@@ -55,8 +55,8 @@ def mark_on_grid(
 def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
     """Return whether a checkpoint was trained for 4-bit weights, or already stores them.
 
-    This must hold for over half of the weights in the first decoder layer. The other layers are not
-    read, to keep loading quick.
+    To keep loading quick, only the first decoder layer is examined. The answer is yes if over half
+    of its weights are in such 4-bit matrices.
     """
     if str(config.get("model_type")) not in (*FAMILIES, *ASSISTANT_TYPES):
         return False
