@@ -211,8 +211,8 @@ def publish_folder(finished: Path, destination: Path) -> None:
 
     `destination` must be absent or an empty folder.
 
-    On Windows, the rename fails if another program keeps one of the files open. In that case, raise
-    a GenloopError that gives the path of `finished`, and exempt that folder from clean-up.
+    On Windows, the rename fails if another program keeps one of the files open. In that case,
+    `finished` is kept instead of being deleted, and a GenloopError tells the user where it is.
     """
 
     def rename() -> None:
@@ -246,10 +246,10 @@ def _fsync(path: Path) -> None:
 
 @contextmanager
 def scratch_folder(destination: Path) -> Iterator[Path]:
-    """Yield an empty temporary folder, hidden beside `destination`.
+    """Yield an empty, hidden folder beside `destination`, and delete it after the `with` block.
 
-    The folder is locked during the `with` block, and deleted afterwards. If the process is killed,
-    the folder is deleted by the next call whose `destination` has the same parent.
+    A killed process leaves its folder behind, so each call first deletes any such leftovers beside
+    `destination`. A lock protects the folders that are still in use.
     """
     from filelock import FileLock
 

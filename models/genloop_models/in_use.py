@@ -20,7 +20,7 @@ _WINDOWS_CODES = (5, 32, 33)
 def is_in_use(error: OSError) -> bool:
     """Return whether `error` is one that Windows raises when a program has the file open.
 
-    True is not proof: "access denied", for example, can also mean a lack of permission.
+    False positives are possible: "access denied", for example, can also mean a lack of permission.
     """
     return getattr(error, "winerror", None) in _WINDOWS_CODES
 

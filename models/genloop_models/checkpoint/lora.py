@@ -55,7 +55,10 @@ class LoraSettings:
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
     def excluding_setting(self, module: str) -> str | None:
-        """Return the name of the PEFT setting that excludes `module` from LoRA, or None."""
+        """Return which PEFT setting says that `module` gets no LoRA update, or None if none does.
+
+        For example, return "target_modules" if that setting lists only other modules.
+        """
         if ends_with_any(module, self.exclude_modules):
             return "exclude_modules"
         if module in self.target_modules:
@@ -115,8 +118,8 @@ def read_lora_settings(folder: Path) -> LoraSettings:
 def _compile_key(section: Section, key: str) -> re.Pattern[str]:
     """Compile a key of PEFT's `rank_pattern` or `alpha_pattern` as a regular expression.
 
-    As in PEFT, the key needs to match only the last components of a dotted module name. Raise
-    ModelError if the key is invalid, or could be slow to match.
+    As in PEFT, the key `mlp.up_proj` matches the module `model.layers.0.mlp.up_proj`. Raise
+    ModelError if the key is not a valid regular expression, or could be slow to match.
     """
     repeats = len(re.findall(r"[*+{]|(?<!\()\?", key))
     is_simple = repeats <= _MAX_QUANTIFIERS and key.count("|") <= _MAX_ALTERNATIONS

@@ -64,11 +64,11 @@ class StorageForm(NamedTuple):
     is_requantised: bool = False
 
     def component_widths(self, num_columns: int) -> list[int]:
-        """Return the row lengths of the arrays that hold a matrix's integers, scales and offsets.
+        """Return the row lengths of the integers, scales and offsets to copy from a GGUF matrix.
 
-        For example, 64 columns of Q4_0 give [32, 2]: 32 bytes of integers, 2 scales and no offsets.
-        These arrays are copied from a GGUF file. A float or requantised matrix has nothing to copy,
-        and gives [].
+        For example, a Q4_0 matrix with 64 columns gives [32, 2]: each row has 32 bytes of integers,
+        2 scales and no offsets. A matrix that is not copied as integers (because it holds floats,
+        or must be requantised) gives [].
         """
         if not self.bits or self.is_requantised:
             return []

@@ -36,7 +36,7 @@ def check_quantization(config: Section) -> None:
 
 
 def is_trained_for_q4_0(config: Section) -> bool:
-    """Return whether the configuration declares float weights that were trained for Q4_0."""
+    """Return whether config.json declares float weights from Q4_0 quantisation-aware training."""
     settings = config.section("quantization_config")
     is_packed = settings.has("quant_method") or config.has("quantization")
     return not is_packed and str(settings.values.get("quant_type")).lower() == "q4_0"

@@ -1,11 +1,11 @@
 """Losslessly repacks llama.cpp's quantisation blocks for onnxruntime's MatMulNBits.
 
 A GGUF block keeps its quantised integers ("codes"), scales and any offsets together, whereas the
-ONNX graph needs a separate array for each. Each extractor function here takes one GGUF block per
-row, and returns one of those arrays. graph/offsets.py explains the offsets.
+ONNX graph needs a separate array for each. Most functions here take GGUF blocks, one to a row, and
+extract one of those arrays. graph/offsets.py explains the offsets.
 
-MatMulNBits is given only 4-bit or 8-bit codes, so 5-bit and 6-bit codes are widened to 8 bits. An
-IQ4 code is an index into a table of 8-bit values, and is replaced by its value.
+genloop uses MatMulNBits with only 4-bit or 8-bit codes, so it widens 5-bit and 6-bit codes to 8.
+In the IQ4 types, a code indexes a table of 8-bit values, so that value is stored instead.
 """
 
 from collections.abc import Callable
@@ -133,7 +133,7 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(zero_point: int) -> Callable[[Bytes], Floats]:
-    """Return a function that computes the offset of each Q4_1 or Q5_1 block.
+    """Return a function that computes each Q4_1 or Q5_1 block's offset, times the block size.
 
     GGUF decodes a weight as `code * scale + minimum`, but the ONNX graph decodes it as
     `(code - zero_point) * scale + offset`. So `offset = minimum + zero_point * scale`.
