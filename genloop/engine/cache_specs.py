@@ -42,8 +42,8 @@ def _group_spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> Gr
 def _retention(group: CacheGroup, context_length: int, growth: int, row_multiple: int) -> Retention:
     """Return the rules for how many tokens a group of layers keeps in its KV cache buffers.
 
-    The layers are all full-attention, all sliding-window or all recurrent. When a buffer runs out
-    of room, it grows by at least `growth` tokens. A sliding window's buffer holds a multiple of
+    A group has layers of one kind: full-attention, sliding-window or recurrent. When a buffer runs
+    out of room, it grows by at least `growth` tokens. A sliding window's buffer holds a multiple of
     `row_multiple` tokens.
     """
     if group.retention == "state":

@@ -154,9 +154,9 @@ class Engine:
     def locked(self, activity: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
         """Hold the engine's lock, which every use of the KV cache pool or the decoder requires.
 
-        Any `Exception` in the `with` block is re-raised as a GenloopError. The phrase `activity`
-        goes into the error message. If `uses_weights` is true, the memory-mapped weight files are
-        checked too, and a changed file raises an error.
+        Any `Exception` in the `with` block is re-raised as a GenloopError, whose message includes
+        the phrase `activity`. If `uses_weights` is true, also raise an error if a memory-mapped
+        weight file has changed on disk.
         """
         self.require_not_forked()
         with self.lock:
@@ -229,11 +229,11 @@ class Engine:
             return StepResult(work, error=error)
 
     def _handle_out_of_memory(self, work: StepWork, error: OutOfMemoryError) -> StepResult:
-        """Free cached prefixes and unused KV buffers after the step `work` ran out of memory.
+        """Recover after the step `work` ran out of memory, and return the result for that step.
 
-        Return a result that asks the caller to retry with half as many tokens, but no fewer than
-        `limits.low_memory_step`. If `work` was already a retry at that minimum, return a result
-        that carries `error`.
+        Cached prefixes and unused KV buffers are freed, and the result asks for a retry with half
+        as many tokens, down to `limits.low_memory_step`. If a retry at that minimum fails too, the
+        result carries `error`.
         """
         _release_frames(error)
         self.pool.evict_all()  # The provider's own allocations do not ask the pool.
@@ -267,12 +267,12 @@ class Engine:
         return predictions
 
     def _shrink_other_windows(self, num_tokens: int, keep: SequenceCache | None = None) -> None:
-        """Free memory before a long step, by shrinking other sequences' sliding-window KV buffers.
+        """Free memory for a step of `num_tokens` tokens, by shrinking sliding-window KV buffers.
 
-        Prefill enlarges such a buffer to hold a whole chunk. Shrinking returns it to its normal
-        size. `num_tokens` is the length of the step about to run, and `keep` is that step's own
-        cache. Nothing happens if the step is short enough for a buffer of normal size.
+        Prefill enlarges a sequence's window buffers to hold a whole chunk. This method returns the
+        other sequences' buffers to their normal size. `keep` is the step's own cache.
         """
+        # A short step fits in window buffers of normal size, and so needs no memory freed.
         for cache in list(self.pool.caches) if num_tokens > self.limits.low_memory_step else ():
             if cache is not keep and cache.idle_since is None:
                 cache.shrink_windows()

@@ -22,8 +22,8 @@ _PROMPT_TAIL_TOKENS = 8  # Covers a chat template's generation prompt, which lat
 def window_slack(window: int) -> int:
     """Return how many tokens of spare room to give the KV buffer of a sliding-window layer.
 
-    New tokens are appended in the spare room. Only when it is full are the last `window` tokens
-    moved back to the buffer's front. The room is always enough for the longest speculative draft.
+    New tokens are appended in the spare room. When that room runs out, the last `window` tokens are
+    moved to the buffer's front. The room is always enough for the longest speculative draft.
     """
     return min(max(window // 4, LONGEST_DRAFT + 1), _MAX_SLACK)
 
@@ -66,9 +66,11 @@ class StepLimits:
     ) -> int:
         """Return the number of tokens in the prefill chunk that begins at position `start`.
 
-        The chunk has at most `max_tokens` tokens, and normally does not go past position `stop`.
-        Set `all_logits` if every token's logits are needed: with an ONNX graph that outputs only
-        the last token's logits, the chunk is then a single token.
+        The chunk has at most `max_tokens` tokens, and ends at or before position `stop`. However,
+        `stop` is ignored if the ONNX graph dictates the step's size, as a fixed-shape graph does.
+
+        Set `all_logits` if every token's logits are needed. An ONNX graph that outputs only its
+        last token's logits must then run one token at a time.
         """
         num_keys = min(sequence_length, start + self.chunk_size)
         chunk = min(self.max_chunk_size(num_keys), max_tokens or self.chunk_size)
@@ -122,7 +124,7 @@ class StepLimits:
         return self.padding(start, num_tokens)
 
     def max_chunk_size(self, num_keys: int) -> int:
-        """Return the longest prefill chunk whose attention scores fit their memory budget.
+        """Return the prefill chunk size, reduced if the attention scores need too much memory.
 
         `num_keys` is the number of tokens that the chunk attends to, including its own.
         """
@@ -239,14 +241,14 @@ def _supports_padding(plan: Plan) -> bool:
 
 
 def _step_sizes(chunk_size: int, longest_step: int, can_pad: bool) -> tuple[int, ...]:
-    """Return a short, sorted list of sizes for a forward pass, in tokens, up to `longest_step`.
+    """Return the token counts that a forward pass may have, such as (1, 4, 8, 16, ..., 256, 512).
 
-    Some execution providers spend time tuning their kernels for every new size. Using only these
-    sizes keeps that tuning rare.
+    Some execution providers spend time tuning their kernels for every new count, so the list is
+    kept short. It is sorted, and ends with `longest_step`.
     """
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     multiples = range(_SIZE_INTERVAL, longest_step, _SIZE_INTERVAL)
     sizes = {1, *doubling, *multiples, chunk_size, longest_step}
-    if not can_pad:  # What is left of a prompt then takes one step, and a draft has any length.
+    if not can_pad:  # Allow every small count, for drafts and for a prompt's last few tokens.
         sizes |= {*range(1, LONGEST_DRAFT + 1)}
     return tuple(sorted(size for size in sizes if size <= longest_step))

@@ -4,11 +4,8 @@ These functions only plan. They change no sequence and no cache, and run no mode
 
 Reusing a cached prefix means rewinding the KV cache to an earlier position. Sliding-window and
 recurrent layers forget earlier tokens, so they rewind by restoring a *checkpoint*: a saved copy of
-their cache.
-
-A recurrent checkpoint restores one exact position. One is taken every `chunk_size` tokens, and
-another just before a prompt's end, where a retry or a chat's next turn is likely to resume.
-Sliding-window checkpoints can be rarer, because each also restores slightly earlier positions.
+their cache. Checkpoints are planned at regular intervals, and wherever a later request is likely to
+resume, such as at the end of a shared system prompt.
 """
 
 from collections.abc import Sequence as Items
@@ -36,11 +33,8 @@ def schedule_step(
 ) -> StepWork:
     """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
-    A decode step also verifies the speculative tokens in `draft`.
-
-    Set `for_prefix_cache` if later requests may reuse this KV cache. A prompt with just one token
-    left to compute is then padded like any longer chunk, so that the token's keys and values get
-    the same floating-point rounding either way.
+    A decode step also verifies the speculative tokens in `draft`. Set `for_prefix_cache` if later
+    requests may reuse this KV cache. The flag affects only how the step is padded.
     """
     start, length = next_step_start(sequence), len(sequence.tokens)
     max_drafts = 0 if sequence.max_step_tokens else limits.longest_draft(start)
@@ -61,6 +55,8 @@ def schedule_step(
             count = min(stop - start, MAX_FUSED_STEP_TOKENS)
         end, draft, num_logits = _align_chunk_to_images(sequence, start, start + count), (), 1
     work = _build_work(sequence, limits, start, end, draft, num_logits)
+    # Padding changes the floating-point rounding. For the prefix cache, even a lone prompt token is
+    # padded, so that its keys and values are the same as if it had been in a longer chunk.
     if end <= sequence.prompt_length and not draft and (for_prefix_cache or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
     if sequence.max_step_tokens == limits.low_memory_step and end + work.padding > length:
@@ -204,7 +200,7 @@ def _with_checkpoint_flags(work: StepWork, sequence: Sequence, limits: StepLimit
             points = sequence.likely_resume_points
             return work._replace(checkpoint_before=True, likely_resume_points=points)
         return work
-    # Decoding takes no other checkpoints of windows, because allocating would slow it.
+    # Decode steps skip the periodic window checkpoints, because allocating would slow them.
     is_prefill = len(work.tokens) > 1 or work.end <= sequence.prompt_length
     end = work.end if is_prefill and not work.draft else None
     before, after = _window_checkpoints_due(sequence, limits, start, end)
@@ -239,8 +235,8 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
 def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
     """Return the next position after `start` at which a prefill chunk must end.
 
-    That is usually the sequence's end. It is earlier if a later prompt is likely to share only part
-    of this one, such as the system prompt: the KV cache can be snapshotted only between chunks.
+    That is usually the sequence's end. But the KV cache can be snapshotted only between chunks, so
+    a chunk also ends wherever a later prompt is likely to resume, such as after a system prompt.
     """
     length, stops = len(sequence.tokens), list(sequence.branch_points)
     if limits.prompt_tail_tokens:
@@ -252,14 +248,15 @@ def _next_prefill_stop(sequence: Sequence, limits: StepLimits, start: int) -> in
 
 
 def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
-    """Return whether to take a checkpoint before computing positions `start` to `end - 1`.
+    """Return whether to save the recurrent state before computing positions `start` to `end - 1`.
 
-    A checkpoint is a saved copy of recurrent state, used for rewinding. Checkpoints are taken at
-    regular intervals, and where a later prompt is likely to diverge from this prompt.
+    Recurrent layers can rewind only to a position where their state was saved. The state is saved
+    every `limits.chunk_size` tokens, and wherever a later prompt is likely to resume.
     """
     last, points = sequence.cache.last_checkpoint_length(start), sequence.branch_points
     if start == last:
         return False
+    # A retry or a chat's next turn is likely to resume just before the prompt's end.
     serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail_tokens)
     if serves_retry and _is_far_from_prompt_end(sequence, limits, last):
         return True
@@ -270,11 +267,11 @@ def _is_state_checkpoint_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return whether the sliding-window caches need a checkpoint before a step, and after it.
+    """Return (before, after): whether to checkpoint the sliding-window caches around a step.
 
-    A checkpoint is a copy that lets a rewind recover tokens that have left the window. The step
-    computes positions `start` to `end - 1`. For a decode step, pass `end=None`: no checkpoint is
-    taken after one.
+    A checkpoint is a copy of those caches, kept so that the sequence can rewind later. A prefill
+    step computes positions `start` to `end - 1`. For a decode step, pass `end=None`, and `after` is
+    always False.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]
@@ -286,6 +283,8 @@ def _window_checkpoints_due(
     before = starts_prompt and start - last >= limits.chunk_size
     if before:
         last = start
+    # Window checkpoints can be rarer than recurrent ones, since each can restore a range of
+    # positions instead of just one.
     spacing = limits.chunk_size if end in points else limits.checkpoint_interval
     return before, end is not None and end - last >= spacing
 

@@ -19,10 +19,10 @@ _MAX_PROMPT_RESULTS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptResult(NamedTuple):
-    """What a repeated request needs in order to reproduce the first request's output exactly.
+    """A request's first prediction and its speculative drafts, saved for identical requests.
 
-    Logits vary slightly with how tokens are grouped into forward passes. A repeated request
-    therefore reuses the prompt's final logits, and verifies the same speculative drafts.
+    Logits vary slightly with the number of tokens in a forward pass. To give exactly the same
+    output, a repeated request must start from the same logits, and verify the same drafts.
     """
 
     prediction: Prediction  # Of the first generated token.
@@ -88,7 +88,7 @@ class Sequence:
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
         # Prefill stops at each, and takes a KV cache snapshot.
         self.branch_points: list[int] = []
-        # While memory is short, its steps have at most so many tokens, and no draft.
+        # Set while memory is short. Steps then have at most this many tokens, and no draft.
         self.max_step_tokens: int | None = None
         self.cache_scope: Hashable = None
         # By prompt length: for this prompt, and for earlier prompts that it begins with.
@@ -159,11 +159,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     def append(self, token: int) -> None:
-        """Add a generated token to the sequence, and accept or reject the next speculative token.
+        """Add a generated token, and check it against the next speculative token, if there is one.
 
-        If the last step verified a draft whose next token is `token`, that step already computed
-        the logits that follow, and they become `self.prediction`. On a mismatch, the rest of the
-        draft is dropped. No other code accepts or rejects draft tokens.
+        Suppose that the last step ran the draft [A, B]. Appending A accepts it: the logits after A
+        are already computed, and become `self.prediction`. Appending any other token discards both
+        A and B. No other code accepts or rejects draft tokens.
         """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
@@ -264,12 +264,12 @@ class Sequence:
     def load_cache(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Restore a saved KV cache. `rows` has its keys and values, which cover `length` tokens.
+        """Restore the KV cache from `rows`, the saved keys and values of `length` tokens.
 
-        Only the first `num_computed` of those tokens count as valid, and the rest will be
-        recomputed. `checkpoints` maps earlier lengths to snapshots that the cache can rewind to. If
-        `rows` lacks anything that the model needs, nothing is loaded and every token will be
-        recomputed.
+        Tokens from position `num_computed` on will be recomputed. If `rows` is incomplete, nothing
+        is loaded, and every token will be recomputed.
+
+        `checkpoints` has snapshots that the cache can rewind to, keyed by their length in tokens.
         """
         self.num_computed = 0
         if self.cache.load(length, rows):
