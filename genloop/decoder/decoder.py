@@ -121,8 +121,8 @@ class Decoder:
         `placeholder_ids` has the token id that stands for each kind of media. `assistant` describes
         Gemma's assistant draft model, if one is used.
 
-        Raise KernelError if genloop's own fused GPU kernels fail to load. If a kernel fails later,
-        decoding falls back to onnxruntime by default. With `must_fuse`, that failure is raised.
+        Raise KernelError if genloop's own fused GPU kernels fail to load. If they load but fail
+        during a later step, decoding falls back to onnxruntime, unless `must_fuse` is set.
         """
         self.plan, self.device = prepared.plan, device
         self._shared_weights, self._must_fuse = prepared.lowering.shared, must_fuse

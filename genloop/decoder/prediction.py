@@ -26,9 +26,8 @@ class Candidates(NamedTuple):
 class StepOutputs:
     """The outputs of one forward call, with one row for each token position.
 
-    If the device has already selected the top-k tokens, the sampler rarely needs the full logits.
-    In that case, pass as `logits` a function that downloads them. It is called only on demand.
-    Otherwise `logits` is a host array.
+    `logits` is either a host array, or a function that downloads the array when first needed. Pass
+    a function if the device has selected the top-k tokens, which are usually enough for sampling.
     """
 
     def __init__(

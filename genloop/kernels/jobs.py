@@ -156,11 +156,11 @@ class KernelWriter:
     def _num_chunks(self, expression: Expression, max_chunks: int) -> int:
         """Return how many 8-element chunks of `expression`'s result each thread holds in registers.
 
-        The count is what one thread block needs to cover the whole vector, capped at `max_chunks`.
-        There is no cap if `expression` includes a norm over the whole vector, which needs all the
-        elements at once.
+        With 256 threads, one thread block covers a vector of 4,096 elements with 2 chunks a thread.
+        The count is capped at `max_chunks`, unless `expression` has a norm over the whole vector.
         """
         whole = ceil_div(self._nodes[expression.root].width, 8 * self._settings.threads)
+        # A whole-vector norm needs all the elements in one thread block.
         return whole if count_full_norms(expression, self._nodes) else min(whole, max_chunks)
 
     def _vector_job(self, task: VectorTask) -> _Job:

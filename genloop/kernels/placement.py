@@ -1,9 +1,9 @@
 """Pads launches with unused shared memory, so that their thread blocks spread evenly over the GPU.
 
-genloop uses CUDA's programmatic dependent launch, so a kernel starts while the previous one still
-runs. An idle multiprocessor may then get two of the new kernel's blocks. Those two take up to twice
-as long as the rest. The padding makes each block use over half of a multiprocessor's shared memory,
-so that only one fits.
+With CUDA's programmatic dependent launch, a kernel starts while the previous kernel still occupies
+some multiprocessors (SMs). Two of the new thread blocks may then land on the same idle SM, where
+they take up to twice as long. A block padded to over half of an SM's shared memory cannot share the
+SM with another such block.
 """
 
 from collections.abc import Sequence

@@ -182,8 +182,8 @@ class Schedule:
     def _needed_nodes(self, program: StepProgram) -> list[int]:
         """Return the indices in `program.nodes` of the operations that the step's outputs need.
 
-        A matmul and the operations fused after it count as one, under the last operation's index.
-        For `silu(gate) * up`, only the multiplication is listed.
+        If elementwise operations are fused onto a matmul, only the last of them is listed. For
+        `silu(gate) * up`, that is the multiplication, and not the SiLU or the two matmuls.
         """
         for index in program.used_indices():
             self._matmul_outputs_of(index, 0)
@@ -200,13 +200,13 @@ class Schedule:
         return () if is_slice else self._matmul_outputs_of(index, 0) or ()
 
     def _find_matmul_outputs(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs that `nodes[index]` is an elementwise function of.
+        """Return the matmul outputs that `nodes[index]` is computed from, if it can be an epilogue.
 
-        For `silu(gate) * up`, these are the gate and up projections. Such a node can be fused into
-        the matmul as its epilogue. Return None if the node cannot be fused, and `()` for a
-        constant.
+        An epilogue is elementwise work that is fused onto the end of a matmul. For the node
+        `silu(gate) * up`, return the gate and up projections. Return `()` for a constant, and None
+        for any other node that cannot be fused.
 
-        `start` is nonzero if the caller wants a slice of the node, from that element on.
+        To ask about a slice of the node, pass the slice's offset as `start`.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -301,11 +301,11 @@ class Schedule:
         return output
 
     def _add_matmul_input(self, node: Matmul, packs_tokens: bool) -> WorkBuffer:
-        """Schedule an earlier kernel to compute a matmul's input, and return the input's buffer.
+        """Schedule a separate task that computes a matmul's input, and return the input's buffer.
 
-        That kernel writes the input in the layout that the matmul reads. Set `packs_tokens` if each
-        of the matmul's thread blocks handles all of the step's tokens. Their inputs are then packed
-        into one struct instead of one struct per token.
+        The task writes the input in the layout that the matmul reads: one struct for each token, or
+        with `packs_tokens`, one struct for all tokens. Set `packs_tokens` if each of the matmul's
+        thread blocks handles all tokens.
         """
         layout = node.matrix.values.layout.replace("transposed", "plain")
         # Matmuls that need the same values in the same layout share one buffer.

@@ -97,9 +97,8 @@ class FusedModel:
         `request_address` points to the host struct that holds the inputs. Set `for_assistant` if
         the pass runs Gemma's assistant draft model.
 
-        The kernel can also sample the input tokens itself, from the previous step's logits. For
-        that, set `num_previous_rows` to the number of tokens per sequence in that step. Pass 0 to
-        use the host's tokens.
+        If `num_previous_rows` is 0, the input tokens come from the host. Otherwise the kernel
+        samples them from the previous step's logits, which have that many rows for each sequence.
         """
         addresses = request_address, self._step_address, self._carried_address
         arguments = [*addresses, num_previous_rows, for_assistant]

@@ -59,8 +59,8 @@ class FusedRunner:
     def run(self, step: ForwardBatch, num_cached: int = 0) -> list[Prediction]:
         """Run the model on a batch of new tokens, and return the requested predictions.
 
-        Each sequence skips its first `num_cached` new tokens. The caller must already have written
-        those tokens to the KV cache, as a prefill on onnxruntime does.
+        If onnxruntime has already prefilled each sequence's first `num_cached` tokens of `step`
+        into the KV cache, only the remaining tokens are run.
         """
         self._reserve_submissions(step.tokens[:, num_cached:].size)
         self._start_submitting()

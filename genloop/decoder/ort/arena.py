@@ -12,10 +12,10 @@ from genloop_kv import GroupView
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether enough device memory is free to enable onnxruntime's weight prepacking.
+    """Return whether there is device memory for a transposed copy of MoE quantization scales.
 
-    Prepacking speeds up MoE prefill by keeping a transposed copy of the experts' quantization
-    scales. `free_bytes` is None if unknown, and the answer is then False.
+    onnxruntime makes that copy if its weight prepacking is enabled, which speeds up prefill. If
+    `free_bytes` is None (unknown), return False.
     """
     # Without the copy, every prefill step transposes the scales. The copy is about a ninth of the
     # size of the experts' weights, so asking for half of the model's size leaves a margin.
@@ -43,10 +43,9 @@ def prefill_session_config(
 class ArenaShrinker:
     """Decides after which prefill steps onnxruntime should free its unused GPU memory.
 
-    onnxruntime's allocator, the arena, keeps every region that it allocates, and never merges them.
-    When a step needs larger regions than before, the old ones stay allocated but go to waste. The
-    arena is therefore shrunk after such a step. It is also shrunk between a long prompt's chunks,
-    since each chunk attends to more tokens and would outgrow the previous chunk's regions.
+    onnxruntime's allocator, the arena, keeps freed memory for reuse, but never merges its regions.
+    If a 512-token step follows a 256-token step, the arena allocates larger regions, and the old
+    ones go to waste. Shrinking the arena after the larger step frees them.
     """
 
     def __init__(self, arena_name: str) -> None:
@@ -73,6 +72,8 @@ class ArenaShrinker:
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):
             yield None
             return
+        # Also shrink between a long prompt's chunks. The next chunk attends to more tokens, and so
+        # would outgrow this chunk's regions.
         goes_on = step.caches[0].length + tokens < step.sequence_length
         self._held_sizes = (0, 0, 0)  # If the step fails, the next one clears up after it.
         yield self._shrink_options if held or goes_on else None

@@ -228,12 +228,11 @@ class CapturingSession(Generic[B]):
     ) -> None:
         """Open an onnxruntime session for the ONNX graph `graph`.
 
-        `wants_capture` asks for GPU graph capture. If capture is impossible, the session opens
-        without it, with a warning. A caller that already knows capture is impossible passes the
-        reason as `why_uncaptured`.
-
-        `tunes_matmuls` turns on autotuning of quantized matmuls. `shared_weights` has the
-        initializers that are already on the device.
+        - `wants_capture`: whether to use GPU graph capture, if the provider has it. If this graph
+          cannot be captured, the session still opens, with a warning.
+        - `why_uncaptured`: the reason for that warning, if the caller knows that capture will fail.
+        - `tunes_matmuls`: whether to autotune quantized matmuls.
+        - `shared_weights`: the initializers that are already on the device.
         """
         capture = device.provider.capture if wants_capture else None
         entries = device.tuned_matmul_entries(config) if tunes_matmuls else {}

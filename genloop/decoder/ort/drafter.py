@@ -40,9 +40,9 @@ class _Tensor(NamedTuple):
 class DraftBuffers:
     """The draft model's input and output buffers on the device.
 
-    The draft model attends to the target model's KV cache buffers, and has an attention mask as
-    long as each. `cache_row_counts` gives those lengths in tokens. When the cache grows, a new
-    `DraftBuffers` is needed.
+    The inputs include an attention mask for each of the target model's KV cache buffers that the
+    draft model reads. `cache_row_counts` has those buffers' sizes in tokens, which are also the
+    masks' lengths. A new `DraftBuffers` is therefore needed whenever a cache buffer grows.
     """
 
     def __init__(
@@ -109,9 +109,9 @@ class DraftBuffers:
         return self.tensors[f"drafts.{num_steps % 2}"].buffer
 
     def _make_rope_tables(self, positions: range) -> None:
-        """Precompute RoPE's cosines and sines on the host, for the next several drafts' positions.
+        """Precompute RoPE's cosines and sines for `positions`, on the host.
 
-        Computing them anew before every draft would leave the device idle meanwhile.
+        One call covers several drafts, because the device sits idle during the computation.
         """
         self._rope_positions, self._rope_tables = range(0), []
         for read in self.target_tensors.caches:
@@ -171,10 +171,8 @@ class DraftBinding:
 class Drafter(CapturingSession[DraftBinding]):
     """Runs Gemma 4's assistant draft model on onnxruntime, over the target model's KV cache.
 
-    To produce a draft, this uploads the inputs once, runs one step per token, and downloads the
-    tokens once. The steps alternate between two sets of buffers, so that each step reads what the
-    previous step wrote. A draft of any length therefore needs only two I/O bindings, or two
-    captured GPU graphs, for each set of KV cache buffers.
+    A draft takes one step per token. Each step's outputs stay on the device as the next step's
+    inputs, so a whole draft uploads its inputs once, and downloads its tokens once.
     """
 
     _activity = "Drafting"
@@ -212,8 +210,8 @@ class Drafter(CapturingSession[DraftBinding]):
         hidden state from which `token` was sampled.
 
         `cache` is the target model's KV cache, and must hold every token before `position`. Any
-        later tokens are ignored. Call `cache.reserve(1)` first, which gives the cache writable
-        buffers of its own if it shares them with a batch or the prefix cache.
+        later tokens are ignored. If `cache` shares its buffers with a batch or the prefix cache,
+        first call `cache.reserve(1)` to give it buffers of its own.
         """
         num_drafts = min(num_drafts, MAX_DRAFTS)
         views, starts = self._target_cache_views(cache)
@@ -222,6 +220,8 @@ class Drafter(CapturingSession[DraftBinding]):
             self._target_tensors, self._step.angle_dtype, rows, self._memory, self._device
         )
         self._buffers[rows] = buffers
+        # Steps alternate between two sets of buffers, so a draft of any length needs only two I/O
+        # bindings or captured GPU graphs.
         steps = [self._get_step(views, buffers, parity) for parity in range(min(num_drafts, 2))]
         buffers.stage_inputs(token, hidden, position, starts)
         for buffer, words in buffers.uploads:
