@@ -40,8 +40,9 @@ class AsyncDriver:
     def wake(self) -> None:
         """Wake the thread that steps the scheduler, if that thread is idle.
 
-        The thread goes idle when every request is paused, as when their unread output has piled up.
-        So call this after reading a chunk, and after a request is cancelled or times out.
+        The thread goes idle when every request is paused, for example because nobody is reading the
+        output. Call this after anything that may give it work: a chunk was read, or a request was
+        cancelled or timed out.
         """
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
@@ -199,10 +200,10 @@ class AsyncAnswer:
             self._call_soon(self._detach)
 
     def deliver_result(self) -> None:
-        """Pass the request's result to the `on_end` callback that was given to `start`.
+        """Call the `on_end` callback from `start` with the request's result, at most once.
 
-        If the request is still running, this first cancels it and blocks until it stops. If there
-        is no callback, or it has already been called, the request is left alone.
+        A request that is still running is cancelled first, which blocks until it stops. With no
+        callback left to call, the request is not cancelled.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None

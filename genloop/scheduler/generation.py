@@ -118,7 +118,7 @@ class Generation:
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         if self._speculator:
             self._speculator.restart(sequence)
-        # It identifies the proposer and the tokens generated so far.
+        # The key for saved drafts: a hash of the proposer and the tokens generated so far.
         self._answer_hash = hash(self._speculator.proposer_key if self._speculator else None)
         self._has_calls = False
         self.num_reasoning_tokens = 0
@@ -138,11 +138,11 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.num_remaining - 1)
 
     def propose_repeatable_draft(self) -> Items[int]:
-        """Return speculative draft tokens, the same ones each time that a request is repeated.
+        """Return speculative draft tokens, reusing the drafts of an earlier identical request.
 
-        Draft lengths normally depend on measured timings. But a step's length affects its
-        floating-point rounding, so two identical requests could get different output. To prevent
-        that, each new draft is saved in the prefix cache, and a repeated request reuses it.
+        Draft lengths are chosen from timings, so they vary from run to run. Verifying a draft of
+        another length rounds the logits differently, which can change the output. To keep the
+        output repeatable, each new draft is saved in the prefix cache.
         """
         saved = self.sequence.prompt_results.get(self.sequence.prompt_length)
         if not (saved and self._speculator and self.sequence.is_decoding):
@@ -170,11 +170,11 @@ class Generation:
         return self._grammar_rule.pending_mask if self._grammar_rule else None
 
     def gpu_sampling_params(self, draft: Items[int], is_batched: bool) -> GpuSamplingParams | None:
-        """Return sampling settings that let the GPU go on to the next step without the CPU.
+        """Return settings with which the GPU can sample a token and start the next step by itself.
 
-        Return None if the CPU has work to do between the steps, such as applying a grammar or
-        proposing a speculative draft. `draft` is the draft that the current step verifies, if any.
-        `is_batched` says that the request is decoding in a batch, where drafts are never used.
+        Return None if the CPU must act between the two steps, for example to apply a grammar or to
+        propose a speculative draft. `draft` holds the draft tokens that the current step verifies,
+        if any. `is_batched` is true if the request is decoding in a batch.
         """
         if self.num_remaining < 2:
             return None

@@ -11,7 +11,8 @@ from genloop.engine.sequence import Sequence, common_prefix_length
 MAX_ENTRIES = 32
 _MIN_AWAITED_TOKENS = 16  # A shorter prefix is quicker to compute again than to wait a step for.
 _DRAFT_BYTES = 150  # About what one remembered draft takes.
-_ANSWER_TAIL_TOKENS = 4  # A chat's next turn is recognised by so many of the answer's last tokens.
+# A prompt counts as a chat's next turn if it contains this many of the last answer's final tokens.
+_ANSWER_TAIL_TOKENS = 4
 
 
 class PrefixCache:
@@ -28,7 +29,8 @@ class PrefixCache:
         self._engine = engine
         self._pool = engine.pool
         self._has_recurrent_state = engine.limits.has_recurrent_state
-        # A branch point is set only if it would spare a later prompt this many tokens.
+        # A branch point is a position where prompts diverge, and so a good place for a snapshot.
+        # One is set only if it would save a later prompt from recomputing this many tokens.
         self._min_branch_gain = min(engine.limits.chunk_size, engine.limits.low_memory_step)
         if self._has_recurrent_state:
             self._min_branch_gain = min(engine.limits.chunk_size, _MIN_AWAITED_TOKENS)
@@ -70,12 +72,12 @@ class PrefixCache:
     ) -> tuple[Sequence, int] | None:
         """Find a prompt in `prefilling` that is about to compute a prefix shared with `sequence`.
 
-        Return `(that prompt, prefix length)` if `sequence` should wait and reuse the prefix. Return
-        None if waiting would save few tokens, compared with reusing what the prefix cache or a
-        sequence in `running` already has.
+        For example, when two requests with the same system prompt arrive together, the second can
+        wait and reuse the first one's work. Return `(the prompt to wait for, prefix length)`.
+        Return None if the prefix cache or a sequence in `running` already offers nearly as much.
 
-        The caller must split that prompt's prefill at the end of the prefix, because sliding-window
-        and recurrent state can be saved only between prefill chunks.
+        The caller must make a prefill chunk end exactly where the prefix does, because
+        sliding-window and recurrent state can be saved only between chunks.
         """
         if not self._engine.max_idle_bytes:
             return None
@@ -132,16 +134,15 @@ class PrefixCache:
     def save_prompt_result(self, sequence: Sequence, has_prompt_logprobs: bool) -> None:
         """Save the next-token logits if `sequence` has just finished its prefill.
 
-        A later request with the same prompt can then skip prefill. `has_prompt_logprobs` says that
-        the request asked for prompt logprobs, and so recomputed its prompt even if it was cached.
-        Any logits that are already cached for that prompt are then kept instead.
+        A later request with the same prompt can then skip prefill. Set `has_prompt_logprobs` if the
+        request asked for prompt logprobs, so that its logits do not replace any already cached.
         """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.max_idle_bytes):
             return
         if has_prompt_logprobs:
-            # The recomputed logits may round differently. Keep the earlier ones, so that repeated
-            # requests keep getting the same output.
+            # Prompt logprobs force a full prefill even of a cached prompt, and the new logits may
+            # round differently. Keep the cached ones, so that repeats get the same output.
             if self.find_longest_prefix(sequence)[1] == length:
                 return
             # Copy the last position's logits, so that those of the other positions can be freed.
@@ -210,10 +211,10 @@ class PrefixCache:
                 self._evict_oldest()
 
     def _prune_checkpoints(self) -> bool:
-        """Free memory by dropping one prefix cache entry's least useful recurrent-state snapshots.
+        """Free memory by dropping unneeded recurrent-state snapshots from one cached sequence.
 
-        An entry may hold many large snapshots, so this can avoid evicting a whole entry. Return
-        False if no entry had any to spare.
+        Snapshots are large, so dropping some can spare the whole sequence from eviction. Return
+        False if no cached sequence has any to drop.
         """
         return self._has_recurrent_state and any(
             entry.cache.prune_checkpoints([*entry.likely_resume_points, entry.num_computed])
@@ -238,9 +239,11 @@ def _held_bytes(entry: Sequence) -> int:
 def _can_take_over(sequence: Sequence, entry: Sequence, num_reusable: int) -> bool:
     """Return whether `sequence` may take the KV buffers of a cached `entry`, instead of a copy.
 
-    `entry` holds an earlier prompt and its completion. Taking its buffers destroys everything after
-    the first `num_reusable` tokens. That is allowed if the earlier prompt survives whole, or if
-    only its last few tokens are lost and `sequence` looks like the same chat's next turn.
+    `entry` holds an earlier prompt and its completion. Once its buffers are taken, only its first
+    `num_reusable` tokens stay cached. That is acceptable in two cases:
+
+    - Those tokens include the whole earlier prompt.
+    - They include nearly all of it, and `sequence` looks like the next turn of the same chat.
     """
     lost = entry.prompt_length - num_reusable
     if lost <= 0:  # A repeat of the earlier prompt will still find it cached.

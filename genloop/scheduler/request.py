@@ -83,10 +83,10 @@ class Request:
 
     @property
     def must_end(self) -> bool:
-        """Return whether the request was cancelled, has timed out, or can no longer be awaited.
+        """Return whether the request was cancelled, has timed out, or has lost its asyncio caller.
 
-        The last case means that an asyncio caller's event loop has closed. A stream with a
-        `max_unread` limit is then only paused, because another event loop may go on reading it.
+        The caller is lost when its event loop closes. A stream with a `max_unread` limit is exempt:
+        it pauses instead, because another event loop may go on reading it.
         """
         if self.loop and self.max_unread is None and self.loop.is_closed():
             return True

@@ -26,8 +26,8 @@ from genloop_models.errors import BusyError, OutOfMemoryError
 logger = logging.getLogger("genloop")
 
 MAX_BATCH = 16
-# How long a step waits for grammars' masks. A request that misses a step must leave its batch,
-# which copies its cache.
+# How long a step waits for grammars' token masks. A short wait is worthwhile, because a request
+# that misses a step must leave its batch, and leaving means copying its KV cache.
 _MASK_WAIT_SECONDS = 0.005
 
 
@@ -104,12 +104,11 @@ class Scheduler:
     def _preempt_for(self, starved: Request, error: OutOfMemoryError) -> None:
         """Free memory by preempting one request, after the request `starved` ran out of memory.
 
-        The victim is a paused or waiting request if any holds a KV cache. Otherwise it is the
-        newest running request, which may be `starved` itself.
+        Paused or waiting requests that hold a KV cache are preempted first, and then the newest
+        running request, which may be `starved` itself.
 
-        If no other request holds a KV cache, `starved` recomputes its own in smaller prefill
-        chunks, which need less temporary memory. If it runs out again before generating another
-        token, it fails with `error`.
+        If only `starved` holds a KV cache, it gets one retry, in which its cache is rebuilt. If it
+        runs out of memory again before its next token, it fails with `error`.
         """
         sequence = starved.sequence
         # The engine has already evicted the prefix cache and all unused buffers.
@@ -122,6 +121,7 @@ class Scheduler:
             # Its own buffers may be oversized, left over from a batch or a long prefill chunk.
             starved.self_preempted_length = len(sequence.tokens)
             self._preempt(starved)
+            # Smaller prefill chunks need less temporary memory.
             sequence.set_max_step_tokens(self._limits.low_memory_step)
         else:
             self._fail(starved, error)
@@ -152,27 +152,27 @@ class Scheduler:
     def _sample_tokens(self, active: list[Request], scheduled: Collection[Request]) -> None:
         """Sample tokens for each active request whose next-token logits are ready.
 
-        With structured output, sampling also needs the grammar's token mask, which a worker thread
-        computes. If the mask is late, a request that ran in this step (one in `scheduled`) waits a
-        few milliseconds for it. A request that still has no mask is left for a later step.
+        With structured output, sampling also needs the grammar's token mask from a worker thread. A
+        request whose mask is late is left for a later step. `scheduled` holds the requests that ran
+        in this step, whose masks get a few more milliseconds to arrive.
         """
         deadline = time.perf_counter() + _MASK_WAIT_SECONDS
         for request in active:
             # A verified draft gives predictions for several tokens.
             while request.sequence.prediction is not None and not request.is_finished:
                 if mask := request.generation.pending_mask:
-                    # A long wait would delay the other requests, so only a request that just ran
-                    # gets a short one. If none ran, nobody is delayed, and waiting beats spinning.
+                    # Waiting delays the other requests, so wait only for a request that just ran.
+                    # If none ran, nobody is delayed, and waiting avoids a busy loop.
                     may_wait = request in scheduled or not scheduled
                     if not wait([mask], max(deadline - time.perf_counter(), 0) * may_wait).done:
                         break
                 self._sample_token(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, StepWork]:
-        """Decide what each active request computes in the scheduler's next iteration.
+        """Choose the tokens that each active request computes in the next scheduler step.
 
-        An iteration runs a decode step for every decoding request. The iteration also prefills
-        either one chunk of one prompt, or a batch of short prompts.
+        Every request that is past its prefill gets to decode. Prefill is limited to one chunk of
+        one prompt, or to one batch of short prompts.
         """
         pending = [request for request in active if request.sequence.prediction is None]
         batchable = [request.sequence for request in pending if not request.is_scoring]
@@ -210,7 +210,8 @@ class Scheduler:
             rows = self._limits.max_logit_rows
             return schedule_scoring(request.sequence, self._limits, rows, for_prefix_cache=True)
         generation = request.generation
-        if self._engine.is_fused:  # Those kernels give a token the same result whatever the draft.
+        # With genloop's fused GPU kernels, a token's logits do not depend on the draft's length.
+        if self._engine.is_fused:
             draft = generation.propose_draft()
         else:
             draft = generation.propose_repeatable_draft()
@@ -267,7 +268,7 @@ class Scheduler:
     def _admit(self) -> None:
         """Start waiting requests in order, while the batch has free slots and there is memory."""
         active = sum(not request.is_paused for request in self.running)
-        # A request that started now would take the memory that was just freed for the others.
+        # After a preemption, a new request would take the memory freed for the running ones.
         free_slots = 0 if self._is_memory_full and active else self.max_batch - active
         for request in self.waiting.copy() if self.waiting else ():
             if free_slots <= 0:

@@ -4,9 +4,9 @@ A round drafts k tokens and verifies them in one step of k + 1 tokens. If each i
 probability p, the round yields 1 + p + ... + p^k tokens on average. The policy picks the k that
 gives the most tokens per second. With k = 0, nothing is drafted.
 
-Recurrent layers cannot remove just the rejected tokens from their state. After a rejection, such a
-model goes back to its state from before the round, and runs the accepted tokens again in an extra
-step. The policy counts that step's time, and the one new token that it yields.
+A rejection costs more in a model with recurrent layers, which cannot remove just the rejected
+tokens from their state. The model must restore its state from before the round, and run the
+accepted tokens again in an extra step.
 """
 
 import math
@@ -58,7 +58,7 @@ class DraftStats:
             self.has_accepted_any = True
 
     def record_cost(self, seconds_per_token: float) -> None:
-        """Record a draft's time per token. The cost estimate is the fastest recent time."""
+        """Record how long one token took to draft. The fastest recent time becomes the estimate."""
         self._costs.append(seconds_per_token)
         # The first time may include one-off work, such as a draft model's prefill. Used alone, it
         # could switch drafting off, so the estimate stays 0 until there is a second.
@@ -101,6 +101,8 @@ class DraftPolicy:
             hoped = max(step, plain * (1 + _ASSUMED_TOKEN_COST * length))
             step = self._times.best_seconds(1 + length) or hoped
             tokens = sum(chance**accepted for accepted in range(length + 1))
+            # The chance that a recurrent model needs an extra step, after a rejection. That step
+            # takes time, but also yields one new token.
             redone = 1 - chance**length if self._limits.has_recurrent_state else 0
             seconds = step * (1 + redone) + length * stats.seconds_per_token
             gain = (tokens + redone) * plain / seconds
@@ -109,10 +111,11 @@ class DraftPolicy:
         return best
 
     def tokens_until_probe(self, probe_seconds: float) -> int:
-        """Return how many tokens to decode without speculation before the next probe.
+        """Return how many tokens to decode without speculation before trying a draft again.
 
-        A probe drafts one token, only to see whether speculation would help again. The pause keeps
-        probes, which take `probe_seconds` each, to a small share of the total time.
+        That trial, or "probe", drafts one token to see whether speculation would now help, and
+        takes `probe_seconds`. A slower probe gets a longer pause, so that probing takes little of
+        the total time.
         """
         plain = self._times.best_seconds(1) or math.inf
         return min(int(probe_seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
@@ -121,8 +124,9 @@ class DraftPolicy:
 class Speculator:
     """Supplies the speculative drafts for one request, and pauses when they bring no speed-up.
 
-    During a pause, an occasional probe drafts one token and checks whether the model generates the
-    same token. A probe adds no tokens to the model's forward pass.
+    During a pause, it occasionally drafts one trial token (a "probe") to see whether drafting
+    should resume. The model does not verify a probe: the probe is just compared with the next token
+    that the model generates.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
@@ -169,10 +173,12 @@ class Speculator:
         return []
 
     def is_paused_at(self, length: int) -> bool:
-        """Return whether drafting is certain to be paused when the sequence has `length` tokens.
+        """Return True if no draft will be proposed when the sequence has `length` tokens.
 
-        Drafting pauses for a set number of tokens whenever it brings no speed-up.
+        Drafting pauses for a set number of tokens whenever it brings no speed-up. False means only
+        that there may be a draft.
         """
+        # A probe that has not been checked yet could end the pause early.
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
