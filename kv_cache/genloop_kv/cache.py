@@ -29,7 +29,7 @@ class CacheStats:
     nbytes: int  # Held now in the buffers that the graph reads and writes.
     allocations: int  # Of such buffers, so far.
     moved_bytes: int  # Copied so far for growth, window moves, rewinds and batches.
-    checkpoint_bytes: int  # Held now, besides, in copies of the window layers and state.
+    checkpoint_bytes: int  # Held now in snapshots, and not counted in `nbytes`.
 
 
 class GroupView(NamedTuple):
@@ -58,8 +58,8 @@ class SequenceCache(CacheStorage):
         # Set while this is only a prefix cache entry. The pool may then empty it, oldest first.
         self.idle_since: int | None = None
         self._is_undoable = False  # Of the step that was last reserved.
-        # The cache before an undoable step. It lies in the working blocks, so it lasts only
-        # until they are next written.
+        # The cache as it was before an undoable step. This points into the live buffers instead of
+        # copying them, so it is valid only until they are next written.
         self._undo_checkpoint: CacheCheckpoint | None = None
         pool.caches.add(self)
 
@@ -77,11 +77,11 @@ class SequenceCache(CacheStorage):
     def reserve(self, num_new: int, num_upcoming: int = 0, undoable: bool = False) -> None:
         """Make room in the KV cache for a forward pass of `num_new` tokens.
 
-        A cache that shares its buffers with a batch is first moved to buffers of its own.
-
         In a chunked prefill, `num_upcoming` is the number of prompt tokens after this chunk. Set
-        `undoable` if the pass verifies draft tokens: recurrent layers then keep their old state, to
-        return to if a token is rejected.
+        `undoable` if the pass verifies draft tokens. Recurrent layers then keep their state from
+        before the pass, in case a token is rejected.
+
+        If the cache shares its buffers with a batch, it is moved to buffers of its own.
         """
         self._undo_checkpoint, self._is_undoable = None, undoable
         needed = self.length + num_new
@@ -102,9 +102,9 @@ class SequenceCache(CacheStorage):
     def shrink_windows(self, byte_limit: int = 0, likely_lengths: Collection[int] = ()) -> None:
         """Shrink the sliding-window KV buffers, after a long prefill chunk has enlarged them.
 
-        Shrinking drops the oldest tokens, which a later rewind may need. The large buffers are
-        therefore kept as a snapshot, unless they exceed `byte_limit` or memory is short. Older
-        snapshots may be dropped to make room: see `checkpoint` for both arguments.
+        Shrinking drops the oldest tokens, which a later rewind may need. If memory allows, the
+        large buffers are therefore kept as a snapshot. All snapshots together must fit in
+        `byte_limit`, so the default of 0 saves none. `likely_lengths` is as in `checkpoint`.
         """
         wide = {
             group: at
@@ -176,11 +176,11 @@ class SequenceCache(CacheStorage):
         return self._rewind_source(length).length
 
     def would_lose_resume_point(self, lengths: Collection[int], start: int, num_new: int) -> bool:
-        """Return whether the next forward pass would prevent a rewind to one of `lengths`.
+        """Return whether a snapshot is needed now, to be able to rewind to one of `lengths` later.
 
-        The pass computes `num_new` tokens from position `start`. For example, once a pass from
-        position 100 has overwritten the recurrent state, the cache cannot return to 100 tokens
-        without a snapshot. A sliding window that drops old tokens has the same effect.
+        The next forward pass computes `num_new` tokens from position `start`, and may destroy data
+        that such a rewind needs. For example, a pass from position 100 overwrites the recurrent
+        state for 100 tokens. A pass can also push old tokens out of a sliding window.
         """
         if not lengths:
             return False
@@ -249,8 +249,9 @@ class SequenceCache(CacheStorage):
     ) -> None:
         """Save a snapshot of the KV cache for rewinding, if memory allows.
 
-        `byte_limit` and `likely_lengths` are as in `checkpoint`. `adopted` lists buffers that the
-        caller is about to replace. The snapshot keeps those buffers instead of copying them.
+        `adopted` holds buffers that the caller is about to replace, keyed by group of layers. The
+        snapshot takes those buffers over, and copies the rest. The other arguments are as in
+        `checkpoint`.
         """
         specs = {group: self.pool.groups[group] for group in self._evicting_groups()}
         rows = {group: self.num_rows(group) for group in specs}
@@ -301,11 +302,10 @@ class SequenceCache(CacheStorage):
         return max((c.length for c in usable if c), default=0)
 
     def _rewind_source(self, length: int) -> CacheCheckpoint:
-        """Return the data from which to restore the KV cache, for a rewind to `length` tokens.
+        """Return the KV data that gets closest to `length` tokens in a rewind, without going over.
 
-        Normally the current buffers will do. But if a sliding window has already dropped the needed
-        tokens, an earlier snapshot is returned. That snapshot may be shorter than `length`, or
-        empty.
+        Usually that is the current buffers, cut to `length`. If a sliding-window or recurrent layer
+        has already forgotten the needed tokens, it is the best snapshot instead, or an empty cache.
         """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})

@@ -35,8 +35,8 @@ class CacheStorage:
     def clear(self, poisoned: bool = False) -> None:
         """Empty the cache, and return the cache's buffers to the pool.
 
-        Set `poisoned` if the buffers may hold NaN or infinity. They are then freed instead of
-        reused, and every other sequence that shares them in a batch loses its cache too.
+        Set `poisoned` if the buffers may hold NaN or infinity, so that they are freed and never
+        reused. If a batch shares those buffers, the caches of all its sequences are then emptied.
         """
         self.length = 0
         locations, self.locations = self.locations, {}

@@ -101,9 +101,9 @@ class BlockPool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def max_bytes_for(self, caches: Sequence[object]) -> int | None:
-        """Return the most memory that the given KV caches could use together, or None if unknown.
+        """Return how many bytes `caches` could grow to in total, or None if that is unknown.
 
-        Memory that can be freed by eviction, such as the prefix cache's, counts as available.
+        The result assumes that everything evictable, such as the prefix cache, is evicted for them.
         """
         if (free := self.free_bytes()) is None:
             return None

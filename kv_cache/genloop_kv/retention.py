@@ -56,9 +56,9 @@ class FullRetention:
 class WindowRetention:
     """The KV cache layout of a sliding-window layer, where genloop itself drops the old tokens.
 
-    New tokens are appended until the buffer is full. The latest window of tokens is then copied to
-    the front, which frees room for `slack` more. The copy includes `margin` tokens from before the
-    window, so that a short rewind needs no recomputation.
+    New tokens are appended until the buffer is full, and the latest ones are then moved to the
+    front. With `size=512`, `margin=16` and `slack=256`, the move keeps the 511 tokens that the next
+    token attends to, plus 16 older ones to allow a short rewind. It leaves room for 256 new tokens.
     """
 
     keeps_all_rows: ClassVar[bool] = False

@@ -39,12 +39,13 @@ def load_or_build(
 ) -> T:
     """Return a model's optimised ONNX graphs from the disk cache, or call `build` to make them.
 
-    `build` receives a folder for any new weight files, or None if the cache is not writable.
-    `list_input_files` names the files in `package_dir` that `build` reads.
+    `build` receives a folder for any new weight files, or None if the cache is not writable. The
+    cached result depends on genloop's code and on three arguments:
 
-    Results for different values of `key`, such as different devices' options, are cached side by
-    side. A result is rebuilt after a change to genloop's code, an input file or `settings`, which
-    holds any other values that `build` depends on, such as the model's head size.
+    - `key`, such as a device's options. Each key has its own cached result.
+    - `settings`, such as the model's head size. A change replaces the cached result.
+    - `list_input_files`, which names the files in `package_dir` that `build` reads. A change to one
+      of those files also replaces the result.
     """
     entry = cache_dir() / "graphs" / (_entry_prefix() + digest(package_dir.resolve(), key))
 
@@ -115,10 +116,10 @@ def _entry_prefix() -> str:
 
 
 def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None], T]) -> T:
-    """Optimise the ONNX model in `package_dir` by calling `build`, and return the result.
+    """Delete outdated cache folders, then optimise the model in `package_dir` with `build`.
 
-    Outdated cache folders are deleted first. `build` is given `result_dir` for any new weight
-    files. If it raises OSError, as on a full disk, it is called again with None and writes nothing.
+    `build(result_dir)` may write new weight files to that folder. If it raises OSError, as on a
+    full disk, the fallback is `build(None)`, which writes no files.
     """
     entry = result_dir.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != result_dir):
@@ -126,8 +127,8 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
     with suppress(OSError):
         result_dir.mkdir(exist_ok=True)
         (entry / _PACKAGE).write_bytes(os.fsencode(package_dir.resolve()))
-    # Drop the entries of deleted models, and this model's from other versions of genloop. This
-    # follows the write above, or a damaged path could get this very entry deleted.
+    # Drop the entries of deleted models, and this model's entries from other versions of genloop.
+    # The `package` file must be rewritten first: a damaged one would make this model look deleted.
     for other, entries in entries_by_package().items():
         if not os.path.lexists(other):
             remove(entries)
@@ -148,10 +149,10 @@ def _build_in(result_dir: Path, package_dir: Path, build: Callable[[Path | None]
 def _read_results(
     entry_dir: Path, result_type: type[T]
 ) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield each set of optimised ONNX graphs in the cache folder `entry_dir`, unless damaged.
+    """Yield each undamaged set of optimised ONNX graphs in the cache folder `entry_dir`.
 
-    Each item is `(subfolder, input file names, weights fingerprint, graphs)`. The graphs may be out
-    of date, and the first three values let the caller check.
+    Each item is `(subfolder, the model's file names, fingerprint of the cached weights, graphs)`.
+    The caller can use the first three to check whether the graphs are out of date.
     """
     layout: Any = GenericAlias(tuple, (list[str], str, result_type))
     for path in entry_dir.glob(f"*/{_RECORD}"):
