@@ -158,8 +158,10 @@ def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
         return (_require_positive(low), _require_positive(high)) if runs or low < high else None
     if metric is FIRST_TOKEN and runs and "time_to_first_token_stddev_ms" in metrics:
         # No minimum or maximum is recorded for this metric. By Samuelson's inequality, none of n
-        # values is further than stddev * sqrt(n - 1) from their mean.
-        reach = abs(metrics["time_to_first_token_stddev_ms"]) * math.sqrt(runs - 1)
+        # values is further than stddev * sqrt(n - 1) from their mean. If the recorded value is the
+        # median, allow one stddev more, which is the furthest that a median can be from the mean.
+        num_stddevs = math.sqrt(runs - 1) + (record["config"].get("aggregation") == "median")
+        reach = abs(metrics["time_to_first_token_stddev_ms"]) * num_stddevs
         return metrics[metric.key] - reach, _require_positive(metrics[metric.key] + reach)
     return None
 

@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import re
+import statistics
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def test_the_status_follows_the_limit(cli):
     assert re.search(r"Decode step \(ms\) .* 1\.203 +1\.1\d\d to 1\.2\d\d +REGRESSION", printed)
     assert cli("compare", *files, "--max-regression", "25%")[0] == 0
     assert cli("compare", *reversed(files))[0] == 0
+
+
+def test_runs_that_overlap_are_no_regression_when_their_medians_are_recorded(cli):
+    def by_median(arm, runs):
+        made = record(arm, [runs])
+        made["config"]["aggregation"] = "median"
+        made["metrics"]["time_to_first_token_ms"] = 1000 * statistics.median(runs)
+        return written(arm, made)
+
+    _, changes = compared(cli, by_median("old", [10, 10, 13]), by_median("new", [13, 13, 13]))
+    (change,) = (c for c in changes if c["metric"] == "time_to_first_token_ms")
+    assert (change["basis"], change["verdict"] == "regression") == ("ranges", False)
 
 
 @pytest.mark.parametrize("old", ["bench.json", "bench.csv"])
