@@ -21,6 +21,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # For xdist's workers and other subprocesses, in which BLAS's idle threads would spin on busy cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# No test outlives a power cut, so waiting for the disk would only cost time.
+os.fsync = lambda descriptor: None
+
 # Typer would build all of the commands from their signatures again for each run of one.
 typer.main.get_command = cache(typer.main.get_command)
 
