@@ -31,7 +31,7 @@ def convert(
     ] = "auto",
     adapter: Annotated[str | None, typer.Option(help=flags.help_for("adapter"))] = None,
 ) -> None:
-    """Convert a checkpoint to an ONNX package."""
+    """Convert a checkpoint to a folder of ONNX files."""
     from genloop.progress import print_notice, progress_bar
     from genloop.runtime.loading import LoadOptions
     from genloop_models import convert as conversion

@@ -238,10 +238,10 @@ class Decoder:
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
-        """Run a step on genloop's fused GPU kernels, or return None if it needs onnxruntime.
+        """Run a step on genloop's fused GPU kernels, or return None if they cannot run it.
 
-        For a prefill of many tokens, this method first fills the KV cache with onnxruntime. The
-        fused kernels then run only the last token.
+        The kernels take only a few tokens per sequence. A longer prefill is therefore split in two,
+        if the model allows: onnxruntime fills the KV cache, and the kernels run the last token.
         """
         if step.media:
             return None

@@ -229,8 +229,8 @@ class Service:
     ) -> str:
         """Encode `outputs` as reply text by calling `encode`, in a worker thread if they are large.
 
-        Outputs are large if they have many logprobs. `encode` takes that flag as its argument, and
-        should pass it to `encode_json`, which then avoids holding the GIL for long.
+        Outputs are large if they have many logprobs. `encode` is called with True for large
+        outputs, and should pass that on as the `is_large` argument of `encode_json`.
         """
         lists = (entries for o in outputs for entries in (o.logprobs, o.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:

@@ -122,8 +122,9 @@ class Toolbox:
     def to_client_call(self, call: ToolCall) -> ClientToolCall:
         """Convert a model's tool call to the form in which the client declared the tool.
 
-        The model sees every tool as a function with JSON arguments. The client's tool may instead
-        be in a namespace, or be an OpenAI custom tool, which takes free text.
+        The model sees one flat list of functions with JSON arguments. OpenAI's API also lets a
+        client put tools in named groups (namespaces), and declare custom tools, which take free
+        text instead of JSON.
         """
         namespace, tool = self._tools.get(self.resolve_name(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)

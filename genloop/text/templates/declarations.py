@@ -148,8 +148,8 @@ def _keyword_to_probe(keyword: str) -> str:
 def _nest_schema(path: SchemaPath, schema: Schema) -> Schema:
     """Nest a JSON schema inside object and array schemas, one level for each step of `path`.
 
-    A step is "properties" (an object) or "items" (an array), and the outermost comes first. So
-    `("properties", "items")` turns the schema of `x` into that of `{"key": [x]}`.
+    The step "items" adds an array, and "properties" adds an object with one property, named "key".
+    The outermost step comes first, so `("properties", "items")` gives an object holding an array.
     """
     for step in reversed(path):
         if step == "items":

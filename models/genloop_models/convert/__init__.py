@@ -120,7 +120,10 @@ def get_or_convert(
     adapter: Adapter | None = None,
     device_bytes: int | None = None,
 ) -> Path:
-    """Return the folder of a checkpoint's cached ONNX model, converting it if absent or stale."""
+    """Convert a checkpoint to ONNX in genloop's cache, and return the converted model's folder.
+
+    An earlier conversion is reused if it is still up to date.
+    """
     job = ConversionJob(checkpoint, precision, capabilities, adapter, device_bytes)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_cache_identity(checkpoint), *([adapter.folder.resolve()] if adapter else [])]

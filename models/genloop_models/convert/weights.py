@@ -193,8 +193,8 @@ class WeightFile:
 class _ScalesAsWeights(Checkpoint):
     """A view of a 4-bit checkpoint that returns each weight's scale in place of the weight.
 
-    It lets a `LazyMatrix` rearrange the scales just as it rearranges the weights. For example, a
-    matrix that stacks Q, K and V gives their stacked scales when it is read from this view.
+    Conversion rearranges some weights, for example by stacking Q, K and V into one matrix, and the
+    scales must move in the same way. Running the same code on this view does that.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:

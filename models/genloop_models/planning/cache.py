@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def prepare_model(package: Package, options: PlanOptions) -> PreparedModel:
-    """Return a package's rewritten graphs and their `Plan`, from the disk cache if possible."""
+    """Rewrite a package's ONNX graphs for a provider, or load the cached result from disk.
+
+    The result also has a `Plan`, which tells the runtime how to call the graphs.
+    """
 
     def build(scratch: Path | None) -> PreparedModel:
         from genloop_models.planning.planner import make_plan

@@ -170,9 +170,9 @@ def _serialise(
 ) -> tuple[dict[str, SerialisedGraph], Lowering]:
     """Serialise the model's ONNX graphs. Return them by name, with an updated `lowering`.
 
-    If the model has KV-shared layers and runs on genloop's fused GPU kernels, the result may have
-    an extra graph for prefill, which only fills the KV cache. The returned `lowering` then also
-    lists the weights that this graph shares with the kernels.
+    `lowering` is the decoder's translation for genloop's fused GPU kernels. A model that uses those
+    kernels and has KV-shared layers may get an extra graph for prefill, which only fills the KV
+    cache. The returned `lowering` then also lists the weights that this graph shares with them.
     """
     graphs = {kind: graph_file.serialise() for kind, graph_file in files.items()}
     if capabilities.weights_as_inputs:  # Such weights are not initializers, but still take memory.

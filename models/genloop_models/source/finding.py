@@ -80,10 +80,11 @@ class PackageFinder:
     def preview(
         self, scratch_dir: Path, convert_fully: bool = False
     ) -> tuple[Package | None, ResourceNeeds]:
-        """Return a model's ONNX graphs and a size estimate, without downloading any weights.
+        """Return a model's ONNX graphs and its resource needs, without downloading any weights.
 
         The graphs come as a `Package`, or None if they require the download, as a GGUF model on
-        the Hub does. The sizes in `ResourceNeeds` are all 0 if the model is already on disk.
+        the Hub does. The needs are estimates of the download's size, the converted model's size
+        and the weights' memory. If nothing needs downloading, they are not estimated and stay 0.
 
         If the model has not been converted to ONNX yet, graphs without weights are written to
         `scratch_dir`. Set `convert_fully` to convert the weights too, if they are on disk.

@@ -206,8 +206,9 @@ def _download_chosen(
 ) -> DownloadRecord:
     """Download the files that `choose_files` picks from a Hub repository's listing.
 
-    Small files, such as config.json, download at once, so that `choose_files` can read them. Large
-    files download afterwards, unless the callback set by `use_download_gate` refuses them.
+    `choose_files` may need to read small files, such as config.json, so those are downloaded while
+    it runs. Large files are downloaded after it returns, unless the caller has used
+    `use_download_gate` to refuse the download.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).subfolder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]

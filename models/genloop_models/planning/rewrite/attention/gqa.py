@@ -81,8 +81,9 @@ def rewrite_as_gqa(
     themselves. With a `quantiser`, they store the cache in int8. Layers with the same `group_index`
     share the graph inputs that give the cache's length.
 
-    Return the new nodes, and a list of (extra output, original output) names. Each node after the
-    first outputs the same cache again, and the runtime must bind both names to one buffer.
+    Return the new nodes and a list of output aliases. Every GroupQueryAttention node outputs the
+    cache, so the nodes that only read it add duplicate outputs to the graph. Each alias pairs a
+    duplicate's name with the original output's name, and the runtime binds both to one buffer.
     """
     writer, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = quantiser.scale_inputs() if quantiser else []
