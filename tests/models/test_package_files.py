@@ -192,6 +192,27 @@ def test_a_package_cannot_read_outside_itself(folder, tmp_path, way):
         fresh_model(folder)
 
 
+@pytest.mark.parametrize("depth", [0, 1, 3])
+@pytest.mark.parametrize("place", ["graph", "function", "default"])
+@pytest.mark.parametrize("nesting", ["branch", "list"])
+def test_a_nested_tensor_cannot_read_outside_the_package(tmp_path, nesting, place, depth):
+    tensor = TensorProto(data_type=TensorProto.FLOAT, dims=[1], data_location=TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value="../secret")
+    node = helper.make_node("Constant", [], ["leak"], value=tensor)
+    for _ in range(depth):
+        inner = helper.make_graph([node], "inner", [], [])
+        node = helper.make_node("If", [], [], body=inner if nesting == "branch" else [inner])
+    output = helper.make_tensor_value_info("leak", TensorProto.FLOAT, [1])
+    model = helper.make_model(helper.make_graph([], "outer", [], [output]))
+    if place == "default":  # The default value of a function's attribute.
+        model.functions.add().attribute_proto.extend(node.attribute)
+    else:
+        (model.graph if place == "graph" else model.functions.add()).node.append(node)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(genloop.ModelError, match="outside the package"):
+        load_graph(tmp_path, "model.onnx")
+
+
 @pytest.mark.parametrize("command", ["generate", "inspect"])
 @pytest.mark.parametrize("named", ["weights", "decoder", "embedding", "speech", "shard", "base"])
 def test_a_file_on_another_host_is_refused_unread(

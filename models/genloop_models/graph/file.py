@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +35,9 @@ class GraphFile:
     def serialise(self) -> SerialisedGraph:
         # onnxruntime takes one folder for a graph's data, and refuses links that lead out of it.
         proto = ir.to_proto(self.model)
-        external = list(_external_tensors(proto))
-        binaries = list(_context_binaries(proto))
+        contents = _list_contents(proto)
+        external = list(_external_tensors(contents))
+        binaries = list(_context_binaries(contents))
         parents = [path.parent for path in self.real_paths.values()]
         if len(drives := sorted({path.drive.upper() for path in parents})) > 1:
             raise OSError(
@@ -56,7 +57,7 @@ class GraphFile:
         for attribute in binaries:
             attribute.s = relative(attribute.s.decode()).encode()
         weight_bytes = sum(_nbytes(tensor) for tensor in external)
-        compiled = any(node.op_type == "EPContext" for node in _nodes(proto))
+        compiled = any(node.op_type == "EPContext" for node in contents.nodes)
         content = proto.SerializeToString()
         locations = tuple(sorted(set(map(relative, self.real_paths))))
         return SerialisedGraph(self.name, content, str(root), weight_bytes, compiled, locations)
@@ -76,7 +77,7 @@ def load_graph(folder: Path, name: str, require_weights: bool = True) -> GraphFi
             for location, file in files.items()
             if require_weights or safe_join(folder, file.name).exists()
         }
-        for tensor in list(_external_tensors(proto)):
+        for tensor in list(_external_tensors(_list_contents(proto))):
             _inline_if_tiny(tensor, paths)
         model = ir.from_proto(proto)
     except (ValueError, TypeError, KeyError, ir.serde.SerdeError) as cause:
@@ -108,8 +109,9 @@ def _damaged_error(path: Path, cause: object) -> ModelError:
 
 
 def _required_file_sizes(proto: onnx.ModelProto) -> dict[str, int]:
-    sizes = {attribute.s.decode(): 0 for attribute in _context_binaries(proto)}
-    for tensor in _external_tensors(proto):
+    contents = _list_contents(proto)
+    sizes = {attribute.s.decode(): 0 for attribute in _context_binaries(contents)}
+    for tensor in _external_tensors(contents):
         location, offset = _location_and_offset(tensor)
         sizes[location] = max(sizes.get(location, 0), offset + _nbytes(tensor))
     return sizes
@@ -136,32 +138,35 @@ def _inline_if_tiny(tensor: onnx.TensorProto, paths: dict[str, Path]) -> None:
         tensor.ClearField("data_location")
 
 
-def _nested_graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
+@dataclass(frozen=True)
+class _Contents:
+    """All graphs, nodes and attributes of an ONNX model, including its subgraphs and functions."""
+
+    graphs: list[onnx.GraphProto]
+    nodes: list[onnx.NodeProto]
+    attributes: list[onnx.AttributeProto]
+
+
+def _list_contents(proto: onnx.ModelProto) -> _Contents:
+    graphs = [proto.graph]
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    attributes = [a for function in proto.functions for a in function.attribute_proto]
+    attributes += [attribute for node in nodes for attribute in node.attribute]
+    for attribute in attributes:  # The list grows as subgraphs are found, so the loop reaches all.
         for graph in (*([attribute.g] if attribute.HasField("g") else []), *attribute.graphs):
-            yield graph
-            yield from _nested_graphs(graph.node)
+            graphs.append(graph)
+            nodes += graph.node
+            attributes += [inner for node in graph.node for inner in node.attribute]
+    return _Contents(graphs, nodes, attributes)
 
 
-def _graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
-    outer = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    return [proto.graph, *_nested_graphs(outer)]
-
-
-def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    yield from (node for graph in _graphs(proto) for node in graph.node)
-    yield from (node for function in proto.functions for node in function.node)
-
-
-def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def _external_tensors(contents: _Contents) -> Iterator[onnx.TensorProto]:
     """Yield every tensor with external data, including those in attributes and subgraphs.
 
     The loader checks that these tensors' files lie inside the model's folder. A tensor missed here
     would escape that check, and let an untrusted model read any file.
     """
-    graphs = _graphs(proto)
-    attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]
-    attributes += [a for function in proto.functions for a in function.attribute_proto]
+    graphs, attributes = contents.graphs, contents.attributes
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
     sparse += [tensor for a in attributes for tensor in a.sparse_tensors]
@@ -172,9 +177,9 @@ def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
-def _context_binaries(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+def _context_binaries(contents: _Contents) -> Iterator[onnx.AttributeProto]:
     """Yield each EPContext attribute that holds the file name of a provider's compiled code."""
-    for node in (node for node in _nodes(proto) if node.op_type == "EPContext"):
+    for node in (node for node in contents.nodes if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         binary, mode = attributes.get("ep_cache_context"), attributes.get("embed_mode")
         if binary and binary.s and mode and mode.i == 0:
