@@ -29,7 +29,7 @@ typer.main.get_command = cache(typer.main.get_command)
 
 # A graph is a great many small objects. At Python's default, collecting them takes up to a third
 # of a test's time, since each full collection also walks every model that the tests share.
-gc.set_threshold(50_000)
+gc.set_threshold(500_000)
 
 settings.register_profile(
     "seeded",

@@ -111,8 +111,13 @@ def random_tokens(count, seed=0):
 
 def cold_logits(name, tokens):
     """Return the next token's logits from the unmodified graph, in one call with no cache."""
+    return _cold_logits(name, tuple(tokens)).copy()
+
+
+@cache
+def _cold_logits(name, tokens):
     with shared_model(name, rewrite=False, prefill_chunk=2048).generator() as generator:
-        generator.append(tokens)
+        generator.append(list(tokens))
         return generator.logits()
 
 
