@@ -34,6 +34,7 @@ def test_the_least_sizes_are_given_before_the_download(hub, cli):
     assert before["weight_bytes"] <= after["weight_bytes"] < 1.5 * before["weight_bytes"]
 
 
+@pytest.mark.filterwarnings("ignore:.*cache-system uses symlinks")  # From the other program.
 def test_a_file_that_an_earlier_commit_downloaded_needs_no_disk_space(hub, cli, tmp_path):
     name = "model-Q4_0.gguf"
     if not Path(huggingface_hub.hf_hub_download(ID, name)).is_symlink():
